@@ -1,0 +1,21 @@
+"""Pick, check and adjust the batch sizes of DeepSpeed jobs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dsbatch.batch import SizeError, Sizes, solve
+from dsbatch.errors import DsbatchError
+
+if TYPE_CHECKING:
+    from dsbatch.models.builtin import build_model
+    from dsbatch.runtime.monitor import attach
+
+__all__ = ["DsbatchError", "SizeError", "Sizes", "attach", "build_model", "solve"]
+
+_NEED_TORCH = {"attach": "dsbatch.runtime.monitor", "build_model": "dsbatch.models.builtin"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_TORCH:
+        return getattr(import_module(_NEED_TORCH[name]), name)
+    raise AttributeError(f"module 'dsbatch' has no attribute {name!r}")

@@ -1,0 +1,29 @@
+"""Errors that a user can mend. Each message gives the cause and the fix, and needs no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DsbatchError(Exception):
+    """A failed check, a failed run, or sizes that cannot be met."""
+
+    exit_code = 1
+
+
+class UnreadableError(DsbatchError):
+    """A file or a flag that cannot be read."""
+
+    exit_code = 2
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    choices = list(known)
+    if near := get_close_matches(word.lower(), choices, n=1):
+        return f'Did you mean "{near[0]}"?'
+    return f"Use one of: {', '.join(choices)}."
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's exception, short enough to stand inside a sentence."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"

@@ -1,0 +1,1 @@
+"""Reading, checking and editing DeepSpeed configs, with no need for torch or DeepSpeed."""

@@ -1,0 +1,64 @@
+"""A rank's memory budget: a size, a share of the device, or a schedule of those."""
+
+import math
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from dsbatch.errors import DsbatchError
+from dsbatch.units import parse_bytes
+
+_FORMS = (
+    'Give a size ("1.5GiB", "900MB", bytes), a share ("90%") or a schedule ([[0, "2GiB"], [40, "1GiB"]]).'
+)
+
+
+class BudgetError(DsbatchError, ValueError):
+    """A memory budget that cannot be understood."""
+
+
+@dataclass(frozen=True)
+class _Amount:
+    size_bytes: int = 0
+    share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    _schedule: tuple[tuple[int, _Amount], ...]
+
+    @classmethod
+    def parse(cls, value: Any) -> "Budget":
+        entries = value if isinstance(value, list | tuple) else [(0, value)]
+        if not entries or not all(_is_entry(entry) for entry in entries):
+            raise BudgetError(f"The memory budget {value!r} is not a list of [step, size] pairs. {_FORMS}")
+        if any(earlier[0] >= later[0] for earlier, later in pairwise(entries)):
+            raise BudgetError("The steps of the memory budget do not rise. List each once, in order.")
+        return cls(tuple((step, _amount(amount)) for step, amount in entries))
+
+    def at(self, step: int, device_bytes: int) -> int:
+        """The bytes allowed at `step`, for a rank whose part of the device is `device_bytes`."""
+        begun = [amount for start, amount in self._schedule if start <= step]
+        if not begun:
+            return device_bytes
+        return begun[-1].size_bytes or int(begun[-1].share * device_bytes)
+
+
+def _is_entry(entry: Any) -> bool:
+    return isinstance(entry, list | tuple) and len(entry) == 2 and type(entry[0]) is int and entry[0] >= 0
+
+
+def _amount(value: Any) -> _Amount:
+    size = None
+    if isinstance(value, str):
+        if share := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value):
+            if not 0 < float(share[1]) <= 100:
+                raise BudgetError(f"The memory budget {value!r} is not a share. Give one up to 100%.")
+            return _Amount(share=float(share[1]) / 100)
+        size = parse_bytes(value)
+    elif type(value) is int or (type(value) is float and math.isfinite(value) and value == int(value)):
+        size = int(value)
+    if size is None or size < 1:
+        raise BudgetError(f"The memory budget {value!r} is not an amount of memory. {_FORMS}")
+    return _Amount(size_bytes=size)

@@ -1,0 +1,25 @@
+"""What a check has to say about one place in a file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dsbatch.batch import Sizes
+from dsbatch.jobs.document import KeyPath
+
+Level = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    path: KeyPath
+    """The key that it is about; empty for the whole file."""
+    cause: str
+    fix: str
+    line: int | None = None
+    """Where the finding is not at `path`'s own line."""
+    nearest: tuple[Sizes, ...] = ()
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.fix}".strip()

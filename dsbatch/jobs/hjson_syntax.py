@@ -1,0 +1,92 @@
+"""Parse with hjson, as DeepSpeed does, and note where each pair stands."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hjson import HjsonDecodeError, HjsonDecoder
+from hjson.decoder import JSONArray, JSONObject, getNext, make_scanner
+
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.document import MAX_DEPTH, Document, KeyPath, Place
+
+_Scan = Callable[[str, int], tuple[Any, int]]
+
+
+class _Pairs(list[tuple[str, Any, Place]]):
+    """An object in the order of the file, with its duplicate keys."""
+
+
+class _Decoder(HjsonDecoder):  # type: ignore[misc]
+    """hjson keeps no positions, but hands its object parser a function that scans one value."""
+
+    def __init__(self) -> None:
+        super().__init__(object_pairs_hook=list)
+        self._depth = 0
+        self.parse_object = self._object
+        self.parse_array = self._array
+        self.scan_once, self.scan_object_once = make_scanner(self)
+
+    def _object(self, state: tuple[str, int], encoding: str, strict: bool, scan: _Scan, *rest: Any) -> Any:
+        places: list[Place] = []
+
+        def scan_and_note(text: str, start: int) -> tuple[Any, int]:
+            value, end = self._scan_deeper(scan, text, start)
+            char, key = getNext(text, places[-1].end if places else state[1])
+            if char == ",":
+                _, key = getNext(text, key + 1)
+            places.append(Place(key, start, start + len(text[start:end].rstrip())))
+            return value, end
+
+        pairs, end = JSONObject(state, encoding, strict, scan_and_note, *rest)
+        return _Pairs((key, value, place) for (key, value), place in zip(pairs, places, strict=True)), end
+
+    def _array(self, state: tuple[str, int], scan: _Scan) -> Any:
+        return JSONArray(state, lambda text, start: self._scan_deeper(scan, text, start))
+
+    def _scan_deeper(self, scan: _Scan, text: str, start: int) -> tuple[Any, int]:
+        if self._depth >= MAX_DEPTH:
+            raise HjsonDecodeError(f"Nested more than {MAX_DEPTH} deep", text, start)
+        self._depth += 1
+        try:
+            return scan(text, start)
+        finally:
+            self._depth -= 1
+
+
+def parse_hjson(name: str, text: str, encoding: str = "utf-8") -> Document:
+    document = Document(name, text, {}, encoding=encoding)
+    try:
+        root = _Decoder().decode(text) if text.strip("\ufeff \t\r\n") else {}
+    except HjsonDecodeError as error:
+        cause = error.msg
+        if error.pos >= len(text.rstrip()):
+            cause = "The file ends too early: a closing brace or quote is missing, or a bare word took it in"
+        raise UnreadableError(
+            f"{name}:{document.line_at(error.pos)}: {cause}. DeepSpeed cannot parse this; mend the syntax."
+        ) from error
+    except IndexError as error:
+        raise UnreadableError(f"{name} ends inside a comment or a string. Close it.") from error
+    except (OverflowError, ValueError) as error:
+        raise UnreadableError(f"{name} holds a number that is too large to read. Shorten it.") from error
+    if not isinstance(root, _Pairs | dict):
+        raise UnreadableError(f'{name} is not a config. One looks like {{"train_batch_size": 256}}.')
+    if root:
+        document.data.update(_pairs(root, (), document))
+    return document
+
+
+def _pairs(pairs: Any, path: KeyPath, document: Document) -> Iterator[tuple[str, Any]]:
+    for key, value, place in pairs:
+        here = (*path, key)
+        if here in document.places:
+            document.duplicates.append((here, document.places[here]))
+        document.places[here] = place
+        yield key, _plain(value, here, document)
+
+
+def _plain(value: Any, path: KeyPath, document: Document) -> Any:
+    if isinstance(value, _Pairs):
+        return dict(_pairs(value, path, document))
+    if isinstance(value, list):
+        return [_plain(item, (*path, str(index)), document) for index, item in enumerate(value)]
+    return value

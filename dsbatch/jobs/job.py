@@ -1,0 +1,128 @@
+"""A job that dsbatch trains itself: a DeepSpeed config with a `dsbatch` section."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsbatch.batch import Sizes
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.checking import check, content_findings
+from dsbatch.jobs.document import MAX_DEPTH, Document, lookup
+from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.reading import read_document
+from dsbatch.jobs.schema import schema
+from dsbatch.jobs.sizes import Layout
+
+
+@dataclass(frozen=True)
+class Job:
+    """The `dsbatch` section with its defaults filled in. The schema describes each key."""
+
+    config: dict[str, Any]
+    """The whole file, as DeepSpeed gets it."""
+    sizes: Sizes
+    model: str
+    dataset: str
+    output_dir: Path
+    data_dir: Path
+    image_size: int = 32
+    num_classes: int = 10
+    loss: str | None = None
+    stages: int = 1
+    cuts: list[int] | None = None
+    epochs: int | None = None
+    max_steps: int | None = None
+    seed: int = 0
+    monitor: dict[str, Any] | None = None
+
+    @property
+    def memory_budget(self) -> Any:
+        """None if the sizes are fixed."""
+        return None if self.monitor is None else self.monitor.get("memory_budget", "90%")
+
+
+def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
+    """A job file or template, with `key.path=value` overrides, checked as far as it can be with no GPUs."""
+    document = read_document(source)
+    config, places = copy.deepcopy(document.data), dict(document.places)
+    for override in overrides:
+        path = _override(config, override)
+        places = {key: place for key, place in places.items() if key[: len(path)] != path}
+    document = replace(document, data=config, places=places)
+    _refuse(document, content_findings(document))
+    for section, key, example in (
+        ("dsbatch", "model", "resnet18"),
+        ("dsbatch", "dataset", "mnist"),
+        ("optimizer", "type", "AdamW"),
+    ):
+        if lookup(config, section, key) is None:
+            raise DsbatchError(
+                f"{document.name} has no {section}.{key}. "
+                f'To train it, add "{section}": {{"{key}": "{example}"}}.'
+            )
+    return document
+
+
+def job_for(document: Document, gpus: int) -> Job:
+    verdict = check(document, Layout(gpus))
+    _refuse(document, verdict.findings)
+    assert verdict.sizes
+    section = dict(document.data["dsbatch"])
+    default_name = "-".join(section[key].rpartition(":")[2] for key in ("model", "dataset"))
+    for key, default in (("output_dir", f"runs/{default_name}"), ("data_dir", "data")):
+        try:
+            section[key] = Path(section.get(key, default)).expanduser()
+        except RuntimeError as error:
+            raise DsbatchError(
+                f"dsbatch.{key} starts in an unknown user's home. Give a full path."
+            ) from error
+    if "max_steps" not in section:
+        section.setdefault("epochs", 1)
+    return Job(document.data, verdict.sizes, **section)
+
+
+def _refuse(document: Document, findings: list[Finding]) -> None:
+    lines = []
+    for finding in findings:
+        if finding.level == "error":
+            line = f":{document.line(finding.path)}" if finding.path in document.places else ""
+            lines.append(f"{document.name}{line}: {finding.message}")
+    if lines:
+        raise DsbatchError("\n".join(lines))
+
+
+def _override(config: dict[str, Any], override: str) -> tuple[str, ...]:
+    """Apply one `--set`. A value is JSON or else plain text, and `null` removes the key."""
+    name, equals, text = override.partition("=")
+    path = tuple(name.strip().split("."))
+    if not equals or not all(path):
+        raise UnreadableError(f"--set {override} is not key.path=value. Write it like dsbatch.epochs=2.")
+    if len(path) + text.count("[") - text.count("],") + text.count("{") > MAX_DEPTH:
+        raise UnreadableError(f"--set {name[:60]} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if path[0] in schema()["properties"]["dsbatch"]["properties"] and path[0] not in config:
+        raise UnreadableError(
+            f"--set {name} would be ignored at the top level. Use --set dsbatch.{override}."
+        )
+    try:
+        value = json.loads(text, parse_constant=str, parse_float=_number)
+    except (ValueError, OverflowError, RecursionError):
+        value = text
+    section = config
+    for key in path[:-1]:
+        section = section.setdefault(key, {})
+        if not isinstance(section, dict):
+            raise UnreadableError(f'--set {name}: "{key}" is a value, not a section. Set it as a whole.')
+    if value is None:
+        section.pop(path[-1], None)
+    else:
+        section[path[-1]] = value
+    return path
+
+
+def _number(text: str) -> float:
+    """A whole number however it is spelt, as hjson reads it in a file."""
+    value = float(text)
+    return int(value) if value == int(value) and abs(value) < 1e10 else value

@@ -1,0 +1,1 @@
+"""Pure calculations on measurements: where to cut, and which candidates are worth a look."""

@@ -1,0 +1,39 @@
+"""Printing for people. Text from a user's file stays text: never markup, never an escape sequence."""
+
+import codecs
+import io
+import re
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ASCII = str.maketrans("×→●○·─━│└…█", "x>*o.--|+.#")
+
+
+def _nearest_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    text = error.object[error.start : error.end].translate(_ASCII)
+    return text.encode("ascii", "backslashreplace").decode(), error.end
+
+
+codecs.register_error("dsbatch", _nearest_ascii)
+
+
+def console(*, stderr: bool = False) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="dsbatch")
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """`text` with its control characters spelt out."""
+    return Text(_CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text), style)
+
+
+def say(text: str, style: str = "", *, stderr: bool = False) -> None:
+    """Print a message. In a pipe or a log it stays on one line, for grep."""
+    out = console(stderr=stderr)
+    out.print(plain(text, style), soft_wrap=not out.is_terminal)

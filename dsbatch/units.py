@@ -1,0 +1,35 @@
+"""Amounts of memory, read and written the way people spell them."""
+
+import re
+
+MIB = 2**20
+GIB = 2**30
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def parse_bytes(text: str) -> int | None:
+    """The bytes in a size such as `1.5GiB` or `900 MB`, or None if it is not one."""
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower(), re.ASCII)
+    if not match or match[2] not in _UNITS:
+        return None
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def format_bytes(amount: float) -> str:
+    """Whole MiB for as long as they are readable, as budgets and peaks often differ by a few."""
+    if amount >= 10 * GIB:
+        return f"{amount / GIB:.1f} GiB"
+    if amount >= MIB:
+        return f"{amount / MIB:.0f} MiB"
+    return f"{amount:.0f} bytes"
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 rank`, `2 ranks`."""
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number} {noun}{'' if number == 1 else plural}"
