@@ -1,0 +1,28 @@
+"""From indices to a batch on the engine's device."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import default_collate
+
+from dsbatch.data.images import Images
+
+
+def fetch(dataset: Any, indices: list[int], collate_fn: Callable[[list[Any]], Any] | None = None) -> Any:
+    if collate_fn is None and isinstance(dataset, Images):
+        return dataset.batch(indices)
+    many = getattr(dataset, "__getitems__", None)
+    return (collate_fn or default_collate)(many(indices) if many else [dataset[i] for i in indices])
+
+
+def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """`batch` with its tensors on `device`, and its floats in `dtype`."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    if isinstance(batch, Mapping) and not isinstance(batch, dict):  # Such as a tokenizer's output.
+        batch = dict(batch)
+    return tree_map_only(torch.Tensor, move, batch)

@@ -1,0 +1,40 @@
+"""Which samples a step takes, and how they are dealt to micro-batches and ranks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's micro-batch."""
+
+    indices: list[int]
+    weight: float
+    """The factor on its mean loss that makes all samples of the step count alike; 0 for a stand-in."""
+
+
+def epoch_order(length: int, seed: int, epoch: int) -> np.ndarray:
+    """Every index once, in an order that depends on the seed and the epoch alone."""
+    # Unlike numpy's newer generators, RandomState gives the same stream in every release.
+    return np.random.RandomState([seed, epoch]).permutation(length)
+
+
+def deal(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> list[Share]:
+    """The micro-batches of `rank` in a step over `indices`.
+
+    Every rank gets equally many, as they must make the same calls. A short step is spread evenly,
+    and a rank left with nothing runs a stand-in at weight 0. With 10 samples, micro-batch 4, 2 ranks:
+
+        rank 0:  0 1 2   6 7
+        rank 1:  3 4 5   8 9
+    """
+    count = ranks * -(-len(indices) // (micro_batch * ranks))
+    size, larger = divmod(len(indices), count)
+    shares = []
+    for number in range(rank, count, ranks):
+        start = number * size + min(number, larger)
+        own = list(indices[start : start + size + (number < larger)])
+        shares.append(Share(own or [indices[0]], len(own) * count / len(indices)))
+    return shares

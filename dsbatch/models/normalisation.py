@@ -1,0 +1,51 @@
+"""The layers that notice the size of a micro-batch."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+
+def has_batch_norm(modules: Iterable[nn.Module]) -> bool:
+    return any(isinstance(module, _BatchNorm) for module in modules)
+
+
+def resize_notes(modules: Iterable[nn.Module]) -> list[str]:
+    """What a resize changes about a model with these modules."""
+    modules = list(modules)
+    notes = []
+    if has_batch_norm(modules):
+        notes.append("BatchNorm takes its statistics over a micro-batch, so a resize changes them.")
+    if any(isinstance(module, _DropoutNd) and module.p > 0 for module in modules):
+        notes.append("Dropout draws other masks after a resize.")
+    return notes
+
+
+@contextmanager
+def lone_samples_on_running_statistics(model: nn.Module) -> Iterator[None]:
+    """Have BatchNorm treat a micro-batch of one as it does in evaluation.
+
+    A short last batch can leave a rank one sample, or a stand-in for none. BatchNorm would fail on
+    it, or else fold it into the running statistics just before the test pass.
+    """
+    paused: list[nn.Module] = []
+
+    def pause(module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        if module.training and len(arguments[0]) == 1:
+            paused.append(module.eval())
+
+    def resume(*_: object) -> None:
+        while paused:
+            paused.pop().train()
+
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    hooks = [norm.register_forward_pre_hook(pause) for norm in norms]
+    hooks += [norm.register_forward_hook(resume, always_call=True) for norm in norms]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
