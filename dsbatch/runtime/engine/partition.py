@@ -1,0 +1,18 @@
+"""A stock pipeline, cut where it is told to be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from deepspeed.pipe import PipelineModule
+
+
+class CutPipeline(PipelineModule):  # type: ignore[misc]
+    """`PipelineModule` has no argument for explicit cuts."""
+
+    def __init__(self, layers: Sequence[Any], cuts: Sequence[int], **options: Any) -> None:
+        self._bounds = [0, *cuts, len(layers)]
+        super().__init__(layers=layers, num_stages=len(cuts) + 1, **options)
+
+    def _partition_layers(self, method: str = "") -> None:
+        self.parts = self._bounds
+        self._set_bounds(start=self.parts[self.stage_id], stop=self.parts[self.stage_id + 1])

@@ -1,0 +1,57 @@
+"""Where a launcher's ranks begin. A bad job is refused here, before the slow imports."""
+
+import argparse
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from dsbatch.jobs.job import job_for, read_job
+from dsbatch.runtime.environment import world_size
+from dsbatch.runtime.lifetime import as_rank
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description="Train a dsbatch job. Start this with the deepspeed launcher."
+    )
+    parser.add_argument("--config", required=True, help="a job file, or the name of a template")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE", help="override a key")
+    parser.add_argument("--overwrite", action="store_true", help="replace a finished run")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
+    arguments = parser.parse_args(argv)
+
+    with as_rank():
+        job = job_for(read_job(arguments.config, arguments.set), world_size())
+        with joined():
+            if orders := arguments.trial:
+                from dsbatch.runtime.trial import measure
+
+                measure(job, orders["steps"], orders["memory_budget"], Path(orders["result"]))
+            else:
+                from dsbatch.runtime.training import train
+
+                train(job, overwrite=arguments.overwrite)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Import DeepSpeed, and be one of the ranks for the length of the block."""
+    if os.environ.get("DS_ACCELERATOR", "cpu") == "cpu":
+        # The job's first line names the device. DeepSpeed would warn of a CPU once on each rank.
+        logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in str(record.msg))
+    from torch import distributed
+
+    from dsbatch.runtime.engine.startup import join_ranks
+
+    join_ranks()
+    yield
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""A rank's peak memory at any micro-batch, from the peaks that it has had. Pure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What is known of one rank's memory."""
+
+    samples_per_step: int
+    """Micro-batch × accumulation, which a resize keeps."""
+    in_flight: int
+    """Micro-batches whose activations the rank holds at once: one more for each later stage."""
+    sample_bytes: float
+    """Activations that autograd saves for one sample."""
+    gradient_bytes: int
+    resting_bytes: int
+    """What the rank holds between steps, with its caches given back."""
+    peaks: Mapping[int, int] = field(default_factory=dict)
+    """The highest peak so far, by micro-batch."""
+    provisional: int | None = None
+    """The micro-batch whose peak comes from the first step alone, and gives way to a later one."""
+
+    def after_step(self, micro_batch: int, peak_bytes: int) -> "Footprint":
+        if micro_batch == self.provisional:
+            return replace(self, peaks={**self.peaks, micro_batch: peak_bytes}, provisional=None)
+        highest = max(peak_bytes, self.peaks.get(micro_batch, 0))
+        return replace(self, peaks={**self.peaks, micro_batch: highest})
+
+    def at_rest(self, resting_bytes: int, current: int) -> "Footprint":
+        """What the process has gained or lost since it ran the other sizes, they gain or lose too."""
+        drift = resting_bytes - self.resting_bytes
+        peaks = {size: peak if size == current else peak + drift for size, peak in self.peaks.items()}
+        return replace(self, resting_bytes=resting_bytes, peaks=peaks)
+
+    def peak_bytes(self, micro_batch: int) -> float:
+        """The measured peak, or else a prediction that leans to the high side."""
+        if micro_batch in self.peaks:
+            return self.peaks[micro_batch]
+        below = max((size for size in self.peaks if size < micro_batch), default=0)
+        above = min((size for size in self.peaks if size > micro_batch), default=0)
+        if below and above:
+            # A peak is the highest of several phases, each linear in the load, so a chord lies above it.
+            predicted = self.peaks[below] + max(0.0, self._slope(below, above)) * self._gap(
+                below, micro_batch
+            )
+        elif below:
+            return self.peaks[below] + self._rise(below, micro_batch)
+        else:
+            predicted = self.peaks[above] - self._fall(above, micro_batch)
+        if above == self.samples_per_step:
+            predicted += self.gradient_bytes  # With accumulation, they are there in the forward pass too.
+        return max(predicted, self.resting_bytes)
+
+    def varying_bytes(self, micro_batch: int) -> float:
+        """The part of the peak that depends on the micro-batch, and that differs from step to step."""
+        peak = self.peak_bytes(micro_batch)
+        activations = max(self.sample_bytes * self._load(micro_batch), peak - min(self.peaks.values()))
+        return max(0.0, min(activations, peak - self.resting_bytes))
+
+    def _rise(self, known: int, larger: int) -> float:
+        gap = self._gap(known, larger)
+        if smaller := [size for size in self.peaks if size < known]:
+            other = max((size for size in smaller if 2 * size <= known), default=min(smaller))
+            saved = self.sample_bytes * (self._held(larger) - self._held(known))
+            return max(saved, 1.15 * self._slope(other, known) * gap)
+        # One point cannot tell what is fixed from what grows, so suppose that all of it grows. Where
+        # that is too much, a smaller size gives the second point. The smallest have none below them.
+        unexplained = self.peaks[known] - self.resting_bytes - self.gradient_bytes if known > 2 else 0
+        return max(self.sample_bytes, unexplained / self._load(known)) * gap
+
+    def _fall(self, known: int, smaller: int) -> float:
+        saved = self.sample_bytes * (self._held(known) - self._held(smaller))
+        other = min((size for size in self.peaks if size >= 2 * known), default=0)
+        trend = self._slope(known, other) * self._gap(smaller, known) if other else 0.0
+        return max(0.9 * saved, 0.6 * trend)
+
+    def _slope(self, low: int, high: int) -> float:
+        return (self.peaks[high] - self.peaks[low]) / self._gap(low, high)
+
+    def _gap(self, low: int, high: int) -> int:
+        return self._load(high) - self._load(low)
+
+    def _held(self, micro_batch: int) -> int:
+        return min(micro_batch * self.in_flight, self.samples_per_step)
+
+    def _load(self, micro_batch: int) -> int:
+        """Samples in memory: those held, and one micro-batch more for the workspace of the running pass."""
+        return self._held(micro_batch) + micro_batch
