@@ -1,0 +1,3 @@
+from dsbatch.cli import main
+
+main()

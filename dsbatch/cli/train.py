@@ -1,0 +1,30 @@
+"""`dsbatch train`."""
+
+import sys
+
+from dsbatch import records
+from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, Overwrite, print_json
+from dsbatch.jobs.job import job_for, read_job
+from dsbatch.launching.devices import Device, place_ranks
+from dsbatch.launching.launcher import launch_job
+from dsbatch.terminal import say
+
+
+def train(
+    config: Config,
+    gpus: Gpus,
+    overrides: Overrides = None,
+    device: DeviceChoice = Device.AUTO,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a job through DeepSpeed's launcher, with live progress."""
+    job = job_for(read_job(config, overrides or ()), gpus)
+    records.check_run_directory(job.output_dir, overwrite=overwrite)
+    placement = place_ranks(gpus, device)
+    if placement.note:
+        say(placement.note, stderr=True)
+    launch_job(job.config, ["--overwrite"] if overwrite else [], placement, sys.stderr if as_json else None)
+    if as_json:
+        summary = records.read_summary(job.output_dir) or {}
+        print_json({"ok": True, "output_dir": str(job.output_dir), **summary})

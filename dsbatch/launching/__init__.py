@@ -1,0 +1,1 @@
+"""Starting ranks on this machine, and making sure that they end."""

@@ -1,0 +1,105 @@
+"""Run DeepSpeed's launcher for this machine, and turn its end into a result or one error."""
+
+import base64
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from dsbatch.errors import DsbatchError
+from dsbatch.launching.devices import Placement
+from dsbatch.runtime.environment import FAILURE_VARIABLE, OWNER_VARIABLE
+
+
+def launch_job(
+    config: dict[str, Any], flags: Sequence[str], placement: Placement, output: IO[Any] | int | None = None
+) -> None:
+    """Run dsbatch's own ranks on a copy of the job, which no later edit of the user's file can reach."""
+    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
+        job = Path(scratch, "job.json")
+        job.write_text(json.dumps(config))
+        launch(["--module", "dsbatch.runtime.entry", f"--config={job}", *flags], placement, output)
+
+
+def launch(program: Sequence[str], placement: Placement, output: IO[Any] | int | None = None) -> None:
+    """Run `program` (a script and its arguments) on every rank. No process of it outlives this call."""
+    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
+        failure = Path(scratch, "failure")
+        environment = os.environ | {
+            "DS_ACCELERATOR": placement.kind,
+            "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
+            OWNER_VARIABLE: str(os.getpid()),
+            FAILURE_VARIABLE: str(failure),
+        }
+        process = psutil.Popen(
+            [*_launcher(placement), *program],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            # Ctrl-C reaches the launcher too, which would print a traceback while it still imports.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
+        )
+        try:
+            exit_code = process.wait()
+        finally:
+            _end_tree(process)
+        if exit_code:
+            raise _failure(int(exit_code), failure)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _launcher(placement: Placement) -> list[str]:
+    # This is the command that `deepspeed` runs on each node. `deepspeed --num_gpus` itself would drop
+    # CUDA_VISIBLE_DEVICES, obey a hostfile that happens to exist, and keep SIGTERM from the ranks.
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": placement.slots}).encode()).decode()
+    return [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.launch",
+        f"--world_info={world}",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+        "--log_level=critical",
+    ]
+
+
+def _end_tree(launcher: psutil.Popen) -> None:
+    if not launcher.is_running():
+        return
+    tree: list[psutil.Process] = [launcher]
+    with suppress(psutil.NoSuchProcess):
+        launcher.suspend()  # So that it starts no rank between the listing and the kill.
+        tree += launcher.children(recursive=True)
+    for process in tree:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(tree, timeout=2)
+
+
+def _failure(exit_code: int, report: Path) -> DsbatchError:
+    if report.exists():
+        error = DsbatchError(report.read_text(encoding="utf-8"))
+        error.exit_code = 2 if exit_code == 2 else 1
+        return error
+    if exit_code % 256 == 256 - signal.SIGKILL:
+        return DsbatchError(
+            "A rank was killed, most often by the kernel for want of memory. "
+            "Start with a smaller micro-batch, or lower monitor.memory_budget."
+        )
+    ending = f"signal {-exit_code % 256}" if exit_code < 0 or exit_code > 192 else f"exit code {exit_code}"
+    return DsbatchError(f"A rank ended with {ending}. Any message that it left is above.")

@@ -1,0 +1,1 @@
+"""Measuring a job by launching it."""

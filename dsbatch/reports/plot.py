@@ -1,0 +1,50 @@
+"""A scatter plot in characters, which needs no colour to be read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rich.text import Text
+
+_LABEL_WIDTH = 9
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    symbol: str
+    style: str = ""
+
+
+def scatter(
+    marks: Sequence[Mark],
+    *,
+    width: int,
+    height: int,
+    x_label: Callable[[float], str],
+    y_label: Callable[[float], str],
+) -> Text:
+    """The marks between labelled axes. Where two share a cell, the later one shows."""
+    columns = max(10, width - _LABEL_WIDTH - 3)
+    left, right = min(mark.x for mark in marks), max(mark.x for mark in marks)
+    bottom, top = min(mark.y for mark in marks), max(mark.y for mark in marks)
+    rows = height if top > bottom else 1
+    cells = {(_cell(mark.y, bottom, top, rows), _cell(mark.x, left, right, columns)): mark for mark in marks}
+
+    plot = Text(no_wrap=True, overflow="crop")
+    for row in reversed(range(rows)):
+        is_labelled = row in (0, rows - 1) or (rows > 6 and row == rows // 2)
+        label = y_label(bottom + (top - bottom) * row / max(1, rows - 1)) if is_labelled else ""
+        plot.append(f"{label:>{_LABEL_WIDTH}} │", "dim")
+        for column in range(1 + max((column for at, column in cells if at == row), default=-1)):
+            mark = cells.get((row, column))
+            plot.append(mark.symbol if mark else " ", mark.style if mark else "")
+        plot.append("\n")
+    plot.append(f"{'':{_LABEL_WIDTH}} └{'─' * columns}\n", "dim")
+    first, last = x_label(left), x_label(right) if right > left else ""
+    plot.append(f"{'':{_LABEL_WIDTH}}  {first}{last.rjust(columns - len(first))}".rstrip(), "dim")
+    return plot
+
+
+def _cell(value: float, low: float, high: float, cells: int) -> int:
+    return round((value - low) / (high - low) * (cells - 1)) if high > low else 0
