@@ -14,6 +14,8 @@ class Mark:
     y: float
     symbol: str
     style: str = ""
+    length: float = 0
+    """How far it reaches to the right."""
 
 
 def scatter(
@@ -26,10 +28,15 @@ def scatter(
 ) -> Text:
     """The marks between labelled axes. Where two share a cell, the later one shows."""
     columns = max(10, width - _LABEL_WIDTH - 3)
-    left, right = min(mark.x for mark in marks), max(mark.x for mark in marks)
+    left, right = min(mark.x for mark in marks), max(mark.x + mark.length for mark in marks)
     bottom, top = min(mark.y for mark in marks), max(mark.y for mark in marks)
     rows = height if top > bottom else 1
-    cells = {(_cell(mark.y, bottom, top, rows), _cell(mark.x, left, right, columns)): mark for mark in marks}
+    cells = {
+        (_cell(mark.y, bottom, top, rows), column): mark
+        for mark in marks
+        for first, last in [[_cell(x, left, right, columns) for x in (mark.x, mark.x + mark.length)]]
+        for column in range(first, max(first + 1, last))
+    }
 
     plot = Text(no_wrap=True, overflow="crop")
     for row in reversed(range(rows)):

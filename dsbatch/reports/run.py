@@ -68,17 +68,17 @@ class RunReport:
         return f"{self.directory}: {', '.join(facts)} (measured)"
 
     def _memory(self, width: int) -> Iterator[RenderableType]:
-        peaks = [Mark(step.step, _peak(step), "●", "cyan") for step in self.steps]
+        peaks = [Mark(step.step, _peak(step), "●", "cyan", 1) for step in self.steps]
         low, high = min(mark.y for mark in peaks), max(mark.y for mark in peaks)
         # A budget far above the peaks would flatten them into one line.
-        ceiling = high + max(high - low, 0.1 * high)
-        budgets = [Mark(s.step, _budget(s), "─", "yellow") for s in self.steps if _budget(s) <= ceiling]
+        ceiling = high + max(high - low, 0.2 * high)
+        budgets = [Mark(s.step, _budget(s), "─", "yellow", 1) for s in self.steps if _budget(s) <= ceiling]
         hidden = " (left out where far above)" if len(budgets) < len(peaks) else ""
         yield f"memory by step: ● peak, ─ budget{hidden}"
         yield scatter(budgets + peaks, width=width, height=9, x_label=_step_label, y_label=format_bytes)
 
     def _sizes(self, width: int) -> RenderableType:
-        marks = [Mark(step.step, math.log2(max(1, step.micro_batch)), "█", "green") for step in self.steps]
+        marks = [Mark(step.step, math.log2(max(1, step.micro_batch)), "█", "green", 1) for step in self.steps]
         doublings = math.ceil(max(mark.y for mark in marks) - min(mark.y for mark in marks))
         return scatter(
             marks, width=width, height=doublings + 1, x_label=_step_label, y_label=lambda y: f"{2**y:.0f}"

@@ -3,7 +3,7 @@
 import argparse
 import json
 import logging
-import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +11,9 @@ from pathlib import Path
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.runtime.environment import world_size
 from dsbatch.runtime.lifetime import as_rank
+
+# Warnings that every rank of a sound job would print. The job's first line names the device.
+_NEEDLESS = re.compile("Setting accelerator to CPU|from scheduler before it has started")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -40,9 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 @contextmanager
 def joined() -> Iterator[None]:
     """Import DeepSpeed, and be one of the ranks for the length of the block."""
-    if os.environ.get("DS_ACCELERATOR", "cpu") == "cpu":
-        # The job's first line names the device. DeepSpeed would warn of a CPU once on each rank.
-        logging.getLogger("DeepSpeed").addFilter(lambda record: "accelerator to CPU" not in str(record.msg))
+    logging.getLogger("DeepSpeed").addFilter(lambda record: not _NEEDLESS.search(str(record.msg)))
     from torch import distributed
 
     from dsbatch.runtime.engine.startup import join_ranks

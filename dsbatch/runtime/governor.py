@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -46,7 +46,7 @@ class Governor:
             for device, reachable in zip(self._device_bytes, self._reachable_bytes, strict=True)
         ]
         if self._ranks:
-            sizes, rank = self._driver.sizes, distributed.get_rank()
+            sizes = self._driver.sizes
             decision = self._decide(budgets)
             if decision.micro_batch != sizes.micro_batch:
                 self._rest()  # The other sizes' peaks may be stale: bring them up to date, and ask again.
@@ -57,8 +57,6 @@ class Governor:
                 self._resize(
                     Sizes(chosen, accumulation, sizes.data_parallel), decision.reason, decision.message
                 )
-            elif policy.is_tight(chosen, self._ranks[rank], budgets[rank]):
-                self._meter.release()
         return self._change, budgets
 
     def hold(self, sizes: Sizes) -> None:
@@ -67,14 +65,16 @@ class Governor:
             self._resize(sizes, "manual", "resized by hand")
 
     @contextmanager
-    def measuring(self, samples: int, is_typical: bool) -> Iterator[Reading]:
+    def measuring(self, samples: int, budgets: list[int], is_typical: bool) -> Iterator[Reading]:
         """Measure the step in the block. A short one says nothing of its micro-batch, and is not kept."""
         engine, meter, reading = self._driver.engine, self._meter, Reading()
         is_first = self._budget is not None and not self._ranks
-        meter.start_step()
         start = time.perf_counter()
-        with surveying(engine.module, engine.basic_optimizer, meter) if is_first else nullcontext() as survey:
-            yield reading
+        with self._care(budgets[distributed.get_rank()]):
+            meter.start_step()
+            watch = surveying(engine.module, engine.basic_optimizer, meter) if is_first else nullcontext()
+            with watch as survey:
+                yield reading
         losses, seconds, peaks, self._reachable_bytes = gather(
             [reading.loss, time.perf_counter() - start, meter.peak_bytes(), meter.reachable_bytes()]
         )
@@ -87,6 +87,14 @@ class Governor:
             pairs = zip(self._ranks, reading.peak_bytes, strict=True)
             self._ranks = [rank.after_step(micro_batch, peak) for rank, peak in pairs]
             self._search = self._search.after_step(micro_batch, max(seconds))
+
+    def _care(self, budget: int) -> AbstractContextManager[None]:
+        if self._ranks:
+            own = self._ranks[distributed.get_rank()]
+            peak = int(own.peak_bytes(self._driver.sizes.micro_batch))
+            if budget - peak < (working_bytes := peak - own.resting_bytes):
+                return self._meter.near_budget(self._driver.engine.module, budget, working_bytes)
+        return nullcontext()
 
     def _decide(self, budgets: list[int]) -> policy.Decision:
         current = self._driver.sizes.micro_batch

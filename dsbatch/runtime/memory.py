@@ -1,18 +1,20 @@
 """Meters for all that a rank holds, at its peak within a step."""
 
-import ctypes
 import os
 import re
 import threading
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
 import psutil
 import torch
 from deepspeed.accelerator import get_accelerator
+from torch import nn
 
 from dsbatch.errors import DsbatchError
+from dsbatch.runtime import heap
 from dsbatch.runtime.environment import local_ranks
 
 
@@ -33,6 +35,9 @@ class Meter(Protocol):
     def release(self) -> None:
         """Give back what the allocator keeps for reuse."""
 
+    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
+        """For a step with little room, which takes `working_bytes` more than the rank holds at rest."""
+
 
 def make_meter() -> Meter:
     kind = get_accelerator().device_name()
@@ -52,7 +57,6 @@ class CpuMeter:
         self._process = psutil.Process()
         self._sharers = local_ranks()
         self.device_bytes = int(get_accelerator().total_memory()) // self._sharers
-        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._high_water: _KernelHighWater | SampledHighWater
         try:
             self._high_water = _KernelHighWater()
@@ -72,8 +76,10 @@ class CpuMeter:
         return self.held_bytes() + int(get_accelerator().available_memory()) // self._sharers
 
     def release(self) -> None:
-        if self._trim:  # glibc keeps freed memory, and a shrink would seem to have saved none.
-            self._trim(0)
+        heap.trim()
+
+    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
+        return heap.trimming(model, self.held_bytes, budget, working_bytes)
 
 
 class _KernelHighWater:
@@ -141,6 +147,9 @@ class CudaMeter:
 
     def release(self) -> None:
         torch.cuda.empty_cache()
+
+    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
+        return nullcontext()  # Emptying the cache at a resize leaves no holes behind.
 
     def _outside(self) -> int:
         reserved = torch.cuda.memory_reserved(self._device)

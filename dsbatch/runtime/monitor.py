@@ -118,7 +118,7 @@ class Monitor:
         shares = deal(indices, sizes.micro_batch, sizes.data_parallel, driver.data_rank)
         is_typical = len(indices) == min(sizes.global_batch, len(self._dataset))
 
-        with governor.measuring(sum(len(share.indices) for share in shares), is_typical) as reading:
+        with governor.measuring(sum(len(share.indices) for share in shares), budgets, is_typical) as reading:
             if len(indices) == sizes.global_batch:
                 reading.loss = driver.full_step(self._batches(shares))
             else:

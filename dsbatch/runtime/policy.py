@@ -13,7 +13,7 @@ from dsbatch.units import MIB, format_bytes
 # staying at it, so that a size near the budget is not entered and left in turn.
 _MARGIN_TO_ENTER = 0.20
 _MARGIN_TO_STAY = 0.08
-_MARGIN_OF_PEAK = 0.01
+_NOISE = 0.01
 
 
 class OutOfBudgetError(DsbatchError):
@@ -59,13 +59,13 @@ def held_by_hand(search: Search) -> Search:
     return replace(search, ceiling=math.inf)
 
 
-def is_tight(micro_batch: int, rank: Footprint, budget: int) -> bool:
-    """Whether the rank is so near its budget that freed memory should be given back before every step."""
-    return _need(micro_batch, rank, 3 * _MARGIN_TO_ENTER) > budget
-
-
-def _need(micro_batch: int, rank: Footprint, margin: float) -> float:
-    return rank.peak_bytes(micro_batch) * (1 + _MARGIN_OF_PEAK) + margin * rank.varying_bytes(micro_batch)
+def _need(micro_batch: int, smallest: int, rank: Footprint, share: float) -> float:
+    """The peak, and room to spare."""
+    peak = rank.peak_bytes(micro_batch)
+    margin = share * rank.varying_bytes(micro_batch) + _NOISE * peak
+    # Where weights and optimizer set the peak, a smaller size would be slower and no safer.
+    to_be_saved = peak * (1 - _NOISE) - rank.peak_bytes(smallest)
+    return peak + max(0.0, min(margin, to_be_saved))
 
 
 def _fitting(
@@ -79,7 +79,7 @@ def _fitting(
         for size in sorted({*sizes, current})
         if size <= reach
         and all(
-            _need(size, rank, _MARGIN_TO_STAY if size == current else _MARGIN_TO_ENTER) <= budget
+            _need(size, sizes[0], rank, _MARGIN_TO_STAY if size == current else _MARGIN_TO_ENTER) <= budget
             for rank, budget in zip(ranks, budgets, strict=True)
         )
     ]
@@ -88,14 +88,14 @@ def _fitting(
 def _last_resort(
     current: int, sizes: Sequence[int], ranks: Sequence[Footprint], budgets: Sequence[int]
 ) -> list[int]:
-    """With no room to spare at any size, the smallest, unless that is known not to fit."""
+    """With no size predicted to fit, the smallest, unless that is known not to."""
     smallest = min(sizes[0], current)
     pairs = list(zip(ranks, budgets, strict=True))
     if any(rank.peaks.get(smallest, rank.resting_bytes) > budget for rank, budget in pairs):
         number = _tightest(smallest, ranks, budgets)
         rank = ranks[number]
         known = "measured" if smallest in rank.peaks and smallest != rank.provisional else "predicted"
-        enough = math.ceil(_need(smallest, rank, _MARGIN_TO_ENTER) * 1.02 / MIB)
+        enough = math.ceil(max(each.peak_bytes(smallest) for each in ranks) * 1.05 / MIB)
         raise OutOfBudgetError(
             f"Even the smallest micro-batch, {smallest}, does not fit: rank {number} needs "
             f"{format_bytes(rank.peak_bytes(smallest))} ({known}), and its budget is "

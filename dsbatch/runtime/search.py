@@ -9,6 +9,7 @@ _TIMINGS = 3
 _PROMISING = 1.10
 _CLOSE = 1.15
 _HOPELESS = 1.5
+_WARM_UP = 1.2  # What a size's first step may take, as a multiple of its later ones.
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Search:
     """Once the search has ended, the largest size that it could choose. Room for more starts it again."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "Search":
-        if self.ceiling is not None:
+        if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
             return self  # Fresh times against stale ones would make the size flap as the machine drifts.
         times = (*self.seconds.get(micro_batch, ()), seconds)
         return replace(self, seconds={**self.seconds, micro_batch: times}, steps=self.steps + 1)
@@ -84,6 +85,10 @@ class Search:
         return None
 
     def _finalist(self, best: int, tried: Sequence[int]) -> int | None:
-        close = [size for size in tried if self.time(size) <= _CLOSE * self.time(best)]
+        close = [
+            size
+            for size in tried
+            if self.time(size) <= _CLOSE * self.time(best) * (_WARM_UP if len(self.seconds[size]) == 1 else 1)
+        ]
         short = [size for size in close if len(self.seconds[size]) < _TIMINGS]
         return max(short, key=self.time) if short and len(close) > 1 else None
