@@ -40,18 +40,16 @@ class Footprint:
             return self.peaks[micro_batch]
         below = max((size for size in self.peaks if size < micro_batch), default=0)
         above = min((size for size in self.peaks if size > micro_batch), default=0)
-        if below and above:
-            # A peak is the highest of several phases, each linear in the load, so a chord lies above it.
-            predicted = self.peaks[below] + max(0.0, self._slope(below, above)) * self._gap(
-                below, micro_batch
-            )
-        elif below:
+        if not above:
             return self.peaks[below] + self._rise(below, micro_batch)
-        else:
-            predicted = self.peaks[above] - self._fall(above, micro_batch)
+        upper = self.peaks[above]
         if above == self.samples_per_step:
-            predicted += self.gradient_bytes  # With accumulation, they are there in the forward pass too.
-        return max(predicted, self.resting_bytes)
+            upper += self.gradient_bytes  # With accumulation, they are there in the forward pass too.
+        if not below:
+            return max(upper - self._fall(above, micro_batch), self.resting_bytes)
+        # A peak is the highest of several phases, each linear in the load, so a chord lies above it.
+        way = self._gap(below, micro_batch) / self._gap(below, above)
+        return self.peaks[below] + way * max(0, upper - self.peaks[below])
 
     def varying_bytes(self, micro_batch: int) -> float:
         """The part of the peak that depends on the micro-batch, and that differs from step to step."""

@@ -39,11 +39,13 @@ def decide(
             return Decision(current, search)
         search = replace(search, steps=0, ceiling=None)
 
+    if current not in fitting:
+        search = replace(search, lost=max(current, search.lost))
     chosen = trial = search.next_trial(current, fitting)
     if chosen is None:
         chosen = search.fastest(fitting)
         assert chosen is not None
-        search = replace(search, ceiling=fitting[-1])
+        search = replace(search, ceiling=fitting[-1], lost=0)
     if chosen == current:
         return Decision(current, search)
     if current not in fitting:

@@ -1,5 +1,6 @@
 """Which micro-batch to time next, in the search for the fastest. Pure."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -20,6 +21,8 @@ class Search:
     """Steps that this search has taken."""
     ceiling: float | None = None
     """Once the search has ended, the largest size that it could choose. Room for more starts it again."""
+    lost: int = 0
+    """The largest size that memory has forced the job to leave in this search."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "Search":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
@@ -38,6 +41,8 @@ class Search:
         best = self.fastest(fitting)
         if best is not None and self.steps >= MAX_STEPS:
             return None
+        if fitting[-1] < self.lost and fitting[-1] not in self.seconds:
+            return fitting[-1]  # A shrink errs on the small side: go back as near as fits, in one move.
         if current in fitting and not self._is_judged(current):
             return current
         if best is None:
@@ -62,8 +67,6 @@ class Search:
         above = [size for size in fitting if size > tried[-1]]
         if not above or self.time(tried[-1]) > _PROMISING * self.time(best):
             return None
-        if any(size > above[-1] and self.time(size) < self.time(best) for size in self.seconds):
-            return above[-1]  # What no longer fits was faster, so get as near to it as possible.
         return max((size for size in above if size <= 2 * tried[-1]), default=above[0])
 
     def _smaller(self, best: int, tried: Sequence[int], fitting: Sequence[int]) -> int | None:
@@ -81,7 +84,8 @@ class Search:
             low, high = sorted((best, neighbour))
             inside = [size for size in fitting if low < size < high]
             if inside and high > 1.5 * low:
-                return min(inside, key=lambda size: abs(size * size - low * high))
+                middle = min(max(math.sqrt(low * high), best / 2), best * 2)
+                return min(inside, key=lambda size: abs(size - middle))
         return None
 
     def _finalist(self, best: int, tried: Sequence[int]) -> int | None:

@@ -16,6 +16,7 @@ from dsbatch.models.layers import unsplit_state
 from dsbatch.runtime.assembly import Assembly, assemble, load_on_all_ranks
 from dsbatch.runtime.collectives import together
 from dsbatch.runtime.engine.drivers import driver_for
+from dsbatch.runtime.engine.startup import needs_zero_for_fp16
 from dsbatch.runtime.engine.weights import collect_state, share_buffers
 from dsbatch.runtime.machine import describe_machine
 from dsbatch.runtime.monitor import Monitor, attach
@@ -93,6 +94,8 @@ def _introduce(job: Job, assembly: Assembly, notes: list[str]) -> None:
         layout += f", cuts {assembly.cuts}{'' if job.cuts else ' by measured time'}"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
     say(str(job.sizes))
+    if needs_zero_for_fp16(job.config):
+        say("fp16 runs at ZeRO 1, as DeepSpeed leaves the loss unscaled at ZeRO 0.", "dim")
     for note in notes:
         say(note, "dim")
 

@@ -5,11 +5,13 @@ import io
 import os
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import lr_schedules
 from torch import nn
 
 from dsbatch.errors import DsbatchError, one_line
@@ -43,12 +45,27 @@ def working_dtype(config: dict[str, Any]) -> torch.dtype:
     return torch.bfloat16 if is_bf16 else torch.float32
 
 
+def needs_zero_for_fp16(config: dict[str, Any]) -> bool:
+    """At ZeRO 0, DeepSpeed 0.20.3 divides fp16 gradients by a loss scale that it never applied.
+
+    ZeRO 1 makes the same update, and scales rightly. It would change LAMB, which works per tensor.
+    """
+    has_zero = config.get("zero_optimization") is True or lookup(config, "zero_optimization", "stage")
+    is_lamb = config["optimizer"]["type"].lower() == "lamb"
+    return bool(lookup(config, "fp16", "enabled")) and not has_zero and not is_lamb
+
+
 def start_engine(build: Callable[[], nn.Module], config: dict[str, Any]) -> Any:
     with redirect_stdout(io.StringIO()):  # DeepSpeed prints its topology and seeds whatever the log level.
         model = build()
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         try:
-            return deepspeed.initialize(model=model, model_parameters=trainable, config=_adapted(config))[0]
+            return deepspeed.initialize(
+                model=model,
+                model_parameters=trainable,
+                config=_adapted(config),
+                lr_scheduler=_torch_scheduler(config),
+            )[0]
         except (
             AssertionError,
             AttributeError,
@@ -62,6 +79,16 @@ def start_engine(build: Callable[[], nn.Module], config: dict[str, Any]) -> Any:
             ) from error
 
 
+def _torch_scheduler(config: dict[str, Any]) -> Callable[[Any], Any] | None:
+    """DeepSpeed would hand one of torch's schedulers its ZeRO or bf16 wrapper, which torch refuses."""
+    name = lookup(config, "scheduler", "type", default="")
+    if hasattr(lr_schedules, name) or not hasattr(torch.optim.lr_scheduler, name):
+        return None
+    return partial(
+        getattr(torch.optim.lr_scheduler, name), **lookup(config, "scheduler", "params", default={})
+    )
+
+
 def _adapted(config: dict[str, Any]) -> dict[str, Any]:
     """The config with settings that give the same updates, where DeepSpeed's own way would fail."""
     config = copy.deepcopy(config)
@@ -70,4 +97,7 @@ def _adapted(config: dict[str, Any]) -> dict[str, Any]:
     is_plain = params.keys() <= {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
     if is_adam and is_plain and get_accelerator().device_name() == "cpu":
         params |= {"torch_adam": True, "weight_decay": params.get("weight_decay", 0.0)}  # No compiler.
+    if needs_zero_for_fp16(config):
+        config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 50_000_000}
+        config["zero_allow_untested_optimizer"] = True
     return config

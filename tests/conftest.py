@@ -1,0 +1,47 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real data and configs, which sit beside the checkout where there are any."""
+    folder = ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("there is no ../shared")
+    return folder
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command in the test's own folder."""
+
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "dsbatch", *map(str, arguments)]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600, **options)
+        assert "Traceback" not in result.stderr, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Save a config, given as data, text or bytes."""
+
+    def save(content, name="job.json"):
+        if not isinstance(content, str | bytes):
+            content = json.dumps(content, indent=2)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save

@@ -1,0 +1,78 @@
+import dataclasses
+import json
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.job import Job, job_for, read_job
+from dsbatch.jobs.reading import templates
+from dsbatch.jobs.schema import schema
+from dsbatch.models import builtin
+from tests.oracle import deepspeed_sizes, triple
+
+
+def job(*overrides, gpus=2):
+    return job_for(read_job("resnet18-mnist", overrides), gpus)
+
+
+def test_the_schema_is_valid_and_matches_the_code():
+    Draft202012Validator.check_schema(schema())
+    keys = schema()["properties"]["dsbatch"]["properties"]
+    fields = {field.name: field.default for field in dataclasses.fields(Job)}
+    assert set(keys) == set(fields) - {"config", "sizes"}
+    assert all(fields[key] == rule["default"] for key, rule in keys.items() if "default" in rule)
+    assert tuple(keys["model"]["anyOf"][0]["enum"]) == builtin.NAMES
+
+
+@pytest.mark.parametrize("name", templates())
+@pytest.mark.parametrize("gpus", [2, 4, 8])
+def test_deepspeed_reads_each_template_as_we_do(name, gpus):
+    ours = job_for(read_job(name), gpus).sizes
+    assert deepspeed_sizes(json.loads(templates()[name].read_text()), ours.data_parallel) == triple(ours)
+
+
+def test_overrides_take_json_or_text_and_null_removes():
+    changed = job(
+        "dsbatch.cuts=[6]", "dsbatch.dataset=mnist-5k", "dsbatch.monitor=null", "dsbatch.max_steps=1e2"
+    )
+    assert (changed.cuts, changed.dataset, changed.memory_budget, changed.max_steps) == (
+        [6],
+        "mnist-5k",
+        None,
+        100,
+    )
+
+
+def test_max_steps_alone_spans_epochs():
+    assert job("dsbatch.epochs=null", "dsbatch.max_steps=5").epochs is None
+    assert job("dsbatch.epochs=null").epochs == 1
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("dsbatch.stagse=2", 'Did you mean "stages"'),
+        ("dsbatch.monitor.budget=1", 'Did you mean "memory_budget"'),
+        ("dsbatch.model=resnet81", 'Did you mean "resnet18"'),
+        ("dsbatch.stages=3", "3 GPUs"),
+        ("dsbatch.cuts=[2,4]", "has 2 cuts"),
+        ("dsbatch.monitor.memory_budget=2G", "not an amount of memory"),
+        ('dsbatch.epochs="2"', "Drop the quotes"),
+        ("zero_optimization.stage=2", "cannot run on a pipeline"),
+        ("gradient_clipping=auto", "gradient_clipping"),
+        ("train_batch_size=100", "Nearest that work"),
+        ("optimizer=null", "has no optimizer.type"),
+    ],
+)
+def test_a_bad_job_gets_the_cause_and_the_fix(override, message):
+    with pytest.raises(DsbatchError, match=message):
+        job(override)
+
+
+@pytest.mark.parametrize(
+    "override", ["epochs=3", "dsbatch.epochs", "dsbatch..x=1", "dsbatch.model.x=1", "a=" + "[" * 99]
+)
+def test_an_override_that_cannot_be_meant(override):
+    with pytest.raises(UnreadableError, match="--set"):
+        job(override)

@@ -1,0 +1,36 @@
+"""Ranks that run the product's own training on several jobs, with dropout off and resizes by hand."""
+
+import json
+import sys
+from pathlib import Path
+
+from dsbatch.runtime.entry import joined
+
+orders = json.loads(Path(sys.argv[-1]).read_text())
+
+with joined():
+    import torch
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.utils import groups
+
+    from dsbatch.jobs.document import Document
+    from dsbatch.jobs.job import job_for
+    from dsbatch.runtime import training
+    from tests.launched.reference import make_exact
+
+    make_exact()
+    torch.nn.Dropout.forward = lambda _, value: value
+    # torch computes in fp16 on any CPU, if slowly, which is enough to test the loss scale.
+    type(get_accelerator()).is_fp16_supported = lambda _: True
+    take_steps, resizes = training.take_steps, dict(orders["resizes"])
+
+    def take_steps_and_resize(monitor, count):
+        for step in take_steps(monitor, count):
+            yield step
+            if step.step + 1 in resizes:
+                monitor.resize(micro_batch=resizes[step.step + 1])
+
+    training.take_steps = take_steps_and_resize
+    for config in orders["jobs"]:
+        groups.mpu = None  # A pipeline leaves its grid here, and a later plain engine trips on it.
+        training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))

@@ -1,0 +1,60 @@
+"""The outside truth: one process of plain PyTorch."""
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from dsbatch.data.sampling import epoch_order
+
+
+def make_exact():
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.deterministic = True
+
+
+def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu"):
+    """Train `model` as `config` says. Returns each step's loss, gradient norm and learning rate."""
+    make_exact()
+    model.to(device).train()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()
+    optimizer = torch.optim.SGD(model.parameters(), **config["optimizer"]["params"])
+    schedule = config.get("scheduler", {"type": "StepLR", "params": {"step_size": 10**9}})
+    scheduler = getattr(torch.optim.lr_scheduler, schedule["type"])(optimizer, **schedule["params"])
+    orders = (
+        torch.tensor(epoch_order(len(dataset), config["dsbatch"].get("seed", 0), n)) for n in range(steps)
+    )
+    batches = [batch for order in orders for batch in order.split(config["train_batch_size"])][:steps]
+
+    history = []
+    for batch in batches:
+        total = 0.0
+        for part in batch.split(micro_batch or len(batch)):
+            inputs, targets = default_collate([dataset[index] for index in part.tolist()])
+            loss = (
+                nn.functional.cross_entropy(model(inputs.to(device)), targets.to(device))
+                * len(part)
+                / len(batch)
+            )
+            loss.backward()
+            total += loss.item()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"] or float("inf"))
+        history.append((total, norm.item(), scheduler.get_last_lr()[0]))
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+    model.cpu()
+    return map(list, zip(*history, strict=True))
+
+
+def plain_accuracy(model, dataset):
+    inputs, targets = default_collate([dataset[index] for index in range(len(dataset))])
+    with torch.no_grad():
+        return (model.eval()(inputs).argmax(1) == targets).sum().item() / len(dataset)
+
+
+def largest_difference(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    return max((ours[key] - theirs[key]).abs().max().item() for key in ours)

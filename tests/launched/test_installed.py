@@ -1,0 +1,41 @@
+"""The package works away from its checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+
+from tests.launched.harness import ROOT, device, steps_of
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_template_trains_from_an_installed_copy(tmp_path, source):
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+        [package] = tmp_path.glob("*.whl")
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+
+    # A new environment that borrows this one's libraries, but not its link to the checkout.
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    [site] = (tmp_path / "env").glob("lib/python*/site-packages")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
+    assert run(python, "-c", "import dsbatch; print(dsbatch.__file__)", cwd=tmp_path).startswith(str(site))
+
+    command = [tmp_path / "env/bin/dsbatch", "train", "--config", "resnet18-mnist", "--gpus", 2]
+    command += ["--device", device(2), "--set", "dsbatch.dataset=mnist-5k", "--set", "dsbatch.max_steps=2"]
+    assert "Done: 2 steps" in run(*command, cwd=tmp_path)
+    assert len(steps_of(tmp_path / "runs/resnet18-mnist")) == 2

@@ -1,0 +1,69 @@
+"""Each built-in model on two stages computes what plain PyTorch does."""
+
+import shutil
+
+import pytest
+import torchvision
+
+import dsbatch
+from dsbatch.data.datasets import load_datasets
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.job import job_for
+from tests.launched.harness import device, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.reference import largest_difference, train_plainly
+
+CUTS = {"resnet18": (3, 8), "resnet18-cifar": (1, 6), "vgg11": (4, 9), "vgg11-cifar": (2, 8)}
+CLIPPING = (0.0, 0.05)
+STEPS = 3
+
+
+def config(folder, model, name, **settings):
+    common = {"global_batch": 16, "micro_batch": 8, "lr": 0.01, "max_steps": STEPS, "seed": 3}
+    return job(folder / model / name, model=model, dataset="synthetic", **(common | settings))
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    # The starting weights come from one stage and another micro-batch, so a match shows they do not vary.
+    jobs = [config(folder, model, "start", max_steps=0, micro_batch=2) for model in CUTS]
+    jobs += [
+        config(folder, model, f"{clipping}-{cut}", stages=2, cuts=[cut], clipping=clipping)
+        for model, cuts in CUTS.items()
+        for cut in cuts
+        for clipping in CLIPPING
+    ]
+    jobs.append(config(folder, "resnet18", "balanced", stages=2))
+    run_in_turn(2, folder, jobs)
+    yield folder
+    shutil.rmtree(folder)  # VGG11 is half a gigabyte a run.
+
+
+@pytest.mark.parametrize("clipping", CLIPPING)
+@pytest.mark.parametrize("name", CUTS)
+def test_two_stages_give_plain_pytorchs_loss_and_weights(runs, name, clipping):
+    model = (
+        dsbatch.build_model(name) if "cifar" in name else getattr(torchvision.models, name)(num_classes=10)
+    )
+    start = weights_of(runs / name / "start")
+    model.load_state_dict(start, strict=True)
+    plain = config(runs, name, "", clipping=clipping)
+    dataset, _ = load_datasets(job_for(Document("job", "", plain), 1))
+    losses, norms, _ = train_plainly(model, dataset, plain, STEPS, micro_batch=8, device=device(2))
+    assert min(norms) > 2 * clipping
+
+    for cut in CUTS[name]:
+        run = runs / name / f"{clipping}-{cut}"
+        ours = weights_of(run)
+        assert [step["loss"] for step in steps_of(run)] == pytest.approx(losses, abs=1e-4)
+        assert largest_difference(ours, model.state_dict()) < 1e-4
+        # A clipped update can itself be under 1e-4, so compare the updates too.
+        for key, weight in model.named_parameters():
+            assert (ours[key] - weight).norm() <= 0.02 * (weight - start[key]).norm() + 1e-6, key
+        assert (summary_of(run)["cuts"], summary_of(run)["test_accuracy"]) == ([cut], None)
+
+
+def test_timing_the_layers_changes_no_weight(runs):
+    balanced = runs / "resnet18/balanced"
+    assert len(summary_of(balanced)["cuts"]) == 1
+    assert largest_difference(weights_of(balanced), weights_of(runs / "resnet18/0.0-3")) < 1e-4

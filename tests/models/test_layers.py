@@ -1,0 +1,110 @@
+import pytest
+import torch
+import torchvision
+from deepspeed.pipe import LayerSpec
+from torch import nn
+
+import dsbatch
+from dsbatch.errors import DsbatchError
+from dsbatch.models.layers import Blueprint, unsplit_state
+from dsbatch.models.normalisation import lone_samples_on_running_statistics
+from dsbatch.models.rehearsal import rehearse
+
+HERE = "tests.models.test_layers"
+
+
+def built(blueprint):
+    return nn.Sequential(*(spec.build() for spec in blueprint.specs()))
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"), [("resnet18", 10), ("resnet18-cifar", 10), ("vgg11", 11), ("vgg11-cifar", 9)]
+)
+def test_the_layers_are_the_unsplit_model(name, layers):
+    blueprint = Blueprint.of(name, 7, seed=0)
+    assert [type(spec) for spec in blueprint.specs()] == [LayerSpec] * layers
+    assert all(p.is_meta for module in blueprint.modules() for p in module.parameters())
+
+    chain = built(blueprint).eval()
+    whole = (
+        dsbatch.build_model(name, 7) if "cifar" in name else getattr(torchvision.models, name)(num_classes=7)
+    )
+    state = unsplit_state(chain)
+    for key, theirs in whole.state_dict().items():
+        if theirs.unique().numel() == 1:
+            assert torch.equal(state[key], theirs), key
+        elif theirs.numel() > 1000:
+            assert state[key].std().item() == pytest.approx(theirs.std().item(), rel=0.1), key
+    whole.load_state_dict(state, strict=True)
+    images = torch.randn(2, 3, 32, 32)
+    assert torch.equal(chain(images), whole.eval()(images))
+
+
+def test_a_layers_weights_depend_on_the_seed_and_its_index_alone():
+    def weights(seed, index):
+        return next(Blueprint.of("resnet18", 10, seed).specs()[index].build().parameters())
+
+    first = weights(5, 2)
+    torch.manual_seed(99)
+    state = torch.get_rng_state()
+    assert torch.equal(first, weights(5, 2))
+    assert not any(torch.equal(first, other) for other in (weights(5, 1), weights(6, 2), weights(6, 1)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def one_relu_throughout(num_classes):
+    relu = nn.ReLU()
+    return nn.Sequential(nn.Linear(4, 4), relu, nn.Linear(4, 4), relu, nn.Linear(4, num_classes))
+
+
+def tied():
+    linear = nn.Linear(4, 4)
+    return nn.Sequential(linear, linear)
+
+
+class Residual(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    def forward(self, value):
+        return value + super().forward(value)
+
+
+@pytest.mark.parametrize(("factory", "arguments"), [(one_relu_throughout, (3,)), (Residual, ()), (tied, ())])
+def test_a_factory_gives_the_model_that_it_would_under_the_seed(factory, arguments):
+    chain = built(Blueprint.of(f"{HERE}:{factory.__name__}", 3, seed=4))
+    torch.manual_seed(4)
+    whole, inputs = factory(*arguments), torch.randn(5, 4)
+    assert torch.equal(chain(inputs), whole(inputs))
+    assert list(unsplit_state(chain)) == list(whole.state_dict())
+
+
+@pytest.mark.parametrize(("name", "message"), [("tied", "share a parameter"), ("Residual", "cannot be cut")])
+def test_a_model_that_a_pipeline_would_change_is_refused(name, message):
+    with pytest.raises(DsbatchError, match=message):
+        Blueprint.of(f"{HERE}:{name}", 3, seed=0).check_splittable()
+
+
+@pytest.mark.parametrize("name", ["no_such_module:f", f"{HERE}:missing", f"{HERE}:HERE", f"{HERE}:built"])
+def test_a_factory_that_fails_is_named(name):
+    with pytest.raises(DsbatchError, match=name):
+        Blueprint.of(name, 3, seed=0)
+
+
+def test_a_rehearsal_finds_what_would_fail_in_the_first_step():
+    def rehearsal(name, side):
+        return rehearse(Blueprint.of(name, 10, 0), torch.zeros(1, 3, side, side))
+
+    assert rehearsal("resnet18", 32).needs_two_samples
+    assert not rehearsal("resnet18", 64).needs_two_samples
+    with pytest.raises(DsbatchError, match="Layer 7 of vgg11 fails on samples of shape 3 × 28 × 28"):
+        rehearsal("vgg11", 28)
+
+
+def test_a_lone_sample_leaves_the_running_statistics_alone():
+    norm = nn.BatchNorm1d(3)
+    with lone_samples_on_running_statistics(norm):
+        norm(torch.ones(1, 3))
+        assert norm.training and norm.num_batches_tracked == 0
+        norm(torch.ones(2, 3))
+    assert norm.num_batches_tracked == 1

@@ -1,0 +1,54 @@
+import time
+
+import pytest
+import torch
+
+from dsbatch.runtime.memory import CpuMeter, CudaMeter, SampledHighWater
+from dsbatch.runtime.survey import surveying
+from dsbatch.units import MIB
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_meter_sees_a_peak_that_is_gone_by_the_end_of_the_step(device):
+    meter = CpuMeter() if device == "cpu" else CudaMeter(0)
+    torch.ones(MIB, dtype=torch.uint8, device=device)
+    meter.release()
+    meter.start_step()
+    before = meter.held_bytes()
+    torch.ones(300 * MIB, dtype=torch.uint8, device=device)
+    meter.release()
+    assert meter.peak_bytes() - before == pytest.approx(300 * MIB, abs=20 * MIB)
+    meter.start_step()
+    assert meter.peak_bytes() == pytest.approx(before, abs=20 * MIB)
+    assert meter.held_bytes() < meter.reachable_bytes()
+
+
+def test_ranks_of_one_machine_divide_it(monkeypatch):
+    alone = CpuMeter()
+    monkeypatch.setenv("LOCAL_SIZE", "4")
+    assert CpuMeter().device_bytes == alone.device_bytes // 4
+    assert CpuMeter().reachable_bytes() < alone.reachable_bytes()
+
+
+def test_the_sampler_sees_a_peak_that_lasts():
+    sampler = SampledHighWater()
+    before = sampler.read()
+    block = torch.ones(300 * MIB, dtype=torch.uint8)
+    time.sleep(0.2)
+    del block
+    assert sampler.read() - before > 280 * MIB
+    sampler.reset()
+    assert sampler.read() - before < 20 * MIB
+
+
+def test_the_survey_counts_each_activation_once_and_no_weight():
+    model = torch.nn.Sequential(torch.nn.Linear(100, 200), torch.nn.ReLU(), torch.nn.Linear(200, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    with surveying(model, optimizer, CpuMeter()) as survey:
+        for _ in range(3):
+            model(torch.ones(8, 100)).sum().backward()
+        optimizer.step()
+    assert survey.saved_bytes == 3 * 8 * (100 + 200) * 4
+    assert survey.gradient_bytes == 4 * (101 * 200 + 201)
