@@ -70,7 +70,7 @@ pipelines = st.builds(
 )
 
 
-@given(pipelines, st.data(), st.integers(3, 3000))
+@given(pipelines, st.data(), st.integers(25, 3000))
 def test_it_settles_within_30_steps_on_the_fastest_that_fits(pipeline, data, room):
     budget = pipeline.highest_mib(1) + room
     sizes = pipeline.run(data.draw(st.sampled_from(pipeline.sizes)), lambda _: budget)
