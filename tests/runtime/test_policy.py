@@ -55,9 +55,9 @@ class Pipeline:
         return max(self.peaks(size)) / MIB
 
     def padded_mib(self, size):
-        """With more to spare than the policy may ask for."""
+        """With more to spare than the policy may ask for. An optimizer's peak can hide the activations'."""
         pairs = zip(self.peaks(size), self.peaks(1), strict=True)
-        return max(1.01 * peak + 0.45 * (peak - least) for peak, least in pairs) / MIB
+        return max(1.01 * peak + 0.45 * (peak - least) for peak, least in pairs) / MIB + 0.4 * size
 
 
 pipelines = st.builds(
