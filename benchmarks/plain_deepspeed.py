@@ -69,7 +69,7 @@ def main(steps: int, result: Path) -> None:
         engine.train_batch(data).item()
         seconds.append(time.perf_counter() - begin)
     if engine.global_rank == 0:
-        result.write_text(json.dumps({"seconds": seconds, "cuts": engine.module.parts[1:-1]}))
+        result.write_text(json.dumps({"seconds": seconds, "cuts": [int(engine.module.parts[1])]}))
 
 
 if __name__ == "__main__":
