@@ -38,13 +38,20 @@ class Sizes:
 
 
 class SizeError(DsbatchError, ValueError):
-    """Sizes that cannot be met. `nearest` holds some that can, on the same GPUs."""
+    """Sizes that cannot be met.
 
-    def __init__(self, cause: str, fix: str = "", nearest: Sequence[Sizes] = ()) -> None:
+    `nearest` holds some that can, on the same GPUs. Where all three sizes were given,
+    `fitting_gpus` is the number of GPUs that they are right for, if there is one.
+    """
+
+    def __init__(
+        self, cause: str, fix: str = "", nearest: Sequence[Sizes] = (), fitting_gpus: int | None = None
+    ) -> None:
         super().__init__(f"{cause} {fix}".strip())
         self.cause = cause
         self.fix = fix
         self.nearest = tuple(nearest)
+        self.fitting_gpus = fitting_gpus
 
 
 def solve(
@@ -156,13 +163,14 @@ def _no_answer(
         for sizes in nearest
     ]
     fix = f"Nearest that work: {'; '.join(offers)}."
-    if total % per_rank_unit == 0:
-        share = total // per_rank_unit
-        if micro and steps:
-            fix += f" As they are, the sizes fit {counted(share * per_copy, 'GPU')}."
-        elif total % ranks:
-            fitting = min(divisors(share), key=lambda count: (abs(count - ranks), count))
-            fix += f" Or use {counted(fitting * per_copy, 'GPU')}."
+    share, rest = divmod(total, per_rank_unit)
+    if not rest and micro and steps:
+        fix += f" As they are, the sizes fit {counted(share * per_copy, 'rank')}."
+        return SizeError(cause, fix, nearest, share * per_copy)
+    if not rest and total % ranks:
+        counts = divisors(share)
+        around = [*(n for n in counts if n < ranks)][-1:] + [*(n for n in counts if n > ranks)][:1]
+        fix += f" Or use {' or '.join(counted(count * per_copy, 'GPU') for count in around)}."
     return SizeError(cause, fix, nearest)
 
 
@@ -185,4 +193,6 @@ def _nearest(total: int, micro: int | None, steps: int | None, limit: int | None
         for per_rank in _around(total, ranks):
             size = _largest_divisor(per_rank, limit or per_rank)
             found.append(Sizes(size, per_rank // size, ranks))
+        if limit and limit * ranks <= total:  # The very nearest may be a prime, with a micro-batch of 1.
+            found += [Sizes(limit, count, ranks) for count in _around(total, limit * ranks)]
     return list(dict.fromkeys(found))

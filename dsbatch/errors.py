@@ -16,11 +16,15 @@ class UnreadableError(DsbatchError):
     exit_code = 2
 
 
+def nearest_word(word: str, known: Iterable[str], likeness: float) -> str | None:
+    return next(iter(get_close_matches(word[:100].lower(), list(known), n=1, cutoff=likeness)), None)
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, or all of them if none is near."""
     choices = list(known)
-    if near := get_close_matches(word.lower(), choices, n=1):
-        return f'Did you mean "{near[0]}"?'
+    if near := nearest_word(word, choices, 0.6):
+        return f'Did you mean "{near}"?'
     return f"Use one of: {', '.join(choices)}."
 
 

@@ -4,6 +4,8 @@ import codecs
 import io
 import re
 import sys
+from functools import cache
+from typing import TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -22,10 +24,14 @@ codecs.register_error("dsbatch", _nearest_ascii)
 
 
 def console(*, stderr: bool = False) -> Console:
-    stream = sys.stderr if stderr else sys.stdout
+    return _console(sys.stderr if stderr else sys.stdout)
+
+
+@cache
+def _console(stream: TextIO) -> Console:
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="dsbatch")
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    return Console(file=stream, markup=False, highlight=False, emoji=False)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -37,3 +43,8 @@ def say(text: str, style: str = "", *, stderr: bool = False) -> None:
     """Print a message. In a pipe or a log it stays on one line, for grep."""
     out = console(stderr=stderr)
     out.print(plain(text, style), soft_wrap=not out.is_terminal)
+
+
+def one_line_of(text: str) -> str:
+    """For a name or a value from a file, which must not start a line of its own."""
+    return text.replace("\n", "\\n")

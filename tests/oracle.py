@@ -13,7 +13,13 @@ def deepspeed_sizes(config, data_parallel):
     with patch.object(deepspeed_config.dist, "get_rank", return_value=0):
         try:
             read = deepspeed_config.DeepSpeedConfig(config, ranks)
-        except (AssertionError, TypeError, ValueError, ZeroDivisionError):
+        except (
+            AssertionError,
+            TypeError,
+            ValueError,
+            ZeroDivisionError,
+            deepspeed_config.DeepSpeedConfigError,
+        ):
             return None
     assert read.world_size == data_parallel
     return read.train_batch_size, read.train_micro_batch_size_per_gpu, read.gradient_accumulation_steps

@@ -60,7 +60,7 @@ def test_seven_ranks_get_the_cause_and_three_ways_out():
         solve(7, global_batch=256, micro_batch=2)
     assert "No micro-batch can work, as 7 does not divide 256" in str(caught.value)
     assert [sizes.global_batch for sizes in caught.value.nearest] == [252, 266]
-    assert "8 GPUs" in str(caught.value)
+    assert "or 8 GPUs" in str(caught.value)
 
 
 def test_the_first_offer_keeps_the_global_batch():

@@ -9,12 +9,20 @@ from typing import Annotated, NoReturn
 import typer
 
 from dsbatch.batch import SizeError
-from dsbatch.cli import check, generate, report, sweep, train
+from dsbatch.cli import check, generate, report, schema, sweep, templates, train
 from dsbatch.errors import DsbatchError
 from dsbatch.terminal import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (generate.generate, check.check, train.train, sweep.sweep, report.report):
+for command in (
+    generate.generate,
+    check.check,
+    train.train,
+    sweep.sweep,
+    report.report,
+    templates.templates,
+    schema.schema,
+):
     app.command()(command)
 
 

@@ -14,6 +14,18 @@ def size_option(*names: str, text: str) -> Any:
 
 
 Gpus = Annotated[int, size_option("--gpus", text="Ranks over all nodes.")]
+AnyGpus = Annotated[int | None, size_option("--gpus", text="Ranks over all nodes.")]
+Nodes = Annotated[int | None, size_option("--nodes", text="Machines; with --hostfile, its first ones.")]
+PerNode = Annotated[int | None, size_option("--gpus-per-node", text="With --nodes, in place of --gpus.")]
+Hostfile = Annotated[str | None, Option("--hostfile", metavar="FILE", help="Count the GPUs of a hostfile.")]
+TrainerMicroBatch = Annotated[
+    int | None,
+    size_option("--per_device_train_batch_size", "--per-device-train-batch-size", text="The Trainer's flag."),
+]
+TrainerAccumulation = Annotated[
+    int | None,
+    size_option("--gradient_accumulation_steps", "--gradient-accumulation-steps", text="The Trainer's flag."),
+]
 Pp = Annotated[int | None, size_option("--pp", text="Pipeline stages, if the file does not say.")]
 Tp = Annotated[int | None, size_option("--tp", text="Tensor-parallel size, if the file does not say.")]
 Cp = Annotated[int | None, size_option("--cp", text="Context- or sequence-parallel size, likewise.")]

@@ -1,21 +1,24 @@
 """Will DeepSpeed accept this config on these GPUs, and run it with the sizes that its author meant?"""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dsbatch.batch import SizeError, Sizes
-from dsbatch.jobs.budget import Budget, BudgetError
-from dsbatch.jobs.document import Document, lookup
+from dsbatch.batch import SizeError, Sizes, data_parallel, solve
+from dsbatch.jobs import accelerate, rules, saved_form
+from dsbatch.jobs.document import Document
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.schema import schema_findings
-from dsbatch.jobs.sizes import SIZE_NAMES, Layout, count, launched_sizes
-from dsbatch.units import counted
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.schema import validate
+from dsbatch.jobs.sizes import SIZE_NAMES, check_has_a_size, first_size_key, stated_sizes
+from dsbatch.jobs.spelling import spelling_findings
+from dsbatch.jobs.trainer import TrainerFlags, auto_findings, auto_paths, flag_findings
 
 
 @dataclass(frozen=True)
 class Verdict:
+    document: Document
+    """The DeepSpeed config that the findings' paths point into."""
+    layout: Layout
     sizes: Sizes | None
     """What DeepSpeed would run with, where that is known."""
     findings: list[Finding]
@@ -25,54 +28,73 @@ class Verdict:
         return [finding for finding in self.findings if finding.level == "error"]
 
 
-def check(document: Document, layout: Layout) -> Verdict:
-    config = document.data
-    findings = content_findings(document)
-    findings += _layout_findings(config, layout)
+def check(file: Document, layout: Layout, flags: TrainerFlags | None = None) -> Verdict:
+    document = accelerate.deepspeed_part(file)
+    layout = replace(layout, gpus=layout.gpus or accelerate.processes(file))
+    config, findings = check_content(document)
+    findings += rules.layout_findings(config, layout)
+
     sizes = None
     if not any(finding.level == "error" and finding.path[0] in SIZE_NAMES for finding in findings):
         try:
-            sizes = launched_sizes(config, layout)
+            sizes = _sizes(config, layout, flags)
         except SizeError as error:
-            path = tuple(key for key in SIZE_NAMES if key in config)[:1]
-            findings.append(Finding("error", path, error.cause, error.fix, nearest=error.nearest))
-    return Verdict(sizes, findings)
+            findings.append(_size_finding(config, layout, error))
+        if sizes and flags:
+            findings += flag_findings(config, flags, sizes.data_parallel)
+    if sizes:
+        findings += rules.idle_findings(config, sizes, layout.splits(config)["pp"])
+    findings += spelling_findings(document, sizes)
+    findings += auto_findings(config)
+    findings += accelerate.accelerate_findings(file)
+    findings += saved_form.form_findings(
+        document, is_for_trainer=bool(flags or auto_paths(config)), is_embedded=document is not file
+    )
+    return Verdict(document, layout, sizes, sorted(findings, key=lambda finding: document.line(finding.path)))
 
 
-def content_findings(document: Document) -> list[Finding]:
-    """What is wrong on any number of GPUs."""
-    config = document.data
-    findings = list(schema_findings(config))
-    for path, hidden in document.duplicates:
-        cause = f"{'.'.join(path)} is given twice, first on line {document.line_at(hidden.key)}."
-        findings.append(Finding("error", path, cause, "DeepSpeed refuses that: keep one."))
-    if lookup(config, "fp16", "enabled") is True and lookup(config, "bf16", "enabled") is True:
-        findings.append(Finding("error", ("bf16",), "fp16 and bf16 are both enabled.", "Turn one off."))
-    if not any(finding.path[0] == "dsbatch" for finding in findings):
-        findings += _job_findings(config.get("dsbatch", {}))
-    return findings
+def check_content(document: Document) -> tuple[dict[str, Any], list[Finding]]:
+    """The config as DeepSpeed reads it, and what is wrong with it on any number of GPUs."""
+    config, findings = validate(document.data)
+    faulty = {finding.path for finding in findings}
+    if not any(path[0] == "dsbatch" for path in faulty):
+        findings += rules.job_findings(config.get("dsbatch", {}))
+    findings += (each for each in saved_form.placeholder_findings(document) if each.path not in faulty)
+    findings += saved_form.duplicate_findings(document)
+    findings += rules.precision_findings(config)
+    findings += rules.zero_findings(config)
+    return config, findings
 
 
-def _job_findings(section: dict[str, Any]) -> Iterator[Finding]:
-    cuts, stages = section.get("cuts"), section.get("stages", 1)
-    if cuts is not None and len(cuts) != stages - 1:
-        cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
-        yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
-    if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
-        yield Finding("error", ("dsbatch", "cuts"), "dsbatch.cuts do not rise.", "List each once, in order.")
-    if (budget := lookup(section, "monitor", "memory_budget")) is not None:
-        try:
-            Budget.parse(budget)
-        except BudgetError as error:
-            cause, _, fix = str(error).rpartition(". ")
-            yield Finding("error", ("dsbatch", "monitor", "memory_budget"), f"{cause}.", fix)
+def _sizes(config: dict[str, Any], layout: Layout, flags: TrainerFlags | None) -> Sizes | None:
+    stated = stated_sizes(config)
+    if not flags:
+        check_has_a_size(config)
+    if layout.gpus is None:
+        if "global_batch" in stated:
+            _check_on_any_gpus(stated)
+        return None
+    parallel = layout.resolved(config)
+    ranks = data_parallel(**parallel)
+    if flags:
+        return Sizes(flags.micro_batch, flags.accumulation, ranks)
+    sizes = solve(**parallel, **stated) if stated else None
+    is_open = len(stated) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
+    return None if is_open else sizes
 
 
-def _layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]:
-    stages = layout.resolved(config)["pp"]
-    zero = count(lookup(config, "zero_optimization", "stage")) or 0
-    if stages > 1 and zero > 1:
-        cause = f"ZeRO stage {zero} cannot run on a pipeline of {stages} stages."
-        yield Finding(
-            "error", ("zero_optimization", "stage"), cause, "Use ZeRO stage 0 or 1, or no pipeline."
+def _check_on_any_gpus(stated: dict[str, int]) -> None:
+    per_rank = stated.get("micro_batch", 1) * stated.get("accumulation", 1)
+    if stated["global_batch"] % per_rank:
+        raise SizeError(
+            f"Global batch {stated['global_batch']} is not a multiple of the {per_rank} samples that "
+            "each rank takes in a step, so no number of GPUs can work.",
+            "Give --gpus to see the nearest sizes that do.",
         )
+
+
+def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> Finding:
+    fix = error.fix
+    if layout.gpus == 1 and error.fitting_gpus:
+        fix += f" If you launched {error.fitting_gpus} and DeepSpeed sees 1, the launcher is at fault."
+    return Finding("error", first_size_key(config), error.cause, fix, error.nearest)

@@ -1,9 +1,16 @@
 """A config file as it was saved: its text, its values, and where in the text each value stands."""
 
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
+
+from dsbatch.errors import UnreadableError
 
 MAX_DEPTH = 32
+MAX_VALUES = 10_000
 
 KeyPath = tuple[str, ...]
 
@@ -28,6 +35,7 @@ class Document:
     """Pairs that a later one with the same key hides."""
     encoding: str = "utf-8"
     """Encoding `text` with this gives the file's bytes back, a byte-order mark included."""
+    syntax: Literal["hjson", "yaml"] = "hjson"
 
     def line(self, path: KeyPath) -> int:
         """The line of the key at `path`, or of the nearest section around it that the file has."""
@@ -36,8 +44,11 @@ class Document:
         return self.line_at(self.places[path].key) if path else 1
 
     def line_at(self, offset: int) -> int:
-        before = self.text[:offset]
-        return before.count("\n") + before.count("\r") - before.count("\r\n") + 1
+        return bisect_right(self._line_ends, offset) + 1
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.end() for match in re.finditer(r"\r\n|\n|\r", self.text)]
 
     def to_bytes(self) -> bytes:
         return self.text.encode(self.encoding)
@@ -50,3 +61,29 @@ def lookup(data: Any, *path: str, default: Any = None) -> Any:
             return default
         data = data[key]
     return data
+
+
+def texts(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
+    """Every value in `data` that is text, with its path."""
+    if isinstance(data, str):
+        yield path, data
+    elif isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from texts(value, (*path, str(key)))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(key[:60] for key in path)
+
+
+def past_limits(depth: int, values: int) -> str | None:
+    """Why a parser that has come this far must stop, if it must."""
+    if depth > MAX_DEPTH:
+        return f"It is nested more than {MAX_DEPTH} deep, the limit for a config. Is it the right file?"
+    if values > MAX_VALUES:
+        return f"It holds more than {MAX_VALUES:,} values, the limit for a config. Is it the right file?"
+    return None
+
+
+def not_a_config(name: str) -> UnreadableError:
+    return UnreadableError(f'{name} is not a config. One looks like {{"train_batch_size": 256}}.')

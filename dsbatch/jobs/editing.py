@@ -1,31 +1,47 @@
 """Change values in a document, and no other byte."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping
 
-from dsbatch.jobs.document import Document, KeyPath, Place
-from dsbatch.jobs.hjson_syntax import parse_hjson
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.document import Document, KeyPath, Place, dotted, lookup
+from dsbatch.jobs.reading import parse
 
 
 def with_values(document: Document, values: Mapping[KeyPath, int]) -> Document:
     """The document with these numbers. A missing key is added; the section that holds it must exist."""
     for path, value in values.items():
-        if path in document.places:
-            text = _replace(document, document.places[path], value)
-        else:
-            text = _insert(document, path, value)
-        document = parse_hjson(document.name, text, document.encoding)
+        expected = copy.deepcopy(document.data)
+        section = lookup(expected, *path[:-1])
+        if type(section.get(path[-1])) is int and section[path[-1]] == value:
+            continue  # However it is spelt.
+        section[path[-1]] = value
+        place = document.places.get(path)
+        try:
+            text = _replace(document, place, value) if place else _insert(document, path, value)
+            edited = parse(document.name, text, document.encoding, document.syntax)
+        except (UnreadableError, KeyError):
+            edited = None
+        if edited is None or json.dumps(edited.data, sort_keys=True) != json.dumps(expected, sort_keys=True):
+            raise DsbatchError(
+                f"{document.name}:{document.line(path)}: {dotted(path)} cannot be changed without changing "
+                f"another value, as when a YAML anchor shares it. Set it to {value} by hand."
+            )
+        document = edited
     return document
 
 
 def _replace(document: Document, place: Place, value: int) -> str:
-    text = document.text
-    old = text[place.start : place.end]
-    if re.fullmatch(r"\d+(\.\d+)?([eE][-+]?\d+)?", old) and float(old) == value:
-        return text
-    end = place.end
-    if old[0] not in "\"'{[" and (tail := re.search(r"\s*(,|#|//|/\*)", old)):
+    text, end = document.text, place.end
+    old = text[place.start : end]
+    if not old:
+        return f"{text[:end]} {value}{text[end:]}"  # YAML's `key:` with nothing after it.
+    if document.syntax == "yaml" and old.startswith("- "):  # A list may stand where a number may not.
+        return f"{text[: text.index(':', place.key)]}: {value}{text[end:]}"
+    is_bare = document.syntax == "hjson" and old[0] not in "\"'{["
+    if is_bare and (tail := re.search(r"(?<!\s)\s*(,|#|//|/\*)", old)):
         end = place.start + tail.start()  # A bare word runs to the end of its line, over any comma.
     return f"{text[: place.start]}{value}{text[end:]}"
 
@@ -42,20 +58,28 @@ def _insert(document: Document, path: KeyPath, value: int) -> str:
 
     quote = text[place.key] if text[place.key] in "\"'" else ""
     colon = match[0] if (match := re.search(r" ?: ?(?= *$)", text[place.key : place.start])) else ": "
-    indent = re.split(r"[\r\n\ufeff]", text[: place.key])[-1]
-    if indent.strip():
-        gap = ", " if colon.endswith(" ") else ","
+    if document.syntax == "yaml":
+        colon, comma = ": ", "," if _brace(document, path[:-1]) is not None else ""
     else:
-        gap = f"{',' if quote else ''}{newline}{indent}"
+        comma = "," if quote else ""
+    indent = re.split(r"[\r\n\ufeff]", text[: place.key])[-1]
+    gap = (", " if colon.endswith(" ") else ",") if indent.strip() else f"{comma}{newline}{indent}"
     return f"{text[: place.key]}{quote}{path[-1]}{quote}{colon}{value}{gap}{text[place.key :]}"
 
 
 def _insert_first(document: Document, path: KeyPath, value: int, newline: str) -> str:
     text, pair = document.text, f"{json.dumps(path[-1])}: {value}"
-    if len(path) > 1:
-        brace = document.places[path[:-1]].start + 1
-    elif match := re.match(r"(?:[\s\ufeff]|(?:#|//).*$|/\*(?:(?!\*/)[\s\S])*\*/)*\{", text, re.MULTILINE):
-        brace = match.end()
+    if (brace := _brace(document, path[:-1])) is not None:
+        return f"{text[: brace + 1]}{pair}{text[brace + 1 :]}"
+    line = f"{path[-1]}: {value}" if document.syntax == "yaml" else f"{{{pair}}}"
+    return f"{text}{newline if text.strip() else ''}{line}{newline}"
+
+
+def _brace(document: Document, section: KeyPath) -> int | None:
+    """Where the section's opening brace stands, if it has one."""
+    if section:
+        start = document.places[section].start
     else:
-        return f"{text}{newline if text.strip() else ''}{{{pair}}}{newline}"
-    return f"{text[:brace]}{pair}{text[brace:]}"
+        before = re.match(r"(?s:[\s\ufeff]|---|(?:#|//)[^\r\n]*|/\*.*?\*/)*", document.text)
+        start = before.end() if before else 0
+    return start if document.text[start : start + 1] == "{" else None

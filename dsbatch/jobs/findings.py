@@ -16,8 +16,6 @@ class Finding:
     """The key that it is about; empty for the whole file."""
     cause: str
     fix: str
-    line: int | None = None
-    """Where the finding is not at `path`'s own line."""
     nearest: tuple[Sizes, ...] = ()
 
     @property

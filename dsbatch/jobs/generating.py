@@ -1,68 +1,157 @@
 """Write sizes into a new config, or into a user's own."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, solve
-from dsbatch.jobs.document import Document, KeyPath
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs import accelerate, rules
+from dsbatch.jobs.checking import check
+from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.hjson_syntax import parse_hjson
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_splits
 from dsbatch.jobs.sizes import (
     ACCUMULATION_KEY,
     GLOBAL_KEY,
     MICRO_KEY,
-    Layout,
+    SIZE_NAMES,
     launched_sizes,
     size_keys,
     stated_sizes,
 )
+from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.units import counted
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the user can tell of a job that its file does not."""
+
+    gpus: int | None = None
+    flags: TrainerFlags | None = None
 
 
 @dataclass(frozen=True)
 class Generated:
     document: Document
     sizes: Sizes
+    before: dict[str, int] = field(default_factory=dict)
+    """The base's sizes, as far as they are known, under the names of `Sizes.as_dict`."""
+    warnings: list[str] = field(default_factory=list)
+    is_for_trainer: bool = False
+    """Whether the base leaves a size to the Trainer's flags."""
 
 
 def new_config(layout: Layout, asked: dict[str, int]) -> Generated:
     """A config of just the three sizes. `asked` holds `solve`'s arguments."""
     sizes = solve(**layout.resolved({}), **asked)
-    return Generated(parse_hjson("config", json.dumps(size_keys(sizes), indent=2) + "\n"), sizes)
+    document = parse_hjson("config", json.dumps(size_keys(sizes), indent=2) + "\n")
+    return Generated(document, sizes, warnings=_remaining_faults(document, layout, None))
 
 
-def resized_config(base: Document, layout: Layout, asked: dict[str, int]) -> Generated:
+def resized_config(
+    base: Document, layout: Layout, asked: dict[str, int], origin: Origin, *, resolve_auto: bool = False
+) -> Generated:
     """`base` with sizes that work on `layout`. What is not asked for stays as near to `base` as it can."""
-    parallel = layout.resolved(base.data)
-    sizes = solve(**parallel, **_completed(asked, stated_sizes(base.data), data_parallel(**parallel)))
-    values: dict[KeyPath, int] = {(key,): value for key, value in _keys_to_write(base.data, sizes).items()}
-    job = base.data.get("dsbatch")
-    if isinstance(job, dict) and job.get("stages", 1) != parallel["pp"]:
-        values["dsbatch", "stages"] = parallel["pp"]
-    return Generated(with_values(base, values), sizes)
+    if linked := accelerate.linked_file(base):
+        raise DsbatchError(f"{base.name} leaves the sizes to {linked}. Give that file as --base.")
+    part = accelerate.deepspeed_part(base)
+    config, parallel = part.data, layout.resolved(part.data)
+    before = _sizes_before(config, layout, replace(origin, gpus=origin.gpus or accelerate.processes(base)))
+    try:
+        sizes = solve(**parallel, **_completed(asked, before, config, data_parallel(**parallel)))
+    except SizeError as error:
+        raise _with_learning_rates(error, base.name, config, before, asked) from error
+
+    is_for_trainer = any(config.get(key) == "auto" for key in SIZE_NAMES)
+    written = _keys_to_write(config, sizes, resolve_auto=resolve_auto)
+    values = {(key,): size for key, size in written.items()} | _splits_to_write(config, parallel, sizes)
+    if root := accelerate.root_of(base):  # accelerate reads no size here but the accumulation.
+        own = {ACCUMULATION_KEY, *base.data[root[0]]}
+        values = {path: size for path, size in values.items() if path[0] in own}
+    document = with_values(base, {(*root, *path): size for path, size in values.items()})
+
+    flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
+    warnings = _remaining_faults(document, layout, flags)
+    if "global_batch" not in before and "micro_batch" in before and "global_batch" not in asked:
+        warnings.append(
+            f"{base.name} holds only per-GPU sizes, so its global batch follows the number of GPUs. "
+            "To keep the one that it had, say what it was written for with --from-gpus."
+        )
+    elif (old := before.get("global_batch", sizes.global_batch)) != sizes.global_batch:
+        advice = _learning_rate(config, sizes.global_batch / old)
+        warnings.append(
+            f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."
+        )
+    if accelerate.processes(base) not in (None, layout.gpus):
+        warnings.append(f"num_processes is left as it is. Launch with --num_processes {layout.gpus}.")
+    return Generated(document, sizes, before, warnings, is_for_trainer)
 
 
-def _completed(asked: dict[str, int], stated: dict[str, int], ranks: int) -> dict[str, int]:
-    if "accumulation" in asked and "micro_batch" in asked:
+def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dict[str, int]:
+    known = stated_sizes(config)
+    if origin.flags:
+        known = vars(origin.flags) | known
+    if (
+        config.get(GLOBAL_KEY) in (None, "auto")
+        and "micro_batch" in known
+        and config.get(ACCUMULATION_KEY) is None
+    ):
+        known.setdefault("accumulation", 1)
+    is_open = len(known) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
+    if origin.gpus and known.keys() & {"global_batch", "micro_batch"} and not is_open:
+        # The file's own parallel sizes held then. Where it has none, the flags' did.
+        own = {name: None for name in PARALLEL_KEYS if stated_splits(config, name) or "dsbatch" in config}
+        try:
+            return solve(**replace(layout, gpus=origin.gpus, **own).resolved(config), **known).as_dict()
+        except SizeError as error:
+            cause = f"The file cannot have run on {counted(origin.gpus, 'GPU')}. {error.cause}"
+            raise SizeError(cause, "Correct --from-gpus, or leave it out.") from error
+    if len(known) == 3:
+        ranks, rest = divmod(known["global_batch"], known["micro_batch"] * known["accumulation"])
+        return known if rest else known | {"data_parallel": ranks}
+    return known
+
+
+def _completed(
+    asked: dict[str, int], before: dict[str, int], config: dict[str, Any], ranks: int
+) -> dict[str, int]:
+    """`solve`'s arguments: what was asked for, and from the file as much as is needed to decide the rest."""
+    if {"micro_batch", "accumulation"} <= asked.keys():
         return asked
-    total = asked.get("global_batch") or stated.get("global_batch")
+    total = asked.get("global_batch") or before.get("global_batch")
     if total is None:
-        kept = {name: size for name, size in stated.items() if name not in asked}
-        if "max_micro_batch" in asked and "micro_batch" in stated:
-            total = stated["micro_batch"] * (asked | kept).get("accumulation", 1) * ranks
-        else:
-            return kept | asked
+        kept = before | asked
+        if not {"micro_batch", "accumulation"} <= kept.keys():
+            if any(config.get(key) is not None and name not in kept for key, name in SIZE_NAMES.items()):
+                raise SizeError(
+                    "The file does not say what its global batch is.",
+                    "Give --global-batch, or the Trainer's present --per_device_train_batch_size and "
+                    "--gradient_accumulation_steps with --from-gpus.",
+                )
+            return kept
+        if "accumulation" in asked or not {"micro_batch", "accumulation"} <= before.keys():
+            return kept
+        total = before["micro_batch"] * before["accumulation"] * ranks
     if asked.keys() & {"micro_batch", "accumulation", "max_micro_batch"}:
         return {"global_batch": total} | asked
-    own = stated.get("global_batch", total) // (ranks * stated.get("accumulation", 1))
-    return {"global_batch": total, "max_micro_batch": stated.get("micro_batch", max(1, own))}
+    # With no micro-batch of its own, the file means what DeepSpeed would make of it on these GPUs.
+    implied = -(-before.get("global_batch", total) // (ranks * before.get("accumulation", 1)))
+    return {"global_batch": total, "max_micro_batch": before.get("micro_batch", implied)}
 
 
-def _keys_to_write(config: dict[str, Any], sizes: Sizes) -> dict[str, int]:
+def _keys_to_write(config: dict[str, Any], sizes: Sizes, *, resolve_auto: bool) -> dict[str, int]:
     """The batch keys that the file has, and as few more as it takes to say the sizes."""
     values = size_keys(sizes)
     present = [key for key in values if config.get(key) is not None]
+    if any(config[key] == "auto" for key in present):
+        # Where the file has no accumulation, accelerate tells DeepSpeed 1, whatever the flag says.
+        needed = [ACCUMULATION_KEY] if sizes.accumulation > 1 else []
+        return {key: values[key] for key in (*present, *needed) if resolve_auto or config.get(key) != "auto"}
     # The accumulation comes last, as Lightning refuses a config that has it.
     absent = [key for key in (MICRO_KEY, GLOBAL_KEY, ACCUMULATION_KEY) if key not in present]
     for added in (keys for number in range(len(absent)) for keys in combinations(absent, number)):
@@ -73,3 +162,55 @@ def _keys_to_write(config: dict[str, Any], sizes: Sizes) -> dict[str, int]:
         except SizeError:
             continue
     return values
+
+
+def _splits_to_write(config: dict[str, Any], parallel: dict[str, int], sizes: Sizes) -> dict[KeyPath, int]:
+    """The file's own parallel sizes must follow the flags, or it would not run with the new batch sizes."""
+    values = {path: parallel[name] for name in PARALLEL_KEYS for path in stated_splits(config, name)}
+    if isinstance(config.get("dsbatch"), dict) and parallel["pp"] > 1:
+        values["dsbatch", "stages"] = parallel["pp"]
+    if "sequence_parallel_size" in config and "data_parallel_size" in config:
+        values["data_parallel_size",] = sizes.data_parallel
+    return values
+
+
+def _remaining_faults(document: Document, layout: Layout, flags: TrainerFlags | None) -> list[str]:
+    """Raise what keeps these sizes from running on this layout. The file's other faults are the user's."""
+    verdict = check(document, layout, flags)
+    of_layout = list(rules.layout_findings(verdict.document.data, layout))
+    lines = []
+    for finding in verdict.findings:
+        line = f"{document.name}:{verdict.document.line(finding.path)}: {finding.message}"
+        is_ours = finding in of_layout or finding.path in [
+            ("dsbatch", "cuts"),
+            *((key,) for key in SIZE_NAMES),
+        ]
+        if finding.level == "error" and is_ours:
+            raise DsbatchError(line)
+        if finding.level != "note":
+            lines.append(line)
+    return lines
+
+
+def _with_learning_rates(
+    error: SizeError, name: str, config: dict[str, Any], before: dict[str, int], asked: dict[str, int]
+) -> SizeError:
+    old, fix = before.get("global_batch"), error.fix
+    if old and error.nearest and all(sizes.global_batch != old for sizes in error.nearest):
+        if "global_batch" not in asked:
+            fix += " So the global batch must change: choose it with --global-batch."
+        for sizes in error.nearest:
+            fix += f"\n  For {sizes.global_batch}, {_learning_rate(config, sizes.global_batch / old)}."
+    return SizeError(f"{name}: {error.cause}", fix, error.nearest)
+
+
+def _learning_rate(config: dict[str, Any], ratio: float) -> str:
+    """The two usual rules. The file is not changed: which one holds is the user's call."""
+    rates = (
+        lookup(config, "optimizer", "params", "lr"),
+        lookup(config, "scheduler", "params", "warmup_max_lr"),
+    )
+    rate = next((rate for rate in rates if type(rate) in (int, float) and 0 < rate < 1e6), None)
+    lead = f"change the learning rate from {rate:g} to" if rate else "multiply the learning rate by"
+    linear, root = (rate or 1) * ratio, (rate or 1) * math.sqrt(ratio)
+    return f"{lead} {linear:.4g} (linear, for SGD) or {root:.4g} (square root, for Adam)"

@@ -7,7 +7,7 @@ from hjson import HjsonDecodeError, HjsonDecoder
 from hjson.decoder import JSONArray, JSONObject, getNext, make_scanner
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.document import MAX_DEPTH, Document, KeyPath, Place
+from dsbatch.jobs.document import Document, KeyPath, Place, not_a_config, past_limits
 
 _Scan = Callable[[str, int], tuple[Any, int]]
 
@@ -19,9 +19,10 @@ class _Pairs(list[tuple[str, Any, Place]]):
 class _Decoder(HjsonDecoder):  # type: ignore[misc]
     """hjson keeps no positions, but hands its object parser a function that scans one value."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(object_pairs_hook=list)
-        self._depth = 0
+        self._name = name
+        self._depth = self._values = 0
         self.parse_object = self._object
         self.parse_array = self._array
         self.scan_once, self.scan_object_once = make_scanner(self)
@@ -44,9 +45,10 @@ class _Decoder(HjsonDecoder):  # type: ignore[misc]
         return JSONArray(state, lambda text, start: self._scan_deeper(scan, text, start))
 
     def _scan_deeper(self, scan: _Scan, text: str, start: int) -> tuple[Any, int]:
-        if self._depth >= MAX_DEPTH:
-            raise HjsonDecodeError(f"Nested more than {MAX_DEPTH} deep", text, start)
         self._depth += 1
+        self._values += 1
+        if cause := past_limits(self._depth, self._values):
+            raise UnreadableError(f"{self._name}: {cause}")
         try:
             return scan(text, start)
         finally:
@@ -56,7 +58,7 @@ class _Decoder(HjsonDecoder):  # type: ignore[misc]
 def parse_hjson(name: str, text: str, encoding: str = "utf-8") -> Document:
     document = Document(name, text, {}, encoding=encoding)
     try:
-        root = _Decoder().decode(text) if text.strip("\ufeff \t\r\n") else {}
+        root = _Decoder(name).decode(text) if text.strip("\ufeff \t\r\n") else {}
     except HjsonDecodeError as error:
         cause = error.msg
         if error.pos >= len(text.rstrip()):
@@ -69,7 +71,7 @@ def parse_hjson(name: str, text: str, encoding: str = "utf-8") -> Document:
     except (OverflowError, ValueError) as error:
         raise UnreadableError(f"{name} holds a number that is too large to read. Shorten it.") from error
     if not isinstance(root, _Pairs | dict):
-        raise UnreadableError(f'{name} is not a config. One looks like {{"train_batch_size": 256}}.')
+        raise not_a_config(name)
     if root:
         document.data.update(_pairs(root, (), document))
     return document

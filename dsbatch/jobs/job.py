@@ -9,12 +9,13 @@ from typing import Any
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.checking import check, content_findings
-from dsbatch.jobs.document import MAX_DEPTH, Document, lookup
+from dsbatch.jobs.checking import check, check_content
+from dsbatch.jobs.document import MAX_DEPTH, Document, dotted, lookup
 from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.layout import AUTOTP_KEY, Layout
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.schema import schema
-from dsbatch.jobs.sizes import Layout
+from dsbatch.jobs.trainer import auto_paths
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,14 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
         path = _override(config, override)
         places = {key: place for key, place in places.items() if key[: len(path)] != path}
     document = replace(document, data=config, places=places)
-    _refuse(document, content_findings(document))
+    config, findings = check_content(document)
+    _refuse(document, findings)
+    if waiting := auto_paths(config):
+        keys = ", ".join(map(dotted, waiting))
+        raise DsbatchError(
+            f'{document.name}:{document.line(waiting[0])}: "auto" stands for {keys}. '
+            "Only the Hugging Face Trainer fills that in: give real values, in the file or with --set."
+        )
     for section, key, example in (
         ("dsbatch", "model", "resnet18"),
         ("dsbatch", "dataset", "mnist"),
@@ -63,11 +71,23 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
                 f"{document.name} has no {section}.{key}. "
                 f'To train it, add "{section}": {{"{key}": "{example}"}}.'
             )
-    return document
+    # dsbatch hands DeepSpeed the values, so how the file was saved no longer matters.
+    return replace(document, data=config, encoding="utf-8")
+
+
+def _own_layout(config: dict[str, Any], gpus: int) -> Layout:
+    """dsbatch splits a model by `dsbatch.stages` alone."""
+    layout = Layout(gpus, pp=lookup(config, "dsbatch", "stages", default=1), tp=1, cp=1)
+    if Layout(gpus).splits(config) != layout.splits(config) or lookup(config, *AUTOTP_KEY, default=0) > 1:
+        raise DsbatchError(
+            "The job asks for tensor, sequence or pipeline parallelism outside its dsbatch section, which "
+            "dsbatch does not set up. Remove that key; dsbatch.stages gives a pipeline."
+        )
+    return layout
 
 
 def job_for(document: Document, gpus: int) -> Job:
-    verdict = check(document, Layout(gpus))
+    verdict = check(document, _own_layout(document.data, gpus))
     _refuse(document, verdict.findings)
     assert verdict.sizes
     section = dict(document.data["dsbatch"])

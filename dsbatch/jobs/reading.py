@@ -1,6 +1,7 @@
 """From a path or a template's name to a parsed document."""
 
 import codecs
+from functools import cache
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError, did_you_mean
@@ -19,6 +20,7 @@ _MARKS = (
 )
 
 
+@cache
 def templates() -> dict[str, Path]:
     """The shipped job files by name. A wheel holds them in the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
@@ -35,19 +37,40 @@ def read_template(name: str) -> Document:
 
 def read_document(source: str) -> Document:
     """The file at `source`, or else the template of that name."""
+    if source in templates() and not Path(source).is_file():
+        return read_template(source)
+    fix = "Give the path of a config file."
+    if not set(source) & set("./"):
+        fix = f"Nor is it a template. {did_you_mean(source, templates())}"
+    text, encoding = read_text(source, fix)
+    if not source.lower().endswith((".yaml", ".yml")):
+        return parse_hjson(source, text, encoding)
     try:
-        with Path(source).open("rb") as file:
+        return parse(source, text, encoding, "yaml")
+    except UnreadableError:
+        if not text.lstrip("\ufeff \t\r\n").startswith("{"):
+            raise
+        return parse_hjson(source, text, encoding)  # JSON under a YAML name may hold tabs, which YAML bars.
+
+
+def parse(name: str, text: str, encoding: str, syntax: str) -> Document:
+    if syntax == "hjson":
+        return parse_hjson(name, text, encoding)
+    from dsbatch.jobs.yaml_syntax import parse_yaml  # Most files are JSON, and need not wait for it.
+
+    return parse_yaml(name, text, encoding)
+
+
+def read_text(path: str, fix: str) -> tuple[str, str]:
+    """A small text file however it was saved, and its encoding."""
+    try:
+        with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        if source in templates():
-            return read_template(source)
-        fix = "Give the path of a config file."
-        if isinstance(error, FileNotFoundError) and not set(source) & set("./"):
-            fix = f"Nor is it a template. {did_you_mean(source, templates())}"
-        raise UnreadableError(f"Cannot read {source}: {error.strerror}. {fix}") from error
+    except (OSError, ValueError) as error:
+        raise UnreadableError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {fix}") from error
     if len(content) > MAX_BYTES:
-        raise UnreadableError(f"{source} is over 1 MiB, the limit for a config. Is it the right file?")
-    return parse_hjson(source, *_decode(source, content))
+        raise UnreadableError(f"{path} is over 1 MiB, the limit for a config. Is it the right file?")
+    return _decode(path, content)
 
 
 def _decode(name: str, content: bytes) -> tuple[str, str]:
@@ -59,5 +82,5 @@ def _decode(name: str, content: bytes) -> tuple[str, str]:
     except UnicodeDecodeError:
         text, encoding = content.decode("latin-1"), "latin-1"  # Keeps every byte of any 8-bit code page.
     if "\0" in text:
-        raise UnreadableError(f"{name} is not a text file. Give a DeepSpeed config.")
+        raise UnreadableError(f"{name} is not a text file. Save it as UTF-8 text.")
     return text, encoding

@@ -20,7 +20,8 @@ from dsbatch.errors import DsbatchError
 from dsbatch.files import check_writable
 from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.job import job_for
-from dsbatch.jobs.sizes import SIZE_NAMES, Layout, launched_sizes, size_keys, stated_sizes
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.sizes import SIZE_NAMES, launched_sizes, size_keys, stated_sizes
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
 from dsbatch.planning.pareto import choose, mark_front

@@ -16,6 +16,7 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.jobs.document import lookup
+from dsbatch.jobs.rules import zero_stage
 from dsbatch.runtime.environment import local_rank, local_ranks
 
 
@@ -50,9 +51,8 @@ def needs_zero_for_fp16(config: dict[str, Any]) -> bool:
 
     ZeRO 1 makes the same update, and scales rightly. It would change LAMB, which works per tensor.
     """
-    has_zero = config.get("zero_optimization") is True or lookup(config, "zero_optimization", "stage")
     is_lamb = config["optimizer"]["type"].lower() == "lamb"
-    return bool(lookup(config, "fp16", "enabled")) and not has_zero and not is_lamb
+    return bool(lookup(config, "fp16", "enabled")) and not zero_stage(config) and not is_lamb
 
 
 def start_engine(build: Callable[[], nn.Module], config: dict[str, Any]) -> Any:

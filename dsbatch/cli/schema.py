@@ -1,0 +1,8 @@
+"""`dsbatch schema`."""
+
+from dsbatch.jobs.schema import SCHEMA_FILE
+
+
+def schema() -> None:
+    """Print the JSON Schema of a config, which gives editors completion."""
+    print(SCHEMA_FILE.read_text(encoding="utf-8"), end="")

@@ -1,0 +1,68 @@
+"""The DeepSpeed config inside, or behind, a config of Hugging Face's accelerate."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from dsbatch.jobs.document import Document, KeyPath, lookup
+from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.layout import count
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
+
+SECTION = "deepspeed_config"
+
+# accelerate's own names for what it puts into the config that it builds.
+_RENAMED = {
+    "zero_stage": ("zero_optimization", "stage"),
+    "offload_optimizer_device": ("zero_optimization", "offload_optimizer", "device"),
+    "offload_param_device": ("zero_optimization", "offload_param", "device"),
+}
+
+
+def root_of(document: Document) -> KeyPath:
+    """Where in the file the DeepSpeed config is."""
+    return (SECTION,) if isinstance(document.data.get(SECTION), dict) else ()
+
+
+def deepspeed_part(document: Document) -> Document:
+    """The config that DeepSpeed would get, with the lines that it has in the file."""
+    if not root_of(document):
+        return document
+    data = dict(document.data[SECTION])
+    places = {path[1:]: place for path, place in document.places.items() if path[0] == SECTION and path[1:]}
+    if "zero_optimization" not in data:
+        for name, path in _RENAMED.items():
+            if name in data:
+                section = data
+                for key in path[:-1]:
+                    section = section.setdefault(key, {})
+                section[path[-1]] = data.pop(name)
+                places |= {path: places[name,]} if (name,) in places else {}
+    if GLOBAL_KEY not in data and MICRO_KEY not in data:  # accelerate takes them from the data loader.
+        data = {GLOBAL_KEY: "auto", MICRO_KEY: "auto", ACCUMULATION_KEY: "auto"} | data
+    duplicates = [(path[1:], place) for path, place in document.duplicates if path[0] == SECTION and path[1:]]
+    return replace(document, data=data, places=places, duplicates=duplicates)
+
+
+def processes(document: Document) -> int | None:
+    """The ranks that accelerate would start."""
+    return count(document.data.get("num_processes")) if root_of(document) else None
+
+
+def linked_file(document: Document) -> str | None:
+    """The DeepSpeed config that the file points at: from here, as accelerate looks, or else beside it."""
+    name = lookup(document.data, SECTION, "deepspeed_config_file")
+    if not isinstance(name, str) or name == "none":
+        return None
+    try:
+        beside = Path(document.name).parent / name
+        return str(beside) if beside.is_file() and not Path(name).is_file() else name
+    except OSError:
+        return name
+
+
+def accelerate_findings(document: Document) -> Iterator[Finding]:
+    for key in (GLOBAL_KEY, MICRO_KEY):
+        if lookup(document.data, SECTION, key, default="auto") != "auto":
+            cause = f"accelerate does not pass {key} on from here: it takes the size from the data loader."
+            yield Finding("warning", (key,), cause, "Keep the two alike, or use deepspeed_config_file.")

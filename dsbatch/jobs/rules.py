@@ -1,0 +1,141 @@
+"""Settings that are each valid, and cannot go together."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+from dsbatch.batch import Sizes
+from dsbatch.jobs.budget import Budget, BudgetError
+from dsbatch.jobs.document import dotted, lookup
+from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_splits
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, first_size_key
+from dsbatch.units import counted
+
+_ZERO = "zero_optimization"
+_MOST_IDLE = 1 / 3
+_REPLACED = {
+    "cpu_offload": "offload_optimizer",
+    "cpu_offload_param": "offload_param",
+    "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
+}
+
+
+def zero_stage(config: dict[str, Any]) -> int:
+    return 1 if config.get(_ZERO) is True else count(lookup(config, _ZERO, "stage")) or 0
+
+
+def precision_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    value = partial(lookup, config)
+    bf16 = "bf16" if config.get("bf16") is not None else "bfloat16"
+    if value("fp16", "enabled") is True and value(bf16, "enabled") is True:
+        yield Finding("error", (bf16, "enabled"), "fp16 and bf16 are both enabled.", "Turn one off.")
+    scale = value("fp16", "loss_scale", default=0)
+    if _is_number(scale) and scale < 0:
+        yield Finding(
+            "error", ("fp16", "loss_scale"), "fp16.loss_scale is negative.", "Give 0 for a dynamic one."
+        )
+    for key in ("loss_scale_window", "min_loss_scale"):
+        size = value("fp16", key)
+        if value("fp16", "enabled") is True and scale in (0, "auto") and _is_number(size) and size <= 0:
+            yield Finding(
+                "error", ("fp16", key), f"fp16.{key} is {size}.", "A dynamic loss scale needs 1 or more."
+            )
+    for path in (("fp16", "fp16_master_weights_and_grads"), (bf16, "bf16_master_weights_and_grads")):
+        if value(*path) is True and not zero_stage(config):
+            yield Finding(
+                "error", path, f"{dotted(path)} needs ZeRO.", "Use stage 1, 2 or 3, or turn it off."
+            )
+    if (
+        value(bf16, "bf16_optimizer_states") is True
+        and value(bf16, "bf16_master_weights_and_grads") is not True
+    ):
+        cause = "bf16_optimizer_states needs bf16_master_weights_and_grads."
+        yield Finding("error", (bf16, "bf16_optimizer_states"), cause, "Turn that on, or this off.")
+
+
+def zero_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    section, stage = config.get(_ZERO), zero_stage(config)
+    if not isinstance(section, dict):
+        return
+    given = {key for key, value in section.items() if value != "auto"}
+    for old, new in _REPLACED.items():
+        if old in given and given & {new, new.removeprefix("stage3_")}:
+            yield Finding(
+                "error", (_ZERO, old), f"{old} is the old name of {new}, and both are given.", "Delete it."
+            )
+    ratio = lookup(section, "offload_optimizer", "ratio")
+    if _is_number(ratio) and ratio < 1 and stage != 3:
+        path = (_ZERO, "offload_optimizer", "ratio")
+        yield Finding("error", path, "A partial offload needs ZeRO stage 3.", "Use that, or a ratio of 1.")
+    if section.get("compute_grad_norm") is False and stage not in (1, 2):
+        cause = "compute_grad_norm can be false only at ZeRO stage 1 or 2."
+        yield Finding("error", (_ZERO, "compute_grad_norm"), cause, "Delete it.")
+
+
+def job_findings(section: dict[str, Any]) -> Iterator[Finding]:
+    """For a `dsbatch` section that the schema accepts."""
+    cuts, stages = section.get("cuts"), section.get("stages", 1)
+    if cuts is not None and len(cuts) != stages - 1:
+        cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
+        yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
+    if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
+        yield Finding("error", ("dsbatch", "cuts"), "dsbatch.cuts do not rise.", "List each once, in order.")
+    if (budget := lookup(section, "monitor", "memory_budget")) is not None:
+        try:
+            Budget.parse(budget)
+        except BudgetError as error:
+            cause, _, fix = str(error).rpartition(". ")
+            yield Finding("error", ("dsbatch", "monitor", "memory_budget"), f"{cause}.", fix)
+
+
+def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]:
+    splits, zero = layout.splits(config), zero_stage(config)
+    if splits["pp"] > 1 and zero > 1:
+        cause = f"ZeRO stage {zero} cannot run on a pipeline of {splits['pp']} stages."
+        yield Finding("error", (_ZERO, "stage"), cause, "Use ZeRO stage 0 or 1, or no pipeline.")
+    for name in PARALLEL_KEYS:
+        for path, size in stated_splits(config, name).items():
+            if size != splits[name]:
+                cause = f"{dotted(path)} is {size}, but the sizes are checked for {splits[name]}."
+                yield Finding("warning", path, cause, f"Make the file and --{name} agree.")
+    mesh = count(config.get("data_parallel_size"))
+    if mesh and layout.gpus and "sequence_parallel_size" in config and mesh * splits["cp"] != layout.gpus:
+        cause = (
+            f"data_parallel_size {mesh} × sequence_parallel_size {splits['cp']} is not {layout.gpus} GPUs."
+        )
+        yield Finding("error", ("data_parallel_size",), cause, "Change it, or leave it out.")
+
+    if (autotp := count(lookup(config, *AUTOTP_KEY)) or 1) > 1 and layout.gpus:
+        if layout.gpus % autotp:
+            cause = f"autotp_size {autotp} does not divide {counted(layout.gpus, 'GPU')}."
+            yield Finding("error", AUTOTP_KEY, cause, f"Use a multiple of {autotp}.")
+        elif splits["tp"] == 1:
+            cause = (
+                f"With autotp_size {autotp}, DeepSpeed's rule still counts every rank, although each "
+                f"{autotp} share their samples: a step sees 1/{autotp} of train_batch_size."
+            )
+            yield Finding(
+                "note", AUTOTP_KEY, cause, f"If your script passes DeepSpeed an mpu, add --tp {autotp}."
+            )
+
+
+def idle_findings(config: dict[str, Any], sizes: Sizes, stages: int) -> Iterator[Finding]:
+    """A pipeline fills and drains in each step, which takes as long as one micro-batch per later stage."""
+    idle = (stages - 1) / (sizes.accumulation + stages - 1)
+    if idle > _MOST_IDLE:
+        state = "take turns" if sizes.accumulation == 1 else "wait for each other"
+        cause = (
+            f"With {counted(sizes.accumulation, 'micro-batch')} a step, the {stages} stages {state}: "
+            f"each is idle {idle:.0%} of the time."
+        )
+        enough = 4 * (stages - 1)
+        path = (ACCUMULATION_KEY,) if ACCUMULATION_KEY in config else first_size_key(config)
+        yield Finding(
+            "warning", path, cause, f"A smaller micro-batch with accumulation {enough} makes that 20%."
+        )
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)

@@ -1,0 +1,52 @@
+"""Faults in how a file is written down, whatever it means."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from dsbatch.jobs.document import Document, dotted, texts
+from dsbatch.jobs.findings import Finding, Level
+from dsbatch.jobs.schema import PLACEHOLDER, shown
+
+
+def form_findings(document: Document, *, is_for_trainer: bool, is_embedded: bool) -> Iterator[Finding]:
+    if document.encoding != "utf-8":
+        saved = "an 8-bit code page" if document.encoding == "latin-1" else document.encoding[:6].upper()
+        yield Finding(
+            "error", (), f"The file is saved as {saved}, which DeepSpeed cannot read.", "Save it as UTF-8."
+        )
+    elif is_embedded:
+        return
+    elif document.syntax == "yaml":
+        cause = "DeepSpeed does not read YAML from a path."
+        yield Finding("note", (), cause, "Your script must load it, and pass the dict as config.")
+    elif is_for_trainer:
+        try:
+            json.loads(document.text)
+        except json.JSONDecodeError as error:
+            cause = (
+                f"The Hugging Face Trainer reads strict JSON, and would stop on line {error.lineno}, "
+                "although DeepSpeed takes the file."
+            )
+            yield Finding("warning", (), cause, "Remove any comment, trailing comma or byte-order mark.")
+
+
+def duplicate_findings(document: Document) -> Iterator[Finding]:
+    for path, hidden in document.duplicates:
+        cause = f"{dotted(path)} is a duplicate key, first given on line {document.line_at(hidden.key)}."
+        yield Finding("error", path, cause, "DeepSpeed refuses that: keep one.")
+
+
+def placeholder_findings(document: Document) -> Iterator[Finding]:
+    """Placeholders under any key. In quotes, only `${name}` and `{{ name }}` count: "INFO" may be meant."""
+    for path, text in texts(document.data):
+        place = document.places.get(path)
+        is_bare = document.syntax == "hjson" and place and document.text[place.start] not in "\"'"
+        if PLACEHOLDER.search(text[:200]) if is_bare else re.fullmatch(r"\$\{\w+\}|\{\{ *\w+ *\}\}", text):
+            level: Level = (
+                "error" if path[0] in ("optimizer", "scheduler") and path[1:2] == ("params",) else "warning"
+            )
+            cause = f"{dotted(path)} looks like an unfilled placeholder, {shown(text)}."
+            yield Finding(
+                level, path, cause, "Fill it in, or check the file that your script makes from this."
+            )

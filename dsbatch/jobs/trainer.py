@@ -1,0 +1,101 @@
+"""Hugging Face's Trainer: the values that it fills in, and the flags that must agree with the file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dsbatch.batch import SizeError, Sizes, solve
+from dsbatch.jobs.document import KeyPath, dotted, texts
+from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.schema import is_typed_section
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, SIZE_NAMES, first_size_key, size_keys, stated_sizes
+from dsbatch.units import counted
+
+_FILLED = {
+    *SIZE_NAMES,
+    "gradient_clipping",
+    "fp16.enabled",
+    "bf16.enabled",
+    *(f"optimizer.params.{key}" for key in ("lr", "betas", "eps", "weight_decay")),
+    *(f"scheduler.params.warmup_{key}" for key in ("min_lr", "max_lr", "num_steps")),
+    "scheduler.params.total_num_steps",
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_prefetch_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+}
+# Here "auto" is a value of DeepSpeed's own, or a key that is none of its business.
+_OWN_AUTO = ("pipeline.stages", "zero_optimization.zenflow.", "data_types.keep_in_fp32_modules", "dsbatch.")
+
+
+@dataclass(frozen=True)
+class TrainerFlags:
+    """The Trainer's sizes, with its own defaults."""
+
+    micro_batch: int = 8
+    accumulation: int = 1
+
+    @classmethod
+    def given(cls, micro_batch: int | None, accumulation: int | None) -> "TrainerFlags | None":
+        if micro_batch is None and accumulation is None:
+            return None
+        return cls(micro_batch or cls.micro_batch, accumulation or cls.accumulation)
+
+    def __str__(self) -> str:
+        micro_batch = f"--per_device_train_batch_size {self.micro_batch}"
+        return f"{micro_batch} --gradient_accumulation_steps {self.accumulation}"
+
+
+def auto_paths(config: dict[str, Any]) -> list[KeyPath]:
+    """The keys whose "auto" waits for someone to fill it in."""
+    return [path for path, text in texts(config) if text == "auto" and not dotted(path).startswith(_OWN_AUTO)]
+
+
+def auto_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    paths = auto_paths(config)
+    if filled := [path for path in paths if dotted(path) in _FILLED]:
+        cause = f'"auto" stands for {", ".join(map(dotted, filled))}.'
+        fix = "The Hugging Face Trainer or accelerate must fill that in; plain DeepSpeed needs real values."
+        yield Finding("note", filled[0], cause, fix)
+    for path in paths:
+        if dotted(path) not in _FILLED:
+            cause = f'{dotted(path)} is "auto", which the Hugging Face Trainer does not fill in.'
+            if is_typed_section(path[0]):
+                yield Finding(
+                    "note", path, cause, "DeepSpeed takes its default, unless your script gives one."
+                )
+            else:
+                yield Finding("warning", path, cause, "Give a value, unless your script fills it in.")
+
+
+def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> Iterator[Finding]:
+    theirs = Sizes(flags.micro_batch, flags.accumulation, ranks)
+    stated = stated_sizes(config)
+    differing = [key for key, size in size_keys(theirs).items() if stated.get(SIZE_NAMES[key], size) != size]
+    if differing:
+        says = " and ".join(f"{key} {stated[SIZE_NAMES[key]]}" for key in differing)
+        cause = (
+            f"The file says {says}, but the Trainer's flags give {theirs.global_batch}: {flags} on "
+            f"{counted(ranks, 'rank')}. The Trainer stops when they differ."
+        )
+        fix = f'Set {" and ".join(differing)} to "auto"'
+        if ours := _files_own(stated, flags, ranks):
+            matching = TrainerFlags(ours.micro_batch, ours.accumulation)
+            fix += f", or pass {matching} for the file's global batch of {ours.global_batch}"
+        yield Finding("error", (differing[0],), cause, f"{fix}.")
+    elif flags.accumulation > 1 and ACCUMULATION_KEY not in config:
+        cause = (
+            f"The file has no {ACCUMULATION_KEY}, so accelerate tells DeepSpeed 1, not {flags.accumulation}."
+        )
+        yield Finding("warning", first_size_key(config), cause, f'Add "{ACCUMULATION_KEY}": "auto".')
+
+
+def _files_own(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:
+    """The file's sizes, completed to be as near to the flags as they can."""
+    if "global_batch" not in stated:
+        stated = vars(flags) | stated
+    elif len(stated) == 1:
+        stated = stated | {"max_micro_batch": flags.micro_batch}
+    try:
+        return solve(ranks, **stated)
+    except SizeError:
+        return None

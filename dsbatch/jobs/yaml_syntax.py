@@ -1,0 +1,89 @@
+"""Parse YAML, and note where each pair stands."""
+
+import copy
+import re
+from itertools import count
+from typing import Any
+
+import yaml
+
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.document import Document, KeyPath, Place, not_a_config, past_limits
+
+_CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+class _Loader(yaml.SafeLoader):
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(text)
+        self._file, self._depth, self._nodes = name, 0, count()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._depth += 1
+        if cause := past_limits(self._depth - 1, next(self._nodes) // 2):  # Keys are nodes too.
+            raise UnreadableError(f"{self._file}: {cause}")
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node: Any = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):  # An edit goes where the alias stands, not to its anchor.
+            node = copy.copy(node)
+            node.start_mark, node.end_mark = event.start_mark, event.end_mark
+        self._depth -= 1
+        return node
+
+
+# YAML 1.1 reads 5e8 as text. YAML 1.2, OmegaConf and JSON read a number, and so does its author.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
+    document = Document(name, text, {}, encoding=encoding, syntax="yaml")
+    values = count(1)
+
+    def plain(node: yaml.Node, path: KeyPath, *, is_placed: bool) -> Any:
+        if cause := past_limits(len(path), next(values)):  # Aliases can make a small file vast.
+            raise UnreadableError(f"{name}: {cause}")
+        if isinstance(node, yaml.ScalarNode):
+            value = loader.construct_object(node) if node.tag in _CORE_TAGS else node.value
+            return int(value) if type(value) is float and value.is_integer() and abs(value) < 1e10 else value
+        is_placed = is_placed and text[node.start_mark.index] != "*"
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, (*path, str(n)), is_placed=is_placed) for n, item in enumerate(node.value)]
+        inherited: dict[str, Any] = {}
+        own = {}
+        for key, item in node.value:
+            here = (*path, str(key.value) if isinstance(key, yaml.ScalarNode) else "?")
+            if key.tag == _MERGE_TAG:
+                for parent in item.value if isinstance(item, yaml.SequenceNode) else [item]:
+                    inherited = dict(plain(parent, here, is_placed=False)) | inherited
+                continue
+            if is_placed:
+                if here in document.places:
+                    document.duplicates.append((here, document.places[here]))
+                document.places[here] = _place(text, key, item)
+            own[here[-1]] = plain(item, here, is_placed=is_placed)
+        return inherited | own
+
+    try:
+        loader = _Loader(name, text)
+        root = loader.get_single_node()
+        data = plain(root, (), is_placed=True) if root else None
+    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or " ".join(str(error).split())[:200]
+        raise UnreadableError(
+            f"{name}:{mark.line + 1 if mark else 1}: This is not YAML: {cause}. Mend the syntax."
+        ) from error
+    if not isinstance(data, dict | None):
+        raise not_a_config(name)
+    document.data.update(data or {})
+    return document
+
+
+def _place(text: str, key: yaml.Node, value: yaml.Node) -> Place:
+    start, end = value.start_mark.index, value.end_mark.index
+    if anchor := re.match(r"&\S+\s+", text[start:end]):
+        start += anchor.end()
+    return Place(key.start_mark.index, start, start + len(text[start:end].rstrip()))

@@ -1,0 +1,50 @@
+"""The outcome of checking one file, in the `file:line: level: message` form that editors follow."""
+
+from typing import Any
+
+from dsbatch.jobs.checking import Verdict
+from dsbatch.jobs.document import dotted
+from dsbatch.terminal import one_line_of, say
+from dsbatch.units import counted
+
+_STYLES = {"error": "red", "warning": "yellow", "note": ""}
+_SPLITS = {"pp": "stages", "tp": "tensor-parallel", "cp": "sequence-parallel"}
+
+
+def print_verdict(verdict: Verdict) -> None:
+    document = verdict.document
+    for finding in verdict.findings:
+        line = f"{document.name}:{document.line(finding.path)}: {finding.level}: {finding.message}"
+        say(one_line_of(line), _STYLES[finding.level])
+    if not verdict.errors:
+        say(one_line_of(f"{document.name}: ok, {_sizes(verdict)}"), "green")
+
+
+def verdict_as_dict(verdict: Verdict) -> dict[str, Any]:
+    findings = [
+        {
+            "level": finding.level,
+            "line": verdict.document.line(finding.path),
+            "key": dotted(finding.path),
+            "message": finding.cause,
+            "fix": finding.fix,
+            "nearest": [sizes.as_dict() for sizes in finding.nearest],
+        }
+        for finding in verdict.findings
+    ]
+    sizes = verdict.sizes.as_dict() if verdict.sizes else None
+    return {"file": verdict.document.name, "ok": not verdict.errors, "sizes": sizes, "findings": findings}
+
+
+def _sizes(verdict: Verdict) -> str:
+    if verdict.layout.gpus is None:
+        return "but with no --gpus the sizes are not held to a number of GPUs"
+    if verdict.sizes is None:
+        return "and the sizes come from the Trainer's flags"
+    splits = verdict.layout.splits(verdict.document.data)
+    divisors = "".join(f" / {size} {_SPLITS[name]}" for name, size in splits.items() if size > 1)
+    return (
+        f"{verdict.sizes} ({counted(verdict.layout.gpus, 'GPU')}{divisors})"
+        if divisors
+        else str(verdict.sizes)
+    )

@@ -1,0 +1,87 @@
+"""What `check` and `generate` say of Hugging Face jobs, against a real Trainer on two ranks."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dsbatch.jobs.checking import check
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.trainer import TrainerFlags
+from tests.launched.harness import ROOT, deepspeed
+from tests.oracle import triple
+
+G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+REST = {
+    "zero_optimization": {"stage": 1},
+    "gradient_clipping": "auto",
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
+}
+AUTO = {G: "auto", M: "auto", A: "auto"}
+# Each was written for 8 GPUs with micro-batch 3 and accumulation 1.
+GENERATED = {
+    "auto": (AUTO, ["--from-gpus", "8", "--per_device_train_batch_size", "3"]),
+    "resolved": (AUTO, ["--global-batch", "24", "--max-micro-batch", "3", "--resolve-auto"]),
+    "numbers": ({G: 24, M: 3, A: 1}, []),
+    "no accumulation": ({G: "auto", M: "auto"}, ["--global-batch", "24", "--max-micro-batch", "3"]),
+}
+CHECKED = {"differing": {G: 8, M: "auto", A: "auto"}, "unsaid": {M: "auto"}}
+FLAGS = TrainerFlags(2, 4)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder, orders = tmp_path_factory.mktemp("trainer"), {}
+    for name, (sizes, arguments) in GENERATED.items():
+        (folder / name).write_text(json.dumps(sizes | REST))
+        command = [
+            sys.executable,
+            "-m",
+            "dsbatch",
+            "generate",
+            "--base",
+            folder / name,
+            "--gpus",
+            "2",
+            "--in-place",
+        ]
+        printed = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True).stdout
+        orders[name] = [
+            "--deepspeed",
+            str(folder / name),
+            *re.search("Trainer, pass (.*)", printed)[1].split(),
+        ]
+    for name, sizes in CHECKED.items():
+        (folder / name).write_text(json.dumps(sizes | REST))
+        orders[name] = ["--deepspeed", str(folder / name), *str(FLAGS).split()]
+    (folder / "orders.json").write_text(json.dumps(orders))
+    deepspeed(2, ROOT / "tests/launched/trainer_in_turn.py", folder)
+    return json.loads((folder / "results.json").read_text())
+
+
+def verdict(config, flags=FLAGS):
+    return check(Document("", json.dumps(config), config), Layout(2), flags)
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_trainer_runs_the_generated_file_with_the_printed_flags(results, name):
+    assert results[name] == {"sizes": [24, 3, 4], "samples_on_this_rank": 24}
+
+
+def test_the_trainer_stops_where_check_says_it_will(results):
+    assert verdict(CHECKED["differing"] | REST).errors
+    assert "train_batch_size=8" in results["differing"]["error"]
+
+
+def test_a_file_with_no_accumulation_gets_what_check_warns_of(results):
+    assert any(
+        "tells DeepSpeed 1, not 4" in each.cause for each in verdict(CHECKED["unsaid"] | REST).findings
+    )
+    assert results["unsaid"]["sizes"][2] == 1
+
+
+def test_autotp_ranks_count_as_they_do_in_a_real_engine(results):
+    assert list(triple(verdict(results["autotp"]["config"], None).sizes)) == results["autotp"]["sizes"]
