@@ -43,6 +43,8 @@ def read_document(source: str) -> Document:
     if not set(source) & set("./"):
         fix = f"Nor is it a template. {did_you_mean(source, templates())}"
     text, encoding = read_text(source, fix)
+    if text.lstrip("\ufeff \t\r\n").startswith("```"):
+        raise UnreadableError(f"{source} is inside a Markdown code fence. Delete the lines with ```.")
     if not source.lower().endswith((".yaml", ".yml")):
         return parse_hjson(source, text, encoding)
     try:

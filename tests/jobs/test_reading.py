@@ -97,10 +97,11 @@ LAUGHS = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}
         ("a.json", '{"a": 1', "ends too early"),
         ("a.json", '{"a": 1 /* ', "inside a comment"),
         ("a.json", '{"a": 1e999}', "too large"),
+        ("a.json", "```json\n{}\n```", "Markdown code fence"),
         ("a.json", "[1]", "not a config"),
         ("a.json", b"PK\x03\x04\0\0", "not a text file"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_cannot_be_read_gets_its_cause(write, name, content, message):
     with pytest.raises(UnreadableError, match=message):
