@@ -7,7 +7,7 @@ import argparse
 import math
 import subprocess
 import tempfile
-from pathlib import Path
+from itertools import product
 
 import torch
 from torch import nn
@@ -61,23 +61,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", default="data")
     parser.add_argument("--only", choices=EPOCHS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--device", type=Device, default=Device.AUTO)
     arguments = parser.parse_args()
     placement = place_ranks(2, arguments.device)
-    for template in [arguments.only] if arguments.only else EPOCHS:
+    for template, seed in product([arguments.only] if arguments.only else EPOCHS, arguments.seeds):
         with tempfile.TemporaryDirectory() as folder:
             overrides = [
                 f"dsbatch.data_dir={arguments.data_dir}",
                 f"dsbatch.epochs={EPOCHS[template]}",
-                f"dsbatch.output_dir={Path(folder)}",
+                f"dsbatch.seed={seed}",
+                f"dsbatch.output_dir={folder}",
             ]
             job = job_for(read_job(template, overrides), 2)
             # At a constant rate, accuracy moves by more than 2 points from one step to the next.
             steps = EPOCHS[template] * math.ceil(len(load_datasets(job)[0]) / job.sizes.global_batch)
             job.config["scheduler"] = {"type": "CosineAnnealingLR", "params": {"T_max": steps}}
-            print(f"{template}, dsbatch: {with_dsbatch(job, placement)}", flush=True)
+            print(f"{template}, seed {seed}, dsbatch: {with_dsbatch(job, placement)}", flush=True)
             if job.dataset == "cifar10":
-                print(f"{template}, plain PyTorch: {with_pytorch(job, placement.kind)}", flush=True)
+                print(
+                    f"{template}, seed {seed}, plain PyTorch: {with_pytorch(job, placement.kind)}", flush=True
+                )
 
 
 if __name__ == "__main__":

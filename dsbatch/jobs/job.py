@@ -25,6 +25,7 @@ class Job:
     config: dict[str, Any]
     """The whole file, as DeepSpeed gets it."""
     sizes: Sizes
+    warnings: list[str]
     model: str
     dataset: str
     output_dir: Path
@@ -101,7 +102,8 @@ def job_for(document: Document, gpus: int) -> Job:
             ) from error
     if "max_steps" not in section:
         section.setdefault("epochs", 1)
-    return Job(document.data, verdict.sizes, **section)
+    warnings = [finding.message for finding in verdict.findings if finding.level == "warning"]
+    return Job(document.data, verdict.sizes, warnings, **section)
 
 
 def _refuse(document: Document, findings: list[Finding]) -> None:

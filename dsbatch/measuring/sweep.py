@@ -84,6 +84,9 @@ class Sweep:
         if not (self.directory / records.CANDIDATES).exists():
             return
         self.done, about = records.read_candidates(self.directory)
+        if not any(candidate.has_figures for candidate in self.done):
+            self.done = []  # The fault was the job's, such as missing data, and there is nothing to lose.
+            return
         self._machine = about.get("machine")
         if any(about.get(key) != value for key, value in self._identity().items()):
             raise DsbatchError(

@@ -79,7 +79,7 @@ def _fitting(
     return [
         size
         for size in sorted({*sizes, current})
-        if size <= reach
+        if (size <= reach or size == current)
         and all(
             _need(size, sizes[0], rank, _MARGIN_TO_STAY if size == current else _MARGIN_TO_ENTER) <= budget
             for rank, budget in zip(ranks, budgets, strict=True)

@@ -94,6 +94,8 @@ def _introduce(job: Job, assembly: Assembly, notes: list[str]) -> None:
         layout += f", cuts {assembly.cuts}{'' if job.cuts else ' by measured time'}"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
     say(str(job.sizes))
+    for warning in job.warnings:
+        say(f"warning: {warning}", "yellow")
     if needs_zero_for_fp16(job.config):
         say("fp16 runs at ZeRO 1, as DeepSpeed leaves the loss unscaled at ZeRO 0.", "dim")
     for note in notes:

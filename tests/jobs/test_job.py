@@ -20,7 +20,7 @@ def test_the_schema_is_valid_and_matches_the_code():
     Draft202012Validator.check_schema(schema())
     keys = schema()["properties"]["dsbatch"]["properties"]
     fields = {field.name: field.default for field in dataclasses.fields(Job)}
-    assert set(keys) == set(fields) - {"config", "sizes"}
+    assert set(keys) == set(fields) - {"config", "sizes", "warnings"}
     assert all(fields[key] == rule["default"] for key, rule in keys.items() if "default" in rule)
     assert tuple(keys["model"]["anyOf"][0]["enum"]) == builtin.NAMES
 
@@ -42,6 +42,10 @@ def test_overrides_take_json_or_text_and_null_removes():
         None,
         100,
     )
+
+
+def test_what_check_warns_of_reaches_a_run_too():
+    assert 'Did you mean "gradient_accumulation_steps"' in job("gradient_accumulation_step=2").warnings[0]
 
 
 def test_max_steps_alone_spans_epochs():

@@ -1,6 +1,7 @@
 """The policy against simulated ranks, whose true times and peaks the tests know."""
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -124,6 +125,10 @@ def test_a_size_set_by_hand_holds_while_it_fits():
     ranks = [Footprint(64, 1, MIB, 0, 100 * MIB, {8: 120 * MIB, 32: 180 * MIB})]
     search = held_by_hand(Search({8: (1.0,), 32: (9.0,)}))
     assert decide(32, divisors(64), ranks, [999 * MIB], search).micro_batch == 32
+    assert (
+        decide(256, divisors(256), [replace(ranks[0], samples_per_step=256)], [9999 * MIB], search).reason
+        == ""
+    )
     assert decide(32, divisors(64), ranks, [150 * MIB], search).reason == "memory"
 
 
