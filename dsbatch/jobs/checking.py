@@ -1,13 +1,14 @@
 """Will DeepSpeed accept this config on these GPUs, and run it with the sizes that its author meant?"""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, solve
 from dsbatch.jobs import accelerate, rules, saved_form
-from dsbatch.jobs.document import Document
+from dsbatch.jobs.document import Document, dotted
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_splits
 from dsbatch.jobs.schema import validate
 from dsbatch.jobs.sizes import SIZE_NAMES, check_has_a_size, first_size_key, stated_sizes
 from dsbatch.jobs.spelling import spelling_findings
@@ -95,6 +96,11 @@ def _check_on_any_gpus(stated: dict[str, int]) -> None:
 
 def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> Finding:
     fix = error.fix
+    splits = [pair for name in PARALLEL_KEYS for pair in stated_splits(config, name).items() if pair[1] > 1]
+    if splits and layout.gpus and layout.gpus % math.prod(layout.splits(config).values()):
+        return Finding(
+            "error", splits[0][0], error.cause, f"{fix} The file sets it in {dotted(splits[0][0])}."
+        )
     if layout.gpus == 1 and error.fitting_gpus:
         fix += f" If you launched {error.fitting_gpus} and DeepSpeed sees 1, the launcher is at fault."
     return Finding("error", first_size_key(config), error.cause, fix, error.nearest)

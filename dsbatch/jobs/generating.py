@@ -77,12 +77,8 @@ def resized_config(
 
     flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
     warnings = _remaining_faults(document, layout, flags)
-    if "global_batch" not in before and "micro_batch" in before and "global_batch" not in asked:
-        warnings.append(
-            f"{base.name} holds only per-GPU sizes, so its global batch follows the number of GPUs. "
-            "To keep the one that it had, say what it was written for with --from-gpus."
-        )
-    elif (old := before.get("global_batch", sizes.global_batch)) != sizes.global_batch:
+    warnings += _unknowns(base.name, before, asked)
+    if (old := before.get("global_batch", sizes.global_batch)) != sizes.global_batch:
         advice = _learning_rate(config, sizes.global_batch / old)
         warnings.append(
             f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."
@@ -190,6 +186,16 @@ def _remaining_faults(document: Document, layout: Layout, flags: TrainerFlags | 
         if finding.level != "note":
             lines.append(line)
     return lines
+
+
+def _unknowns(name: str, before: dict[str, int], asked: dict[str, int]) -> list[str]:
+    """A size that the file leaves to the number of GPUs cannot be kept without knowing the old number."""
+    fix = "To keep the one that it had, say what it was written for with --from-gpus."
+    if "micro_batch" in before and "global_batch" not in before | asked:
+        return [f"{name} holds only per-GPU sizes, so its global batch follows the number of GPUs. {fix}"]
+    if "global_batch" in before and "micro_batch" not in before and asked.keys() <= {"global_batch"}:
+        return [f"{name} has no micro-batch of its own, so that follows the number of GPUs. {fix}"]
+    return []
 
 
 def _with_learning_rates(

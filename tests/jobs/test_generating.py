@@ -80,6 +80,7 @@ def test_a_global_batch_that_cannot_stay_gets_the_nearest_and_their_learning_rat
 def test_per_gpu_sizes_need_from_gpus_to_keep_their_global_batch():
     made = resized({M: 4, A: 6}, 6)
     assert made.document.data == {M: 4, A: 6} and "--from-gpus" in made.warnings[0]
+    assert "no micro-batch of its own" in resized({G: 96, A: 2}, 6).warnings[0]
     assert resized({M: 4, A: 6}, 6, 8).document.data == {M: 4, A: 8}
     with pytest.raises(SizeError, match="cannot have run on 3 GPUs"):
         resized({G: 64, M: 4}, 4, 3)

@@ -59,7 +59,7 @@ def test_max_steps_alone_spans_epochs():
         ("dsbatch.stagse=2", 'Did you mean "stages"'),
         ("dsbatch.monitor.budget=1", 'Did you mean "memory_budget"'),
         ("dsbatch.model=resnet81", 'Did you mean "resnet18"'),
-        ("dsbatch.stages=3", "3 GPUs"),
+        ("dsbatch.stages=3", "takes 3 GPUs.* dsbatch.stages"),
         ("dsbatch.cuts=[2,4]", "has 2 cuts"),
         ("dsbatch.monitor.memory_budget=2G", "not an amount of memory"),
         ('dsbatch.epochs="2"', "Drop the quotes"),
