@@ -5,10 +5,11 @@ import io
 import re
 import sys
 from functools import cache
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from rich.console import Console
-from rich.text import Text
+if TYPE_CHECKING:  # A message to a pipe needs no rich, and does not wait for its import.
+    from rich.console import Console
+    from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _ASCII = str.maketrans("×→●○·─━│└…█", "x>*o.--|+.#")
@@ -23,28 +24,43 @@ def _nearest_ascii(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("dsbatch", _nearest_ascii)
 
 
-def console(*, stderr: bool = False) -> Console:
-    return _console(sys.stderr if stderr else sys.stdout)
+def console(*, stderr: bool = False) -> "Console":
+    return _console(_stream(stderr))
 
 
-@cache
-def _console(stream: TextIO) -> Console:
-    if isinstance(stream, io.TextIOWrapper):
-        stream.reconfigure(errors="dsbatch")
-    return Console(file=stream, markup=False, highlight=False, emoji=False)
+def plain(text: str, style: str = "") -> "Text":
+    from rich.text import Text
 
-
-def plain(text: str, style: str = "") -> Text:
-    """`text` with its control characters spelt out."""
-    return Text(_CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text), style)
+    return Text(_spelt_out(text), style)
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:
     """Print a message. In a pipe or a log it stays on one line, for grep."""
-    out = console(stderr=stderr)
-    out.print(plain(text, style), soft_wrap=not out.is_terminal)
+    stream = _stream(stderr)
+    if stream.isatty():
+        _console(stream).print(plain(text, style))
+    else:
+        print(_spelt_out(text), file=stream, flush=True)
 
 
 def one_line_of(text: str) -> str:
     """For a name or a value from a file, which must not start a line of its own."""
     return text.replace("\n", "\\n")
+
+
+def _spelt_out(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _stream(stderr: bool) -> TextIO:
+    stream = sys.stderr if stderr else sys.stdout
+    if isinstance(stream, io.TextIOWrapper) and stream.errors != "dsbatch":
+        stream.reconfigure(errors="dsbatch")
+    return stream
+
+
+@cache
+def _console(stream: TextIO) -> "Console":
+    from rich.console import Console
+
+    return Console(file=stream, markup=False, highlight=False, emoji=False)

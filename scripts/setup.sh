@@ -17,3 +17,4 @@ fi
 
 echo "Installing into .venv. This takes a few minutes, once."
 .venv/bin/pip install --quiet --editable '.[dev]'
+.venv/bin/python -m compileall -q dsbatch # As pip does for an ordinary install.

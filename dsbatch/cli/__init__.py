@@ -1,34 +1,26 @@
 """The `dsbatch` command. A file per subcommand, which parses, calls and prints."""
 
+import gc
 import json
 import signal
 import sys
-from importlib.metadata import version as installed_version
+from importlib import import_module, metadata
 from typing import Annotated, NoReturn
 
 import typer
 
 from dsbatch.batch import SizeError
-from dsbatch.cli import check, generate, report, schema, sweep, templates, train
 from dsbatch.errors import DsbatchError
 from dsbatch.terminal import say
 
+COMMANDS = ("generate", "check", "train", "sweep", "report", "templates", "schema")
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
-    generate.generate,
-    check.check,
-    train.train,
-    sweep.sweep,
-    report.report,
-    templates.templates,
-    schema.schema,
-):
-    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"dsbatch {installed_version('dsbatch')}")
+        print(f"dsbatch {metadata.version('dsbatch')}")
         raise typer.Exit
 
 
@@ -42,8 +34,12 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     # As an exception, so that whatever was launched is ended on the way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    # Only the command that is asked for: the others' imports would slow `check` by a tenth of a second.
+    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+        app.command()(getattr(import_module(f"dsbatch.cli.{name}"), name))
     try:
         app(prog_name="dsbatch")
     except DsbatchError as error:
