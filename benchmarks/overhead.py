@@ -25,15 +25,16 @@ def compare(pairs: int, output_dir: str) -> None:
     from torch import distributed
 
     from dsbatch import attach
-    from dsbatch.runtime.assembly import assemble, load_on_all_ranks
+    from dsbatch.runtime.assembly import assemble
+    from dsbatch.runtime.preparation import prepare
     from dsbatch.runtime.progress import showing_progress
     from dsbatch.runtime.training import take_steps
 
     plain, data = plain_deepspeed.start(MICRO_BATCH, CUT), plain_deepspeed.batches(MICRO_BATCH)
     overrides = ["dsbatch.dataset=synthetic", f"dsbatch.cuts=[{CUT}]"]
     job = job_for(read_job("resnet18-mnist", overrides), 2)
-    dataset, _ = load_on_all_ranks(job, print)
-    engine = assemble(job, dataset).engine
+    prepared = prepare(job)
+    dataset, engine = prepared.train_set, assemble(job, prepared).engine
     monitor = attach(engine, dataset, memory_budget="90%", output_dir=output_dir)
     monitor.resize(micro_batch=MICRO_BATCH)  # It still measures, decides and records, but tries no others.
     steps = take_steps(monitor, WARM_UP + pairs)

@@ -1,5 +1,6 @@
 """Errors that a user can mend. Each message gives the cause and the fix, and needs no traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -31,3 +32,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def one_line(error: BaseException) -> str:
     """Another library's exception, short enough to stand inside a sentence."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A CPU allocator's failure, and oneDNN's, is a plain `RuntimeError`."""
+    pattern = r"OutOfMemoryError|out of memory|can't allocate memory|could not create a primitive$|bad_alloc"
+    return isinstance(error, MemoryError) or bool(re.search(pattern, one_line(error)))

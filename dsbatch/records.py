@@ -1,17 +1,17 @@
 """What runs and sweeps leave on disk. docs/records.md describes each field."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import repeat
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any
 
-from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.errors import DsbatchError
 from dsbatch.files import cannot_write, check_writable, write_atomically
+from dsbatch.storage import FORMAT, build, damaged, has_type, parse, read_text, write_json
 
-FORMAT = 1
 STEPS = "steps.jsonl"
 SUMMARY = "summary.json"
 MODEL = "model.pt"
@@ -38,10 +38,16 @@ class Step:
     budget_bytes: list[int]
     change: dict[str, str] | None = None
 
+    @property
+    def fullest(self) -> tuple[int, int]:
+        """The peak and the budget of the rank that has the least room."""
+        ranks = zip(self.peak_bytes, self.budget_bytes, strict=False)
+        return max(ranks, key=lambda rank: rank[0] - rank[1], default=(0, 0))
+
 
 @dataclass(frozen=True)
 class Candidate:
-    """One layout and set of sizes in a sweep. What is not known is None."""
+    """One layout and set of sizes in a sweep or a plan. What is not known is None."""
 
     stages: int
     micro_batch: int
@@ -57,6 +63,13 @@ class Candidate:
     measured: bool = False
     pareto: bool = False
     error: str | None = None
+    headroom_bytes: list[int] | None = None
+    """What predicted peaks must have to spare."""
+    extrapolated: bool | None = None
+    cut_gap: float | None = None
+    """The share by which other cuts might be quicker; 0 where none can."""
+    predicted_seconds_per_step: float | None = None
+    predicted_peak_bytes: list[int] | None = None
 
     @property
     def has_figures(self) -> bool:
@@ -72,17 +85,16 @@ class Candidate:
         assert self.peak_bytes
         return max(self.peak_bytes)
 
-    @property
+    @cached_property
     def fits(self) -> bool:
-        pairs = zip(self.peak_bytes or (), self.budget_bytes or (), strict=False)
-        return self.has_figures and all(peak <= budget for peak, budget in pairs)
+        ranks = zip(
+            self.peak_bytes or (), self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False
+        )
+        return self.has_figures and all(peak + spare <= budget for peak, budget, spare in ranks)
 
     def as_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "error" or value}
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return {key: value for key, value in values.items() if key != "error" or value}
 
 
 def check_run_directory(directory: Path, *, overwrite: bool) -> None:
@@ -119,13 +131,13 @@ def append_step(directory: Path, step: Step) -> None:
 
 def read_steps(directory: Path) -> list[Step]:
     path = directory / STEPS
-    lines = _read_text(path).split("\n")
+    lines = read_text(path).split("\n")
     steps = []
     for number, line in enumerate(lines, start=1):
         cut_short = number == len(lines) and line.startswith("{") and not _is_json(line)  # By a kill.
         if line.strip() and not cut_short:
             where = f"{path}:{number}"
-            steps.append(_build(Step, _parse(line, where), where))
+            steps.append(build(Step, parse(line, where), where))
     return steps
 
 
@@ -138,14 +150,20 @@ def read_summary(directory: Path) -> dict[str, Any] | None:
     path = directory / SUMMARY
     if not path.exists():
         return None
-    summary = _parse(_read_text(path), str(path))
+    summary = parse(read_text(path), str(path))
     for name, kind in (("test_accuracy", float | None), ("notes", list[str] | None)):
-        if not _has_type(summary.get(name), kind):
-            raise _damaged(str(path), f'"{name}" has a wrong value')
+        if not has_type(summary.get(name), kind):
+            raise damaged(str(path), f'"{name}" has a wrong value')
     return summary
 
 
-def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any]) -> None:
+def write_candidates(
+    directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any], best: Mapping[str, Any] | None
+) -> None:
+    if best:
+        write_json(directory / BEST, best)
+    else:
+        (directory / BEST).unlink(missing_ok=True)
     listed = [candidate.as_dict() for candidate in candidates]
     write_json(directory / CANDIDATES, {"format": FORMAT, **about, "candidates": listed})
 
@@ -153,19 +171,11 @@ def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Ma
 def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
     """The candidates, and whatever else the file says about their sweep."""
     path = directory / CANDIDATES
-    about = _parse(_read_text(path), str(path))
+    about = parse(read_text(path), str(path))
     listed = about.pop("candidates", None)
-    if not _has_type(listed, list[dict[str, Any]]):
-        raise _damaged(str(path), 'it has no list of "candidates"')
-    return [_build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)], about
-
-
-def _read_text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content), errors="replace")
-    except OSError as error:
-        raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
+    if not has_type(listed, list[dict[str, Any]]):
+        raise damaged(str(path), 'it has no list of "candidates"')
+    return [build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)], about
 
 
 def _is_json(text: str) -> bool:
@@ -174,47 +184,3 @@ def _is_json(text: str) -> bool:
     except (ValueError, RecursionError):
         return False
     return True
-
-
-def _parse(text: str, where: str) -> dict[str, Any]:
-    try:
-        content = json.loads(text, parse_constant=lambda _: None)
-    except (ValueError, RecursionError) as error:
-        raise _damaged(where, f"it is not JSON ({error})") from error
-    if not isinstance(content, dict) or "format" not in content:
-        raise _damaged(where, 'it has no "format"')
-    if content["format"] != FORMAT:
-        raise UnreadableError(
-            f"{where} has format {content['format']!r}, and this dsbatch reads {FORMAT}. Upgrade dsbatch."
-        )
-    return content
-
-
-_Record = TypeVar("_Record", Step, Candidate)
-
-
-def _build(kind: type[_Record], content: dict[str, Any], where: str) -> _Record:
-    for spec in fields(kind):
-        if spec.name not in content:
-            if spec.default is MISSING and spec.default_factory is MISSING:
-                raise _damaged(where, f'"{spec.name}" is missing')
-        elif not _has_type(content[spec.name], spec.type):
-            raise _damaged(where, f'"{spec.name}" has a wrong value')
-    return kind(**{spec.name: content[spec.name] for spec in fields(kind) if spec.name in content})
-
-
-def _has_type(value: Any, kind: Any) -> bool:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        return any(_has_type(value, option) for option in arguments)
-    if origin is list:
-        return isinstance(value, list) and all(_has_type(item, arguments[0]) for item in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(_has_type(item, arguments[1]) for item in value.values())
-    if kind in (int, float):
-        return isinstance(value, int | float) and abs(value) < math.ldexp(1, 1000)
-    return kind is Any or isinstance(value, kind)
-
-
-def _damaged(where: str, cause: str) -> UnreadableError:
-    return UnreadableError(f"{where} is not a dsbatch record: {cause}. Restore it, or measure again.")

@@ -1,11 +1,13 @@
 """Flags that several commands share."""
 
 import json
+import re
 from typing import Annotated, Any
 
 from typer import Option
 
 from dsbatch.batch import MAX_SIZE
+from dsbatch.errors import UnreadableError
 from dsbatch.launching.devices import Device
 
 
@@ -33,9 +35,21 @@ Config = Annotated[str, Option("--config", metavar="JOB", help="A job file, or t
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY.PATH=VALUE", help="Override a key of the job. May repeat.")
 ]
+MicroBatches = Annotated[str, Option(metavar="8,16", help="Default: halvings of the batch.")]
+GlobalBatches = Annotated[str, Option(metavar="128,256", help="Default: the job's.")]
+Steps = Annotated[int, Option(min=1, max=10_000, metavar="N", help="Timed steps, after two to warm up.")]
 DeviceChoice = Annotated[Device, Option("--device", help="auto takes GPUs, or CPU ranks if there is none.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace finished results.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+
+
+def numbers(flag: str, text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
+        raise UnreadableError(
+            f"{flag} {text} is not a list of whole numbers from 1 up. Write it like 8,16,32."
+        )
+    return [int(word) for word in words]
 
 
 def print_json(content: Any) -> None:

@@ -1,18 +1,29 @@
 """`dsbatch sweep`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from dsbatch import records
-from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, Overwrite, print_json
+from dsbatch.cli.options import (
+    AsJson,
+    Config,
+    DeviceChoice,
+    GlobalBatches,
+    Gpus,
+    MicroBatches,
+    Overrides,
+    Overwrite,
+    Steps,
+    numbers,
+    print_json,
+)
 from dsbatch.cli.report import show
-from dsbatch.errors import UnreadableError
 from dsbatch.jobs.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.sweep import Sweep, grid
+from dsbatch.measuring.candidates import Lists, grid
+from dsbatch.measuring.sweep import DEFAULT_HALVINGS, Sweep
 from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
 
@@ -21,10 +32,10 @@ def sweep(
     config: Config,
     gpus: Gpus,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the records go.")],
-    micro_batches: Annotated[str, Option(metavar="8,16", help="Default: halvings of the batch.")] = "",
-    global_batches: Annotated[str, Option(metavar="128,256", help="Default: the job's.")] = "",
+    micro_batches: MicroBatches = "",
+    global_batches: GlobalBatches = "",
     stages: Annotated[str, Option(metavar="1,2", help="Default: the job's.")] = "",
-    steps: Annotated[int, Option(min=1, metavar="N", help="Timed steps, after two to warm up.")] = 5,
+    steps: Steps = 5,
     overrides: Overrides = None,
     device: DeviceChoice = Device.AUTO,
     overwrite: Overwrite = False,
@@ -32,8 +43,12 @@ def sweep(
 ) -> None:
     """Measure micro-batch × global batch × stages. Run it again to resume."""
     job = read_job(config, overrides or ())
-    lists = {"--micro-batches": micro_batches, "--global-batches": global_batches, "--stages": stages}
-    asked = grid(job, gpus, *(_numbers(flag, text) for flag, text in lists.items()))
+    lists = Lists(
+        numbers("--micro-batches", micro_batches),
+        numbers("--global-batches", global_batches),
+        numbers("--stages", stages),
+    )
+    asked = grid(job.data, gpus, lists, DEFAULT_HALVINGS)
     placement = place_ranks(gpus, device)
     work = Sweep(job, placement, output, steps, asked)
     if not overwrite:
@@ -47,8 +62,7 @@ def sweep(
     if pending:
         say(f"Measuring {pending}, each in a launch of its own.", stderr=True)
     for number, candidate in enumerate(work.run(), start=1):
-        outcome = figures(candidate) if candidate.has_figures else "failed"
-        say(f"{number}/{pending} {describe(candidate)}: {outcome}", stderr=True)
+        say(f"{number}/{pending} {describe(candidate)}: {figures(candidate)}", stderr=True)
 
     summary = SweepReport.read(output)
     if as_json:
@@ -58,12 +72,3 @@ def sweep(
         if summary.choices:
             say(f"The fastest is ready to launch: {output / records.BEST}")
     raise Exit(0 if summary.choices else 1)
-
-
-def _numbers(flag: str, text: str) -> list[int]:
-    words = text.replace(",", " ").split()
-    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
-        raise UnreadableError(
-            f"{flag} {text} is not a list of whole numbers from 1 up. Write it like 8,16,32."
-        )
-    return [int(word) for word in words]

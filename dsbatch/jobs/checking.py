@@ -8,9 +8,16 @@ from dsbatch.batch import SizeError, Sizes, data_parallel, solve
 from dsbatch.jobs import accelerate, rules, saved_form
 from dsbatch.jobs.document import Document, dotted
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_splits
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, has_auto_stages, stated_splits
 from dsbatch.jobs.schema import validate
-from dsbatch.jobs.sizes import SIZE_NAMES, check_has_a_size, first_size_key, stated_sizes
+from dsbatch.jobs.sizes import (
+    SIZE_NAMES,
+    check_has_a_size,
+    first_size_key,
+    is_left_to_auto,
+    stage_choices,
+    stated_sizes,
+)
 from dsbatch.jobs.spelling import spelling_findings
 from dsbatch.jobs.trainer import TrainerFlags, auto_findings, auto_paths, flag_findings
 
@@ -33,6 +40,8 @@ def check(file: Document, layout: Layout, flags: TrainerFlags | None = None) -> 
     document = accelerate.deepspeed_part(file)
     layout = replace(layout, gpus=layout.gpus or accelerate.processes(file))
     config, findings = check_content(document)
+    if has_auto_stages(config) and layout.gpus and not layout.pp:
+        layout = replace(layout, pp=min(stage_choices(config, layout.gpus), default=None))
     findings += rules.layout_findings(config, layout)
 
     sizes = None
@@ -59,7 +68,7 @@ def check_content(document: Document) -> tuple[dict[str, Any], list[Finding]]:
     config, findings = validate(document.data)
     faulty = {finding.path for finding in findings}
     if not any(path[0] == "dsbatch" for path in faulty):
-        findings += rules.job_findings(config.get("dsbatch", {}))
+        findings += rules.job_findings(config)
     findings += (each for each in saved_form.placeholder_findings(document) if each.path not in faulty)
     findings += saved_form.duplicate_findings(document)
     findings += rules.precision_findings(config)
@@ -80,8 +89,7 @@ def _sizes(config: dict[str, Any], layout: Layout, flags: TrainerFlags | None) -
     if flags:
         return Sizes(flags.micro_batch, flags.accumulation, ranks)
     sizes = solve(**parallel, **stated) if stated else None
-    is_open = len(stated) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
-    return None if is_open else sizes
+    return None if is_left_to_auto(config, stated) else sizes
 
 
 def _check_on_any_gpus(stated: dict[str, int]) -> None:

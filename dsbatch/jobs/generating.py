@@ -19,6 +19,7 @@ from dsbatch.jobs.sizes import (
     GLOBAL_KEY,
     MICRO_KEY,
     SIZE_NAMES,
+    is_left_to_auto,
     launched_sizes,
     size_keys,
     stated_sizes,
@@ -98,8 +99,7 @@ def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dic
         and config.get(ACCUMULATION_KEY) is None
     ):
         known.setdefault("accumulation", 1)
-    is_open = len(known) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
-    if origin.gpus and known.keys() & {"global_batch", "micro_batch"} and not is_open:
+    if origin.gpus and known.keys() & {"global_batch", "micro_batch"} and not is_left_to_auto(config, known):
         # The file's own parallel sizes held then. Where it has none, the flags' did.
         own = {name: None for name in PARALLEL_KEYS if stated_splits(config, name) or "dsbatch" in config}
         try:

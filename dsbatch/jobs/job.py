@@ -12,9 +12,10 @@ from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.checking import check, check_content
 from dsbatch.jobs.document import MAX_DEPTH, Document, dotted, lookup
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import AUTOTP_KEY, Layout
+from dsbatch.jobs.layout import AUTOTP_KEY, Layout, has_auto_stages
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.schema import schema
+from dsbatch.jobs.settings import with_layout
 from dsbatch.jobs.trainer import auto_paths
 
 
@@ -34,11 +35,22 @@ class Job:
     num_classes: int = 10
     loss: str | None = None
     stages: int = 1
+    """With "auto" in the file, the fewest that the sizes allow, until the ranks have chosen."""
     cuts: list[int] | None = None
+    channels_last: bool = False
+    activation_checkpointing: bool = False
     epochs: int | None = None
     max_steps: int | None = None
     seed: int = 0
     monitor: dict[str, Any] | None = None
+
+    @property
+    def has_auto_stages(self) -> bool:
+        return has_auto_stages(self.config)
+
+    def laid_out(self, sizes: Sizes, cuts: list[int]) -> "Job":
+        config = with_layout(self.config, sizes, len(cuts) + 1, cuts)
+        return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
 
     @property
     def memory_budget(self) -> Any:
@@ -53,7 +65,10 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
     for override in overrides:
         path = _override(config, override)
         places = {key: place for key, place in places.items() if key[: len(path)] != path}
-    document = replace(document, data=config, places=places)
+    return checked_job(replace(document, data=config, places=places))
+
+
+def checked_job(document: Document) -> Document:
     config, findings = check_content(document)
     _refuse(document, findings)
     if waiting := auto_paths(config):
@@ -78,20 +93,21 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
 
 def _own_layout(config: dict[str, Any], gpus: int) -> Layout:
     """dsbatch splits a model by `dsbatch.stages` alone."""
-    layout = Layout(gpus, pp=lookup(config, "dsbatch", "stages", default=1), tp=1, cp=1)
+    stages = 1 if has_auto_stages(config) else lookup(config, "dsbatch", "stages", default=1)
+    layout = Layout(gpus, pp=stages, tp=1, cp=1)
     if Layout(gpus).splits(config) != layout.splits(config) or lookup(config, *AUTOTP_KEY, default=0) > 1:
         raise DsbatchError(
             "The job asks for tensor, sequence or pipeline parallelism outside its dsbatch section, which "
             "dsbatch does not set up. Remove that key; dsbatch.stages gives a pipeline."
         )
-    return layout
+    return replace(layout, pp=None) if has_auto_stages(config) else layout
 
 
 def job_for(document: Document, gpus: int) -> Job:
     verdict = check(document, _own_layout(document.data, gpus))
     _refuse(document, verdict.findings)
     assert verdict.sizes
-    section = dict(document.data["dsbatch"])
+    section = document.data["dsbatch"] | {"stages": verdict.layout.pp or 1}
     default_name = "-".join(section[key].rpartition(":")[2] for key in ("model", "dataset"))
     for key, default in (("output_dir", f"runs/{default_name}"), ("data_dir", "data")):
         try:

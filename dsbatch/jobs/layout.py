@@ -44,6 +44,10 @@ def stated_splits(config: dict[str, Any], name: str) -> dict[KeyPath, int]:
     return {path: size for path in PARALLEL_KEYS[name] if (size := count(lookup(config, *path)))}
 
 
+def has_auto_stages(config: dict[str, Any]) -> bool:
+    return bool(lookup(config, "dsbatch", "stages") == "auto")
+
+
 def count(value: Any) -> int | None:
     """The positive whole number that `value` is, or was meant to be before it got quotes."""
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):

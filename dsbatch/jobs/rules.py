@@ -10,7 +10,7 @@ from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.document import dotted, lookup
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_splits
-from dsbatch.jobs.sizes import ACCUMULATION_KEY, first_size_key
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, first_size_key
 from dsbatch.units import counted
 
 _ZERO = "zero_optimization"
@@ -74,10 +74,18 @@ def zero_findings(config: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("error", (_ZERO, "compute_grad_norm"), cause, "Delete it.")
 
 
-def job_findings(section: dict[str, Any]) -> Iterator[Finding]:
+def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     """For a `dsbatch` section that the schema accepts."""
+    section = config.get("dsbatch", {})
     cuts, stages = section.get("cuts"), section.get("stages", 1)
-    if cuts is not None and len(cuts) != stages - 1:
+    if stages == "auto":
+        if cuts is not None:
+            cause = 'dsbatch.cuts leave "stages": "auto" nothing to choose.'
+            yield Finding("error", ("dsbatch", "cuts"), cause, "Delete them, or give the number of stages.")
+        if config.get(GLOBAL_KEY) is None:
+            cause = 'With "stages": "auto", the global batch would depend on the stages chosen.'
+            yield Finding("error", ("dsbatch", "stages"), cause, f"Add {GLOBAL_KEY}.")
+    elif cuts is not None and len(cuts) != stages - 1:
         cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
         yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):

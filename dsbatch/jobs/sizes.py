@@ -1,8 +1,9 @@
 """The batch sizes, as a DeepSpeed config states them."""
 
+from contextlib import suppress
 from typing import Any
 
-from dsbatch.batch import SizeError, Sizes, solve
+from dsbatch.batch import SizeError, Sizes, divisors, solve
 from dsbatch.jobs.layout import Layout, count
 
 GLOBAL_KEY = "train_batch_size"
@@ -34,3 +35,17 @@ def launched_sizes(config: dict[str, Any], layout: Layout) -> Sizes:
     """The sizes that DeepSpeed would run this config with."""
     check_has_a_size(config)
     return solve(**layout.resolved(config), **stated_sizes(config))
+
+
+def is_left_to_auto(config: dict[str, Any], known: dict[str, int]) -> bool:
+    """Whether the `known` sizes leave a choice to whoever fills in "auto"."""
+    return len(known) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
+
+
+def stage_choices(config: dict[str, Any], gpus: int) -> dict[int, Sizes]:
+    """The numbers of stages that the config's sizes work with, and the sizes at each."""
+    choices = {}
+    for stages in divisors(gpus):
+        with suppress(SizeError):
+            choices[stages] = launched_sizes(config, Layout(gpus, pp=stages))
+    return choices

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from deepspeed.pipe import LayerSpec
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from dsbatch.errors import DsbatchError
 from dsbatch.factories import call_factory
+from dsbatch.jobs.settings import Settings
 from dsbatch.models import builtin
+from dsbatch.models.recomputation import recomputed
 from dsbatch.models.splitting import Parts, split
 
 
@@ -25,9 +28,10 @@ class Blueprint:
     layers: list[Parts]
     """A built-in model's are on the meta device, where they take no memory."""
     seed: int
+    settings: Settings
 
     @classmethod
-    def of(cls, name: str, num_classes: int, seed: int) -> "Blueprint":
+    def of(cls, name: str, num_classes: int, seed: int, settings: Settings | None = None) -> "Blueprint":
         with _seeded(seed):
             if name in builtin.NAMES:
                 with torch.device("meta"):
@@ -36,7 +40,7 @@ class Blueprint:
                 model = call_factory(name, num_classes=num_classes)
         if not isinstance(model, nn.Module):
             raise DsbatchError(f"{name} returned a {type(model).__name__}. It must return an nn.Module.")
-        return cls(name, split(model), seed)
+        return cls(name, split(model), seed, settings or Settings())
 
     @property
     def is_builtin(self) -> bool:
@@ -48,8 +52,15 @@ class Blueprint:
     def modules(self) -> Iterator[nn.Module]:
         return (module for parts in self.layers for _, part in parts for module in part.modules())
 
+    def parameter_counts(self) -> list[list[int]]:
+        """By layer, the elements of each trainable tensor."""
+        return [
+            [p.numel() for _, part in parts for p in part.parameters() if p.requires_grad]
+            for parts in self.layers
+        ]
+
     def trainable(self) -> list[bool]:
-        return [any(p.requires_grad for _, part in parts for p in part.parameters()) for parts in self.layers]
+        return [bool(counts) for counts in self.parameter_counts()]
 
     def check_splittable(self) -> None:
         if len(self.layers) == 1:
@@ -78,11 +89,35 @@ class Layer(nn.Module):
             self.parts = copy.deepcopy(self.parts).to_empty(device="cpu")
             with _seeded(blueprint.seed, index):
                 builtin.initialise(blueprint.name, self.parts)
+        self._settings = blueprint.settings
+
+    def configure(self, settings: Settings) -> None:
+        """Call it once the engine has started, which cannot broadcast weights that are channels-last."""
+        self._settings = settings
+        # ZeRO and half precision keep the weights in flat buffers of their own, in their usual order.
+        is_turned = settings.channels_last and not settings.zero_stage and settings.precision == "fp32"
+        layout = torch.channels_last if is_turned else torch.contiguous_format
+        for parameter in self.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=layout)
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.contiguous(memory_format=layout)
 
     def forward(self, value: Any) -> Any:
+        if self._settings.channels_last:
+            value = tree_map_only(torch.Tensor, _channels_last, value)
+        if self._settings.checkpointing and self.training and torch.is_grad_enabled():
+            return recomputed(self, self._run, value)
+        return self._run(value)
+
+    def _run(self, value: Any) -> Any:
         for part in self.parts:
             value = part(value)
         return value
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
 def unsplit_state(module: nn.Module) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.models.layers import Blueprint
@@ -21,17 +21,39 @@ class Rehearsal:
     """The model's output; for a built-in model, zeros of its shape."""
     needs_two_samples: bool
     """Whether some BatchNorm would see one value per channel in a micro-batch of one."""
+    sample_bytes: int
+    """All that the model's modules put out for one sample."""
+
+    @property
+    def input_bytes(self) -> int:
+        return _bytes(self.inputs[0])
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(leaf, torch.Tensor) and leaf.dim() == 4 for leaf in tree_leaves(self.inputs))
+
+    def input_of(self, layer: int, micro_batch: int) -> Any:
+        """A stand-in for what the layer receives in training: one sample over and over."""
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            sample = torch.randn(tensor.shape) if tensor.is_meta else tensor
+            return sample.expand(micro_batch, *tensor.shape[1:])
+
+        return tree_map_only(torch.Tensor, widen, self.inputs[layer])
 
 
 def rehearse(blueprint: Blueprint, example: Any) -> Rehearsal:
     """Pass `example`, a batch of one, through the layers. Weights and statistics stay as they are."""
     values_per_channel: list[int] = []
+    outputs: list[int] = []
 
     def note(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         values_per_channel.append(arguments[0].numel() // arguments[0].shape[1])
 
     modes = {module: module.training for module in blueprint.modules()}
     hooks = [module.register_forward_pre_hook(note) for module in modes if isinstance(module, _BatchNorm)]
+    leaves = (module for module in modes if next(module.children(), None) is None)
+    hooks += [leaf.register_forward_hook(lambda _, __, out: outputs.append(_bytes(out))) for leaf in leaves]
     value = tree_map_only(torch.Tensor, lambda t: t.to("meta"), example) if blueprint.is_builtin else example
     inputs = []
     try:
@@ -52,4 +74,8 @@ def rehearse(blueprint: Blueprint, example: Any) -> Rehearsal:
         for module, training in modes.items():
             module.training = training
     output = torch.zeros_like(value, device="cpu") if blueprint.is_builtin else value
-    return Rehearsal(inputs, output, 1 in values_per_channel)
+    return Rehearsal(inputs, output, 1 in values_per_channel, sum(outputs))
+
+
+def _bytes(value: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))

@@ -1,38 +1,109 @@
 """Where to cut a list of layers into stages."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
 
 from dsbatch.errors import DsbatchError
+from dsbatch.planning.costs import Bounds, Costs
+from dsbatch.planning.schedule import Floats
 from dsbatch.units import counted
 
+_MOST_TRIED = 5000
+_TICK_EFFORT = 3000  # Effort counts array elements. This many take as long as the calls of a tick.
 
-def balanced_cuts(seconds: Sequence[float], trainable: Sequence[bool], stages: int) -> list[int]:
-    """The first layer of each later stage, such that the slowest stage is as quick as it can be.
 
-    Every stage gets a trainable layer, since DeepSpeed cannot build an optimizer without one.
+@dataclass(frozen=True)
+class Cuts:
+    cuts: list[int]
+    gap: float | None
+    """The share by which other cuts that fit might be quicker: 0 if none can. None if these do not fit."""
+    seconds: float
+
+
+def best_cuts(costs: Costs, budgets: Sequence[float], effort: float) -> Cuts:
+    """The cuts with the shortest step under each stage's budget; failing that, those least over it.
+
+    Every stage sets a floor under the step's time. The sets of cuts with the lowest floors are
+    simulated, as many as `effort` allows. The best of them is the best of all if it lies under every
+    other floor. If it does not, its cuts are moved for as long as that helps.
     """
-    check_stages(trainable, stages)
-    elapsed = [0.0, *accumulate(seconds)]
-    learners = [0, *accumulate(map(int, trainable))]
-    # For the stages so far, by the layer at which they end: the slowest one's time, and their starts.
-    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}
-    for _ in range(stages):
-        longer = {}
-        for stop in range(1, len(elapsed)):
-            options = [
-                (max(slowest, elapsed[stop] - elapsed[start]), start)
-                for start, (slowest, _) in best.items()
-                if learners[stop] > learners[start]
-            ]
-            if options:
-                slowest, start = min(options)
-                longer[stop] = (slowest, [*best[start][1], start])
-        best = longer
-    return best[len(seconds)][1][1:]
+    stages = len(budgets)
+    floors = costs.least_seconds(stages)
+    holding = [costs.in_flight(stage, stages) for stage in range(stages)]
+    least_room = {budget: costs.room(budget).min() for budget in set(budgets)}
+
+    @cache
+    def table(budget: float, held: int) -> Floats:
+        return floors if held <= least_room[budget] else np.where(costs.room(budget) >= held, floors, np.inf)
+
+    tables = list(map(table, budgets, holding))
+    each_way = costs.ticks(stages) + 2 * stages * len(floors)
+    bounds, untried = lowest(tables, int(min(max(1, effort / each_way), _MOST_TRIED)))
+    if bounds.size:
+        seconds = costs.step_seconds(bounds)
+        best, least = bounds[:, seconds.argmin()], float(seconds.min())
+        each_round = costs.ticks(stages) * (4 * stages + _TICK_EFFORT / stages)
+        for _ in range(int(effort / each_round) if untried < least else 0):
+            near = _neighbours(best, tables)
+            seconds = costs.step_seconds(near)
+            if seconds.min() >= least:
+                break
+            best, least = near[:, seconds.argmin()], float(seconds.min())
+        return Cuts(best[1:-1].tolist(), max(0.0, round(1 - untried / least, 9)), least)
+    excess = [
+        np.where(floors < np.inf, costs.peak_bytes(held) - budget, np.inf)
+        for budget, held in zip(budgets, holding, strict=True)
+    ]
+    cuts = lowest(excess, 1)[0][1:-1, 0].tolist()
+    return Cuts(cuts, None, costs.seconds_with(cuts))
+
+
+def _neighbours(bounds: Bounds, tables: Sequence[Floats]) -> Bounds:
+    """`bounds`, and those that fit with one cut, or all from one on or up to one, moved by a layer."""
+    count = len(bounds) - 2
+    moves = np.hstack([np.eye(count), np.tri(count), np.tri(count).T]).astype(np.int64)
+    moves = np.pad(np.hstack([moves, -moves]), ((1, 1), (1, 0)))
+    near = bounds[:, None] + moves
+    fitting = [table[near[stage], near[stage + 1]] < np.inf for stage, table in enumerate(tables)]
+    return near[:, np.all(fitting, axis=0)]
+
+
+def lowest(tables: Sequence[Floats], count: int) -> tuple[Bounds, float]:
+    """The `count` ways to cut whose highest stage is lowest, and the least that any other way has.
+
+    `tables[stage][start, stop]` is a stage's figure, and infinite where it cannot be.
+    """
+    # By the layer at which it starts: the best that a stage and all after it can do.
+    ahead = [np.append(np.full(len(tables[0]) - 1, np.inf), -np.inf)]
+    for table in reversed(tables[1:]):
+        ahead.insert(0, np.maximum(table, ahead[0]).min(axis=1))
+    bounds, highest, untried = np.zeros((1, 1), dtype=np.int64), np.array([-np.inf]), np.inf
+    for table, rest in zip(tables, ahead, strict=True):
+        reached = np.maximum(np.maximum(table[bounds[-1]], rest), highest[:, None])
+        ways, stops = np.nonzero(reached < np.inf)
+        highest = reached[ways, stops]
+        if len(highest) > count:
+            order = np.argpartition(highest, count)
+            untried = min(untried, highest[order[count]])
+            ways, stops, highest = ways[order[:count]], stops[order[:count]], highest[order[:count]]
+        bounds = np.vstack([bounds[:, ways], stops])
+    return bounds, float(untried)
+
+
+def even_cuts(amounts: Sequence[float], trainable: Sequence[bool], stages: int) -> list[int]:
+    """The cuts that make the largest stage's sum of `amounts` least."""
+    total, learners = (np.append(0.0, np.cumsum(values)) for values in (amounts, trainable))
+    table = np.where(learners > learners[:, None], total - total[:, None], np.inf)
+    cuts: list[int] = lowest([table] * stages, 1)[0][1:-1, 0].tolist()
+    return cuts
 
 
 def check_stages(trainable: Sequence[bool], stages: int) -> None:
+    """Every stage needs a trainable layer, since DeepSpeed cannot build an optimizer without one."""
     if stages > sum(trainable):
         raise DsbatchError(
             f"The model has {counted(sum(trainable), 'layer')} with trainable parameters, too few for "

@@ -1,5 +1,6 @@
 """The Pareto front of speed and memory, and the choices on it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,22 +21,24 @@ class Choices:
 
 def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The candidates, with `pareto` set on each that no other beats in both speed and memory."""
-    costs = [_cost(candidate) for candidate in candidates if candidate.has_figures]
-
-    def beaten(cost: tuple[float, int]) -> bool:
-        return any(other != cost and other[0] <= cost[0] and other[1] <= cost[1] for other in costs)
-
-    return [replace(each, pareto=each.has_figures and not beaten(_cost(each))) for each in candidates]
+    front, leanest = set(), math.inf
+    for cost in sorted({_cost(candidate) for candidate in candidates if candidate.has_figures}):
+        if cost[1] < leanest:
+            front.add(cost)
+            leanest = cost[1]
+    return [replace(each, pareto=each.has_figures and _cost(each) in front) for each in candidates]
 
 
 def choose(candidates: Sequence[Candidate]) -> Choices | None:
-    by_speed = sorted((candidate for candidate in candidates if candidate.fits), key=_cost)
-    if not by_speed:
+    """Where some were measured, only those compete in speed."""
+    fitting = sorted((candidate for candidate in candidates if candidate.fits), key=_cost)
+    if not fitting:
         return None
-    by_memory = sorted(by_speed, key=lambda candidate: candidate.highest_peak_bytes)
+    by_speed = [candidate for candidate in fitting if candidate.measured] or fitting
     enough = NEARLY_AS_FAST * by_speed[0].samples_per_second
-    recommended = next(candidate for candidate in by_memory if candidate.samples_per_second >= enough)
-    return Choices(by_speed[0], by_memory[0], recommended)
+    near = [candidate for candidate in by_speed if candidate.samples_per_second >= enough]
+    leanest, recommended = (min(pool, key=lambda each: each.highest_peak_bytes) for pool in (fitting, near))
+    return Choices(by_speed[0], leanest, recommended)
 
 
 def _cost(candidate: Candidate) -> tuple[float, int]:

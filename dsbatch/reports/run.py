@@ -108,19 +108,12 @@ class RunReport:
         return rows
 
 
-def _fullest(step: Step) -> tuple[int, int]:
-    """The peak and the budget of the rank that has the least room."""
-    return max(
-        zip(step.peak_bytes, step.budget_bytes, strict=False), key=lambda p: p[0] - p[1], default=(0, 0)
-    )
-
-
 def _peak(step: Step) -> int:
-    return _fullest(step)[0]
+    return step.fullest[0]
 
 
 def _budget(step: Step) -> int:
-    return _fullest(step)[1]
+    return step.fullest[1]
 
 
 def _speed(steps: list[Step]) -> str:

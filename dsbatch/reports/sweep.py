@@ -1,15 +1,16 @@
-"""The Pareto summary of a sweep."""
+"""The Pareto summary of a sweep or a plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rich.console import RenderableType
-from rich.table import Table
 
 from dsbatch import records
 from dsbatch.jobs.document import lookup
+from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.records import Candidate
 from dsbatch.reports.plot import Mark, scatter
@@ -18,6 +19,7 @@ from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
 
 _CHOICES = ("fastest", "leanest", "recommended")
+_MAX_ROWS, _MAX_FAILURES, _MAX_CUTS = 30, 10, 3
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,16 @@ class SweepReport:
         candidates, about = records.read_candidates(directory)
         return cls(directory, mark_front(candidates), about)
 
-    @property
+    @cached_property
     def choices(self) -> dict[str, Candidate]:
         chosen = choose(self.candidates)
         return {name: getattr(chosen, name) for name in _CHOICES} if chosen else {}
 
     def as_dict(self) -> dict[str, Any]:
         return {
-            "kind": "sweep",
+            "kind": "plan" if self.about.get("kind") == "plan" else "sweep",
             "directory": str(self.directory),
+            "notes": self._notes(),
             "candidates": [candidate.as_dict() for candidate in self.candidates],
             **dict.fromkeys(_CHOICES),
             **{name: candidate.as_dict() for name, candidate in self.choices.items()},
@@ -53,7 +56,13 @@ class SweepReport:
                 f"{self.about['pending']} more are still to be measured: run the sweep again.", "yellow"
             )
         if known:
-            yield from ("", self._table(known), "", "samples/s against the highest rank's peak memory")
+            yield from (
+                "",
+                *self._table(known),
+                *self._confirmed(known),
+                "",
+                "samples/s against the highest rank's peak memory",
+            )
             yield self._plot(known, width)
             yield plain("● on the Pareto front: no other is both faster and leaner   ○ beaten", "dim")
             yield ""
@@ -63,11 +72,28 @@ class SweepReport:
             if self.choices:
                 yield plain("The recommended one is the leanest within 5% of the fastest.", "dim")
             else:
-                yield plain("None fits the job's memory budget.", "red")
-        for candidate in self.candidates:
-            if not candidate.has_figures:
-                cause = (candidate.error or "no figures").strip().rpartition("\n")[2]
-                yield plain(f"Failed: {describe(candidate)}. {cause}", "red")
+                lean = min(known, key=lambda candidate: candidate.highest_peak_bytes)
+                need = format_bytes(lean.highest_peak_bytes + max(lean.headroom_bytes or [0]))
+                yield plain(
+                    f"None fits the memory budget. The leanest needs {need}: {describe(lean)}.", "red"
+                )
+        yield from (plain(note, "yellow") for note in self._notes())
+        failed = [candidate for candidate in self.candidates if not candidate.has_figures]
+        for candidate in failed[:_MAX_FAILURES]:
+            cause = (candidate.error or "no figures").strip().rpartition("\n")[2]
+            yield plain(f"Failed: {describe(candidate)}. {cause}", "red")
+        if failed[_MAX_FAILURES:]:
+            yield plain(f"{len(failed) - _MAX_FAILURES} more failed. --json lists them.", "red")
+
+    def _notes(self) -> list[str]:
+        listed = self.about.get("notes")
+        notes = [str(note) for note in listed] if isinstance(listed, list) else []
+        if any(candidate.extrapolated for candidate in self.candidates):
+            ranks, sizes = (self.about.get(f"profiled_{key}") for key in ("gpus", "micro_batches"))
+            notes.append(f"Extrapolated means beyond the profile's ranks ({ranks}) or micro-batches {sizes}.")
+        if self.choices and (gap := self.choices["fastest"].cut_gap or 0) >= 0.005:
+            notes.append(f"Not all cuts were simulated. None can beat the fastest by more than {gap:.0%}.")
+        return notes
 
     def _title(self, known: list[Candidate]) -> str:
         measured = sum(candidate.measured for candidate in known)
@@ -81,27 +107,49 @@ class SweepReport:
             title += f"; {model} on {counted(gpus, str(self.about.get('device')).upper() + ' rank')}"
         return title
 
-    def _table(self, known: list[Candidate]) -> Table:
+    def _table(self, known: list[Candidate]) -> Iterator[RenderableType]:
         headings = ("", "stages", "cuts", "global", "micro", "accum", "samples/s", "peak", " ")
         rows = table(*headings, text_columns=("", "cuts", " "))
-        choices, is_mixed = self.choices, len({candidate.measured for candidate in known}) > 1
-        for candidate in sorted(known, key=lambda candidate: -candidate.samples_per_second):
-            remarks = [name for name, chosen in choices.items() if chosen is candidate]
-            remarks += [] if candidate.fits else ["over budget"]
-            remarks += ["predicted"] if is_mixed and not candidate.measured else []
+        is_mixed = len({candidate.measured for candidate in known}) > 1
+        by_speed = sorted(known, key=lambda candidate: -candidate.samples_per_second)
+        names = {id(each): [name for name, c in self.choices.items() if c is each] for each in known}
+        notable = sorted(by_speed, key=lambda each: (not names[id(each)], not each.measured, not each.pareto))
+        shown = {id(each) for each in notable[: max(_MAX_ROWS, sum(each.measured for each in known))]}
+        for candidate in (each for each in by_speed if id(each) in shown):
+            remarks = [describe_options(candidate.options), *names[id(candidate)]]
+            remarks += [] if candidate.fits else [_why_unfit(candidate)]
+            remarks += (
+                [_source(candidate)] if candidate.extrapolated or (is_mixed and candidate.measured) else []
+            )
+            cuts = candidate.cuts or []
             rows.add_row(
                 "●" if candidate.pareto else "○",
                 str(candidate.stages),
-                ",".join(map(str, candidate.cuts or "-")),
+                ",".join(map(str, cuts if len(cuts) <= _MAX_CUTS else [*cuts[: _MAX_CUTS - 1], "…"])) or "-",
                 str(candidate.global_batch),
                 str(candidate.micro_batch),
                 str(candidate.accumulation or "-"),
                 speed(candidate.samples_per_second),
                 format_bytes(candidate.highest_peak_bytes),
-                ", ".join(remarks),
+                plain(", ".join(filter(None, remarks))),
                 style="green" if candidate.pareto else "",
             )
-        return rows
+        yield rows
+        if is_mixed:
+            yield plain("Rows that are not marked as measured are predicted.", "dim")
+        if len(shown) < len(known):
+            yield plain(f"{len(known) - len(shown)} more are left out. --json lists all.", "dim")
+
+    def _confirmed(self, known: list[Candidate]) -> Iterator[RenderableType]:
+        rows = table("", "predicted", "measured", "error", text_columns=("",))
+        for each in known:
+            if each.predicted_seconds_per_step and each.predicted_peak_bytes and each.seconds_per_step:
+                seconds = each.predicted_seconds_per_step, each.seconds_per_step
+                peaks = max(each.predicted_peak_bytes), max(1, each.highest_peak_bytes)
+                rows.add_row(plain(describe(each)), *(f"{time:.3g} s" for time in seconds), _error(*seconds))
+                rows.add_row("", *map(format_bytes, peaks), _error(*peaks))
+        if rows.row_count:
+            yield from ("", "a step's time and the highest peak", rows)
 
     def _plot(self, known: list[Candidate], width: int) -> RenderableType:
         marks = [
@@ -117,8 +165,24 @@ class SweepReport:
 
 def describe(candidate: Candidate) -> str:
     stages = counted(candidate.stages, "stage")
-    return f"{stages}, global {candidate.global_batch}, micro {candidate.micro_batch}"
+    sizes = f"{stages}, global {candidate.global_batch}, micro {candidate.micro_batch}"
+    return f"{sizes}, {describe_options(candidate.options)}" if candidate.options else sizes
 
 
 def figures(candidate: Candidate) -> str:
-    return f"{speed(candidate.samples_per_second)} samples/s, {format_bytes(candidate.highest_peak_bytes)}"
+    if not candidate.has_figures:
+        return "failed"
+    both = f"{speed(candidate.samples_per_second)} samples/s, {format_bytes(candidate.highest_peak_bytes)}"
+    return f"{both} ({_source(candidate)})"
+
+
+def _source(candidate: Candidate) -> str:
+    return "measured" if candidate.measured else "extrapolated" if candidate.extrapolated else "predicted"
+
+
+def _why_unfit(candidate: Candidate) -> str:
+    return "near budget" if replace(candidate, headroom_bytes=None).fits else "over budget"
+
+
+def _error(predicted: float, measured: float) -> str:
+    return f"{predicted / measured - 1:+.1%}"

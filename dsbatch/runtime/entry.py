@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a finished run")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
+    parser.add_argument("--profile", type=json.loads, help=argparse.SUPPRESS)  # A plan's.
     arguments = parser.parse_args(argv)
 
     with as_rank():
@@ -34,6 +36,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 from dsbatch.runtime.trial import measure
 
                 measure(job, orders["steps"], orders["memory_budget"], Path(orders["result"]))
+            elif orders := arguments.profile:
+                from dsbatch.runtime.profiling.whole import profile_job
+
+                profile_job(job, orders["sizes"], orders["precisions"], Path(orders["result"]))
             else:
                 from dsbatch.runtime.training import train
 
@@ -44,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 def joined() -> Iterator[None]:
     """Import DeepSpeed, and be one of the ranks for the length of the block."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: not _NEEDLESS.search(str(record.msg)))
+    warnings.filterwarnings(
+        "ignore", r".*torch\.distributed\.\w+.* is deprecated", FutureWarning
+    )  # ZeRO 3's calls.
     from torch import distributed
 
     from dsbatch.runtime.engine.startup import join_ranks

@@ -21,6 +21,8 @@ class Footprint:
     """The highest peak so far, by micro-batch."""
     provisional: int | None = None
     """The micro-batch whose peak comes from the first step alone, and gives way to a later one."""
+    expected: Mapping[int, int] = field(default_factory=dict)
+    """A profile's predictions. Only their differences are used."""
 
     def after_step(self, micro_batch: int, peak_bytes: int) -> "Footprint":
         if micro_batch == self.provisional:
@@ -59,10 +61,14 @@ class Footprint:
 
     def _rise(self, known: int, larger: int) -> float:
         gap = self._gap(known, larger)
+        saved = self.sample_bytes * (self._held(larger) - self._held(known))
         if smaller := [size for size in self.peaks if size < known]:
             other = max((size for size in smaller if 2 * size <= known), default=min(smaller))
-            saved = self.sample_bytes * (self._held(larger) - self._held(known))
-            return max(saved, 1.15 * self._slope(other, known) * gap)
+            saved = max(saved, 1.15 * self._slope(other, known) * gap)
+        if {known, larger} <= self.expected.keys():
+            return max(saved, 1.25 * (self.expected[larger] - self.expected[known]))
+        if smaller:
+            return saved
         # One point cannot tell what is fixed from what grows, so suppose that all of it grows. Where
         # that is too much, a smaller size gives the second point. The smallest have none below them.
         unexplained = self.peaks[known] - self.resting_bytes - self.gradient_bytes if known > 2 else 0

@@ -1,15 +1,16 @@
 """Carries the policy out: pools the ranks' measurements, and applies the one decision on each."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from torch import distributed
 
 from dsbatch.batch import Sizes
 from dsbatch.jobs.budget import Budget
+from dsbatch.records import Candidate
 from dsbatch.runtime import policy
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import Driver
@@ -36,6 +37,7 @@ class Governor:
         self._choices = choices
         self._ranks: list[Footprint] = []
         self._search = Search()
+        self._expected_peaks: dict[int, list[int]] = {}
         self._change: dict[str, str] | None = None
         self._device_bytes, self._reachable_bytes = gather([meter.device_bytes, meter.reachable_bytes()])
 
@@ -58,6 +60,15 @@ class Governor:
                     Sizes(chosen, accumulation, sizes.data_parallel), decision.reason, decision.message
                 )
         return self._change, budgets
+
+    def expect(self, predictions: Sequence[Candidate]) -> None:
+        seconds = {each.micro_batch: each.seconds_per_step for each in predictions if each.seconds_per_step}
+        self._search = replace(self._search, expected=seconds)
+        self._expected_peaks = {
+            each.micro_batch: each.peak_bytes
+            for each in predictions
+            if each.peak_bytes and not each.extrapolated
+        }
 
     def hold(self, sizes: Sizes) -> None:
         self._search = policy.held_by_hand(self._search)
@@ -134,6 +145,9 @@ class Governor:
                 resting_bytes=int(resting_bytes),
                 peaks={sizes.micro_batch: int(peak_bytes)},
                 provisional=sizes.micro_batch,
+                expected={size: peaks[rank] for size, peaks in self._expected_peaks.items()},
             )
-            for in_flight, sample_bytes, gradient_bytes, resting_bytes, peak_bytes in zip(*facts, strict=True)
+            for rank, (in_flight, sample_bytes, gradient_bytes, resting_bytes, peak_bytes) in enumerate(
+                zip(*facts, strict=True)
+            )
         ]

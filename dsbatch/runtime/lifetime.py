@@ -14,12 +14,11 @@ from typing import NoReturn
 
 import psutil
 
-from dsbatch.errors import DsbatchError, one_line
+from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.runtime.environment import FAILURE_VARIABLE, OWNER_VARIABLE, local_rank
 from dsbatch.terminal import say
 
 _GRACE_SECONDS = 4
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|could not create a primitive|MemoryError")
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -33,7 +32,7 @@ def as_rank() -> Iterator[None]:
     except DsbatchError as error:
         _fail(str(error), error.exit_code)
     except Exception as error:
-        if _OUT_OF_MEMORY.search(one_line(error)):
+        if is_out_of_memory(error):
             _fail(f"A rank ran out of memory ({one_line(error)}). Start with a smaller micro-batch.", 1)
         if _PEER_GONE.search(str(error)):
             time.sleep(3 * _GRACE_SECONDS)  # A symptom: leave the word to the rank that has the cause.

@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from dsbatch.data.datasets import check_map_style
 from dsbatch.data.sampling import Share, deal, epoch_order
 from dsbatch.jobs.budget import Budget
 from dsbatch.models.normalisation import has_batch_norm, lone_samples_on_running_statistics
-from dsbatch.records import Step, append_step
+from dsbatch.records import Candidate, Step, append_step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import Driver, LossFn, driver_for
 from dsbatch.runtime.governor import Governor
@@ -109,6 +109,10 @@ class Monitor:
         self._governor.hold(
             solve(sizes.data_parallel, global_batch=sizes.global_batch, micro_batch=micro_batch)
         )
+
+    def expect(self, predictions: Sequence[Candidate]) -> None:
+        """Start from a plan's predictions for this layout. Measured steps overrule them."""
+        self._governor.expect(predictions)
 
     def _train(self, indices: list[int]) -> Step:
         start = time.perf_counter()

@@ -51,8 +51,14 @@ def decide(
     if current not in fitting:
         return Decision(chosen, search, "memory", _shortfall(current, ranks, budgets))
     if trial:
-        return Decision(chosen, search, "trial", f"micro-batch {chosen} fits the budget; timing it")
-    times = " against ".join(f"{search.time(size):.3g} s a step at {size}" for size in (chosen, current))
+        why = (
+            f"is predicted at {search.expected[chosen]:.3g} s a step"
+            if search.guides(fitting)
+            else "fits the budget"
+        )
+        return Decision(chosen, search, "trial", f"micro-batch {chosen} {why}; timing it")
+    timed = [size for size in (chosen, current) if size in search.seconds]
+    times = " against ".join(f"{search.time(size):.3g} s a step at {size}" for size in timed)
     return Decision(chosen, search, "speed", f"the fastest that fits: {times}")
 
 
@@ -73,9 +79,9 @@ def _need(micro_batch: int, smallest: int, rank: Footprint, share: float) -> flo
 def _fitting(
     current: int, sizes: Sequence[int], ranks: Sequence[Footprint], budgets: Sequence[int]
 ) -> list[int]:
-    # A prediction is trusted to twice the largest size measured, or to the next size if that is further.
+    # Without a profile, a prediction is trusted to twice the largest size measured, or to the next size.
     largest = max(ranks[0].peaks)
-    reach = max(2 * largest, min((size for size in sizes if size > largest), default=0))
+    reach = max(2 * largest, min((size for size in sizes if size > largest), default=0), *ranks[0].expected)
     return [
         size
         for size in sorted({*sizes, current})

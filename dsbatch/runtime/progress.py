@@ -63,9 +63,7 @@ def _status(recent: deque[Step]) -> tuple[str, str]:
     step = recent[-1]
     speed = sum(each.samples for each in recent) / sum(each.seconds for each in recent)
     loss = "not finite" if step.loss is None else f"{step.loss:.4f}"
-    peak, budget = max(
-        zip(step.peak_bytes, step.budget_bytes, strict=True), key=lambda pair: pair[0] / pair[1]
-    )
+    peak, budget = step.fullest
     return (
         f"epoch {step.epoch}, loss {loss}, {speed:.0f} samples/s",
         f"micro-batch {step.micro_batch} × {step.accumulation}, "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 MAX_STEPS = 27
 _TIMINGS = 3
+_SHORTLIST = 3
 # As multiples of the best time: a size worth looking past, and one that needs all its timings.
 _PROMISING = 1.10
 _CLOSE = 1.15
@@ -23,6 +24,8 @@ class Search:
     """Once the search has ended, the largest size that it could choose. Room for more starts it again."""
     lost: int = 0
     """The largest size that memory has forced the job to leave in this search."""
+    expected: Mapping[int, float] = field(default_factory=dict)
+    """A profile's predicted step times."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "Search":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
@@ -41,6 +44,8 @@ class Search:
         best = self.fastest(fitting)
         if best is not None and self.steps >= MAX_STEPS:
             return None
+        if self.guides(fitting):
+            return self._shortlisted(current, fitting)
         if fitting[-1] < self.lost and fitting[-1] not in self.seconds:
             return fitting[-1]  # A shrink errs on the small side: go back as near as fits, in one move.
         if current in fitting and not self._is_judged(current):
@@ -54,6 +59,20 @@ class Search:
             or self._between(best, tried, fitting)
             or self._finalist(best, tried)
         )
+
+    def guides(self, fitting: Sequence[int]) -> bool:
+        """Whether there are predictions, and the timed sizes have borne them out."""
+        if not self.expected.keys() >= set(fitting):
+            return False
+        timed = [size for size, times in self.seconds.items() if len(times) > 1 and size in self.expected]
+        ratios = [self.time(size) / self.expected[size] for size in timed] or [1.0]
+        return max(ratios) < min(_HOPELESS, _WARM_UP * min(ratios)) and min(ratios) * _HOPELESS > 1
+
+    def _shortlisted(self, current: int, fitting: Sequence[int]) -> int | None:
+        ranked = sorted(fitting, key=self.expected.__getitem__)[:_SHORTLIST]
+        close = [size for size in ranked if self.expected[size] <= _CLOSE * self.expected[ranked[0]]]
+        short = [size for size in close if len(self.seconds.get(size, ())) < _TIMINGS]
+        return current if current in short else next(iter(short), None)
 
     def _is_judged(self, size: int) -> bool:
         timings = len(self.seconds.get(size, ()))

@@ -13,26 +13,30 @@ from dsbatch import records
 from dsbatch.files import replacing
 from dsbatch.jobs.job import Job
 from dsbatch.models.layers import unsplit_state
-from dsbatch.runtime.assembly import Assembly, assemble, load_on_all_ranks
+from dsbatch.runtime.assembly import Assembly, assemble
 from dsbatch.runtime.collectives import together
 from dsbatch.runtime.engine.drivers import driver_for
 from dsbatch.runtime.engine.startup import needs_zero_for_fp16
 from dsbatch.runtime.engine.weights import collect_state, share_buffers
 from dsbatch.runtime.machine import describe_machine
 from dsbatch.runtime.monitor import Monitor, attach
+from dsbatch.runtime.outset import plan_outset
+from dsbatch.runtime.preparation import prepare
 from dsbatch.runtime.progress import showing_progress
 from dsbatch.runtime.scoring import accuracy
 from dsbatch.terminal import say
 from dsbatch.units import counted
 
 
-def train(job: Job, *, overwrite: bool = False) -> None:
+def train(given: Job, *, overwrite: bool = False) -> None:
     is_first = distributed.get_rank() == 0
     with together():
         if is_first:
-            records.check_run_directory(job.output_dir, overwrite=overwrite)
-    train_set, test_set = load_on_all_ranks(job, say)
-    assembly = assemble(job, train_set)
+            records.check_run_directory(given.output_dir, overwrite=overwrite)
+    prepared = prepare(given)
+    outset = plan_outset(given, prepared)
+    job, train_set, test_set = outset.job, prepared.train_set, prepared.test_set
+    assembly = assemble(job, prepared)
     monitor = attach(
         assembly.engine,
         train_set,
@@ -41,13 +45,14 @@ def train(job: Job, *, overwrite: bool = False) -> None:
         output_dir=job.output_dir,
         memory_budget=job.memory_budget,
     )
+    monitor.expect(outset.expected)
     epoch_steps = math.ceil(len(train_set) / job.sizes.global_batch)
     all_epochs = job.epochs * epoch_steps if job.epochs else None
     total_steps = min(limit for limit in (all_epochs, job.max_steps) if limit is not None)
     notes = assembly.notes if job.monitor is not None else []
     if is_first:
         records.start_run(job.output_dir)
-        _introduce(job, assembly, notes)
+        _introduce(job, given, notes)
 
     samples, seconds = 0, 0.0
     with showing_progress(total_steps, enabled=is_first) as show:
@@ -64,9 +69,10 @@ def train(job: Job, *, overwrite: bool = False) -> None:
         else None,
         "samples_per_second": samples / seconds if seconds else None,
         "steps": total_steps,
-        "cuts": assembly.cuts,
+        "stages": job.stages,
+        "cuts": job.cuts or [],
         "notes": notes,
-        "job": job.config,
+        "job": given.config,
         "machine": describe_machine(),
     }
     with together():
@@ -87,11 +93,13 @@ def _save_model(job: Job, assembly: Assembly) -> None:
             torch.save(state, file)
 
 
-def _introduce(job: Job, assembly: Assembly, notes: list[str]) -> None:
+def _introduce(job: Job, given: Job, notes: list[str]) -> None:
     ranks = counted(distributed.get_world_size(), f"{get_accelerator().device_name().upper()} rank")
     layout = counted(job.stages, "stage")
-    if assembly.cuts:
-        layout += f", cuts {assembly.cuts}{'' if job.cuts else ' by measured time'}"
+    if job.cuts:
+        layout += f", cuts {job.cuts}"
+    if given.has_auto_stages or (job.cuts and not given.cuts):
+        layout += ", planned from a profile"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
     say(str(job.sizes))
     for warning in job.warnings:

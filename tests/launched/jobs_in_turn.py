@@ -11,11 +11,11 @@ orders = json.loads(Path(sys.argv[-1]).read_text())
 with joined():
     import torch
     from deepspeed.accelerator import get_accelerator
-    from deepspeed.utils import groups
 
     from dsbatch.jobs.document import Document
     from dsbatch.jobs.job import job_for
     from dsbatch.runtime import training
+    from dsbatch.runtime.engine.startup import stop_engine
     from tests.launched.reference import make_exact
 
     make_exact()
@@ -30,7 +30,12 @@ with joined():
             if step.step + 1 in resizes:
                 monitor.resize(micro_batch=resizes[step.step + 1])
 
-    training.take_steps = take_steps_and_resize
+    def assemble_and_keep(*arguments):
+        assemblies.append(assemble(*arguments))
+        return assemblies[-1]
+
+    assemble, assemblies = training.assemble, []
+    training.take_steps, training.assemble = take_steps_and_resize, assemble_and_keep
     for config in orders["jobs"]:
-        groups.mpu = None  # A pipeline leaves its grid here, and a later plain engine trips on it.
         training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
+        stop_engine(assemblies.pop().engine)

@@ -34,6 +34,7 @@ def runs(tmp_path_factory):
         for clipping in CLIPPING
     ]
     jobs.append(config(folder, "resnet18", "balanced", stages=2))
+    jobs.append(job(folder / "auto", stages="auto", max_steps=3, monitor={}))
     run_in_turn(2, folder, jobs)
     yield folder
     shutil.rmtree(folder)  # VGG11 is half a gigabyte a run.
@@ -67,3 +68,10 @@ def test_timing_the_layers_changes_no_weight(runs):
     balanced = runs / "resnet18/balanced"
     assert len(summary_of(balanced)["cuts"]) == 1
     assert largest_difference(weights_of(balanced), weights_of(runs / "resnet18/0.0-3")) < 1e-4
+
+
+def test_auto_stages_are_settled_before_the_first_step(runs):
+    summary, steps = summary_of(runs / "auto"), steps_of(runs / "auto")
+    assert summary["job"]["dsbatch"]["stages"] == "auto"
+    assert len(summary["cuts"]) + 1 == summary["stages"] == 2 // steps[0]["data_parallel"]
+    assert {step["samples"] for step in steps} == {32}

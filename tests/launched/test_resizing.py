@@ -21,15 +21,21 @@ EXACT = {
     "clipped": {"clipping": 0.1},
     "one left over": {"dataset": f"{TOYS}:of_97"},
     "zero 1": {"clipping": 0.1, "extra": {"zero_optimization": {"stage": 1}}},
+    "recomputed": {"activation_checkpointing": True, "channels_last": True},
     "zero 2": {"extra": {"zero_optimization": {"stage": 2}}},
-    "zero 3": {"extra": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}},
+    "zero 3": {
+        "activation_checkpointing": True,
+        "channels_last": True,
+        "extra": {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}},
+    },
 }
 HALVED = {
     "bf16": {"extra": {"bf16": {"enabled": True}}},
     "bf16 clipped": {"clipping": 0.1, "extra": {"bf16": {"enabled": True}}},
     "fp16": {"extra": {"fp16": {"enabled": True, "initial_scale_power": 8}}},
 }
-CASES = EXACT | HALVED | {"batch norm": {"model": f"{TOYS}:normalised", "dataset": f"{TOYS}:of_97"}}
+NORMALISED = {"model": f"{TOYS}:normalised", "dataset": f"{TOYS}:of_97"}
+CASES = EXACT | HALVED | {"batch norm": NORMALISED, "norm recomputed": NORMALISED | EXACT["recomputed"]}
 
 
 def applies(layout, case):
@@ -97,3 +103,9 @@ def test_batch_norm_survives_a_lone_sample_and_the_saved_model_has_the_reported_
     model.load_state_dict(weights_of(directory), strict=True)
     assert all(step["loss"] is not None for step in steps_of(directory))
     assert summary_of(directory)["test_accuracy"] == plain_accuracy(model, toys.of_97()[1])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_checkpointing_counts_a_micro_batch_once_in_the_running_statistics(run, layout):
+    folders = (run(layout, case)["dsbatch"]["output_dir"] for case in ("batch norm", "norm recomputed"))
+    assert largest_difference(*map(weights_of, folders)) < 1e-5

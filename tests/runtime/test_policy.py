@@ -33,13 +33,18 @@ class Pipeline:
         first = 720 + 1.5 * min(2 * size, self.per_rank) + 0.8 * size
         return [int(first * MIB), int(max(720 + size, 700 + self.optimizer_mib) * MIB)]
 
-    def run(self, start, budget_mib, steps=60):
-        """The micro-batch of each step."""
+    def run(self, start, budget_mib, steps=60, believed=None):
+        """The micro-batch of each step. `believed` is the pipeline that a profile predicted."""
         ranks = [
             Footprint(self.per_rank, in_flight, saved * MIB, 20 * MIB, 700 * MIB, {start: peak}, start)
             for in_flight, saved, peak in zip((2, 1), (1.5, 0.5), self.peaks(start), strict=True)
         ]
         sizes, search = [start], Search()
+        if believed:
+            search = Search(expected={size: believed.seconds(size) for size in self.sizes})
+            peaks = zip(*map(believed.peaks, self.sizes), strict=True)
+            expected = (dict(zip(self.sizes, own, strict=True)) for own in peaks)
+            ranks = [replace(rank, expected=own) for rank, own in zip(ranks, expected, strict=True)]
         for step in range(1, steps):
             decision = decide(sizes[-1], self.sizes, ranks, [int(budget_mib(step) * MIB)] * 2, search)
             size = decision.micro_batch
@@ -93,6 +98,25 @@ def test_it_is_under_a_dropped_budget_at_once_and_comes_back():
         assert all(pipeline.highest_mib(size) <= low for size in sizes[drop:50]), seed
         assert len(set(sizes[79:])) == 1, seed
         assert pipeline.seconds(sizes[-1]) <= 1.08 * min(map(pipeline.seconds, pipeline.sizes)), seed
+
+
+def test_with_a_prediction_it_goes_straight_to_the_best_sizes():
+    for seed, pipeline, start, room, _ in cases():
+        budget = pipeline.highest_mib(1) + room
+        blind, guided = (
+            pipeline.run(start, lambda _, b=budget: b, believed=each) for each in (None, pipeline)
+        )
+        assert all(pipeline.highest_mib(size) <= budget for size in guided[1:]), seed
+        assert pipeline.seconds(guided[-1]) <= 1.08 * pipeline.seconds(blind[-1]), seed
+    pipeline = Pipeline(overhead=50)
+    sizes = pipeline.run(2, lambda _: 10**5, believed=pipeline)
+    assert sizes[1] == sizes[-1] == min(pipeline.sizes, key=pipeline.seconds)
+    assert len(set(sizes[10:])) == 1
+
+
+def test_a_wrong_prediction_gives_way_to_measured_steps():
+    pipeline = Pipeline(overhead=50)
+    assert pipeline.run(8, lambda _: 10**5, believed=Pipeline(overhead=0.1))[-1] == 128
 
 
 def test_the_fastest_is_not_the_largest():

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from deepspeed.pipe import PipelineModule
+from torch.utils._pytree import tree_map_only
 
 
 class CutPipeline(PipelineModule):  # type: ignore[misc]
@@ -12,6 +14,10 @@ class CutPipeline(PipelineModule):  # type: ignore[misc]
     def __init__(self, layers: Sequence[Any], cuts: Sequence[int], **options: Any) -> None:
         self._bounds = [0, *cuts, len(layers)]
         super().__init__(layers=layers, num_stages=len(cuts) + 1, **options)
+
+    def forward(self, value: Any) -> Any:
+        # DeepSpeed sends a tensor as it lies in memory, and the next stage reads it as contiguous.
+        return tree_map_only(torch.Tensor, torch.Tensor.contiguous, super().forward(value))
 
     def _partition_layers(self, method: str = "") -> None:
         self.parts = self._bounds

@@ -7,6 +7,8 @@ import torch
 from deepspeed import comm, zero
 from torch import distributed
 
+from dsbatch.runtime.collectives import gather_objects
+
 
 def share_buffers(engine: Any) -> None:
     """Give every data-parallel copy the first one's running statistics, which are the ones saved."""
@@ -31,8 +33,7 @@ def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
 
     # Tensors go one at a time, as the whole model need not fit on one device.
     outline = {name: v.to("meta") if isinstance(v, torch.Tensor) else v for name, v in own.items()}
-    outlines: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(outlines, outline)
+    outlines = gather_objects(outline)
     if rank > 0:
         for value in own.values():
             if isinstance(value, torch.Tensor):

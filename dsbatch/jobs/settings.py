@@ -1,0 +1,96 @@
+"""The settings besides sizes that make a step faster or smaller, and the keys that a job has for them."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dsbatch.batch import Sizes
+from dsbatch.jobs.document import lookup
+from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.sizes import SIZE_NAMES, size_keys
+
+PRECISIONS = ("fp32", "bf16", "fp16")
+_ZERO = "zero_optimization.stage"
+_UNTESTED = "zero_allow_untested_optimizer"
+_PER_ELEMENT = ("adam", "adamw", "adagrad", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
+_LAYER_KEYS = {"channels_last": "dsbatch.channels_last", "checkpointing": "dsbatch.activation_checkpointing"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str = "fp32"
+    channels_last: bool = False
+    checkpointing: bool = False
+    zero_stage: int = 0
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Settings":
+        is_bf16 = any(lookup(config, key, "enabled") for key in ("bf16", "bfloat16"))
+        return cls(
+            "fp16" if lookup(config, "fp16", "enabled") else "bf16" if is_bf16 else "fp32",
+            zero_stage=zero_stage(config),
+            **{name: bool(lookup(config, *key.split("."))) for name, key in _LAYER_KEYS.items()},
+        )
+
+    def options(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The keys to set, spelt as for `--set`, that give `config` these settings."""
+        own = Settings.of(config)
+        options: dict[str, Any] = {
+            key: getattr(self, name)
+            for name, key in _LAYER_KEYS.items()
+            if getattr(self, name) != getattr(own, name)
+        }
+        if self.precision != own.precision:
+            bf16 = "bfloat16" if config.get("bf16") is None and "bfloat16" in config else "bf16"
+            for precision, section in (("bf16", bf16), ("fp16", "fp16")):
+                if precision in (self.precision, own.precision):
+                    options[f"{section}.enabled"] = precision == self.precision
+        if self.zero_stage != own.zero_stage:
+            options[_ZERO] = self.zero_stage
+        return options
+
+
+def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    for key, value in options.items():
+        section, name = key.split(".")
+        if not isinstance(config.get(section), dict):
+            config[section] = {}
+        config[section][name] = value
+    if options.get(_ZERO) and not config["optimizer"]["type"].lower().startswith("adam"):
+        config[_UNTESTED] = True  # DeepSpeed vouches for Adam alone.
+    return config
+
+
+def with_layout(config: dict[str, Any], sizes: Sizes, stages: int, cuts: list[int] | None) -> dict[str, Any]:
+    """The job at these sizes and stages. With no `cuts` it keeps its own, if they are for as many stages."""
+    rest = {key: value for key, value in config.items() if key not in SIZE_NAMES}
+    changed: dict[str, Any] = size_keys(sizes) | copy.deepcopy(rest)
+    section = changed["dsbatch"]
+    if section.get("stages", 1) != stages:
+        section.pop("cuts", None)
+    section["stages"] = stages
+    if cuts:
+        section["cuts"] = cuts
+    return changed
+
+
+def can_change_zero(config: dict[str, Any]) -> bool:
+    """ZeRO updates a flat slice of the weights, which changes an optimizer that works per tensor."""
+    is_per_element = config["optimizer"]["type"].lower() in _PER_ELEMENT
+    section = config.get("zero_optimization")
+    is_offloaded = isinstance(section, dict) and any("offload" in key or key == "zenflow" for key in section)
+    return is_per_element and not is_offloaded
+
+
+def describe_options(options: Mapping[str, Any]) -> str:
+    names = {key: name for name, key in _LAYER_KEYS.items()}
+    words = []
+    for key, value in options.items():
+        name = names.get(key) or key.removesuffix(".enabled")
+        if key == _ZERO:
+            words.append(f"ZeRO {value}")
+        else:
+            words.append(name if value is True else f"no {name}" if value is False else f"{key}={value}")
+    return ", ".join(words)

@@ -1,0 +1,92 @@
+"""The candidates of a sweep or a plan: listing them, and measuring one.
+
+An engine that is dropped leaves about 100 MB behind in its process, so only fresh ranks give a
+candidate's own memory.
+"""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from dsbatch.batch import data_parallel, divisors, solve
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.job import job_for
+from dsbatch.jobs.layout import Layout, has_auto_stages
+from dsbatch.jobs.settings import with_layout, with_options
+from dsbatch.jobs.sizes import launched_sizes, stated_sizes
+from dsbatch.launching.devices import Placement
+from dsbatch.launching.launcher import launch_job
+from dsbatch.records import Candidate
+
+MAX_CANDIDATES = 1000
+
+
+@dataclass(frozen=True)
+class Lists:
+    """The values to combine. Each is empty where the user gave none."""
+
+    micro_batches: Sequence[int] = ()
+    global_batches: Sequence[int] = ()
+    stages: Sequence[int] = ()
+
+
+def grid(config: dict[str, Any], gpus: int, lists: Lists, most_halvings: int) -> list[Candidate]:
+    """Every combination, once. A list that is left out is the job's own value, or halvings of the batch."""
+    totals = lists.global_batches or [own_global_batch(config, gpus)]
+    stages = lists.stages or (
+        divisors(gpus) if has_auto_stages(config) else [config["dsbatch"].get("stages", 1)]
+    )
+    combinations: dict[tuple[int, int, int], None] = {}
+    for count, total in product(stages, totals):
+        for micro in lists.micro_batches or halvings(max(1, total * count // gpus))[-most_halvings:]:
+            combinations[count, micro, total] = None
+        if len(combinations) > MAX_CANDIDATES:
+            raise DsbatchError(f"That is over {MAX_CANDIDATES:,} candidates. Shorten the lists.")
+    return [Candidate(*combination) for combination in combinations]
+
+
+def own_global_batch(config: dict[str, Any], gpus: int) -> int:
+    return stated_sizes(config).get("global_batch") or launched_sizes(config, Layout(gpus)).global_batch
+
+
+def halvings(per_rank: int) -> list[int]:
+    sizes = [per_rank]
+    for size in reversed(divisors(per_rank)):
+        if size <= sizes[-1] // 2:
+            sizes.append(size)
+    return sorted(size for size in sizes if size > 1 or len(sizes) <= 2)
+
+
+def config_of(config: dict[str, Any], candidate: Candidate, gpus: int) -> dict[str, Any]:
+    """The job as the candidate has it."""
+    sizes = solve(
+        gpus, pp=candidate.stages, global_batch=candidate.global_batch, micro_batch=candidate.micro_batch
+    )
+    return with_options(with_layout(config, sizes, candidate.stages, candidate.cuts), candidate.options)
+
+
+def measure(
+    job: Document, candidate: Candidate, placement: Placement, steps: int
+) -> tuple[Candidate, dict[str, Any] | None]:
+    """The candidate with its figures or its error, and the machine."""
+    gpus = len(placement.slots)
+    try:
+        candidate = replace(candidate, data_parallel=data_parallel(gpus, pp=candidate.stages))
+        config = config_of(job.data, candidate, gpus)
+        checked = job_for(Document(job.name, "", config), gpus)
+        candidate = replace(candidate, accumulation=checked.sizes.accumulation)
+        config["dsbatch"].pop("monitor", None)
+        with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
+            result = Path(scratch, "result.json")
+            orders = {"steps": steps, "memory_budget": checked.memory_budget, "result": str(result)}
+            launch_job(config, [f"--trial={json.dumps(orders)}"], placement, subprocess.DEVNULL)
+            measured = json.loads(result.read_text())
+    except DsbatchError as error:
+        return replace(candidate, error=str(error), seconds_per_step=None, peak_bytes=None), None
+    return replace(candidate, measured=True, **measured["figures"]), measured["machine"]

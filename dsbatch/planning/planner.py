@@ -1,0 +1,144 @@
+"""Predict candidates from a profile."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from dsbatch.batch import Sizes, data_parallel, solve
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.settings import Settings, with_options
+from dsbatch.planning.calibration import correction_of
+from dsbatch.planning.costs import Costs
+from dsbatch.planning.cuts import Cuts, best_cuts, check_stages
+from dsbatch.planning.pareto import mark_front
+from dsbatch.planning.profile import Profile
+from dsbatch.records import Candidate
+
+_EFFORT = 1e8
+"""Array elements to spend on the cuts of all candidates together: about half a second."""
+_REFINED = 3
+"""The fastest candidates whose cuts are not proved best get as much again between them."""
+_WORTH_IT = 0.97
+"""A setting that saves less than this in both time and memory cannot be told from noise."""
+
+
+def profile_sizes(wanted: Collection[int], count: int) -> list[int]:
+    """Up to `count` micro-batches that span those wanted, in even ratios."""
+    low, high = min(wanted), max(wanted)
+    if len(wanted) <= count:
+        return sorted(wanted)
+    targets = np.geomspace(low, high, count)
+    return sorted({min(wanted, key=lambda size: abs(np.log(size / target))) for target in targets})
+
+
+class Planner:
+    def __init__(self, profile: Profile, budgets: Sequence[int]) -> None:
+        """`budgets` has one for each rank to plan for."""
+        self._profile, self._budgets = profile, list(budgets)
+        self._correction = correction_of(profile)
+
+    def plan(self, asked: Sequence[Candidate], precisions: Collection[str] = ()) -> list[Candidate]:
+        """Each combination as the job has it, and with those other settings that are worth a look."""
+        effort = _EFFORT / len(asked) / len(self._profile.passes)
+        plain: list[Candidate] = []
+        fastest: list[Candidate] = []
+        others: list[Candidate] = []
+        for combination in asked:
+            try:
+                own, *variants = self._variants(combination, precisions, effort)
+            except DsbatchError as error:
+                plain.append(replace(combination, error=str(error)))
+                continue
+            plain.append(own)
+            useful = [each for each in variants if not any(_will_do(by, each) for by in (own, *variants))]
+            best = max([own, *useful], key=lambda each: (each.fits, each.samples_per_second))
+            for each in useful:
+                (fastest if each is best and each.fits else others).append(each)
+        listed = [*plain, *fastest, *others]
+        fitting = [place for place, each in enumerate(listed) if each.fits]
+        for place in sorted(fitting, key=lambda place: -listed[place].samples_per_second)[:_REFINED]:
+            listed[place] = self._refined(listed[place])
+        marked = mark_front(listed)
+        return [each for place, each in enumerate(marked) if each.pareto or place < len(plain) + len(fastest)]
+
+    def predict(
+        self,
+        stages: int,
+        sizes: Sizes,
+        settings: Settings | None = None,
+        cuts: list[int] | None = None,
+        effort: float = _EFFORT / 30,
+    ) -> Candidate:
+        """With the best cuts, unless some are given."""
+        profile, copies = self._profile, sizes.data_parallel
+        settings = settings or profile.settings
+        costs = Costs(profile, settings, sizes, self._correction)
+        if cuts is None and stages > 1:
+            budgets = [min(self._budgets[stage * copies :][:copies]) for stage in range(stages)]
+            chosen = best_cuts(costs, budgets, effort)
+        else:
+            chosen = Cuts(cuts or [], 0.0 if stages == 1 else None, costs.seconds_with(cuts or []))
+        peaks, headroom = costs.stage_bytes(chosen.cuts)
+        return Candidate(
+            stages,
+            sizes.micro_batch,
+            sizes.global_batch,
+            copies,
+            sizes.accumulation,
+            chosen.cuts,
+            settings.options(profile.job),
+            chosen.seconds,
+            np.repeat(peaks.astype(int), copies).tolist(),
+            idle_bytes=[profile.idle_bytes] * stages * copies,
+            budget_bytes=self._budgets,
+            headroom_bytes=np.repeat(headroom.astype(int), copies).tolist(),
+            extrapolated=stages * copies > profile.gpus or sizes.micro_batch > profile.micro_batches[-1],
+            cut_gap=chosen.gap,
+        )
+
+    def _refined(self, candidate: Candidate) -> Candidate:
+        if candidate.cut_gap == 0:
+            return candidate
+        assert candidate.accumulation and candidate.data_parallel
+        sizes = Sizes(candidate.micro_batch, candidate.accumulation, candidate.data_parallel)
+        settings = Settings.of(with_options(self._profile.job, candidate.options))
+        again = self.predict(candidate.stages, sizes, settings, effort=_EFFORT / _REFINED)
+        return max(again, candidate, key=lambda each: each.samples_per_second)
+
+    def _variants(self, asked: Candidate, precisions: Collection[str], effort: float) -> Iterator[Candidate]:
+        """The job's own settings first."""
+        profile, own, stages = self._profile, self._profile.settings, asked.stages
+        copies = data_parallel(len(self._budgets), pp=stages)
+        sizes = solve(copies, global_batch=asked.global_batch, micro_batch=asked.micro_batch)
+        check_stages(profile.trainable, stages)
+        if stages > profile.most_stages:
+            raise DsbatchError(
+                f"This job cannot have {stages} stages: its ZeRO stage or its model allows one."
+            )
+        if sizes.micro_batch < profile.least_micro_batch:
+            raise DsbatchError(f"BatchNorm needs a micro-batch of {profile.least_micro_batch} or more.")
+        plain = self.predict(stages, sizes, effort=effort)
+        yield plain
+        for passes, sharding in product(profile.passes, profile.shardings):
+            stage = sharding.zero_stage
+            settings = Settings(passes.precision, passes.channels_last, passes.checkpointing, stage)
+            is_allowed = sharding.precision == passes.precision in (own.precision, *precisions)
+            # channels_last was measured with the weights as the job's own ZeRO stage lays them out.
+            is_known = not passes.channels_last or bool(stage) == bool(own.zero_stage)
+            is_useful = stage == own.zero_stage or not stage or (copies > 1 and (stage == 1 or stages == 1))
+            if settings != own and is_allowed and is_known and is_useful:
+                # Where the cuts are too many to prove one best, another search would gain little.
+                same = self.predict(stages, sizes, settings, plain.cuts) if plain.cut_gap else None
+                yield same if same and same.fits else self.predict(stages, sizes, settings, effort=effort)
+
+
+def _will_do(simpler: Candidate, candidate: Candidate) -> bool:
+    """Whether one with fewer of the candidate's options is as good."""
+    return (
+        simpler.options.items() < candidate.options.items()
+        and simpler.fits >= candidate.fits
+        and simpler.samples_per_second >= _WORTH_IT * candidate.samples_per_second
+        and simpler.highest_peak_bytes * _WORTH_IT <= candidate.highest_peak_bytes
+    )

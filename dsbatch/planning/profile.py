@@ -1,0 +1,189 @@
+"""What one launch measures of a job. docs/records.md describes the file."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dsbatch import storage
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.job import checked_job
+from dsbatch.jobs.settings import Settings
+from dsbatch.units import MIB
+
+PROFILE = "profile.json"
+MAX_LAYERS = 2000
+_MAX_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One layer's parameters and their update, in fp32."""
+
+    parameter_bytes: int
+    gradient_bytes: int
+    optimizer_bytes: int
+    update_seconds: float
+    update_workspace_bytes: int
+    accumulate_seconds: float
+    """What adding to earlier gradients costs a backward pass. A step's first has none."""
+
+
+@dataclass(frozen=True)
+class Passes:
+    """The forward and backward passes under one choice of settings: by layer, then by micro-batch."""
+
+    precision: str
+    channels_last: bool
+    checkpointing: bool
+    forward_seconds: list[list[float]]
+    backward_seconds: list[list[float]]
+    saved_bytes: list[list[int]]
+    """Held from the forward pass to the backward one, the layer's output included."""
+    workspace_bytes: list[list[int]]
+    output_bytes: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Transfer:
+    size_bytes: int
+    send_seconds: float
+    reduce_seconds: float
+    """For gradients over all ranks: flattening, the all-reduce, and copying back."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """What an engine at one precision and ZeRO stage costs, on stand-in weights over all ranks."""
+
+    precision: str
+    zero_stage: int
+    parameter_bytes: int
+    """Of the stand-in, in fp32."""
+    pass_seconds: float
+    update_seconds: float
+    resting_bytes: int
+    """Between steps. The next two are peaks."""
+    pass_bytes: int
+    update_bytes: int
+    bucket_bytes: int
+    """The part of each peak that does not grow with the model."""
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """What an engine takes with nothing to compute."""
+
+    is_pipeline: bool
+    micro_batch_seconds: float
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Run:
+    """A few real steps of the job, which show what the sum of its parts leaves out."""
+
+    cuts: list[int]
+    micro_batch: int
+    accumulation: int
+    seconds_per_step: float
+    peak_bytes: list[int]
+
+
+@dataclass(frozen=True)
+class Profile:
+    job: dict[str, Any]
+    gpus: int
+    device: str
+    device_bytes: int
+    """A rank's part of its device."""
+    idle_bytes: int
+    least_micro_batch: int
+    most_stages: int
+    micro_batches: list[int]
+    input_bytes: int
+    """Of one sample, in fp32."""
+    fetch_seconds: list[float]
+    """To make a micro-batch, by its size."""
+    weights: list[Weights]
+    passes: list[Passes]
+    transfers: list[Transfer]
+    shardings: list[Sharding] = field(default_factory=list)
+    overheads: list[Overhead] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    precisions: list[str] = field(default_factory=list)
+    """Those that were tried."""
+    notes: list[str] = field(default_factory=list)
+    """Settings that could not be measured, and why."""
+    machine: dict[str, Any] | None = None
+
+    @property
+    def settings(self) -> Settings:
+        """The job's own."""
+        return Settings.of(self.job)
+
+    @property
+    def trainable(self) -> list[bool]:
+        return [layer.gradient_bytes > 0 for layer in self.weights]
+
+    def passes_of(self, settings: Settings) -> Passes | None:
+        wanted = (settings.precision, settings.channels_last, settings.checkpointing)
+        return next(
+            (p for p in self.passes if (p.precision, p.channels_last, p.checkpointing) == wanted), None
+        )
+
+    def overhead_of(self, stages: int) -> Overhead:
+        nearest = sorted(self.overheads, key=lambda each: each.is_pipeline != (stages > 1))
+        return next(iter(nearest), Overhead(stages > 1, 0.0, 0.0))
+
+    def sharding_of(self, settings: Settings) -> Sharding | None:
+        wanted = (settings.precision, settings.zero_stage)
+        return next((each for each in self.shardings if (each.precision, each.zero_stage) == wanted), None)
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    storage.write_json(path, {"format": storage.FORMAT, **asdict(profile)})
+
+
+def read_profile(path: Path) -> Profile:
+    """The profile in a file, or in a plan's directory."""
+    path = path / PROFILE if path.is_dir() else path
+    if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        raise UnreadableError(f"{path} is over 32 MiB, the limit for a profile. Is it the right file?")
+    profile = storage.build(Profile, storage.parse(storage.read_text(path), str(path)), str(path))
+    try:
+        checked_job(Document("its job", "", profile.job))
+    except DsbatchError as error:
+        raise storage.damaged(str(path), str(error).rstrip(".")) from error
+    if fault := _fault(profile):
+        raise storage.damaged(str(path), fault)
+    return profile
+
+
+def _fault(profile: Profile) -> str | None:
+    sizes, layers = profile.micro_batches, len(profile.weights)
+    tables = [value for each in profile.passes for value in vars(each).values() if isinstance(value, list)]
+    rows = [profile.fetch_seconds, *(row for table in tables for row in table)]
+    counts = [profile.gpus, profile.device_bytes, profile.least_micro_batch, *sizes]
+    counts += [each.parameter_bytes for each in profile.shardings]
+    counts += [each.size_bytes for each in profile.transfers]
+    counts += [size for run in profile.runs for size in (run.micro_batch, run.accumulation, *run.cuts)]
+    if not sizes or sizes != sorted(set(sizes)) or any(type(n) is not int or n < 1 for n in counts):
+        return "its sizes are not whole numbers from 1 up, in order"
+    if profile.device not in ("cpu", "cuda"):
+        return 'its "device" is neither cpu nor cuda'
+    if not any(profile.trainable) or layers > MAX_LAYERS:
+        return f"it must have 1 to {MAX_LAYERS:,} layers, and one that is trainable"
+    if any(len(table) != layers for table in tables) or any(len(row) != len(sizes) for row in rows):
+        return "its tables do not have a figure for each layer and micro-batch"
+    parts = (*profile.weights, *profile.transfers, *profile.overheads)
+    if min(min(row) for row in (*rows, *(vars(part).values() for part in parts))) < 0:
+        return "it has a negative figure"
+    if min(*profile.fetch_seconds, 1, *(run.seconds_per_step for run in profile.runs)) <= 0:
+        return "it has work that takes no time"
+    for run in profile.runs:
+        if len(run.peak_bytes) != profile.gpus or profile.gpus % (len(run.cuts) + 1):
+            return "one of its runs is for another number of ranks"
+        if run.cuts != sorted({cut for cut in run.cuts if cut < layers}):
+            return "one of its runs has cuts that the model does not"
+    return None if profile.passes_of(profile.settings) else "it has no passes for the job's own settings"

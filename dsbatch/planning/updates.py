@@ -1,0 +1,112 @@
+"""What each layer's weights cost at a precision, a ZeRO stage and a number of data-parallel copies."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dsbatch.jobs.settings import Settings
+from dsbatch.planning.profile import Profile, Sharding
+from dsbatch.planning.schedule import Floats
+from dsbatch.units import MIB
+
+POOLED_BYTES = 32 * MIB
+"""glibc maps a larger tensor afresh and gives it back, and keeps smaller ones' memory for reuse."""
+
+
+@dataclass(frozen=True)
+class UpdateCosts:
+    """By layer."""
+
+    resting_bytes: Floats
+    gradient_bytes: Floats
+    """One micro-batch's gradient, which a layer's measured workspace includes."""
+    pass_bytes: Floats
+    """Held through the passes once a backward one has run: the gradients so far."""
+    workspace_bytes: Floats
+    """More in the update, for one layer at a time."""
+    flat_bytes: Floats
+    """More in the update, for all layers at once. The larger of the two counts."""
+    churned_bytes: Floats
+    """Gradients that leave holes in the allocator's pool."""
+    accumulate_seconds: Floats
+    pass_seconds: Floats
+    reduce_seconds: Floats
+    update_seconds: Floats
+    bucket_bytes: float = 0.0
+
+
+def update_costs(profile: Profile, settings: Settings, copies: int) -> UpdateCosts:
+    plain = _plain(profile, copies)
+    sharding, reference = profile.sharding_of(settings), profile.sharding_of(Settings())
+    if sharding and reference and sharding is not reference:
+        return _sharded(profile, plain, sharding, reference, copies)
+    return plain
+
+
+def _column(profile: Profile, name: str) -> Floats:
+    return np.array([getattr(layer, name) for layer in profile.weights], dtype=np.float64)
+
+
+def _plain(profile: Profile, copies: int) -> UpdateCosts:
+    """fp32 at ZeRO 0, which was measured on the layers themselves."""
+    gradients, workspace = _column(profile, "gradient_bytes"), _column(profile, "update_workspace_bytes")
+    flat = gradients * (copies > 1)
+    return UpdateCosts(
+        resting_bytes=_column(profile, "parameter_bytes") + _column(profile, "optimizer_bytes"),
+        gradient_bytes=gradients,
+        pass_bytes=gradients,
+        workspace_bytes=workspace,
+        # On CUDA, torch's optimizers work on all tensors at once.
+        flat_bytes=np.maximum(flat, workspace) if profile.device == "cuda" else flat,
+        churned_bytes=gradients * (gradients <= POOLED_BYTES),
+        accumulate_seconds=_column(profile, "accumulate_seconds"),
+        pass_seconds=np.zeros_like(gradients),
+        reduce_seconds=gradients * _reduce_rate(profile, copies, gradients.sum()),
+        update_seconds=_column(profile, "update_seconds"),
+    )
+
+
+def _reduce_rate(profile: Profile, copies: int, size_bytes: float) -> float:
+    """Seconds a byte. In a ring of n ranks, each passes on (n - 1) / n of the bytes twice."""
+    if not profile.transfers:
+        return 0.0
+    sizes, seconds = zip(*((each.size_bytes, each.reduce_seconds) for each in profile.transfers), strict=True)
+    rate = float(np.interp(size_bytes, sizes, seconds) / min(max(size_bytes, 1), sizes[-1]))
+    return rate * (1 - 1 / copies) / (1 - 1 / max(2, profile.gpus))
+
+
+def _sharded(
+    profile: Profile, plain: UpdateCosts, sharding: Sharding, reference: Sharding, copies: int
+) -> UpdateCosts:
+    """The stand-in's figures, in proportion to each layer's trainable weights."""
+    gradients, stage = plain.gradient_bytes, sharding.zero_stage
+    share = gradients / sharding.parameter_bytes
+    width = 1.0 if sharding.precision == "fp32" else 0.5
+    # What ZeRO divides was measured as one of `gpus` parts, and is now one of `copies`.
+    shift = (1 / copies - 1 / profile.gpus) if stage else 0.0
+    divided = gradients * (1 + width * (stage == 3)) + _column(profile, "optimizer_bytes")
+    frozen = width * (_column(profile, "parameter_bytes") - gradients)
+    passing = share * max(0, sharding.pass_bytes - sharding.resting_bytes - sharding.bucket_bytes)
+    updating = share * max(0, sharding.update_bytes - sharding.resting_bytes - sharding.bucket_bytes)
+    passing = np.maximum(0, passing + shift * gradients * width * (stage >= 2))
+    updating = updating + shift * (gradients + plain.workspace_bytes)
+
+    measured = _plain(profile, profile.gpus)
+    whole = (measured.reduce_seconds + measured.update_seconds) * (
+        sharding.update_seconds / max(reference.update_seconds, 1e-9)
+    )
+    whole += width * (plain.reduce_seconds - measured.reduce_seconds) + shift * plain.update_seconds
+    return replace(
+        plain,
+        resting_bytes=frozen + np.maximum(share * sharding.resting_bytes + shift * divided, divided / copies),
+        gradient_bytes=width * gradients,
+        pass_bytes=passing,
+        workspace_bytes=np.zeros_like(gradients),
+        flat_bytes=np.maximum(0, updating - passing),
+        churned_bytes=np.zeros_like(gradients),  # The stand-in's peaks have them.
+        accumulate_seconds=width * plain.accumulate_seconds,
+        pass_seconds=share * max(0.0, sharding.pass_seconds - width * reference.pass_seconds),
+        reduce_seconds=np.zeros_like(gradients),
+        update_seconds=np.maximum(whole, plain.update_seconds / copies),
+        bucket_bytes=sharding.bucket_bytes,
+    )

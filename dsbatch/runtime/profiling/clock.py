@@ -1,0 +1,32 @@
+"""Timing work on the device, with every rank as busy as in training."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import distributed
+
+
+def now() -> float:
+    """The time, once the device has done all that it was given."""
+    get_accelerator().synchronize()
+    return time.perf_counter()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = now()
+    work()
+    return now() - start
+
+
+def keep_busy_until_all_arrive() -> None:
+    """A barrier at which early ranks go on using their core, which others' caches and clocks would notice."""
+    arrived = distributed.all_reduce(
+        torch.zeros(1, device=get_accelerator().current_device_name()), async_op=True
+    )
+    if get_accelerator().device_name() == "cpu":
+        matrix = torch.ones(512, 512)
+        while not arrived.is_completed():
+            matrix @ matrix
+    arrived.wait()

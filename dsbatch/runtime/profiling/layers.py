@@ -1,0 +1,217 @@
+"""Each layer's time and memory. The ranks take the layers in turn, and measure theirs side by side."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import distributed
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dsbatch.errors import is_out_of_memory, one_line
+from dsbatch.jobs.settings import Settings
+from dsbatch.models.layers import Blueprint, Layer
+from dsbatch.models.rehearsal import Rehearsal
+from dsbatch.planning.profile import Passes, Weights
+from dsbatch.runtime.collectives import gather, gather_objects
+from dsbatch.runtime.engine.startup import DTYPES
+from dsbatch.runtime.memory import make_meter
+from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
+from dsbatch.runtime.survey import state_bytes, watching_saved
+
+_MAX_ROUNDS = 9
+_Key = tuple[Settings, int, int]
+"""Settings, micro-batch and layer."""
+
+
+class LayerProfiler:
+    """Works on copies, so the job's own weights stay as they are. Call each method on all ranks."""
+
+    def __init__(self, blueprint: Blueprint, rehearsal: Rehearsal) -> None:
+        self._rehearsal, self._count = rehearsal, len(blueprint.layers)
+        self._device, self._meter = get_accelerator().current_device_name(), make_meter()
+        self._layers: dict[int, Layer] = {}
+        for index in range(distributed.get_rank(), self._count, distributed.get_world_size()):
+            layer = Layer(blueprint, index)
+            self._layers[index] = (
+                (layer if blueprint.is_builtin else copy.deepcopy(layer)).to(self._device).train()
+            )
+        self._memory: dict[_Key, tuple[int, int, int]] = {}
+        self._times: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
+        self.failures: dict[Settings, str] = {}
+
+    def weights(self, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> list[Weights]:
+        found = {index: self._weights(layer, make_optimizer, clips) for index, layer in self._layers.items()}
+        keep_busy_until_all_arrive()
+        merged = _merged(found)
+        return [merged[index] for index in range(self._count)]
+
+    def weigh(self, variants: Sequence[Settings], sizes: Sequence[int], budget: int) -> list[int]:
+        """Take the memory of each pass, which also warms it up. Returns the sizes that there was room for."""
+        reached: list[int] = []
+        for size in sizes:
+            has_room = not reached or self._has_room(reached[-1], size, budget)
+            if not all(gather([has_room])[0]):
+                break
+            try:
+                for variant in variants:
+                    self._weigh_variant(variant, size)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                has_room = False
+            self.failures = _merged(self.failures)
+            if not all(gather([has_room])[0]):
+                break
+            reached.append(size)
+        return reached
+
+    def passes(self, variants: Sequence[Settings], sizes: Sequence[int], seconds: float) -> list[Passes]:
+        """Time the passes in rounds, so that a drift in the machine's speed touches all alike."""
+        variants = [variant for variant in variants if variant not in self.failures]
+        start = now()
+        for done in range(1, _MAX_ROUNDS + 1):
+            # Checkpointing never wins on time, so one round tells enough of it.
+            for variant in (
+                each for each in variants if done == 1 or each == variants[0] or not each.checkpointing
+            ):
+                self._become(variant)
+                for size in sizes:
+                    for index in self._layers:
+                        self._times[variant, size, index].append(self._pass(index, variant, size))
+            keep_busy_until_all_arrive()
+            if max(gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
+                break
+        figures = _merged(
+            {
+                key: (*map(median, zip(*times, strict=True)), *self._memory[key])
+                for key, times in self._times.items()
+            }
+        )
+        return [
+            Passes(
+                variant.precision,
+                variant.channels_last,
+                variant.checkpointing,
+                *(
+                    [
+                        [figures[variant, size, index][column] for size in sizes]
+                        for index in range(self._count)
+                    ]
+                    for column in range(5)
+                ),
+            )
+            for variant in variants
+        ]
+
+    def _weights(self, layer: Layer, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> Weights:
+        all_bytes = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
+        if not (trainable := [parameter for parameter in layer.parameters() if parameter.requires_grad]):
+            return Weights(all_bytes, 0, 0, 0.0, 0, 0.0)
+        gradients = [torch.full_like(parameter, 1e-3) for parameter in trainable]
+        for parameter, gradient in zip(trainable, gradients, strict=True):
+            parameter.grad = gradient
+        optimizer = make_optimizer(trainable)
+
+        def update() -> None:
+            if clips:
+                torch.nn.utils.clip_grad_norm_(trainable, 1e9)
+            optimizer.step()
+
+        update()  # Makes the state.
+        workspace_bytes = self._growth(update)
+        update_seconds = min(seconds_of(update) for _ in range(2))
+        pairs = list(zip(gradients, trainable, strict=True))
+        adding = min(seconds_of(lambda: [a.add_(b.detach(), alpha=1e-9) for a, b in pairs]) for _ in range(2))
+        kept = state_bytes(optimizer, trainable[0].device)
+        return Weights(
+            all_bytes, sum(p.nbytes for p in trainable), kept, update_seconds, workspace_bytes, adding
+        )
+
+    def _has_room(self, known: int, size: int, budget: int) -> bool:
+        """On a CPU, an allocation that is too large ends in the kernel's kill and not in an error."""
+        self._meter.release()
+        needs = [sum(figures) for (_, at, _), figures in self._memory.items() if at == known]
+        gradients = max(
+            (sum(p.nbytes for p in layer.parameters()) for layer in self._layers.values()), default=0
+        )
+        most = max(needs, default=0)
+        need = most + 1.5 * max(0, most - gradients) * (size / known - 1)
+        return self._meter.held_bytes() + need < min(budget, 0.9 * self._meter.reachable_bytes())
+
+    def _weigh_variant(self, variant: Settings, size: int) -> None:
+        if variant in self.failures:
+            return
+        try:
+            self._become(variant)
+            for index in self._layers:
+                self._memory[variant, size, index] = self._weigh_pass(index, variant, size)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.failures[variant] = one_line(error)
+
+    def _weigh_pass(self, index: int, variant: Settings, size: int) -> tuple[int, int, int]:
+        layer, value = self._layers[index], self._input(index, variant, size)
+        given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(value)}
+        held_bytes = output_bytes = 0
+
+        def run() -> None:
+            nonlocal held_bytes, output_bytes
+            saved: dict[int, int] = {}
+            with watching_saved(layer, lambda storage: saved.update({storage.data_ptr(): storage.nbytes()})):
+                outputs = _tensors(layer(value))
+            held = {
+                storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in outputs)
+            }
+            held_bytes = sum(amount for place, amount in (held | saved).items() if place not in given)
+            output_bytes = sum(tensor.nbytes for tensor in outputs)
+            _backward(outputs)()
+
+        growth = self._growth(run)
+        return held_bytes, max(0, growth - held_bytes), output_bytes
+
+    def _pass(self, index: int, variant: Settings, size: int) -> tuple[float, float]:
+        value = self._input(index, variant, size)
+        start = now()
+        outputs = _tensors(self._layers[index](value))
+        forward_seconds = now() - start
+        return forward_seconds, seconds_of(_backward(outputs))
+
+    def _growth(self, work: Callable[[], None]) -> int:
+        self._meter.release()
+        before = self._meter.held_bytes()
+        self._meter.start_step()
+        work()
+        return max(0, self._meter.peak_bytes() - before)
+
+    def _become(self, variant: Settings) -> None:
+        for layer in self._layers.values():
+            layer.to(DTYPES[variant.precision]).configure(variant)
+
+    def _input(self, index: int, variant: Settings, size: int) -> Any:
+        def prepare(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_floating_point():
+                return tensor.to(self._device).clone()
+            is_turned = variant.channels_last and index > 0 and tensor.dim() == 4
+            leaf = tensor.to(self._device, DTYPES[variant.precision]).detach().requires_grad_(index > 0)
+            return leaf.clone(memory_format=torch.channels_last if is_turned else torch.contiguous_format)
+
+        return tree_map_only(torch.Tensor, prepare, self._rehearsal.input_of(index, size))
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _backward(outputs: list[torch.Tensor]) -> Callable[[], None]:
+    learning = [output for output in outputs if output.requires_grad]
+    gradients = [torch.full_like(output, 1e-3) for output in learning]
+    return lambda: torch.autograd.backward(learning, gradients) if learning else None
+
+
+def _merged(own: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for part in gather_objects(own) for key, value in part.items()}

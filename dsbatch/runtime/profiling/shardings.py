@@ -1,0 +1,83 @@
+"""What ZeRO and half precision cost, measured on real engines.
+
+The engines train a stand-in: weights in the proportions of the model's, few enough to fit on any
+one device, and next to no computation.
+"""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import nn
+
+from dsbatch.jobs.settings import Settings, with_options
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
+from dsbatch.planning.profile import Sharding
+from dsbatch.runtime.collectives import gather
+from dsbatch.runtime.engine.startup import bucket_bytes, start_engine, stop_engine
+from dsbatch.runtime.memory import make_meter
+from dsbatch.runtime.profiling.clock import now
+
+_PARAMETERS = {"cpu": (4_000_000, 12_000_000), "cuda": (40_000_000, 120_000_000)}
+"""A stand-in has a quarter of the model's, within these bounds."""
+_STEPS = 3
+
+
+class _Weight(nn.Module):
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.full((count,), 1e-3))
+
+    def forward(self, total: torch.Tensor) -> torch.Tensor:
+        return total + self.weight[0] * 1e-3
+
+
+def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequence[int]) -> Sharding:
+    """`counts` has the elements of each of the model's trainable tensors."""
+    least, most = _PARAMETERS[get_accelerator().device_name()]
+    scale = min(1.0, most / sum(counts), max(0.25, least / sum(counts)))
+    counts = [max(1, round(count * scale)) for count in counts]
+    config = with_options(config, settings.options(config)) | {MICRO_KEY: 1, ACCUMULATION_KEY: 2}
+    config.pop(GLOBAL_KEY, None)
+    meter = make_meter()
+    meter.release()
+    before = meter.held_bytes()
+    engine = start_engine(lambda: nn.Sequential(*map(_Weight, counts)), config, is_real=False)
+    zero = torch.zeros((), device=engine.device, dtype=engine.get_data_types()[0])
+
+    def micro_step() -> tuple[float, int]:
+        meter.start_step()
+        start = now()
+        engine.backward(engine(zero))
+        engine.step()
+        return now() - start, meter.peak_bytes() - before
+
+    meter.release()
+    steps = [(*micro_step(), *micro_step()) for _ in range(_STEPS)][1:]
+    passing, pass_peaks, last, update_peaks = zip(*steps, strict=True)
+    meter.release()
+    resting = meter.held_bytes() - before
+    own = [
+        median(passing),
+        max(0.0, median(last) - median(passing)),
+        resting,
+        max(pass_peaks),
+        max(update_peaks),
+    ]
+    pass_seconds, update_seconds, *amounts = (max(0.0, *by_rank) for by_rank in gather(own))
+    buckets = bucket_bytes(engine)
+    stop_engine(engine)
+    resting, pass_bytes, update_bytes = map(int, amounts)
+    return Sharding(
+        settings.precision,
+        settings.zero_stage,
+        4 * sum(counts),
+        pass_seconds,
+        update_seconds,
+        resting,
+        pass_bytes,
+        update_bytes,
+        buckets,
+    )

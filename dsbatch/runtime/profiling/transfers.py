@@ -1,0 +1,51 @@
+"""What it costs to send a tensor to the next stage, and to reduce gradients."""
+
+from statistics import median
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import distributed
+
+from dsbatch.planning.profile import Transfer
+from dsbatch.runtime.collectives import gather
+from dsbatch.runtime.profiling.clock import seconds_of
+from dsbatch.units import MIB
+
+
+def measure_transfers(gradient_bytes: int) -> list[Transfer]:
+    """Nothing on a single rank. With several machines, the slowest link counts."""
+    if distributed.get_world_size() == 1:
+        return []
+    largest = min(max(gradient_bytes, 4 * MIB), 64 * MIB)
+    return [_transfer(size_bytes) for size_bytes in (1024, MIB, largest)]
+
+
+def _transfer(size_bytes: int) -> Transfer:
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    tensor = torch.zeros(size_bytes // 4, device=get_accelerator().current_device_name())
+
+    def trade(partner: int) -> None:
+        for sends in (rank < partner, rank > partner) if 0 <= partner < ranks else ():
+            if sends:
+                distributed.send(tensor, partner)
+            else:
+                distributed.recv(tensor, partner)
+                tensor.clone()  # As the engine does.
+
+    def reduce() -> None:
+        flat = torch.cat([tensor]).mul_(1 / ranks)
+        distributed.all_reduce(flat)
+        tensor.copy_(flat)
+
+    sends, reductions = [], []
+    for _ in range(4 if size_bytes > 4 * MIB else 10):
+        slowest = 0.0
+        for parity in range(min(2, ranks - 1)):  # The links that start at even ranks, then the others.
+            distributed.barrier()
+            partner = rank + 1 if rank % 2 == parity else rank - 1
+            slowest = max(slowest, seconds_of(lambda: trade(partner)) / 2)  # noqa: B023
+        sends.append(slowest)
+        distributed.barrier()
+        reductions.append(seconds_of(reduce))
+    send_seconds, reduce_seconds = map(max, gather([median(sends[1:]), median(reductions[1:])]))
+    return Transfer(size_bytes, send_seconds, reduce_seconds)
