@@ -1,0 +1,138 @@
+"""`dsbatch plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dsbatch import records
+from dsbatch.cli.options import (
+    AsJson,
+    DeviceChoice,
+    GlobalBatches,
+    Gpus,
+    MicroBatches,
+    Overrides,
+    Overwrite,
+    Steps,
+    numbers,
+    print_json,
+)
+from dsbatch.cli.report import show
+from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
+from dsbatch.files import check_writable
+from dsbatch.jobs.budget import Budget, BudgetError
+from dsbatch.jobs.job import read_job
+from dsbatch.jobs.settings import PRECISIONS
+from dsbatch.launching.devices import Device, place_ranks
+from dsbatch.measuring.candidates import Lists
+from dsbatch.measuring.plan import MAX_GPUS, Plan, take_profile
+from dsbatch.planning.profile import PROFILE, read_profile, write_profile
+from dsbatch.reports.sweep import SweepReport, describe, figures
+from dsbatch.terminal import say
+from dsbatch.units import counted
+
+
+def plan(
+    gpus: Gpus,
+    config: Annotated[str, Option(metavar="JOB", help="A job file or a template, to profile.")] = "",
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="A saved profile, in place of --config.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="DIR", help="Where the records go.")
+    ] = None,
+    memory: Annotated[
+        str, Option(metavar="SIZE", help="The budget of all ranks, or of each: 8GiB,24GiB.")
+    ] = "",
+    micro_batches: MicroBatches = "",
+    global_batches: GlobalBatches = "",
+    stages: Annotated[str, Option(metavar="1,2", help="Default: all that divide the GPUs.")] = "",
+    precisions: Annotated[str, Option(metavar="fp32,bf16", help="Allow these besides the job's own.")] = "",
+    confirm: Annotated[int, Option(min=0, metavar="K", help="Measure the best K.")] = 0,
+    steps: Steps = 5,
+    overrides: Overrides = None,
+    device: DeviceChoice = Device.AUTO,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Profile once, and predict time and memory for every layout."""
+    if bool(config) == bool(profile):
+        raise UnreadableError("Give either --config JOB to take a profile, or --profile FILE to use one.")
+    if config and not output:
+        raise UnreadableError("The profile needs a place. Add -o DIR.")
+    if profile and overrides:
+        raise UnreadableError("--set would change the job that was profiled. Use it with --config.")
+    if gpus > MAX_GPUS:
+        raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
+    lists = Lists(
+        numbers("--micro-batches", micro_batches),
+        numbers("--global-batches", global_batches),
+        numbers("--stages", stages),
+    )
+    budgets, allowed = _budgets(memory, gpus), _precisions(precisions)
+    if output:
+        _check_output(output, profile, overwrite)
+
+    if profile:
+        taken = read_profile(profile)
+        placement = (
+            place_ranks(gpus, Device(taken.device) if device is Device.AUTO else device) if confirm else None
+        )
+    else:
+        job, placement = read_job(config, overrides or ()), place_ranks(gpus, device)
+        say(f"{placement.note} Profiling in one launch.".strip(), stderr=True)
+        taken = take_profile(job, placement, lists, allowed)
+    if output and not profile:
+        write_profile(output / PROFILE, taken)
+    work = Plan(taken, gpus, budgets)
+    work.predict(lists, allowed)
+    if output:
+        work.write(output)
+    for candidate in work.confirm(confirm, placement, steps) if placement else ():
+        say(f"Measured {describe(candidate)}: {figures(candidate)}", stderr=True)
+        if output:
+            work.write(output)
+
+    summary = SweepReport(output or profile or Path(), work.candidates, work.about)
+    if as_json:
+        print_json(summary.as_dict())
+    else:
+        show(summary)
+        if summary.choices:
+            best = output and f"The fastest is ready to launch: {output / records.BEST}"
+            say(best or "Add -o DIR to get the fastest as a job file.")
+    raise Exit(0 if summary.choices else 1)
+
+
+def _check_output(output: Path, profile: Path | None, overwrite: bool) -> None:
+    check_writable(output)
+    replaced = [records.CANDIDATES, records.BEST] if profile else [records.CANDIDATES, records.BEST, PROFILE]
+    if not overwrite and (held := [name for name in replaced if (output / name).exists()]):
+        raise DsbatchError(
+            f"{output} holds {held[0]}. Replace it with --overwrite, or choose another directory."
+        )
+
+
+def _budgets(text: str, gpus: int) -> list[str]:
+    amounts = [word.strip() for word in text.split(",")] if text else []
+    if len(amounts) not in (0, 1, gpus):
+        raise UnreadableError(
+            f"--memory has {len(amounts)} sizes for {counted(gpus, 'rank')}. Give one, or one for each."
+        )
+    for amount in amounts:
+        try:
+            Budget.parse(amount)
+        except BudgetError as error:
+            raise UnreadableError(
+                f"--memory {amount!r} is not an amount of memory. Write it like 1.5GiB, 900MB or 90%."
+            ) from error
+    return amounts
+
+
+def _precisions(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    for name in names:
+        if name not in PRECISIONS:
+            raise UnreadableError(f'--precisions has no "{name}". {did_you_mean(name, PRECISIONS)}')
+    return names

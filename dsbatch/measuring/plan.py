@@ -1,0 +1,132 @@
+"""Profile a job in one launch, predict every candidate, and measure the best of them."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsbatch import records
+from dsbatch.batch import Sizes, data_parallel, divisors, solve
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.document import Document, lookup
+from dsbatch.jobs.job import job_for
+from dsbatch.jobs.settings import with_layout
+from dsbatch.launching.devices import Placement
+from dsbatch.launching.launcher import launch_job
+from dsbatch.measuring.candidates import MAX_CANDIDATES, Lists, config_of, grid, halvings, measure
+from dsbatch.planning.pareto import choose, mark_front
+from dsbatch.planning.planner import Planner, profile_sizes
+from dsbatch.planning.profile import Profile, read_profile
+from dsbatch.records import Candidate
+
+MAX_GPUS = 16_384
+_PROFILED_SIZES = 4
+
+
+def combinations(config: dict[str, Any], gpus: int, lists: Lists, most_stages: int) -> list[Candidate]:
+    """As for a sweep, but with every number of stages unless some are listed. One of them must work."""
+    stages = lists.stages or [count for count in divisors(gpus) if count <= most_stages]
+    asked = grid(config, gpus, replace(lists, stages=stages), MAX_CANDIDATES)
+    working, errors = [], []
+    for each in asked:
+        try:
+            copies = data_parallel(gpus, pp=each.stages)
+            solve(copies, global_batch=each.global_batch, micro_batch=each.micro_batch)
+            working.append(each)
+        except DsbatchError as error:
+            errors.append(error)
+    if not working:
+        raise errors[0]
+    return asked if lists.stages or lists.micro_batches else working
+
+
+def take_profile(job: Document, placement: Placement, lists: Lists, precisions: Sequence[str]) -> Profile:
+    gpus = len(placement.slots)
+    asked = combinations(job.data, gpus, lists, gpus)
+    wanted = {each.micro_batch for each in asked if each.micro_batch <= each.global_batch}
+    # Smaller sizes cost little, and let the profile answer for a tighter budget.
+    sizes = profile_sizes({*wanted, *halvings(max(wanted))}, _PROFILED_SIZES)
+    # The ranks lay the job out themselves, so its own sizes and stages need not suit this many.
+    config = with_layout(job.data, Sizes(2, 1, gpus), 1, None)
+    job_for(Document(job.name, "", config), gpus)
+    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
+        result = Path(scratch, "profile.json")
+        orders = {"sizes": sizes, "precisions": list(precisions), "result": str(result)}
+        launch_job(config, [f"--profile={json.dumps(orders)}"], placement, subprocess.DEVNULL)
+        return replace(read_profile(result), job=job.data)
+
+
+@dataclass
+class Plan:
+    profile: Profile
+    gpus: int
+    memory: Sequence[Any]
+    """Budgets as a job spells them: one for all ranks, one for each, or none for the job's own."""
+
+    def __post_init__(self) -> None:
+        self.candidates: list[Candidate] = []
+        monitor = lookup(self.profile.job, "dsbatch", "monitor")
+        own = "100%" if monitor is None else monitor.get("memory_budget", "90%")
+        amounts = [Budget.parse(each).at(0, self.profile.device_bytes) for each in self.memory or [own]]
+        self._budgets = amounts * (self.gpus // len(amounts))
+
+    def predict(self, lists: Lists, precisions: Sequence[str]) -> None:
+        profile = self.profile
+        if missing := ",".join(sorted(set(precisions) - set(profile.precisions))):
+            raise DsbatchError(
+                f"The profile has no figures for {missing}. Profile with --precisions {missing}."
+            )
+        asked = combinations(profile.job, self.gpus, lists, profile.most_stages)
+        if not lists.micro_batches:
+            asked = [each for each in asked if each.micro_batch >= profile.least_micro_batch] or asked
+        self.candidates = Planner(profile, self._budgets).plan(asked, precisions)
+
+    def confirm(self, count: int, placement: Placement, steps: int) -> Iterator[Candidate]:
+        """Measure the fastest that are predicted to fit."""
+        fitting = [place for place, each in enumerate(self.candidates) if each.fits]
+        for place in sorted(fitting, key=lambda place: -self.candidates[place].samples_per_second)[:count]:
+            predicted = self.candidates[place]
+            measured, _ = measure(Document("the job", "", self.profile.job), predicted, placement, steps)
+            self.candidates[place] = replace(
+                measured,
+                budget_bytes=self._budgets,
+                headroom_bytes=None,
+                extrapolated=False,
+                predicted_seconds_per_step=predicted.seconds_per_step,
+                predicted_peak_bytes=predicted.peak_bytes,
+            )
+            self.candidates = mark_front(self.candidates)
+            yield self.candidates[place]
+
+    @property
+    def about(self) -> dict[str, Any]:
+        profile = self.profile
+        return {
+            "kind": "plan",
+            "job": profile.job,
+            "gpus": self.gpus,
+            "device": profile.device,
+            "machine": profile.machine,
+            "profiled_gpus": profile.gpus,
+            "profiled_micro_batches": profile.micro_batches,
+            "notes": profile.notes,
+        }
+
+    def write(self, directory: Path) -> None:
+        choices = choose(self.candidates)
+        records.write_candidates(
+            directory, self.candidates, self.about, self._job(choices.fastest) if choices else None
+        )
+
+    def _job(self, candidate: Candidate) -> dict[str, Any]:
+        config = config_of(self.profile.job, candidate, self.gpus)
+        section = config["dsbatch"]
+        if len(set(self._budgets)) > 1:
+            section.pop("monitor", None)  # It has one budget for all ranks, and would outgrow the smaller.
+        elif self.memory and "monitor" in section:
+            section["monitor"]["memory_budget"] = self.memory[0]
+        return config

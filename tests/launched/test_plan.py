@@ -1,0 +1,34 @@
+"""A plan from a real profile, held against the real launches that confirm it."""
+
+import json
+
+import pytest
+
+from dsbatch.planning.profile import read_profile
+from dsbatch.units import MIB
+from tests.launched.harness import TOYS, environment, job
+
+
+def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
+    toy = {"model": f"{TOYS}:greedy", "dataset": f"{TOYS}:of_2048"}
+    file = write(job(tmp_path / "run", global_batch=96, micro_batch=48, lr=0.001, **toy))
+    first = cli("plan", "--config", file, "--gpus", 2, "-o", "out", "--json", env=environment(2))
+    assert first.returncode == 0 and "Warning" not in first.stderr, first.stderr
+    profile = read_profile(tmp_path / "out")
+    assert {each.zero_stage for each in profile.shardings} == {0, 1, 2, 3}
+    assert len(profile.passes) == 3 and not profile.notes
+    # The greedy layer waits 0.2 s a call, so the fewest calls are the fastest.
+    assert json.loads(first.stdout)["fastest"]["accumulation"] == 1
+    assert profile.passes[0].saved_bytes[2][-1] == pytest.approx(
+        2 * MIB * profile.micro_batches[-1], rel=0.01
+    )
+
+    assert 40 not in profile.micro_batches
+    sizes = "--stages", 2, "--micro-batches", 40, "--global-batches", 120
+    flags = "--profile", "out", "--gpus", 2, *sizes, "--confirm", 1, "--steps", 2, "-o", "confirmed"
+    assert "predicted" in cli("plan", *flags, env=environment(2)).stdout
+    listed = json.loads((tmp_path / "confirmed/candidates.json").read_text())["candidates"]
+    [confirmed] = [each for each in listed if each["measured"]]
+    assert confirmed["predicted_peak_bytes"] == pytest.approx(confirmed["peak_bytes"], rel=0.12)
+    assert confirmed["predicted_seconds_per_step"] > 3 * 0.2
+    assert json.loads((tmp_path / "confirmed/best.json").read_text())["dsbatch"]["cuts"] == confirmed["cuts"]
