@@ -1,4 +1,4 @@
-"""The baseline: ResNet18 on a two-stage pipeline, as one writes it without dsbatch.
+"""The baseline: ResNet18 or VGG11 on a two-stage pipeline, as one writes it without dsbatch.
 
 Launched by itself, it times steps at micro-batch 8 with DeepSpeed's own cut, the settings of
 DeepSpeed's pipeline tutorial.
@@ -22,9 +22,14 @@ from torch import nn
 GLOBAL_BATCH = 256
 
 
-def start(micro_batch: int, cut: int | None = None) -> Any:
+def vgg11() -> list[nn.Module]:
+    model = torchvision.models.vgg11(num_classes=10)
+    return [*model.features, model.avgpool, nn.Flatten(), *model.classifier]
+
+
+def resnet18() -> list[nn.Module]:
     model = torchvision.models.resnet18(num_classes=10)
-    layers = [
+    return [
         nn.Sequential(model.conv1, model.bn1, model.relu, model.maxpool),
         *model.layer1,
         *model.layer2,
@@ -32,6 +37,12 @@ def start(micro_batch: int, cut: int | None = None) -> Any:
         *model.layer4,
         nn.Sequential(model.avgpool, nn.Flatten(), model.fc),
     ]
+
+
+def start(
+    micro_batch: int, cut: int | None = None, name: str = "resnet18", global_batch: int = GLOBAL_BATCH
+) -> Any:
+    layers = {"resnet18": resnet18, "vgg11": vgg11}[name]()
 
     class Pipeline(PipelineModule):
         def _partition_layers(self, method: str = "parameters") -> None:
@@ -43,7 +54,7 @@ def start(micro_batch: int, cut: int | None = None) -> Any:
 
     pipeline = Pipeline(layers, num_stages=2, loss_fn=nn.CrossEntropyLoss())
     config = {
-        "train_batch_size": GLOBAL_BATCH,
+        "train_batch_size": global_batch,
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
@@ -54,7 +65,8 @@ def start(micro_batch: int, cut: int | None = None) -> Any:
 def batches(micro_batch: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Ready-made micro-batches, so that the baseline pays nothing for its data."""
     torch.manual_seed(0)
-    images, labels = torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,))
+    count = 4096 - 4096 % micro_batch
+    images, labels = torch.randn(count, 3, 32, 32), torch.randint(10, (count,))
     return cycle(zip(images.split(micro_batch), labels.split(micro_batch), strict=True))
 
 
