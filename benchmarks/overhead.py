@@ -57,7 +57,7 @@ def compare(pairs: int, output_dir: str) -> None:
     engine.train_batch = timed_train_batch
     times: dict[str, list[float]] = {"plain": [], "dsbatch": []}
     is_first = distributed.get_rank() == 0
-    with showing_progress(WARM_UP + pairs, enabled=is_first) as show:
+    with showing_progress(lambda: WARM_UP + pairs, enabled=is_first) as show:
         turns = [("plain", lambda: plain.train_batch(data).item()), ("dsbatch", lambda: show(next(steps)))]
         for _ in range(WARM_UP + pairs):
             turns.reverse()

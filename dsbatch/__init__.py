@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dsbatch.batch import SizeError, Sizes, solve
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import DsbatchError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from dsbatch.models.builtin import build_model
     from dsbatch.runtime.monitor import attach
 
-__all__ = ["DsbatchError", "SizeError", "Sizes", "attach", "build_model", "solve"]
+__all__ = ["DsbatchError", "OutOfMemoryError", "SizeError", "Sizes", "attach", "build_model", "solve"]
 
 _NEED_TORCH = {"attach": "dsbatch.runtime.monitor", "build_model": "dsbatch.models.builtin"}
 

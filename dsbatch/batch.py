@@ -27,6 +27,11 @@ class Sizes:
         """Samples in one optimizer step, over all ranks."""
         return self.micro_batch * self.accumulation * self.data_parallel
 
+    @property
+    def per_rank(self) -> int:
+        """A data-parallel rank's samples in a step."""
+        return self.micro_batch * self.accumulation
+
     def as_dict(self) -> dict[str, int]:
         return {"global_batch": self.global_batch, **vars(self)}
 

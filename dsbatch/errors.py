@@ -17,6 +17,18 @@ class UnreadableError(DsbatchError):
     exit_code = 2
 
 
+class SettingError(DsbatchError, ValueError):
+    """An argument or a setting that cannot work."""
+
+
+class OutOfMemoryError(DsbatchError):
+    """Memory ran out where the ranks cannot go on. A new launch at a smaller micro-batch may."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Start again with a smaller micro-batch.")
+        self.cause = cause
+
+
 def nearest_word(word: str, known: Iterable[str], likeness: float) -> str | None:
     return next(iter(get_close_matches(word[:100].lower(), list(known), n=1, cutoff=likeness)), None)
 
@@ -37,4 +49,6 @@ def one_line(error: BaseException) -> str:
 def is_out_of_memory(error: BaseException) -> bool:
     """A CPU allocator's failure, and oneDNN's, is a plain `RuntimeError`."""
     pattern = r"OutOfMemoryError|out of memory|can't allocate memory|could not create a primitive$|bad_alloc"
+    if isinstance(error, DsbatchError):
+        return False
     return isinstance(error, MemoryError) or bool(re.search(pattern, one_line(error)))

@@ -1,13 +1,14 @@
 """What runs and sweeps leave on disk. docs/records.md describes each field."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from dsbatch import checkpoints
 from dsbatch.errors import DsbatchError
 from dsbatch.files import cannot_write, check_writable, write_atomically
 from dsbatch.storage import FORMAT, build, damaged, has_type, parse, read_text, write_json
@@ -37,6 +38,8 @@ class Step:
     peak_bytes: list[int]
     budget_bytes: list[int]
     change: dict[str, str] | None = None
+    replays: int = 0
+    """How often the step ran out of memory before it went through."""
 
     @property
     def fullest(self) -> tuple[int, int]:
@@ -97,10 +100,16 @@ class Candidate:
         return {key: value for key, value in values.items() if key != "error" or value}
 
 
-def check_run_directory(directory: Path, *, overwrite: bool) -> None:
-    """Refuse, before any work is done, a directory that holds a finished run or cannot be written."""
+def check_run_directory(
+    directory: Path, outlasts: Callable[[dict[str, Any]], bool], *, overwrite: bool
+) -> None:
+    """Refuse, before any work is done, a directory that cannot be written or holds a finished run.
+
+    One that has a checkpoint goes on, if the new job `outlasts` the old.
+    """
     try:
-        if (directory / SUMMARY).exists() and not overwrite:
+        is_finished = (directory / SUMMARY).exists() and not overwrite
+        if is_finished and not (checkpoints.listed(directory) and outlasts(_job_of(directory))):
             raise DsbatchError(
                 f"{directory} holds a finished run. Replace it with --overwrite, or choose another "
                 "place with --set dsbatch.output_dir=DIR."
@@ -110,21 +119,37 @@ def check_run_directory(directory: Path, *, overwrite: bool) -> None:
     check_writable(directory)
 
 
-def start_run(directory: Path) -> None:
-    """Clear an earlier run's records, so that they are never taken for this one's."""
+def _job_of(directory: Path) -> Any:
+    return (read_summary(directory) or {}).get("job")
+
+
+def start_run(directory: Path, steps_done: int) -> None:
+    """Clear what an earlier run left beyond that, so that it is never taken for this one's."""
+    if not steps_done:
+        checkpoints.clear(directory)
+        write_atomically(directory / STEPS, b"")
     for name in (SUMMARY, MODEL):
         (directory / name).unlink(missing_ok=True)
-    write_atomically(directory / STEPS, b"")
+
+
+def keep_steps(directory: Path, count: int) -> None:
+    """Drop the records from step `count` on."""
+    if (directory / STEPS).exists():
+        kept = (_line(step) for step in read_steps(directory) if step.step < count)
+        write_atomically(directory / STEPS, "".join(kept).encode())
+
+
+def _line(step: Step) -> str:
+    return json.dumps({"format": FORMAT, **vars(step)}) + "\n"
 
 
 def append_step(directory: Path, step: Step) -> None:
     """Add a line to the run's steps. Step 0 starts the file anew."""
     path = directory / STEPS
     try:
-        if step.step == 0:
-            directory.mkdir(parents=True, exist_ok=True)
+        directory.mkdir(parents=True, exist_ok=True)
         with path.open("a" if step.step else "w") as file:
-            file.write(json.dumps({"format": FORMAT, **vars(step)}) + "\n")
+            file.write(_line(step))
     except OSError as error:
         raise cannot_write(path, error) from error
 

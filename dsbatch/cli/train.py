@@ -1,12 +1,16 @@
 """`dsbatch train`."""
 
+import signal
 import sys
+from functools import partial
+
+from typer import Exit
 
 from dsbatch import records
 from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, Overwrite, print_json
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.launching.launcher import launch_job
+from dsbatch.launching.supervisor import supervise
 from dsbatch.terminal import say
 
 
@@ -18,13 +22,16 @@ def train(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a job through DeepSpeed's launcher, with live progress."""
+    """Train a job through DeepSpeed's launcher, with live progress. Run it again to resume."""
     job = job_for(read_job(config, overrides or ()), gpus)
-    records.check_run_directory(job.output_dir, overwrite=overwrite)
+    records.check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
     placement = place_ranks(gpus, device)
     if placement.note:
         say(placement.note, stderr=True)
-    launch_job(job.config, ["--overwrite"] if overwrite else [], placement, sys.stderr if as_json else None)
+    warn = partial(say, style="yellow", stderr=True)
+    supervise(job, placement, sys.stderr if as_json else None, warn, overwrite=overwrite)
+    if not (job.output_dir / records.SUMMARY).exists():
+        raise Exit(128 + signal.SIGTERM)  # A rank was told to stop, and all have saved.
     if as_json:
         summary = records.read_summary(job.output_dir) or {}
         print_json({"ok": True, "output_dir": str(job.output_dir), **summary})

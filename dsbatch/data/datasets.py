@@ -7,12 +7,12 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from dsbatch.data import cifar, mnist
 from dsbatch.data.downloading import download
 from dsbatch.data.images import Images, Raw
-from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.errors import DsbatchError, SettingError, UnreadableError
 from dsbatch.factories import call_factory
 from dsbatch.jobs.job import Job
 
@@ -47,13 +47,17 @@ def load_datasets(job: Job, announce: Callable[[str], None] = lambda _: None) ->
 
 def check_map_style(dataset: Any) -> None:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, DataLoader):
+        raise SettingError(
+            "A DataLoader fixes its own batches, by size or by tokens: give its dataset instead."
+        )
     if isinstance(dataset, IterableDataset) or not indexed:
-        raise ValueError(
+        raise SettingError(
             f"A {type(dataset).__name__} cannot be cut into micro-batches of another size: "
             "give a dataset with __len__ and __getitem__."
         )
     if len(dataset) == 0:
-        raise ValueError("The dataset is empty: give one with samples.")
+        raise SettingError("The dataset is empty: give one with samples.")
 
 
 def _files(kind: ModuleType, job: Job, announce: Callable[[str], None]) -> list[Path]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import SettingError
 from dsbatch.units import parse_bytes
 
 _FORMS = (
@@ -14,7 +14,7 @@ _FORMS = (
 )
 
 
-class BudgetError(DsbatchError, ValueError):
+class BudgetError(SettingError):
     """A memory budget that cannot be understood."""
 
 

@@ -41,6 +41,7 @@ class Job:
     activation_checkpointing: bool = False
     epochs: int | None = None
     max_steps: int | None = None
+    checkpoint_every: int | None = None
     seed: int = 0
     monitor: dict[str, Any] | None = None
 
@@ -51,6 +52,12 @@ class Job:
     def laid_out(self, sizes: Sizes, cuts: list[int]) -> "Job":
         config = with_layout(self.config, sizes, len(cuts) + 1, cuts)
         return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
+
+    def outlasts(self, config: dict[str, Any]) -> bool:
+        """Whether it asks for more epochs or steps than that job."""
+        old = lookup(config, "dsbatch", "epochs"), lookup(config, "dsbatch", "max_steps")
+        pairs = zip((self.epochs, self.max_steps), (1, None) if old == (None, None) else old, strict=True)
+        return any(isinstance(then, int) and (now is None or now > then) for now, then in pairs)
 
     @property
     def memory_budget(self) -> Any:

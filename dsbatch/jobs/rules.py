@@ -6,8 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 from dsbatch.batch import Sizes
+from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.document import dotted, lookup
+from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_splits
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, first_size_key
@@ -96,6 +98,13 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
         except BudgetError as error:
             cause, _, fix = str(error).rpartition(". ")
             yield Finding("error", ("dsbatch", "monitor", "memory_budget"), f"{cause}.", fix)
+    try:
+        Elasticity.parse(
+            **{key: value for key, value in section.get("monitor", {}).items() if key != "memory_budget"}
+        )
+    except SettingError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        yield Finding("error", ("dsbatch", "monitor"), f"{cause}.", fix)
 
 
 def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]:

@@ -9,29 +9,38 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import psutil
 
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import DsbatchError, OutOfMemoryError
 from dsbatch.launching.devices import Placement
-from dsbatch.runtime.environment import FAILURE_VARIABLE, OWNER_VARIABLE
+from dsbatch.runtime.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 
 
 def launch_job(
-    config: dict[str, Any], flags: Sequence[str], placement: Placement, output: IO[Any] | int | None = None
+    config: dict[str, Any],
+    flags: Sequence[str],
+    placement: Placement,
+    output: IO[Any] | int | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> None:
     """Run dsbatch's own ranks on a copy of the job, which no later edit of the user's file can reach."""
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         job = Path(scratch, "job.json")
         job.write_text(json.dumps(config))
-        launch(["--module", "dsbatch.runtime.entry", f"--config={job}", *flags], placement, output)
+        launch(["--module", "dsbatch.runtime.entry", f"--config={job}", *flags], placement, output, variables)
 
 
-def launch(program: Sequence[str], placement: Placement, output: IO[Any] | int | None = None) -> None:
+def launch(
+    program: Sequence[str],
+    placement: Placement,
+    output: IO[Any] | int | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> None:
     """Run `program` (a script and its arguments) on every rank. No process of it outlives this call."""
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         failure = Path(scratch, "failure")
@@ -40,6 +49,7 @@ def launch(program: Sequence[str], placement: Placement, output: IO[Any] | int |
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
             OWNER_VARIABLE: str(os.getpid()),
             FAILURE_VARIABLE: str(failure),
+            **(variables or {}),
         }
         process = psutil.Popen(
             [*_launcher(placement), *program],
@@ -50,11 +60,37 @@ def launch(program: Sequence[str], placement: Placement, output: IO[Any] | int |
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
         )
         try:
-            exit_code = process.wait()
+            with _forwarding_sigterm(process):
+                exit_code = process.wait()
         finally:
             _end_tree(process)
         if exit_code:
             raise _failure(int(exit_code), failure)
+
+
+@contextmanager
+def _forwarding_sigterm(launcher: psutil.Popen) -> Iterator[None]:
+    """Pass the signal to the ranks, and wait for them; a second ends them. The launcher allows only 30 s."""
+    heard = False
+
+    def forward(number: int, _: object) -> None:
+        nonlocal heard
+        ranks: list[psutil.Process] = []
+        with suppress(psutil.NoSuchProcess):
+            ranks = [] if heard else launcher.children()
+            for rank in ranks:
+                rank.terminate()
+        heard = True
+        if not ranks:
+            sys.exit(128 + number)
+
+    usual = signal.signal(signal.SIGTERM, forward)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    if heard:
+        sys.exit(128 + signal.SIGTERM)
 
 
 def free_port() -> int:
@@ -92,14 +128,13 @@ def _end_tree(launcher: psutil.Popen) -> None:
 
 
 def _failure(exit_code: int, report: Path) -> DsbatchError:
+    if report.exists() and exit_code == OUT_OF_MEMORY_EXIT:
+        return OutOfMemoryError(report.read_text(encoding="utf-8"))
     if report.exists():
         error = DsbatchError(report.read_text(encoding="utf-8"))
         error.exit_code = 2 if exit_code == 2 else 1
         return error
     if exit_code % 256 == 256 - signal.SIGKILL:
-        return DsbatchError(
-            "A rank was killed, most often by the kernel for want of memory. "
-            "Start with a smaller micro-batch, or lower monitor.memory_budget."
-        )
+        return OutOfMemoryError("A rank was killed, most often by the kernel for want of memory.")
     ending = f"signal {-exit_code % 256}" if exit_code < 0 or exit_code > 192 else f"exit code {exit_code}"
     return DsbatchError(f"A rank ended with {ending}. Any message that it left is above.")

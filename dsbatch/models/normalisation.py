@@ -5,12 +5,20 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 
 def has_batch_norm(modules: Iterable[nn.Module]) -> bool:
     return any(isinstance(module, _BatchNorm) for module in modules)
+
+
+def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
+    """DeepSpeed casts weights to half precision and leaves buffers, and BatchNorm refuses the mix."""
+    for module in model.modules():
+        if isinstance(module, _NormBase):
+            for buffer in filter(torch.is_floating_point, module.buffers()):
+                buffer.data = buffer.data.to(dtype)
 
 
 def resize_notes(modules: Iterable[nn.Module]) -> list[str]:

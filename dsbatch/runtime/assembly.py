@@ -8,7 +8,7 @@ from torch import distributed, nn
 
 from dsbatch.jobs.job import Job
 from dsbatch.models.layers import Layer
-from dsbatch.models.normalisation import resize_notes
+from dsbatch.models.normalisation import match_statistics, resize_notes
 from dsbatch.runtime.engine.drivers import LossFn
 from dsbatch.runtime.engine.partition import CutPipeline
 from dsbatch.runtime.engine.startup import start_engine
@@ -35,6 +35,7 @@ def assemble(job: Job, prepared: Prepared, *, is_real: bool = True) -> Assembly:
         return nn.Sequential(*(spec.build() for spec in blueprint.specs()))
 
     engine = start_engine(build, job.config, is_real=is_real)
+    match_statistics(engine.module, engine.get_data_types()[0])
     for layer in engine.module.children():
         if isinstance(layer, Layer) and blueprint.settings.channels_last:
             layer.configure(blueprint.settings)

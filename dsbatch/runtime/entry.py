@@ -23,7 +23,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--config", required=True, help="a job file, or the name of a template")
     parser.add_argument("--set", action="append", default=[], metavar="KEY.PATH=VALUE", help="override a key")
-    parser.add_argument("--overwrite", action="store_true", help="replace a finished run")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace a finished run, and any checkpoints"
+    )
+    parser.add_argument("--most-micro-batch", type=int, help=argparse.SUPPRESS)  # For a restart.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
     parser.add_argument("--profile", type=json.loads, help=argparse.SUPPRESS)  # A plan's.
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             else:
                 from dsbatch.runtime.training import train
 
-                train(job, overwrite=arguments.overwrite)
+                train(job, overwrite=arguments.overwrite, most_micro_batch=arguments.most_micro_batch)
 
 
 @contextmanager

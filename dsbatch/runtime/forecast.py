@@ -36,6 +36,17 @@ class Footprint:
         peaks = {size: peak if size == current else peak + drift for size, peak in self.peaks.items()}
         return replace(self, resting_bytes=resting_bytes, peaks=peaks)
 
+    def with_share(self, samples_per_step: int) -> "Footprint":
+        """At another global batch, where more micro-batches may be held at once."""
+        other = replace(self, samples_per_step=samples_per_step, provisional=None, expected={})
+        peaks = {}
+        for size, peak in self.peaks.items():
+            more = 1.3 * self.sample_bytes * max(0, other._held(size) - self._held(size))
+            peaks[size] = int(
+                peak + more + self.gradient_bytes * (size == self.samples_per_step < samples_per_step)
+            )
+        return replace(other, peaks=peaks)
+
     def peak_bytes(self, micro_batch: int) -> float:
         """The measured peak, or else a prediction that leans to the high side."""
         if micro_batch in self.peaks:

@@ -14,11 +14,12 @@ from typing import NoReturn
 
 import psutil
 
-from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
-from dsbatch.runtime.environment import FAILURE_VARIABLE, OWNER_VARIABLE, local_rank
+from dsbatch.errors import DsbatchError, OutOfMemoryError, is_out_of_memory, one_line
+from dsbatch.runtime.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE, local_rank
 from dsbatch.terminal import say
 
 _GRACE_SECONDS = 4
+_SAVE_SECONDS = 25
 _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
 
 
@@ -29,14 +30,29 @@ def as_rank() -> Iterator[None]:
     threading.Thread(target=_follow_starters, daemon=True).start()
     try:
         yield
+    except OutOfMemoryError as error:
+        _run_out(error)
     except DsbatchError as error:
         _fail(str(error), error.exit_code)
     except Exception as error:
         if is_out_of_memory(error):
-            _fail(f"A rank ran out of memory ({one_line(error)}). Start with a smaller micro-batch.", 1)
+            _run_out(OutOfMemoryError(f"A rank ran out of memory ({one_line(error)})."))
         if _PEER_GONE.search(str(error)):
             time.sleep(3 * _GRACE_SECONDS)  # A symptom: leave the word to the rank that has the cause.
+            _fail("Another rank has ended, or cannot be reached. Its own output has the cause.", 1)
         _fail(traceback.format_exc().rstrip(), 1)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _run_out(error: OutOfMemoryError) -> NoReturn:
+    if FAILURE_VARIABLE in os.environ:
+        _fail(error.cause, OUT_OF_MEMORY_EXIT)
+    _fail(str(error), 1)
 
 
 def _fail(message: str, exit_code: int) -> NoReturn:
@@ -56,10 +72,12 @@ def _follow_starters() -> None:
     """End this rank when a launcher above it has gone. The outer `deepspeed` process passes no signal on."""
     try:
         starters = [process for process in psutil.Process().parents()[:2] if _is_launcher(process)]
-        if owner := os.environ.get(OWNER_VARIABLE):
-            starters.append(psutil.Process(int(owner)))
-        while all(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in starters):
+        owners = [psutil.Process(int(owner))] if (owner := os.environ.get(OWNER_VARIABLE)) else []
+        while all(map(is_alive, starters + owners)):
             time.sleep(0.5)
+        if not owners:  # Most likely by a SIGTERM, which lets a training rank save first.
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_SAVE_SECONDS)
     except psutil.NoSuchProcess:
         pass
     except psutil.AccessDenied:

@@ -15,6 +15,7 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError
 from dsbatch.runtime import heap
+from dsbatch.runtime.cgroup import Cgroups
 from dsbatch.runtime.environment import local_ranks
 
 
@@ -56,7 +57,8 @@ class CpuMeter:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._sharers = local_ranks()
-        self.device_bytes = int(get_accelerator().total_memory()) // self._sharers
+        self._cgroups = Cgroups.own()
+        self.device_bytes = self._room()[0] // self._sharers
         self._high_water: _KernelHighWater | SampledHighWater
         try:
             self._high_water = _KernelHighWater()
@@ -73,13 +75,17 @@ class CpuMeter:
         return self._process.memory_info().rss
 
     def reachable_bytes(self) -> int:
-        return self.held_bytes() + int(get_accelerator().available_memory()) // self._sharers
+        return self.held_bytes() + self._room()[1] // self._sharers
 
     def release(self) -> None:
         heap.trim()
 
     def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
         return heap.trimming(model, self.held_bytes, budget, working_bytes)
+
+    def _room(self) -> tuple[int, int]:
+        machine = psutil.virtual_memory()
+        return self._cgroups.room(machine.total, machine.available)
 
 
 class _KernelHighWater:

@@ -3,24 +3,33 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import distributed
 
-from dsbatch.batch import Sizes, divisors, solve
-from dsbatch.data.batches import fetch, on_device
+from dsbatch import records, storage
+from dsbatch.batch import Sizes, solve
+from dsbatch.data.batches import is_uniform, on_device
 from dsbatch.data.datasets import check_map_style
-from dsbatch.data.sampling import Share, deal, epoch_order
+from dsbatch.data.feeding import Feeder, Place
+from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.models.normalisation import has_batch_norm, lone_samples_on_running_statistics
-from dsbatch.records import Candidate, Step, append_step
+from dsbatch.records import Candidate, Step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import Driver, LossFn, driver_for
+from dsbatch.runtime.engine.recovery import DroppedStep
+from dsbatch.runtime.environment import report_micro_batch
 from dsbatch.runtime.governor import Governor
 from dsbatch.runtime.memory import make_meter
+from dsbatch.runtime.pacing import Pacer
+from dsbatch.runtime.rewind import bookmark
+from dsbatch.runtime.weighing import Weigher
 
 
 def attach(
@@ -28,32 +37,45 @@ def attach(
     dataset: Any,
     *,
     loss_fn: LossFn | None = None,
+    weight_fn: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    num_workers: int = 0,
     shuffle: bool = True,
     seed: int = 0,
     output_dir: str | os.PathLike[str] | None = None,
     mode: str = "hold",
     memory_budget: Any = None,
+    global_batch: Sequence[int] | None = None,
+    lr_scaling: str = "sqrt",
 ) -> "Monitor":
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
     Args:
-        dataset: has `__len__` and `__getitem__`. For a pipeline, a sample is (input, target).
+        dataset: has `__len__` and `__getitem__`. For a pipeline, a batch is (input, target).
         loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss. A pipeline
             has its own, and needs none.
+        weight_fn: how much a batch counts, such as its tokens that are not padding. By default, its samples.
         output_dir: where rank 0 writes `steps.jsonl`.
+        mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
+            and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
         memory_budget: a size, a share or a schedule, per rank. With none, sizes change only by hand.
     """
-    if mode != "hold":
-        raise ValueError(f'There is no mode {mode!r}. Use "hold".')
+    elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
+    budget = None if memory_budget is None else Budget.parse(memory_budget)
+    if type(num_workers) is not int or num_workers < 0 or not 0 <= seed < 2**32:
+        raise SettingError("num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1.")
     check_map_style(dataset)
+    driver = driver_for(engine, loss_fn)
+    driver.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
     return Monitor(
-        driver_for(engine, loss_fn),
-        dataset,
-        collate_fn=collate_fn,
-        seed=seed if shuffle else None,
-        output_dir=Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
-        budget=None if memory_budget is None else Budget.parse(memory_budget),
+        driver,
+        Feeder(
+            dataset, collate_fn, workers=num_workers, shuffle=shuffle, seed=seed, data_rank=driver.data_rank
+        ),
+        Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
+        Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
+        budget,
+        elasticity,
     )
 
 
@@ -63,89 +85,183 @@ class Monitor:
     def __init__(
         self,
         driver: Driver,
-        dataset: Any,
-        *,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        seed: int | None,
+        feeder: Feeder,
+        weigher: Weigher | None,
         output_dir: Path | None,
         budget: Budget | None,
+        elasticity: Elasticity | None,
     ) -> None:
-        self._driver = driver
-        self._dataset = dataset
-        self._collate_fn = collate_fn
-        self._seed = seed
-        self._output_dir = output_dir
-        self._step = self._epoch = self._position = 0
-        self._last_micro_batch = self.sizes.micro_batch
-
+        self._driver, self._feeder, self._weigher, self._output_dir = driver, feeder, weigher, output_dir
+        self._has_budget, self._elasticity = budget is not None, elasticity
+        self._step, self._place = 0, Place()
+        sizes = self._last_sizes = self.sizes
+        self._pacer = elasticity and Pacer(driver.engine, elasticity, sizes.global_batch)
+        self._ladder = (
+            elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length) if elasticity else []
+        )
         [normalising] = gather([has_batch_norm(driver.engine.module.modules())])
-        per_rank = self.sizes.micro_batch * self.sizes.accumulation
-        least = min(2, per_rank) if any(normalising) else 1
-        choices = [size for size in divisors(per_rank) if size >= least]
-        self._governor = Governor(driver, make_meter(), budget, choices)
+        self._governor = Governor(driver, make_meter(), budget, 2 if any(normalising) else 1, self._ladder)
+        if self._ladder and sizes.per_rank not in self._ladder:
+            self._go_near(sizes.global_batch, sizes.micro_batch, "range", "the nearest in the elastic range")
 
     @property
     def sizes(self) -> Sizes:
         return self._driver.sizes
 
+    @property
+    def steps_done(self) -> int:
+        return self._step
+
+    @property
+    def epochs_done(self) -> int:
+        return self._place.epoch
+
+    @property
+    def scheduler_steps(self) -> int:
+        """How far the learning-rate schedule has come."""
+        engine, pacer = self._driver.engine, self._pacer
+        return pacer.samples // pacer.reference if pacer else int(engine.global_steps - engine.skipped_steps)
+
+    def steps_until(self, epochs: int) -> int:
+        """All steps of a run of so many epochs, if the sizes stay as they are."""
+        length, total, place = self._feeder.length, self.sizes.global_batch, self._place
+        in_this_epoch, later = math.ceil((length - place.position) / total), epochs - place.epoch - 1
+        return self._step + (in_this_epoch + later * math.ceil(length / total) if later >= 0 else 0)
+
     def epoch(self) -> Iterator[Step]:
         """Train to the end of the current epoch, and yield the record of each optimizer step."""
-        length, epoch = len(self._dataset), self._epoch
-        order = range(length) if self._seed is None else epoch_order(length, self._seed, epoch)
-        while self._epoch == epoch:
-            indices = order[self._position : self._position + self.sizes.global_batch]
-            record = self._train([int(index) for index in indices])
-            self._step += 1
-            self._position += record.samples
-            if self._position == length:
-                self._epoch, self._position = epoch + 1, 0
+        epoch = self._place.epoch
+        while self._place.epoch == epoch:
+            record = self._train()
+            self._step, self._place = self._step + 1, self._feeder.after(self._place, self.sizes)
             if self._output_dir:
-                append_step(self._output_dir, record)
+                records.append_step(self._output_dir, record)
+            self._driver.announce(record)
             yield record
 
-    def resize(self, *, micro_batch: int) -> None:
-        """Use this micro-batch from the next step on, for as long as it fits. The global batch stays."""
-        sizes = self.sizes
-        self._governor.hold(
-            solve(sizes.data_parallel, global_batch=sizes.global_batch, micro_batch=micro_batch)
-        )
+    def resize(
+        self,
+        *,
+        micro_batch: int | None = None,
+        accumulation: int | None = None,
+        global_batch: int | None = None,
+    ) -> None:
+        """Use these sizes from the next step on, for as long as they fit.
 
-    def expect(self, predictions: Sequence[Candidate]) -> None:
-        """Start from a plan's predictions for this layout. Measured steps overrule them."""
-        self._governor.expect(predictions)
+        A micro-batch alone keeps the global batch. Either of the others alone keeps the micro-batch.
+        """
+        asked = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": global_batch}
+        given = {name: size for name, size in asked.items() if size is not None}
+        if not given:
+            raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
+        if len(given) == 1:
+            kept = "micro_batch" if micro_batch is None else "global_batch"
+            given[kept] = getattr(self.sizes, kept)
+        sizes, elastic = solve(self.sizes.data_parallel, **given), self._elasticity
+        if elastic and not elastic.low <= sizes.global_batch <= elastic.high:
+            raise SettingError(
+                f"Global batch {sizes.global_batch} is outside the elastic range. "
+                f"Give one from {elastic.low} to {elastic.high}."
+            )
+        self._governor.hold(sizes)
 
-    def _train(self, indices: list[int]) -> Step:
-        start = time.perf_counter()
-        driver, governor = self._driver, self._governor
-        change, budgets = governor.before_step(self._step)
-        sizes, lr = self.sizes, float(driver.engine.get_lr()[0])
-        shares = deal(indices, sizes.micro_batch, sizes.data_parallel, driver.data_rank)
-        is_typical = len(indices) == min(sizes.global_batch, len(self._dataset))
+    def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
+        """Start from a plan's predictions, which measured steps overrule, and keep to a limit."""
+        self._governor.expect([each for each in predictions if each.global_batch == self.sizes.global_batch])
+        self._governor.most = most_micro_batch or math.inf
 
-        with governor.measuring(sum(len(share.indices) for share in shares), budgets, is_typical) as reading:
-            if len(indices) == sizes.global_batch:
-                reading.loss = driver.full_step(self._batches(shares))
-            else:
-                guarded = lone_samples_on_running_statistics(driver.engine.module)
-                with guarded if sizes.micro_batch > 1 else nullcontext():
-                    weights = [share.weight for share in shares]
-                    reading.loss = driver.short_step(self._batches(shares), weights, len(indices))
+    def state_dict(self) -> dict[str, int]:
+        """The position, counted in samples. It is the same on all ranks, and suits any sizes."""
+        pacer = self._pacer
+        return {
+            "format": storage.FORMAT,
+            "step": self._step,
+            **vars(self._place),
+            "dataset_length": self._feeder.length,
+            "seed": self._feeder.seed if self._feeder.shuffle else -1,
+            **self._last_sizes.as_dict(),
+            "scheduled_samples": pacer.samples if pacer else 0,
+        }
 
-        changed, self._last_micro_batch = sizes.micro_batch != self._last_micro_batch, sizes.micro_batch
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from there. Later steps are dropped from `steps.jsonl`, as they will be taken again."""
+        own = self.state_dict()
+        if not isinstance(state, Mapping) or any(type(state.get(key)) is not int for key in own):
+            raise SettingError("That is not a monitor's state. Pass what monitor.state_dict() returned.")
+        for key in ("format", "dataset_length", "seed"):
+            if state[key] != own[key]:
+                raise SettingError(
+                    f"The saved position is for {key} {state[key]}, not {own[key]}, and would point at other "
+                    "samples. Resume with the same data, seed and shuffle."
+                )
+        self._step, self._place = state["step"], Place(state["epoch"], state["position"])
+        self._last_sizes = last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
+        message = "the run was resumed at other sizes"
+        if self._pacer:
+            taken = self._place.epoch * self._feeder.length + self._place.position
+            self._pacer.samples = state["scheduled_samples"] or taken
+        if self._has_budget:  # The saved micro-batch is known to fit, and the config's is not.
+            total = last.global_batch if self._pacer else self.sizes.global_batch
+            self._go_near(total, last.micro_batch, "resume", message)
+        self._governor.change = {"reason": "resume", "message": message}
+        if self._output_dir:
+            records.keep_steps(self._output_dir, self._step)
+
+    def _go_near(self, global_batch: int, micro_batch: int, reason: str, message: str) -> None:
+        share = max(1, global_batch // self.sizes.data_parallel)
+        share = min(self._ladder or [share], key=lambda rung: abs(math.log(rung / share)))
+        self._governor.go_near(share, micro_batch, reason, message)
+
+    def _train(self) -> Step:
+        start, governor, replays = time.perf_counter(), self._governor, 0
+        budgets = governor.before_step(self._step)
+        rewind = bookmark(self._driver.engine.module) if self._driver.recovers else None
+        while True:
+            try:
+                record = self._attempt(budgets)
+                break
+            except DroppedStep as dropped:
+                rank = dropped.rank
+            assert rewind
+            self._driver.forget_step()
+            rewind()
+            governor.after_failure(self._step, rank)
+            replays += 1
+        changed, self._last_sizes = self.sizes != self._last_sizes, self.sizes
+        change = governor.change if changed and (self._step or replays) else None
+        return replace(record, seconds=time.perf_counter() - start, change=change, replays=replays)
+
+    def _attempt(self, budgets: list[int]) -> Step:
+        driver, feeder, place, sizes = self._driver, self._feeder, self._place, self.sizes
+        samples, shares = feeder.samples(place, sizes), feeder.shares(place, sizes)
+        is_typical = samples == min(sizes.global_batch, feeder.length)
+        report_micro_batch(sizes.micro_batch)
+        with ExitStack() as stack:
+            own_samples = sum(len(share.indices) for share in shares)
+            reading = stack.enter_context(self._governor.measuring(own_samples, budgets, is_typical))
+            if self._pacer:
+                stack.enter_context(self._pacer.step(sizes.global_batch, samples))
+            batches, weights = feeder.batches(place, sizes), None
+            if samples < sizes.global_batch:
+                weights = [share.weight for share in shares]
+                if sizes.micro_batch > 1:
+                    stack.enter_context(lone_samples_on_running_statistics(driver.engine.module))
+            if self._weigher:
+                made, weights = self._weigher.weigh(batches, shares)
+                batches = iter(made)
+            lr, device = float(driver.engine.get_lr()[0]), driver.engine.device
+            reading.loss = driver.step(
+                (on_device(each, device, driver.dtype) for each in batches), weights, samples
+            )
         return Step(
             step=self._step,
-            epoch=self._epoch,
+            epoch=place.epoch,
             loss=reading.loss if math.isfinite(reading.loss) else None,
             lr=lr,
-            seconds=time.perf_counter() - start,
-            samples=len(indices),
+            seconds=0.0,
+            samples=samples,
             **sizes.as_dict(),
             peak_bytes=reading.peak_bytes,
             budget_bytes=budgets,
-            change=change if changed and self._step else None,
+            change=None,
         )
-
-    def _batches(self, shares: list[Share]) -> Iterator[Any]:
-        for share in shares:
-            batch = fetch(self._dataset, share.indices, self._collate_fn)
-            yield on_device(batch, self._driver.engine.device, self._driver.dtype)

@@ -1,10 +1,12 @@
 """What a job leaves open at start-up, settled from a short profile: stages, cuts and first sizes."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import distributed
 
 from dsbatch.batch import Sizes, divisors
+from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.sizes import stage_choices
@@ -26,21 +28,35 @@ class Outset:
     """For the monitor: the prediction at each micro-batch, with these cuts."""
 
 
-def plan_outset(job: Job, prepared: Prepared) -> Outset:
-    is_monitored = job.monitor is not None
+def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: int | None = None) -> Outset:
+    """`step` is the first that the job will take."""
+    is_monitored, least = job.monitor is not None, prepared.least_micro_batch
+
+    def resizes(sizes: Sizes) -> list[Sizes]:
+        allowed = [
+            each for each in _resizes(sizes, least) if each.micro_batch <= (most_micro_batch or math.inf)
+        ]
+        if not allowed:
+            raise DsbatchError(
+                "The job ran out of memory even at its smallest micro-batch. "
+                "Use more stages, activation checkpointing or shorter samples."
+            )
+        return allowed
+
+    def capped(sizes: Sizes) -> Sizes:
+        return sizes if sizes in resizes(sizes) else resizes(sizes)[-1]
+
     if not (is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)):
-        return Outset(job, [])
+        return Outset(job.laid_out(capped(job.sizes), job.cuts or []), [])
     layouts = {job.stages: job.sizes}
     if job.has_auto_stages:
         choices = stage_choices(job.config, distributed.get_world_size()).items()
         layouts |= {stages: sizes for stages, sizes in choices if stages <= prepared.most_stages(job)}
-    least = prepared.least_micro_batch
-    options = {
-        stages: _resizes(sizes, least) if is_monitored else [sizes] for stages, sizes in layouts.items()
-    }
+    layouts = {stages: capped(sizes) for stages, sizes in layouts.items()}
+    options = {stages: resizes(sizes) if is_monitored else [sizes] for stages, sizes in layouts.items()}
 
     meter, budget = make_meter(), Budget.parse(job.memory_budget or "100%")
-    own = min(budget.at(0, meter.device_bytes), meter.reachable_bytes())
+    own = min(budget.at(step, meter.device_bytes), meter.reachable_bytes())
     budgets = [int(amount) for amount in gather([own])[0]]
     sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
     planner = Planner(profile_parts(job, prepared, sizes, [], _TIMING_SECONDS, own), budgets)
@@ -63,9 +79,8 @@ def plan_outset(job: Job, prepared: Prepared) -> Outset:
 
 
 def _resizes(sizes: Sizes, least: int) -> list[Sizes]:
-    per_rank = sizes.micro_batch * sizes.accumulation
-    choices = [size for size in divisors(per_rank) if size >= least or size == sizes.micro_batch]
-    return [replace(sizes, micro_batch=size, accumulation=per_rank // size) for size in choices]
+    choices = [size for size in divisors(sizes.per_rank) if size >= least or size == sizes.micro_batch]
+    return [replace(sizes, micro_batch=size, accumulation=sizes.per_rank // size) for size in choices]
 
 
 def _seconds(candidate: Candidate) -> float:

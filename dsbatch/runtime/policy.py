@@ -37,7 +37,7 @@ def decide(
     if search.ceiling is not None:
         if current in fitting and fitting[-1] <= search.ceiling:
             return Decision(current, search)
-        search = replace(search, steps=0, ceiling=None)
+        search = replace(search, steps=0, ceiling=None, span=Search.span)
 
     if current not in fitting:
         search = replace(search, lost=max(current, search.lost))
@@ -60,6 +60,10 @@ def decide(
     timed = [size for size in (chosen, current) if size in search.seconds]
     times = " against ".join(f"{search.time(size):.3g} s a step at {size}" for size in timed)
     return Decision(chosen, search, "speed", f"the fastest that fits: {times}")
+
+
+def fits(micro_batch: int, ranks: Sequence[Footprint], budgets: Sequence[int]) -> bool:
+    return all(rank.peak_bytes(micro_batch) <= budget for rank, budget in zip(ranks, budgets, strict=True))
 
 
 def held_by_hand(search: Search) -> Search:

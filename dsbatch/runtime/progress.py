@@ -19,24 +19,29 @@ _LOG_SECONDS = 10
 
 
 @contextmanager
-def showing_progress(total_steps: int, *, enabled: bool) -> Iterator[Callable[[Step], None]]:
-    """Yield a function to call with each step. It draws in that call: no thread competes with training."""
+def showing_progress(total: Callable[[], int], *, enabled: bool) -> Iterator[Callable[[Step], None]]:
+    """Yield a function to call with each step. It draws in that call: no thread competes with training.
+
+    `total` gives the steps of the whole run, which change with the global batch.
+    """
     if not enabled:
         yield lambda step: None
         return
     out = console()
     bar = Progress("step", MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(), console=out)
-    task = bar.add_task("", total=total_steps)
+    task = bar.add_task("", total=total())
     live = Live(console=out, auto_refresh=False, transient=True)
     recent: deque[Step] = deque(maxlen=8)
     drawn = -math.inf
 
     def show(step: Step) -> None:
         nonlocal drawn
+        total_steps = total()
         if step.change:
-            before = recent[-1].micro_batch
-            line = f"step {step.step}: micro-batch {before} → {step.micro_batch}, {step.change['message']}"
-            style = "yellow" if step.change["reason"] == "memory" else "cyan"
+            line = (
+                f"step {step.step}: {_change(recent[-1] if recent else None, step)}, {step.change['message']}"
+            )
+            style = "yellow" if "memory" in step.change["reason"] else "cyan"
             out.print(plain(line, style), soft_wrap=not out.is_terminal)
             recent.clear()
         recent.append(step)
@@ -45,7 +50,7 @@ def showing_progress(total_steps: int, *, enabled: bool) -> Iterator[Callable[[S
             drawn = time.monotonic()
             learning, memory = _status(recent)
             if out.is_interactive:
-                bar.update(task, completed=step.step + 1)
+                bar.update(task, completed=step.step + 1, total=total_steps)
                 live.update(Group(bar.get_renderable(), learning, memory), refresh=True)
             else:
                 out.print(f"step {step.step} of {total_steps}: {learning}; {memory}", soft_wrap=True)
@@ -57,6 +62,14 @@ def showing_progress(total_steps: int, *, enabled: bool) -> Iterator[Callable[[S
         yield show
     finally:
         live.stop()
+
+
+def _change(before: Step | None, step: Step) -> str:
+    if before is None:
+        return f"micro-batch {step.micro_batch}"
+    sizes = {"global batch": "global_batch", "micro-batch": "micro_batch"}
+    pairs = {name: (getattr(before, key), getattr(step, key)) for name, key in sizes.items()}
+    return ", ".join(f"{name} {old} → {new}" for name, (old, new) in pairs.items() if old != new)
 
 
 def _status(recent: deque[Step]) -> tuple[str, str]:

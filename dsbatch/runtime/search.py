@@ -26,6 +26,8 @@ class Search:
     """The largest size that memory has forced the job to leave in this search."""
     expected: Mapping[int, float] = field(default_factory=dict)
     """A profile's predicted step times."""
+    span: tuple[float, float] = (0, math.inf)
+    """The sizes that are worth timing, while any of them fits."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "Search":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
@@ -41,6 +43,7 @@ class Search:
 
     def next_trial(self, current: int, fitting: Sequence[int]) -> int | None:
         """The size among `fitting` to time next, or None if the fastest is known."""
+        fitting = [size for size in fitting if self.span[0] <= size <= self.span[1]] or fitting
         best = self.fastest(fitting)
         if best is not None and self.steps >= MAX_STEPS:
             return None

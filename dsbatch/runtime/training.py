@@ -1,7 +1,6 @@
 """The main job, as every rank runs it."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,74 +8,83 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
-from dsbatch import records
+from dsbatch import checkpoints, records
+from dsbatch.checkpoints import Manifest
 from dsbatch.files import replacing
 from dsbatch.jobs.job import Job
+from dsbatch.jobs.sizes import stage_choices
 from dsbatch.models.layers import unsplit_state
+from dsbatch.runtime import checkpointing
 from dsbatch.runtime.assembly import Assembly, assemble
-from dsbatch.runtime.collectives import together
+from dsbatch.runtime.collectives import gather_objects, together
 from dsbatch.runtime.engine.drivers import driver_for
 from dsbatch.runtime.engine.startup import needs_zero_for_fp16
 from dsbatch.runtime.engine.weights import collect_state, share_buffers
+from dsbatch.runtime.environment import report_start
 from dsbatch.runtime.machine import describe_machine
 from dsbatch.runtime.monitor import Monitor, attach
 from dsbatch.runtime.outset import plan_outset
+from dsbatch.runtime.policy import OutOfBudgetError
 from dsbatch.runtime.preparation import prepare
 from dsbatch.runtime.progress import showing_progress
 from dsbatch.runtime.scoring import accuracy
+from dsbatch.runtime.stopping import hearing_sigterm
 from dsbatch.terminal import say
 from dsbatch.units import counted
 
 
-def train(given: Job, *, overwrite: bool = False) -> None:
+def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None = None) -> None:
     is_first = distributed.get_rank() == 0
-    with together():
-        if is_first:
-            records.check_run_directory(given.output_dir, overwrite=overwrite)
+    saved = _newest_checkpoint(given, overwrite)
     prepared = prepare(given)
-    outset = plan_outset(given, prepared)
-    job, train_set, test_set = outset.job, prepared.train_set, prepared.test_set
+    outset = plan_outset(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
+    job = outset.job
     assembly = assemble(job, prepared)
+    engine, watching = assembly.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
     monitor = attach(
-        assembly.engine,
-        train_set,
+        engine,
+        prepared.train_set,
         loss_fn=assembly.loss_fn,
         seed=job.seed,
         output_dir=job.output_dir,
-        memory_budget=job.memory_budget,
+        **watching,
     )
-    monitor.expect(outset.expected)
-    epoch_steps = math.ceil(len(train_set) / job.sizes.global_batch)
-    all_epochs = job.epochs * epoch_steps if job.epochs else None
-    total_steps = min(limit for limit in (all_epochs, job.max_steps) if limit is not None)
+    monitor.expect(outset.expected, most_micro_batch)
+    if saved:
+        checkpointing.load(job, saved, engine, monitor)
     notes = assembly.notes if job.monitor is not None else []
-    if is_first:
-        records.start_run(job.output_dir)
-        _introduce(job, given, notes)
+    with hearing_sigterm() as is_told_to_stop:
+        if is_first:
+            records.start_run(job.output_dir, monitor.steps_done)
+            report_start()
+            _introduce(job, given, monitor, notes)
+        is_done = _take_all_steps(job, engine, monitor, is_told_to_stop)
+    if not is_done:
+        if is_first:
+            say(
+                f"Stopped and saved after {counted(monitor.steps_done, 'step')}. Run it again to resume.",
+                "bold",
+            )
+        return
 
-    samples, seconds = 0, 0.0
-    with showing_progress(total_steps, enabled=is_first) as show:
-        for step in take_steps(monitor, total_steps):
-            samples, seconds = samples + step.samples, seconds + step.seconds
-            show(step)
-
-    share_buffers(assembly.engine)
+    share_buffers(engine)
     _save_model(job, assembly)
-    is_complete = total_steps == all_epochs
-    summary = {
-        "test_accuracy": accuracy(driver_for(assembly.engine, assembly.loss_fn), test_set)
-        if is_complete
-        else None,
-        "samples_per_second": samples / seconds if seconds else None,
-        "steps": total_steps,
-        "stages": job.stages,
-        "cuts": job.cuts or [],
-        "notes": notes,
-        "job": given.config,
-        "machine": describe_machine(),
-    }
+    is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
+    score = accuracy(driver_for(engine, assembly.loss_fn), prepared.test_set) if is_complete else None
     with together():
         if is_first:
+            steps = records.read_steps(job.output_dir)
+            seconds = sum(step.seconds for step in steps)
+            summary = {
+                "test_accuracy": score,
+                "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
+                "steps": monitor.steps_done,
+                "stages": job.stages,
+                "cuts": job.cuts or [],
+                "notes": notes,
+                "job": given.config,
+                "machine": describe_machine(),
+            }
             records.write_summary(job.output_dir, summary)
             _conclude(job, summary)
 
@@ -86,6 +94,60 @@ def take_steps(monitor: Monitor, count: int) -> Iterator[records.Step]:
     return islice((step for _ in range(count) for step in monitor.epoch()), count)
 
 
+def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
+    saved = None
+    with together():
+        if distributed.get_rank() == 0:
+            records.check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
+            saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
+            for fault in faults:
+                say(f"warning: {fault} Taking the checkpoint before.", "yellow")
+            if saved:
+                checkpointing.check_same_job(job, saved)
+    return gather_objects(saved)[0]
+
+
+def _as_saved(job: Job, saved: Manifest | None) -> Job:
+    """What the job leaves open stays as it was, since other cuts would give dropout other masks."""
+    if saved and not job.cuts and saved.gpus == distributed.get_world_size():
+        stages = len(saved.cuts) + 1
+        choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
+        if stages in choices:
+            return job.laid_out(choices[stages], saved.cuts)
+    return job
+
+
+def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Callable[[], bool]) -> bool:
+    """Whether the run came to its end."""
+    saved_at = monitor.steps_done
+
+    def total() -> int:
+        limits = (job.epochs and monitor.steps_until(job.epochs), job.max_steps)
+        return min(limit for limit in limits if limit is not None)
+
+    def save() -> None:
+        nonlocal saved_at
+        if saved_at != monitor.steps_done:
+            checkpointing.save(job, engine, monitor)
+            saved_at = monitor.steps_done
+
+    try:
+        with showing_progress(total, enabled=distributed.get_rank() == 0) as show:
+            while monitor.steps_done < total():
+                if is_told_to_stop():
+                    save()
+                    return False
+                show(*take_steps(monitor, 1))
+                if job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0:
+                    save()
+    except OutOfBudgetError:  # Raised on all ranks, with the state of the last whole step.
+        save()
+        raise
+    if job.checkpoint_every:
+        save()
+    return True
+
+
 def _save_model(job: Job, assembly: Assembly) -> None:
     state = collect_state(assembly.engine, unsplit_state(assembly.engine.module))
     if distributed.get_rank() == 0:
@@ -93,7 +155,7 @@ def _save_model(job: Job, assembly: Assembly) -> None:
             torch.save(state, file)
 
 
-def _introduce(job: Job, given: Job, notes: list[str]) -> None:
+def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None:
     ranks = counted(distributed.get_world_size(), f"{get_accelerator().device_name().upper()} rank")
     layout = counted(job.stages, "stage")
     if job.cuts:
@@ -101,7 +163,9 @@ def _introduce(job: Job, given: Job, notes: list[str]) -> None:
     if given.has_auto_stages or (job.cuts and not given.cuts):
         layout += ", planned from a profile"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
-    say(str(job.sizes))
+    say(str(monitor.sizes))
+    if monitor.steps_done:
+        say(f"Resuming from the checkpoint at step {monitor.steps_done}.")
     for warning in job.warnings:
         say(f"warning: {warning}", "yellow")
     if needs_zero_for_fp16(job.config):

@@ -20,7 +20,8 @@ def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu")
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.eval()
-    optimizer = torch.optim.SGD(model.parameters(), **config["optimizer"]["params"])
+    params = {key: value for key, value in config["optimizer"]["params"].items() if key != "torch_adam"}
+    optimizer = getattr(torch.optim, config["optimizer"]["type"])(model.parameters(), **params)
     schedule = config.get("scheduler", {"type": "StepLR", "params": {"step_size": 10**9}})
     scheduler = getattr(torch.optim.lr_scheduler, schedule["type"])(optimizer, **schedule["params"])
     orders = (

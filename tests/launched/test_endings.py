@@ -10,6 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from dsbatch import checkpoints
+from dsbatch.runtime.lifetime import is_alive
 from tests.launched.harness import TRAIN, deepspeed, deepspeed_command, environment, job, steps_of
 
 
@@ -33,12 +35,6 @@ def test_a_bad_job_fails_once_before_any_training(write, tmp_path, settings, mes
     assert not (tmp_path / "run").exists()
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def wait_until(condition, seconds):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -51,6 +47,7 @@ def wait_until(condition, seconds):
     [
         ("dsbatch", os.killpg, signal.SIGINT),
         ("dsbatch", os.kill, signal.SIGKILL),
+        ("dsbatch", os.kill, signal.SIGTERM),
         ("deepspeed", os.killpg, signal.SIGINT),
         ("deepspeed", os.kill, signal.SIGTERM),
     ],
@@ -76,5 +73,7 @@ def test_no_rank_outlives_a_signal(write, tmp_path, starter, send, number):
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     assert steps_of(tmp_path)[0]["step"] == 0
+    if number == signal.SIGTERM:
+        assert checkpoints.newest(tmp_path)[0].step == len(steps_of(tmp_path))
     if starter == "dsbatch":
         assert "Traceback" not in (tmp_path / "log").read_text()

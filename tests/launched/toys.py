@@ -1,9 +1,11 @@
 """Models and datasets that jobs in the tests name as factories."""
 
 import os
+import resource
 import signal
 import time
 
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -46,6 +48,66 @@ class Greedy(nn.Module):
 
 def greedy():
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), Greedy(), nn.Linear(16, 10))
+
+
+class Noise(nn.Module):
+    def forward(self, value):
+        return value + torch.randn_like(value) if self.training else value
+
+
+def noisy():
+    return normalised().insert(2, Noise()).insert(5, Noise())
+
+
+class Hog(nn.Module):
+    """Once told to, it asks for 64 MiB a sample, under a resource limit that has room for `fits` samples."""
+
+    def __init__(self, fits=2):
+        super().__init__()
+        self.fits, self.phase, self.calls = fits, None, 0
+
+    def fail(self, phase, after=0):
+        self.phase, self.calls = phase, -after
+
+    def forward(self, value):
+        if self.phase == "forward":
+            self.allocate(value)
+        elif self.phase == "backward":
+            value.register_hook(self.allocate)
+        return value
+
+    def allocate(self, batch):
+        self.calls += 1
+        usual = resource.getrlimit(resource.RLIMIT_DATA)
+        limit = psutil.Process().memory_info().data + int((self.fits + 0.5) * 2**26)
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, usual[1]))
+        try:
+            torch.empty(len(batch) * 2**26 * (self.calls > 0), dtype=torch.uint8)
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, usual)
+
+
+def ill_fated():
+    """`small`, whose rank 1 is killed inside its second save at micro-batch 16, and soon runs out at 8."""
+    model, hog, sizes, saves, fsync = small(), Hog(fits=4), [], [], os.fsync
+    hog.fail("backward", after=3)
+
+    def before(_, arguments):
+        if arguments[0].requires_grad:
+            sizes.append(len(arguments[0]))
+        if sizes[:1] == [8]:
+            hog(arguments[0])
+
+    def fsync_or_die(descriptor):
+        saves.append(descriptor)
+        if len(saves) == 2 and sizes[0] == 16:
+            os.kill(os.getpid(), signal.SIGKILL)
+        fsync(descriptor)
+
+    if os.environ["RANK"] == "1":
+        model[5].register_forward_pre_hook(before)
+        os.fsync = fsync_or_die
+    return model
 
 
 def _digits(count):

@@ -1,8 +1,9 @@
 """Stepping and resizing DeepSpeed's two engines. Their public setters alone do not make a resize safe."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,11 @@ from deepspeed import comm
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
+from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
+from dsbatch.records import Step
+from dsbatch.runtime.collectives import gather
+from dsbatch.runtime.engine.recovery import PipelineGuard, drop_gradients, runs_out, vote
+from dsbatch.runtime.engine.support import check_engine, talks_within_a_pass
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 Observer = Callable[[Any, Any], None]
@@ -21,6 +27,9 @@ class Driver(ABC):
 
     in_flight = 1
     """Micro-batches whose activations this rank holds at once."""
+    takes_data = True
+    recovers = False
+    """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -40,20 +49,50 @@ class Driver(ABC):
         # In this order: the first alone would change the global batch.
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
         self.engine.set_train_batch_size(sizes.global_batch)
+        self.engine.tput_timer.batch_size = sizes.global_batch
 
-    def full_step(self, batches: Iterator[Any]) -> float:
-        """One optimizer step. The mean of the results over all ranks is the step's loss."""
-        return self._step(batches, None)
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        self.recovers = recovers and not any(gather([talks_within_a_pass(self.engine)])[0])
 
-    def short_step(self, batches: Iterator[Any], weights: Sequence[float], samples: int) -> float:
-        """A step of fewer samples, in as many micro-batches as there are `weights` for their losses."""
-        nominal, seen = self.sizes, self.engine.global_samples
-        self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
+        """One optimizer step. The mean of the results over all ranks is the step's loss.
+
+        With `weights` for their losses, the micro-batches are that many, and may differ in size.
+        """
+        engine, nominal = self.engine, self.sizes
+        seen, self._micro_steps = engine.global_samples, engine.micro_steps
+        if weights and len(weights) != nominal.accumulation:
+            self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         try:
-            return self._step(batches, weights)
+            loss = self._step(batches, weights)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(
+                f"Rank {comm.get_rank()} ran out of memory at micro-batch {nominal.micro_batch}, "
+                f"where the step cannot be taken again ({one_line(error)})."
+            ) from error
         finally:
-            self.resize(nominal)
-            self.engine.global_samples = seen + samples  # It counted full micro-batches.
+            if self.sizes != nominal:
+                self.resize(nominal)
+        engine.global_samples = seen + samples  # It counted full micro-batches.
+        return loss
+
+    def forget_step(self) -> None:
+        """After `DroppedStep`."""
+        drop_gradients(self.engine)
+        self.engine.micro_steps = self._micro_steps
+
+    def announce(self, step: Step) -> None:
+        """To the TensorBoard, W&B, Comet and CSV monitors that the config turns on."""
+        engine = self.engine
+        if engine.monitor.enabled and engine.global_rank == 0:
+            figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "global_batch")}
+            figures |= dict(zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True))
+            events = [
+                (f"Train/dsbatch/{name}", value, engine.global_samples) for name, value in figures.items()
+            ]
+            engine.monitor.write_events(events)
 
     @abstractmethod
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
@@ -74,20 +113,44 @@ class PlainDriver(Driver):
             for inputs, target in batches:
                 observe(self.engine(inputs), target)
 
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
+        if self.recovers and getattr(self.engine.optimizer, "overlap_comm", False):
+            self.engine.optimizer.overlap_comm = (
+                False  # It reduces during the last pass, and so before the vote.
+            )
+
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> float:
         engine, count = self.engine, self.sizes.accumulation
         if not engine.module.training:
             engine.train()
         total = torch.zeros((), device=engine.device)
-        for number, batch in enumerate(batches):
-            # The engine finds the boundary from all micro-batches so far, which is wrong after a resize.
-            engine.set_gradient_accumulation_boundary(number == count - 1)
-            loss = self._loss_fn(engine, batch)
-            if weights:
-                loss = loss.float() * weights[number]
-            total += loss.detach()
-            engine.backward(loss)
-            engine.step()
+
+        def passes() -> None:
+            for number, batch in enumerate(batches, start=1):
+                # The engine finds the boundary from all micro-batches so far, which is wrong after a resize.
+                engine.set_gradient_accumulation_boundary(number == count and not self.recovers)
+                loss = self._loss_fn(engine, batch)
+                if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                    raise SettingError(
+                        "loss_fn must return the batch's mean loss, as a tensor of one number."
+                    )
+                loss = _weighted(loss, weights[number - 1]) if weights else loss
+                total.add_(loss.detach().sum())
+                engine.backward(loss)
+                if number < count:
+                    engine.step()
+
+        if self.recovers:
+            if has_failed := runs_out(passes):
+                drop_gradients(engine)  # The vote needs a little memory too.
+            vote(has_failed)
+            engine.set_gradient_accumulation_boundary(True)
+            if engine.enable_backward_allreduce:
+                engine.allreduce_gradients()
+        else:
+            passes()
+        engine.step()
         return total.item() / count
 
 
@@ -95,11 +158,25 @@ class PipelineDriver(Driver):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self.in_flight = engine.num_stages - engine.stage_id
+        self.takes_data = engine.is_first_stage() or engine.is_last_stage()
+        self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
         if engine.grid.get_slice_parallel_rank() == 0:
             for parameter in engine.module.parameters():
                 if not getattr(parameter, "ds_pipe_replicated", False):
                     parameter.model_parallel = True
+
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
+        self.engine.dynamic_shape = self.engine.dynamic_shape or shapes_vary
+        self.engine._allocate_or_extend_buffers = self._buffer
+        self._forget_shapes()
+
+    def forget_step(self) -> None:
+        self._forget_shapes()
+        self.engine.loss = torch.zeros((), device=self.engine.device)
+        self.engine.module.micro_offset = self._micro_offset  # With `seed_layers`, the seeds come from it.
+        super().forget_step()
 
     def resize(self, sizes: Sizes) -> None:
         super().resize(sizes)
@@ -117,15 +194,25 @@ class PipelineDriver(Driver):
             self.engine.eval_batch(batches, num_micro_batches=count)
 
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> float:
-        if weights is None:
-            return float(self.engine.train_batch(batches))
-        loss_fn, upcoming = self.engine.module.loss_fn, iter(weights)
+        engine = self.engine
+        self._micro_offset = engine.module.micro_offset
+        loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
 
         def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
-            return (loss_fn(output, target) if loss_fn else output).float() * next(upcoming)
+            return _weighted(loss_fn(output, target) if loss_fn else output, next(upcoming))
 
-        with self._uneven(weighted):
-            return float(self.engine.train_batch(batches))
+        if self.recovers:
+            self._forget_shapes()
+        guard = PipelineGuard(engine).installed() if self.recovers else nullcontext()
+        with guard, self._uneven(weighted) if weights else nullcontext():
+            return float(engine.train_batch(batches))
+
+    def _buffer(self, place: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        """To receive into. DeepSpeed reuses the one at that place even if it has another dtype."""
+        count, kept = math.prod(shape), self._buffers.get((place, dtype))
+        if kept is None or len(kept) < count:
+            kept = self._buffers[place, dtype] = torch.zeros(count, dtype=dtype, device=self.engine.device)
+        return kept[:count].view(shape)
 
     @contextmanager
     def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
@@ -142,13 +229,19 @@ class PipelineDriver(Driver):
 
     def _forget_shapes(self) -> None:
         self.engine.reset_activation_shape()
+        self._buffers.clear()
         for slots in self.engine.pipe_buffers.values():
             slots[:] = [None] * len(slots)
 
 
+def _weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
+    return loss.float() * weight if weight else loss.float().nan_to_num() * 0
+
+
 def driver_for(engine: Any, loss_fn: LossFn | None) -> Driver:
+    check_engine(engine)
     if isinstance(engine, PipelineEngine):
         return PipelineDriver(engine)
     if loss_fn is None:
-        raise ValueError("A plain engine needs loss_fn(engine, batch), which returns a batch's mean loss.")
+        raise SettingError("A plain engine needs loss_fn(engine, batch), which returns a batch's mean loss.")
     return PlainDriver(engine, loss_fn)

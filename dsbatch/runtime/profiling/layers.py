@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -17,7 +18,9 @@ from dsbatch.models.layers import Blueprint, Layer
 from dsbatch.models.rehearsal import Rehearsal
 from dsbatch.planning.profile import Passes, Weights
 from dsbatch.runtime.collectives import gather, gather_objects
+from dsbatch.runtime.engine.recovery import runs_out
 from dsbatch.runtime.engine.startup import DTYPES
+from dsbatch.runtime.environment import report_micro_batch
 from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
 from dsbatch.runtime.survey import state_bytes, watching_saved
@@ -41,6 +44,7 @@ class LayerProfiler:
             )
         self._memory: dict[_Key, tuple[int, int, int]] = {}
         self._times: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
+        self._cold_times: dict[_Key, tuple[float, float]] = {}
         self.failures: dict[Settings, str] = {}
 
     def weights(self, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> list[Weights]:
@@ -56,6 +60,7 @@ class LayerProfiler:
             has_room = not reached or self._has_room(reached[-1], size, budget)
             if not all(gather([has_room])[0]):
                 break
+            report_micro_batch(size)
             try:
                 for variant in variants:
                     self._weigh_variant(variant, size)
@@ -81,14 +86,15 @@ class LayerProfiler:
                 self._become(variant)
                 for size in sizes:
                     for index in self._layers:
-                        self._times[variant, size, index].append(self._pass(index, variant, size))
+                        runs_out(partial(self._time_pass, index, variant, size))  # The other rounds stand.
             keep_busy_until_all_arrive()
             if max(gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
+        timed = {key: self._times[key] or [self._cold_times[key]] for key in self._memory}
         figures = _merged(
             {
                 key: (*map(median, zip(*times, strict=True)), *self._memory[key])
-                for key, times in self._times.items()
+                for key, times in timed.items()
             }
         )
         return [
@@ -171,15 +177,17 @@ class LayerProfiler:
             output_bytes = sum(tensor.nbytes for tensor in outputs)
             _backward(outputs)()
 
-        growth = self._growth(run)
+        start, growth = now(), self._growth(run)
+        self._cold_times[variant, size, index] = (now() - start) / 3, (now() - start) * 2 / 3
         return held_bytes, max(0, growth - held_bytes), output_bytes
 
-    def _pass(self, index: int, variant: Settings, size: int) -> tuple[float, float]:
+    def _time_pass(self, index: int, variant: Settings, size: int) -> None:
         value = self._input(index, variant, size)
         start = now()
         outputs = _tensors(self._layers[index](value))
         forward_seconds = now() - start
-        return forward_seconds, seconds_of(_backward(outputs))
+        backward_seconds = seconds_of(_backward(outputs))
+        self._times[variant, size, index].append((forward_seconds, backward_seconds))
 
     def _growth(self, work: Callable[[], None]) -> int:
         self._meter.release()

@@ -1,0 +1,139 @@
+"""Micro-batches for one rank, made in the process or by loader workers that outlast a resize."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from dsbatch.batch import Sizes
+from dsbatch.data.batches import fetch, is_uniform
+from dsbatch.data.sampling import Share, deal, epoch_order
+
+_Order = tuple[int, list[int]]
+"""An epoch, and the indices of a micro-batch."""
+
+
+@dataclass(frozen=True)
+class Place:
+    epoch: int = 0
+    position: int = 0
+    """Samples of the epoch that are done."""
+
+
+class Feeder:
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        *,
+        workers: int,
+        shuffle: bool,
+        seed: int,
+        data_rank: int,
+    ) -> None:
+        self.length, self.seed, self.shuffle = len(dataset), seed, shuffle
+        self._data_rank = data_rank
+        self._maker = _Maker(dataset, collate_fn, seed)
+        self._order = lru_cache(2)(self._epoch_order)
+        self._orders = _Orders()
+        self._loader = workers and DataLoader(
+            self._maker,
+            batch_size=None,
+            sampler=self._orders,
+            num_workers=workers,
+            collate_fn=_as_it_is,
+            persistent_workers=True,
+            generator=torch.Generator(),  # Or each restart would draw from the training's random numbers.
+        )
+        self._stream: Iterator[Any] = iter(())
+        self._stream_is_at: tuple[Place, Sizes] | None = None
+
+    def samples(self, place: Place, sizes: Sizes) -> int:
+        return min(sizes.global_batch, self.length - place.position)
+
+    def after(self, place: Place, sizes: Sizes) -> Place:
+        position = place.position + sizes.global_batch
+        return replace(place, position=position) if position < self.length else Place(place.epoch + 1)
+
+    def shares(self, place: Place, sizes: Sizes) -> list[Share]:
+        indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]
+        return deal(
+            [int(index) for index in indices], sizes.micro_batch, sizes.data_parallel, self._data_rank
+        )
+
+    def batches(self, place: Place, sizes: Sizes) -> Iterator[Any]:
+        """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""
+        shares = self.shares(place, sizes)
+        if not isinstance(self._loader, DataLoader):
+            yield from (self._maker[place.epoch, share.indices] for share in shares)
+            return
+        if self._stream_is_at != (place, sizes):
+            self._orders.upcoming = lambda: self._orders_from(place, sizes)
+            self._stream = iter(self._loader)
+        self._stream_is_at = None
+        for share in shares:
+            batch = next(self._stream)
+            if share is shares[-1]:
+                self._stream_is_at = self.after(place, sizes), sizes
+            yield batch
+
+    def _epoch_order(self, epoch: int) -> Any:
+        return epoch_order(self.length, self.seed, epoch) if self.shuffle else range(self.length)
+
+    def _orders_from(self, place: Place, sizes: Sizes) -> Iterator[_Order]:
+        while True:
+            yield from ((place.epoch, share.indices) for share in self.shares(place, sizes))
+            place = self.after(place, sizes)
+
+
+class _Orders:
+    upcoming: Callable[[], Iterator[_Order]]
+
+    def __iter__(self) -> Iterator[_Order]:
+        return self.upcoming()
+
+
+class _Maker(Dataset[Any]):
+    """A sample's random numbers depend on the seed, the epoch and its index alone.
+
+    So a pipeline's first and last stage see the same augmentation, as do a replay and a resumed run.
+    """
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, seed: int) -> None:
+        self._dataset, self._collate_fn, self._seed = dataset, collate_fn, seed
+
+    def __getitem__(self, order: _Order) -> Any:
+        epoch, indices = order
+        if is_uniform(self._dataset, self._collate_fn):
+            return fetch(self._dataset, indices)
+        outside = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        try:
+            return (self._collate_fn or default_collate)(self._samples(epoch, indices))
+        finally:
+            torch.set_rng_state(outside[0])
+            random.setstate(outside[1])
+            np.random.set_state(outside[2])
+
+    def _samples(self, epoch: int, indices: Sequence[int]) -> list[Any]:
+        def seeded(index: int) -> int:
+            seed = hash((self._seed, epoch, index)) % 2**32
+            for start in (torch.default_generator.manual_seed, random.seed, np.random.seed):
+                start(seed)
+            return index
+
+        # Subset has this method whether or not its dataset gains by it.
+        inner = getattr(self._dataset, "dataset", self._dataset)
+        if getattr(self._dataset, "__getitems__", None) and getattr(inner, "__getitems__", None):
+            seeded(indices[0])
+            samples: list[Any] = self._dataset.__getitems__(indices)
+            return samples
+        return [self._dataset[seeded(index)] for index in indices]
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

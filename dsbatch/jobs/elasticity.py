@@ -1,0 +1,54 @@
+"""The range in which `elastic` mode moves the global batch, and how the learning rate follows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dsbatch.errors import SettingError, did_you_mean
+
+MODES = ("hold", "elastic")
+_POWERS = {"sqrt": 0.5, "linear": 1.0, "none": 0.0}
+
+
+@dataclass(frozen=True)
+class Elasticity:
+    low: int
+    high: int
+    lr_scaling: str
+
+    @classmethod
+    def parse(
+        cls, mode: str = "hold", global_batch: Any = None, lr_scaling: str = "sqrt"
+    ) -> "Elasticity | None":
+        """From the keys of a `monitor` section. None in `hold` mode."""
+        for name, value, known in (("mode", mode, MODES), ("lr_scaling", lr_scaling, tuple(_POWERS))):
+            if value not in known:
+                raise SettingError(f"There is no {name} {value!r}. {did_you_mean(str(value), known)}")
+        if mode == "hold":
+            if global_batch is not None:
+                raise SettingError('A global_batch range has no effect in hold mode. Add "mode": "elastic".')
+            return None
+        ends = global_batch if isinstance(global_batch, list | tuple) else ()
+        if len(ends) != 2 or any(type(end) is not int for end in ends) or not 1 <= ends[0] <= ends[1]:
+            raise SettingError(
+                "Elastic mode needs the range of the global batch. Give global_batch: [low, high]."
+            )
+        return cls(ends[0], ends[1], lr_scaling)
+
+    def lr_factor(self, global_batch: int, reference: int) -> float:
+        return float((global_batch / reference) ** _POWERS[self.lr_scaling])
+
+    def ladder(self, global_batch: int, ranks: int, samples: int) -> list[int]:
+        """A rank's shares to choose from: the range's ends, and the doublings and halvings of its own."""
+        low, high = -(-self.low // ranks), self.high // ranks
+        if low > high:
+            raise SettingError(
+                f"No global batch from {self.low} to {self.high} divides among {ranks} data-parallel ranks. "
+                f"Widen the range to take in {low * ranks}."
+            )
+        high = max(low, min(high, samples // ranks))
+        top = high - high % max(
+            1, 2 ** high.bit_length() // 8
+        )  # A round number has micro-batches to choose from.
+        own = global_batch // ranks
+        shares = {own << n for n in range(32)} | {own >> n for n in range(32) if own % 2**n == 0}
+        return sorted(share for share in {low, top, *shares} if low <= share <= high)

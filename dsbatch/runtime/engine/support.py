@@ -1,0 +1,80 @@
+"""Refusing, before any step, an engine that dsbatch cannot drive."""
+
+from typing import Any
+
+import deepspeed
+from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.pipe.engine import PipelineEngine
+from torch import nn
+
+from dsbatch.errors import SettingError
+from dsbatch.jobs.document import lookup
+
+OLDEST = (0, 19, 3)
+"""Before it, a pipeline divided its gradients by the accumulation twice."""
+
+# What `runtime/engine/` reads, assigns or replaces. Assigning to a renamed attribute would pass in silence.
+_OF_ANY_ENGINE = (
+    "allreduce_gradients basic_optimizer data_parallel_group dp_world_size enable_backward_allreduce "
+    "get_data_types global_samples losses lr_scheduler micro_steps monitor set_train_batch_size "
+    "set_gradient_accumulation_boundary set_train_micro_batch_size skipped_steps timers tput_timer"
+)
+_OF_A_PIPELINE = (
+    "_INSTRUCTION_MAP _allocate_or_extend_buffers dynamic_shape first_output_send grid loss micro_batch_size "
+    "micro_batches pipe_buffers reset_activation_shape total_loss"
+)
+_INSTRUCTIONS = (
+    "BackwardPass ForwardPass LoadMicroBatch RecvActivation RecvGrad ReduceTiedGrads SendActivation SendGrad"
+)
+
+
+def check_engine(engine: Any) -> None:
+    if not isinstance(engine, deepspeed.DeepSpeedEngine):
+        raise SettingError(
+            f"attach takes the engine that deepspeed.initialize returns, not a {type(engine).__name__}."
+        )
+    if missing := _missing_internals(engine):
+        raise SettingError(
+            f"DeepSpeed {deepspeed.__version__} differs from what dsbatch expects ({missing}), "
+            "so install a version from 0.19.3 to 0.20.3, or upgrade dsbatch."
+        )
+    if getattr(engine, "zenflow", False):
+        raise SettingError(
+            "ZenFlow sets the accumulation itself, so take zenflow out of the config to use dsbatch."
+        )
+    if not getattr(engine, "managed_gradient_accumulation", lambda: True)():
+        raise SettingError(
+            "dsbatch steps the engine itself, so take managed_gradient_accumulation out of the config."
+        )
+    if lookup(engine.config, "data_efficiency", "data_sampling", "dynamic_batching", "enabled"):
+        raise SettingError(
+            "Batches by tokens have no single micro-batch, so turn dynamic_batching off to use dsbatch."
+        )
+    if engine.basic_optimizer is None:
+        raise SettingError(
+            "The engine has no optimizer, so give deepspeed.initialize one, or name one in the config."
+        )
+
+
+def talks_within_a_pass(engine: Any) -> bool:
+    """Whether other ranks wait for this one inside a pass, where they cannot be told to stop."""
+    if isinstance(engine, PipelineEngine):
+        # The last two change what is sent in ways that a failed stage does not imitate.
+        is_split = engine.is_model_parallel or engine.has_attention_mask or engine.has_bool_tensors
+    else:
+        is_split = engine.mp_world_size > 1 or engine.zero_optimization_stage() > 1
+    is_synchronised = any(isinstance(module, nn.SyncBatchNorm) for module in engine.module.modules())
+    is_spread = engine.has_moe_layers or getattr(engine, "sequence_parallel_size", 1) > 1
+    return bool(is_split or is_synchronised or is_spread)
+
+
+def _missing_internals(engine: Any) -> str | None:
+    version = deepspeed.__version__.partition("+")[0].split(".")[:3]
+    if all(map(str.isdigit, version)) and tuple(map(int, version)) < OLDEST:
+        return "it is too old"
+    names = _OF_ANY_ENGINE.split() + _OF_A_PIPELINE.split() * isinstance(engine, PipelineEngine)
+    missing = [name for name in names if not hasattr(engine, name)]
+    if isinstance(engine, PipelineEngine) and not missing:
+        known = engine._INSTRUCTION_MAP
+        missing = [name for name in _INSTRUCTIONS.split() if getattr(schedule, name, None) not in known]
+    return f"it has no {missing[0]}" if missing else None

@@ -1,0 +1,42 @@
+"""The learning rate in elastic mode: scaled to the global batch, on a schedule that counts samples."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dsbatch.jobs.elasticity import Elasticity
+
+
+class Pacer:
+    def __init__(self, engine: Any, elasticity: Elasticity, reference: int) -> None:
+        """`reference` is the global batch that the rate and the schedule were written for."""
+        self._engine, self._elasticity, self.reference = engine, elasticity, reference
+        self.samples = 0
+        """In the steps that changed the weights."""
+
+    @contextmanager
+    def step(self, global_batch: int, samples: int) -> Iterator[None]:
+        """Outside the block the optimizer has the unscaled rate, from which many schedulers go on."""
+        engine, factor = self._engine, self._elasticity.lr_factor(global_batch, self.reference)
+        groups = engine.optimizer.param_groups
+        rates, skipped = [group["lr"] for group in groups], engine.skipped_steps
+        scheduler, engine.lr_scheduler = engine.lr_scheduler, None
+        for group in groups:
+            group["lr"] = group["lr"] * factor
+        try:
+            yield
+        finally:
+            engine.lr_scheduler = scheduler
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
+        if engine.skipped_steps == skipped:
+            before, self.samples = self.samples, self.samples + samples
+            advance(scheduler, self.samples // self.reference - before // self.reference)
+
+
+def advance(scheduler: Any, steps: int) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in range(steps if scheduler else 0):
+            scheduler.step()
