@@ -7,7 +7,7 @@ READY := .venv/.ready
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
-test: $(READY)
+test: $(READY) .venv/oldest
 	$(BIN)/python -m pytest
 
 lint: $(READY)
@@ -19,3 +19,7 @@ lint: $(READY)
 $(READY): pyproject.toml scripts/setup.sh
 	PYTHON="$(PYTHON)" sh scripts/setup.sh
 	touch $@
+
+# The oldest supported DeepSpeed, beside the newest, for tests/launched/test_attach.py.
+.venv/oldest: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ deepspeed==0.19.3

@@ -1,0 +1,20 @@
+"""deepspeed --num_gpus 2 examples/train_with_dsbatch.py"""
+
+from pathlib import Path
+
+import deepspeed
+from language_model import LanguageModel, count_targets, lines, next_byte_loss, pad
+
+import dsbatch
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # On CPU ranks, this saves a compilation.
+model, dataset = LanguageModel(), lines()
+config = str(Path(__file__).with_name("ds_config.json"))
+engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+monitor = dsbatch.attach(
+    engine, dataset, loss_fn=next_byte_loss, collate_fn=pad, weight_fn=count_targets, memory_budget="90%"
+)
+for step in monitor.epoch():
+    if engine.global_rank == 0:
+        print(f"step {step.step}: loss {step.loss:.3f}, micro-batch {step.micro_batch}")

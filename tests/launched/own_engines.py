@@ -1,0 +1,189 @@
+"""Ranks that use `dsbatch.attach` as a user's script does. Rank 0 saves what each case gave."""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import deepspeed
+import torch
+from deepspeed.pipe import PipelineModule
+from deepspeed.utils import groups
+from torch import distributed, nn
+from torch.utils.data import ChainDataset, DataLoader
+
+import dsbatch
+from dsbatch.runtime.collectives import gather_objects
+from dsbatch.runtime.engine.startup import join_ranks
+from dsbatch.runtime.engine.weights import collect_state
+from dsbatch.runtime.training import take_steps
+from tests.launched import toys, words
+from tests.launched.reference import make_exact
+
+FOLDER = Path(sys.argv[-1])
+join_ranks()
+make_exact()
+RANK, RANKS = distributed.get_rank(), distributed.get_world_size()
+ZERO = {
+    "pipeline": {"stage": 0},
+    "pipeline at zero 1": {"stage": 1},
+    "zero 0": {"stage": 0},
+    "zero 1": {"stage": 1, "overlap_comm": True},
+    "zero 2": {"stage": 2},
+    "zero 3": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0},
+}
+
+
+def start(kind, layers, loss, micro_batch=4, **config):
+    groups.mpu = None
+    model = nn.Sequential(*layers)
+    if "pipeline" in kind:
+        model = PipelineModule(layers, num_stages=RANKS, loss_fn=loss, partition_method="uniform")
+    config |= {
+        "train_batch_size": 16,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_clipping": words.CLIPPING,
+        "zero_optimization": ZERO[kind] | {"reduce_bucket_size": 200},
+        "zero_allow_untested_optimizer": True,
+    }
+    optimizer = torch.optim.SGD(model.parameters(), **words.SGD)
+    engine = deepspeed.initialize(
+        model=model, optimizer=optimizer, lr_scheduler=words.schedule, config=config
+    )[0]
+    return engine, lambda engine, batch: loss(engine(batch[0]), batch[1])
+
+
+def talker(kind, micro_batch=4, config=(), **options):
+    engine, loss_fn = start(kind, words.layers(), words.loss, micro_batch, **dict(config))
+    given = {"loss_fn": loss_fn, "collate_fn": words.collate, "weight_fn": words.count}
+    return engine, dsbatch.attach(engine, words.sentences(), **given, **options)
+
+
+def run(engine, monitor, count, resizes=()):
+    steps = []
+    for _ in range(count):
+        if sizes := dict(resizes).get(monitor.steps_done):
+            monitor.resize(**sizes)
+        steps += map(vars, take_steps(monitor, 1))
+    return {"steps": steps, "weights": collect_state(engine, engine.module.state_dict(keep_vars=True))}
+
+
+def resized(kind):
+    resizes = {1: {"micro_batch": 1}, 3: {"micro_batch": 8}, 6: {"micro_batch": 2}, 8: {"global_batch": 32}}
+    return run(*talker(kind, num_workers=2 * (ZERO[kind]["stage"] % 2)), 12, resizes)
+
+
+def elastic(kind, lr_scaling):
+    options = {"mode": "elastic", "global_batch": (8, 64), "lr_scaling": lr_scaling, "memory_budget": "90%"}
+    csv = {"csv_monitor": {"enabled": True, "output_path": str(FOLDER), "job_name": lr_scaling}}
+    engine, monitor = talker(kind, config=csv, **options)
+    return run(engine, monitor, 7, {1: {"global_batch": 8}, 4: {"global_batch": 64}})
+
+
+def searching():
+    options = {"mode": "elastic", "global_batch": (8, 32), "memory_budget": "90%"}
+    return run(*talker("zero 0", **options), 40)
+
+
+def resumed():
+    engine, monitor = talker("zero 2", 1, output_dir=FOLDER / "resumed")
+    steps = run(engine, monitor, 3)["steps"]
+    engine.save_checkpoint(FOLDER / "saved", client_state={"monitor": monitor.state_dict()})
+    run(engine, monitor, 2)
+    engine, monitor = talker("zero 2", 8, output_dir=FOLDER / "resumed")
+    monitor.load_state_dict(engine.load_checkpoint(FOLDER / "saved")[1]["monitor"])
+    result = run(engine, monitor, 4)
+    return result | {"steps": steps + result["steps"]}
+
+
+def recovered(kind, rank, phase, step, varies):
+    """The run in which `rank` fails in that step, and one that was resized by hand instead."""
+    outcomes = []
+    for fails in (True, False):
+        torch.manual_seed(0)
+        hogs = [toys.Hog() for _ in range(3)]
+        layers = [nn.Flatten(), nn.Linear(192, 8), hogs[0], nn.BatchNorm1d(8)]
+        layers += [nn.Dropout(), nn.Linear(8, 8), hogs[1], nn.BatchNorm1d(8)]
+        layers += [nn.Linear(8, 8), nn.Dropout(), hogs[2], nn.Linear(8, 10)]
+        engine, loss_fn = start(kind, layers, nn.functional.cross_entropy)
+        dataset = list(toys.of_97()[0]) if varies else toys.of_97()[0]
+        monitor = dsbatch.attach(engine, dataset, loss_fn=loss_fn, memory_budget="90%")
+        monitor.resize(micro_batch=4)
+        run(engine, monitor, step)
+        for hog in hogs if fails and rank == RANK else ():
+            hog.fail(phase, after=bool(step))
+        outcomes.append(run(engine, monitor, 1, {} if fails else {step: {"micro_batch": 2}}))
+    return outcomes
+
+
+def hopeless(kind):
+    hog = toys.Hog(fits=0)
+    engine, loss_fn = start(
+        kind, [nn.Flatten(), nn.Linear(192, 8), hog, nn.Linear(8, 10)], nn.CrossEntropyLoss()
+    )
+    hog.fail("forward" if RANK == 1 else None)
+    return refusal(
+        lambda: run(engine, dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget="90%"), 1)
+    )
+
+
+def pressed():
+    engine, monitor = talker("zero 0", memory_budget="100%")
+    steps = run(engine, monitor, 2)["steps"]
+    taker = "import sys, torch; held = torch.ones(2**29, device=sys.argv[1]); print(flush=True); input()"
+    if engine.device.type == "cpu":
+        taker = "held = b'x' * 2**31; print(flush=True); input()"
+    if RANK == 0:
+        other = subprocess.Popen([sys.executable, "-c", taker, str(engine.device)], stdin=-1, stdout=-1)
+        other.stdout.readline()
+    steps += run(engine, monitor, 2)["steps"]
+    if RANK == 0:
+        other.communicate(b"\n")
+    return steps + run(engine, monitor, 2)["steps"]
+
+
+def refusal(work):
+    try:
+        work()
+    except (ValueError, dsbatch.DsbatchError) as error:
+        return gather_objects(str(error))
+    return None
+
+
+def refused():
+    engine, monitor = talker("zero 0")
+    attach = partial(dsbatch.attach, engine, loss_fn=print)
+    found = {
+        "iterable": refusal(lambda: attach(ChainDataset([]))),
+        "loader": refusal(lambda: attach(DataLoader([1], batch_sampler=[[0]]))),
+        "no engine": refusal(lambda: dsbatch.attach(engine.module, [1])),
+        "no range": refusal(lambda: attach([1], mode="elastic")),
+        "odd range": refusal(lambda: attach([1], mode="elastic", global_batch=(7, 7))),
+        "size": refusal(lambda: monitor.resize(micro_batch=3)),
+        "other data": refusal(lambda: attach([1]).load_state_dict(monitor.state_dict())),
+    }
+    engine.zenflow = True
+    found["zenflow"] = refusal(lambda: attach([1]))
+    del engine.micro_steps
+    return found | {"internals": refusal(lambda: attach([1]))}
+
+
+PIPELINES = [kind for kind in ZERO if "pipeline" in kind]
+results = {"version": deepspeed.__version__}
+if RANKS == 2:
+    results |= {("resized", kind): resized(kind) for kind in ZERO}
+    results |= {
+        ("elastic", rule): elastic(kind, rule) for kind, rule in (("pipeline", "sqrt"), ("zero 3", "linear"))
+    }
+    results |= {("hopeless", kind): hopeless(kind) for kind in ("pipeline", "zero 1")}
+    results |= {"searching": searching(), "resumed": resumed(), "pressed": pressed(), "refused": refused()}
+for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:
+    for rank in range(RANKS):
+        for phase, step in (("forward", 0), ("forward", 2), ("backward", 2)):
+            case = kind, rank, phase, step, (rank + step // 2 + ZERO[kind]["stage"]) % 2
+            results[("recovered", *case)] = recovered(*case)
+if RANKS == 3:
+    results["resized", "three stages"] = resized("pipeline")
+if RANK == 0:
+    torch.save(results, FOLDER / f"results-{RANKS}.pt")
+distributed.barrier()

@@ -1,0 +1,115 @@
+"""`dsbatch.attach` on users' own engines, under the installed DeepSpeed and the oldest that is supported."""
+
+import csv
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dsbatch.runtime.engine.support import OLDEST
+from dsbatch.units import GIB
+from tests.launched import words
+from tests.launched.harness import ROOT, start_ranks, steps_of
+from tests.launched.reference import largest_difference
+
+OLD_COPY = Path(sys.prefix, "oldest")
+KINDS = ["pipeline", "pipeline at zero 1", "three stages", "zero 0", "zero 1", "zero 2", "zero 3"]
+
+
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def ran(request, tmp_path_factory):
+    if request.param == "oldest" and not OLD_COPY.is_dir():
+        pytest.skip("`make test` installs the oldest DeepSpeed")
+    folder, results = tmp_path_factory.mktemp("attach"), {}
+    for ranks in (2, 3):
+        start_ranks(
+            ranks,
+            ROOT / "tests/launched/own_engines.py",
+            folder,
+            first=[OLD_COPY] * (request.param == "oldest"),
+        )
+        results |= torch.load(folder / f"results-{ranks}.pt", weights_only=True)
+    assert request.param != "oldest" or results["version"] == ".".join(map(str, OLDEST))
+    return results | {"folder": folder}
+
+
+def assert_plain(result, power=None):
+    weights, losses, rates = words.train_plainly(result["steps"], power)
+    assert largest_difference(result["weights"], weights) < 1e-5
+    assert [step["loss"] for step in result["steps"]] == pytest.approx(losses, abs=1e-5)
+    assert [step["lr"] for step in result["steps"]] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_padded_tokens_count_alike_through_resizes_a_ramp_and_a_short_batch(ran, kind):
+    steps = ran["resized", kind]["steps"]
+    assert [step["samples"] for step in steps] == [16, 16, 16, 16, 5, 16, 16, 16, 21, 32, 32, 5]
+    assert [step["step"] for step in steps if step["change"]] == [1, 3, 6, 8]
+    assert_plain(ran["resized", kind])
+
+
+@pytest.mark.parametrize(("rule", "power"), [("sqrt", 0.5), ("linear", 1)])
+def test_the_elastic_rate_follows_the_batch_and_the_schedule_counts_samples(ran, rule, power):
+    result = ran["elastic", rule]
+    assert [step["global_batch"] for step in result["steps"]] == [16, 8, 8, 8, 64, 64, 64]
+    assert_plain(result, power)
+    with (ran["folder"] / rule / "Train_dsbatch_global_batch.csv").open() as file:
+        assert list(csv.reader(file))[1:4] == [["16", "16"], ["24", "8"], ["32", "8"]]
+    assert (ran["folder"] / rule / "Train_dsbatch_peak_bytes.csv").exists()
+
+
+def test_elastic_mode_moves_by_itself_and_records_each_change(ran):
+    steps = ran["searching"]["steps"]
+    sizes = [(step["global_batch"], step["micro_batch"]) for step in steps]
+    assert {16, 32} <= {total for total, _ in sizes} <= {8, 16, 32}
+    assert all(
+        bool(step["change"]) == (a != b) for step, a, b in zip(steps[1:], sizes, sizes[1:], strict=False)
+    )
+    assert_plain(ran["searching"], 0.5)
+
+
+def test_the_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):
+    assert_plain(ran["resumed"])
+    recorded = steps_of(ran["folder"] / "resumed")
+    assert [(step["step"], step["micro_batch"]) for step in recorded] == list(enumerate([1] * 3 + [8] * 4))
+
+
+def test_a_step_that_ran_out_of_memory_leaves_no_trace(ran):
+    cases = [key for key in ran if key[0] == "recovered"]
+    assert len(cases) == 30
+    for case in cases:
+        failed, by_hand = ran[case]
+        [step], [expected] = failed["steps"], by_hand["steps"]
+        assert (step["replays"], step["micro_batch"], step["loss"]) == (1, 2, expected["loss"]), case
+        assert f"rank {case[2]} ran out of memory" in step["change"]["message"], case
+        assert largest_difference(failed["weights"], by_hand["weights"]) == 0, case
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "zero 1"])
+def test_all_ranks_hear_when_even_one_sample_does_not_fit(ran, kind):
+    [message] = set(ran["hopeless", kind])
+    assert "Rank 1 runs out of memory in step 0 even at the smallest micro-batch, 1" in message
+
+
+def test_another_process_lowers_the_budget_until_it_leaves(ran):
+    before, during, after = (step["budget_bytes"][0] for step in ran["pressed"][1::2])
+    assert before - during > 0.4 * GIB < after - during
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("iterable", "__getitem__"),
+        ("loader", "its dataset"),
+        ("no engine", "deepspeed.initialize"),
+        ("no range", "[low, high]"),
+        ("odd range", "take in 8"),
+        ("size", "Nearest"),
+        ("other data", "dataset_length 69, not 1"),
+        ("zenflow", "ZenFlow"),
+        ("internals", "no micro_steps"),
+    ],
+)
+def test_what_cannot_work_is_refused(ran, case, words):
+    assert words in ran["refused"][case][0]

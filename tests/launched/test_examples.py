@@ -1,0 +1,14 @@
+import re
+
+import pytest
+
+from tests.launched.harness import ROOT, start_ranks
+
+
+@pytest.mark.parametrize(("script", "steps"), [("train_plain.py", 31), ("train_with_dsbatch.py", 32)])
+def test_it_learns(script, steps):
+    losses = [
+        float(loss) for loss in re.findall(r"loss ([\d.]+)", start_ranks(2, ROOT / "examples" / script))
+    ]
+    assert len(losses) == steps  # The plain loop drops the short last batch.
+    assert losses[0] > 5 and losses[-1] < 3.5
