@@ -55,7 +55,9 @@ def next_move(
     """`choices` gives the micro-batches of a share."""
 
     def on(share: int) -> Move | None:
-        rung = visited.get(share) or current.at(share)
+        # Peaks from the highest rung, as those of a lower one have to be guessed upwards.
+        highest = max([current, *visited.values()], key=lambda rung: rung.share)
+        rung = visited.get(share) or replace(current.at(share), ranks=highest.at(share).ranks)
         if not (sizes := choices(share)):
             return None
         start = max((size for size in sizes if size <= rung.micro_batch), default=sizes[0])
