@@ -8,11 +8,28 @@ from dsbatch.errors import DsbatchError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from dsbatch.models.builtin import build_model
+    from dsbatch.models.specs import layer_specs
+    from dsbatch.runtime.engine.weights import gather_state_dict
     from dsbatch.runtime.monitor import attach
 
-__all__ = ["DsbatchError", "OutOfMemoryError", "SizeError", "Sizes", "attach", "build_model", "solve"]
+__all__ = [
+    "DsbatchError",
+    "OutOfMemoryError",
+    "SizeError",
+    "Sizes",
+    "attach",
+    "build_model",
+    "gather_state_dict",
+    "layer_specs",
+    "solve",
+]
 
-_NEED_TORCH = {"attach": "dsbatch.runtime.monitor", "build_model": "dsbatch.models.builtin"}
+_NEED_TORCH = {
+    "attach": "dsbatch.runtime.monitor",
+    "build_model": "dsbatch.models.builtin",
+    "gather_state_dict": "dsbatch.runtime.engine.weights",
+    "layer_specs": "dsbatch.models.specs",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -38,7 +38,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     choices = list(known)
     if near := nearest_word(word, choices, 0.6):
         return f'Did you mean "{near}"?'
-    return f"Use one of: {', '.join(choices)}."
+    return f"Use one of: {', '.join(choices[:12])}{', …' * (len(choices) > 12)}."
 
 
 def one_line(error: BaseException) -> str:

@@ -13,7 +13,18 @@ from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError
 from dsbatch.terminal import say
 
-COMMANDS = ("generate", "check", "train", "sweep", "plan", "report", "templates", "schema")
+COMMANDS = (
+    "generate",
+    "check",
+    "train",
+    "sweep",
+    "plan",
+    "layers",
+    "verify",
+    "report",
+    "templates",
+    "schema",
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -3,11 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from dsbatch.data.images import Images
+from dsbatch.data.sampling import epoch_order
+from dsbatch.errors import DsbatchError, one_line
 
 
 def is_uniform(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> bool:
@@ -24,6 +27,23 @@ def fetch(dataset: Any, indices: list[int]) -> Any:
         return dataset.batch(indices)
     many = getattr(dataset, "__getitems__", None)
     return default_collate(many(indices) if many else [dataset[i] for i in indices])
+
+
+def first_samples(dataset: Any, name: str) -> tuple[Any, Any]:
+    """The inputs and the targets of two."""
+    try:
+        inputs, target = on_device(fetch(dataset, [0, 1 % len(dataset)]), torch.device("cpu"), torch.float32)
+    except Exception as error:
+        raise DsbatchError(
+            f"Cannot make a batch from {name} ({one_line(error)}). "
+            "Samples must be (input, target), and of one shape."
+        ) from error
+    return inputs, target
+
+
+def full_steps(dataset: Any, samples: int, seed: int) -> Any:
+    """That many samples in a shuffled order, round and round: an epoch with no short step."""
+    return Subset(dataset, np.resize(epoch_order(len(dataset), seed, 0), samples).tolist())
 
 
 def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:

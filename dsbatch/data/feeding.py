@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import fetch, is_uniform
-from dsbatch.data.sampling import Share, deal, epoch_order
+from dsbatch.data.sampling import Share, deal, deal_in_groups, epoch_order
 
 _Order = tuple[int, list[int]]
 """An epoch, and the indices of a micro-batch."""
@@ -35,9 +35,10 @@ class Feeder:
         shuffle: bool,
         seed: int,
         data_rank: int,
+        group: int = 1,
     ) -> None:
         self.length, self.seed, self.shuffle = len(dataset), seed, shuffle
-        self._data_rank = data_rank
+        self._data_rank, self.group = data_rank, group
         self._maker = _Maker(dataset, collate_fn, seed)
         self._order = lru_cache(2)(self._epoch_order)
         self._orders = _Orders()
@@ -62,9 +63,8 @@ class Feeder:
 
     def shares(self, place: Place, sizes: Sizes) -> list[Share]:
         indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]
-        return deal(
-            [int(index) for index in indices], sizes.micro_batch, sizes.data_parallel, self._data_rank
-        )
+        order = [int(index) for index in indices], sizes.micro_batch, sizes.data_parallel, self._data_rank
+        return deal(*order) if self.group == 1 else deal_in_groups(*order, self.group)
 
     def batches(self, place: Place, sizes: Sizes) -> Iterator[Any]:
         """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""

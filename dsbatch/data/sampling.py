@@ -38,3 +38,13 @@ def deal(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> lis
         own = list(indices[start : start + size + (number < larger)])
         shares.append(Share(own or [indices[0]], len(own) * count / len(indices)))
     return shares
+
+
+def deal_in_groups(
+    indices: Sequence[int], micro_batch: int, ranks: int, rank: int, group: int
+) -> list[Share]:
+    """As `deal`, but a rank gets the same groups of samples, in the same order, at any micro-batch."""
+    block = group * -(-len(indices) // (group * ranks))
+    own, count = indices[rank * block :][:block], -(-block // micro_batch)
+    parts = (list(own[number * micro_batch :][:micro_batch]) for number in range(count))
+    return [Share(part or [indices[0]], len(part) * count * ranks / len(indices)) for part in parts]

@@ -54,6 +54,7 @@ def check(file: Document, layout: Layout, flags: TrainerFlags | None = None) -> 
             findings += flag_findings(config, flags, sizes.data_parallel)
     if sizes:
         findings += rules.idle_findings(config, sizes, layout.splits(config)["pp"])
+        findings += rules.group_findings(config, sizes)
     findings += spelling_findings(document, sizes)
     findings += auto_findings(config)
     findings += accelerate.accelerate_findings(file)

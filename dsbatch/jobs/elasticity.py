@@ -37,12 +37,13 @@ class Elasticity:
     def lr_factor(self, global_batch: int, reference: int) -> float:
         return float((global_batch / reference) ** _POWERS[self.lr_scaling])
 
-    def ladder(self, global_batch: int, ranks: int, samples: int) -> list[int]:
+    def ladder(self, global_batch: int, ranks: int, samples: int, group: int = 1) -> list[int]:
         """A rank's shares to choose from: the range's ends, and the doublings and halvings of its own."""
+        ranks *= group  # Counted in groups of samples from here on.
         low, high = -(-self.low // ranks), self.high // ranks
         if low > high:
             raise SettingError(
-                f"No global batch from {self.low} to {self.high} divides among {ranks} data-parallel ranks. "
+                f"No global batch from {self.low} to {self.high} is a multiple of {ranks}. "
                 f"Widen the range to take in {low * ranks}."
             )
         high = max(low, min(high, samples // ranks))
@@ -51,4 +52,4 @@ class Elasticity:
         )  # A round number has micro-batches to choose from.
         own = global_batch // ranks
         shares = {own << n for n in range(32)} | {own >> n for n in range(32) if own % 2**n == 0}
-        return sorted(share for share in {low, top, *shares} if low <= share <= high)
+        return sorted(share * group for share in {low, top, *shares} if low <= share <= high)

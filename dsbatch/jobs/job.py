@@ -16,6 +16,7 @@ from dsbatch.jobs.layout import AUTOTP_KEY, Layout, has_auto_stages
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.schema import schema
 from dsbatch.jobs.settings import with_layout
+from dsbatch.jobs.sizes import size_keys
 from dsbatch.jobs.trainer import auto_paths
 
 
@@ -31,6 +32,8 @@ class Job:
     dataset: str
     output_dir: Path
     data_dir: Path
+    weights: Path | None = None
+    batch_norm_group: int | None = None
     image_size: int = 32
     num_classes: int = 10
     loss: str | None = None
@@ -116,7 +119,9 @@ def job_for(document: Document, gpus: int) -> Job:
     assert verdict.sizes
     section = document.data["dsbatch"] | {"stages": verdict.layout.pp or 1}
     default_name = "-".join(section[key].rpartition(":")[2] for key in ("model", "dataset"))
-    for key, default in (("output_dir", f"runs/{default_name}"), ("data_dir", "data")):
+    for key, default in (("output_dir", f"runs/{default_name}"), ("data_dir", "data"), ("weights", None)):
+        if section.get(key, default) is None:
+            continue
         try:
             section[key] = Path(section.get(key, default)).expanduser()
         except RuntimeError as error:
@@ -127,6 +132,14 @@ def job_for(document: Document, gpus: int) -> Job:
         section.setdefault("epochs", 1)
     warnings = [finding.message for finding in verdict.findings if finding.level == "warning"]
     return Job(document.data, verdict.sizes, warnings, **section)
+
+
+def job_alone(document: Document) -> Job:
+    """With one rank for each stage, whatever number its sizes were written for."""
+    config = document.data
+    stages = 1 if has_auto_stages(config) else config["dsbatch"].get("stages", 1)
+    sizes = Sizes(config["dsbatch"].get("batch_norm_group", 2), 4 * stages, 1)
+    return job_for(replace(document, data=config | size_keys(sizes)), stages)
 
 
 def _refuse(document: Document, findings: list[Finding]) -> None:

@@ -138,6 +138,13 @@ def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]
             )
 
 
+def group_findings(config: dict[str, Any], sizes: Sizes) -> Iterator[Finding]:
+    group = count(lookup(config, "dsbatch", "batch_norm_group"))
+    if group and sizes.micro_batch % group:
+        cause = f"Micro-batch {sizes.micro_batch} is not a multiple of dsbatch.batch_norm_group, {group}."
+        yield Finding("error", ("dsbatch", "batch_norm_group"), cause, "Change one of them.")
+
+
 def idle_findings(config: dict[str, Any], sizes: Sizes, stages: int) -> Iterator[Finding]:
     """A pipeline fills and drains in each step, which takes as long as one micro-batch per later stage."""
     idle = (stages - 1) / (sizes.accumulation + stages - 1)

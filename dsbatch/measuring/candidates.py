@@ -44,7 +44,10 @@ def grid(config: dict[str, Any], gpus: int, lists: Lists, most_halvings: int) ->
     )
     combinations: dict[tuple[int, int, int], None] = {}
     for count, total in product(stages, totals):
-        for micro in lists.micro_batches or halvings(max(1, total * count // gpus))[-most_halvings:]:
+        group = config["dsbatch"].get("batch_norm_group", 1)
+        groups = max(1, total * count // gpus // group)
+        halved = halvings(groups) if group == 1 else [group * size for size in sorted({1, *halvings(groups)})]
+        for micro in lists.micro_batches or halved[-most_halvings:]:
             combinations[count, micro, total] = None
         if len(combinations) > MAX_CANDIDATES:
             raise DsbatchError(f"That is over {MAX_CANDIDATES:,} candidates. Shorten the lists.")

@@ -51,7 +51,7 @@ def take_profile(job: Document, placement: Placement, lists: Lists, precisions: 
     # Smaller sizes cost little, and let the profile answer for a tighter budget.
     sizes = profile_sizes({*wanted, *halvings(max(wanted))}, _PROFILED_SIZES)
     # The ranks lay the job out themselves, so its own sizes and stages need not suit this many.
-    config = with_layout(job.data, Sizes(2, 1, gpus), 1, None)
+    config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group", 2), 1, gpus), 1, None)
     job_for(Document(job.name, "", config), gpus)
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         result = Path(scratch, "profile.json")

@@ -1,21 +1,34 @@
-"""The built-in models, all made of torchvision's classes."""
+"""Models by name: the built-in ones, whose layers can be made one at a time, and torchvision's others."""
 
 import torchvision
 from torch import nn
 
-from dsbatch.errors import DsbatchError, did_you_mean
+from dsbatch.errors import DsbatchError, did_you_mean, one_line
 
 NAMES = ("resnet18", "vgg11", "resnet18-cifar", "vgg11-cifar")
 
 
-def build_model(name: str, num_classes: int = 10) -> nn.Module:
+def build_model(name: str, num_classes: int = 10, image_size: int = 32) -> nn.Module:
     """The unsplit model, which loads a run's `model.pt` with `strict=True`.
 
     `resnet18-cifar` starts with a 3 × 3 convolution and no pooling. `vgg11-cifar` ends in one
-    linear layer. The other two are torchvision's, unchanged but for the number of classes.
+    linear layer. All others are torchvision's, unchanged but for the number of classes, and for
+    the image size of those that are built for one.
     """
     if name not in NAMES:
-        raise DsbatchError(f'There is no built-in model "{name}". {did_you_mean(name, NAMES)}')
+        known = torchvision.models.list_models(torchvision.models)
+        if name not in known:
+            raise DsbatchError(
+                f'torchvision has no classifier "{name}". {did_you_mean(name, [*NAMES, *known])}'
+            )
+        options = next((each for prefix, each in _options(image_size).items() if name.startswith(prefix)), {})
+        try:
+            other: nn.Module = torchvision.models.get_model(name, num_classes=num_classes, **options)
+        except (AssertionError, ValueError) as error:
+            raise DsbatchError(
+                f'{name} cannot take images of {image_size} pixels ({one_line(error)}). Change "image_size".'
+            ) from error
+        return other
     model: nn.Module = getattr(torchvision.models, name.removesuffix("-cifar"))(num_classes=num_classes)
     if name == "resnet18-cifar":
         model.conv1 = nn.Conv2d(3, 64, kernel_size=3, padding=1, bias=False)
@@ -26,6 +39,16 @@ def build_model(name: str, num_classes: int = 10) -> nn.Module:
         model.classifier = nn.Sequential(nn.Linear(512, num_classes))
         initialise(name, model.classifier)
     return model
+
+
+def _options(image_size: int) -> dict[str, dict[str, object]]:
+    quiet: dict[str, object] = {"init_weights": True}  # The default, which warns unless it is named.
+    return {
+        "vit": {"image_size": image_size},
+        "maxvit": {"input_size": (image_size,) * 2},
+        "googlenet": quiet,
+        "inception": quiet,
+    }
 
 
 def initialise(name: str, part: nn.Module) -> None:

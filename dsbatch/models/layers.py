@@ -1,95 +1,104 @@
-"""A job's model as DeepSpeed layer specs."""
+"""Pipeline layers, and their weights under the unsplit model's names."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
-from deepspeed.pipe import LayerSpec
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from dsbatch.errors import DsbatchError
-from dsbatch.factories import call_factory
 from dsbatch.jobs.settings import Settings
-from dsbatch.models import builtin
+from dsbatch.models import wire
+from dsbatch.models.calling import tensors_of
 from dsbatch.models.recomputation import recomputed
-from dsbatch.models.splitting import Parts, split
+from dsbatch.models.slicing import Program, parameters_of
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """A model's layers before a rank builds them."""
-
-    name: str
-    layers: list[Parts]
-    """A built-in model's are on the meta device, where they take no memory."""
-    seed: int
-    settings: Settings
-
-    @classmethod
-    def of(cls, name: str, num_classes: int, seed: int, settings: Settings | None = None) -> "Blueprint":
-        with _seeded(seed):
-            if name in builtin.NAMES:
-                with torch.device("meta"):
-                    model = builtin.build_model(name, num_classes)
-            else:
-                model = call_factory(name, num_classes=num_classes)
-        if not isinstance(model, nn.Module):
-            raise DsbatchError(f"{name} returned a {type(model).__name__}. It must return an nn.Module.")
-        return cls(name, split(model), seed, settings or Settings())
+class LayerPlan:
+    programs: dict[bool, Program]
+    """By `training`."""
+    parts: dict[str, Any]
+    """The model's own modules and tensors."""
+    names: dict[str, list[str]]
+    """What the model calls each part."""
+    held_in_eval: list[str]
+    """Modules that the model's own `train` leaves in evaluation mode."""
+    training: bool
+    is_traced: bool
+    aliases: dict[str, str] = field(default_factory=dict)
+    unused: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def is_builtin(self) -> bool:
-        return self.name in builtin.NAMES
+    def parameters(self) -> list[nn.Parameter]:
+        return list({id(p): p for part in self.parts.values() for p in parameters_of(part)}.values())
 
-    def specs(self) -> list[LayerSpec]:
-        return [LayerSpec(Layer, self, index) for index in range(len(self.layers))]
+    @property
+    def is_frozen(self) -> bool:
+        return bool(self.parameters) and not any(parameter.requires_grad for parameter in self.parameters)
 
-    def modules(self) -> Iterator[nn.Module]:
-        return (module for parts in self.layers for _, part in parts for module in part.modules())
-
-    def parameter_counts(self) -> list[list[int]]:
-        """By layer, the elements of each trainable tensor."""
-        return [
-            [p.numel() for _, part in parts for p in part.parameters() if p.requires_grad]
-            for parts in self.layers
-        ]
-
-    def trainable(self) -> list[bool]:
-        return [bool(counts) for counts in self.parameter_counts()]
-
-    def check_splittable(self) -> None:
-        if len(self.layers) == 1:
-            raise DsbatchError(
-                f"{self.name} cannot be cut into stages. Return an nn.Sequential, whose children become "
-                'the layers, or set "stages" to 1.'
-            )
-        owners: dict[int, int] = {}
-        for index, parts in enumerate(self.layers):
-            for parameter in (p for _, part in parts for p in part.parameters()):
-                if (owner := owners.setdefault(id(parameter), index)) != index:
-                    raise DsbatchError(
-                        f"Layers {owner} and {index} of {self.name} share a parameter, which a pipeline "
-                        'would untie. Put them in one layer, or set "stages" to 1.'
-                    )
+    def state(self, parts: Mapping[str, Any]) -> dict[str, Any]:
+        state = dict(self.unused)
+        for key, part in parts.items():
+            for name in self.names[key]:
+                is_module = isinstance(part, nn.Module)
+                state |= (
+                    part.state_dict(prefix=name and f"{name}.", keep_vars=True) if is_module else {name: part}
+                )
+        return state | {alias: state[name] for alias, name in self.aliases.items()}
 
 
 class Layer(nn.Module):
-    """One pipeline layer. Its weights depend on the seed and its index, not on who builds it or when."""
+    """`parts` are the plan's own, or copies of them."""
 
-    def __init__(self, blueprint: Blueprint, index: int) -> None:
+    _like: torch.Tensor
+    """Follows the layer to its device."""
+
+    def __init__(
+        self,
+        plan: LayerPlan,
+        parts: Mapping[str, Any],
+        settings: Settings | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """With no `settings` it is for a stock pipeline, and puts out contiguous tensors."""
         super().__init__()
-        self.names = [name for name, _ in blueprint.layers[index]]
-        self.parts = nn.ModuleList(module for _, module in blueprint.layers[index])
-        if blueprint.is_builtin:
-            self.parts = copy.deepcopy(self.parts).to_empty(device="cpu")
-            with _seeded(blueprint.seed, index):
-                builtin.initialise(blueprint.name, self.parts)
-        self._settings = blueprint.settings
+        self._plan = replace(plan, parts={})  # A copy must not keep the original alive.
+        self._settings, self._is_stock = settings or Settings(), settings is None
+        for key, part in parts.items():
+            if isinstance(part, nn.Module | nn.Parameter):
+                setattr(self, key, part)
+            else:
+                self.register_buffer(key, part, persistent=bool(plan.names[key]))
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        self.register_buffer("_like", like.new_empty(0, device=device or like.device), persistent=False)
+        # DeepSpeed cannot run a stage that has nothing to train. This stays zero.
+        self.anchor = nn.Parameter(self._like.new_zeros(1)) if plan.is_frozen else None
+        self.train(plan.training)
+
+    @property
+    def device(self) -> torch.device:
+        return self._like.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.dtype).max
+
+    def unsplit_state(self) -> dict[str, Any]:
+        return self._plan.state({key: getattr(self, key) for key in self._plan.names})
+
+    def train(self, mode: bool = True) -> "Layer":
+        super().train(mode)
+        for name in self._plan.held_in_eval:
+            self.get_submodule(name).training = False
+        return self
 
     def configure(self, settings: Settings) -> None:
         """Call it once the engine has started, which cannot broadcast weights that are channels-last."""
@@ -103,37 +112,66 @@ class Layer(nn.Module):
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.contiguous(memory_format=layout)
 
-    def forward(self, value: Any) -> Any:
+    def forward(self, value: Any, idle: Sequence[torch.Tensor] = ()) -> Any:
+        """`idle` parameters get gradients of zeros."""
+        program, links = self._plan.programs[self.training], list(idle)
+        # DeepSpeed casts parameters, and leaves buffers as they are.
+        like = next(
+            (t for t in chain(self.parameters(), tensors_of(value)) if t.is_floating_point()), self._like
+        )
+        if like.dtype != self._like.dtype:
+            self._like = self._like.to(like.dtype)
+        if program.takes is None:
+            values = tensors_of(value) if self._plan.is_traced else [value]
+        else:
+            values, entry = wire.receive(value, program.takes)
+            links += entry
         if self._settings.channels_last:
-            value = tree_map_only(torch.Tensor, _channels_last, value)
+            values = tree_map_only(torch.Tensor, _channels_last, values)
         if self._settings.checkpointing and self.training and torch.is_grad_enabled():
-            return recomputed(self, self._run, value)
-        return self._run(value)
+            result = recomputed(self, lambda given: program.run(self, *given), values)
+        else:
+            result = program.run(self, *values)
+        links += [] if self.anchor is None else [self.anchor]
+        if program.gives is None:
+            return wire.finish(result, links)
+        if self._is_stock:  # DeepSpeed sends a tensor as it lies in memory.
+            result = tree_map_only(torch.Tensor, torch.Tensor.contiguous, list(result))
+        return wire.send(result, program.gives, links, self._like)
 
-    def _run(self, value: Any) -> Any:
-        for part in self.parts:
-            value = part(value)
-        return value
+
+class TiedLayers(nn.Module):
+    """Layers that share parameters. A stage that runs one holds all, and DeepSpeed sums their gradients."""
+
+    def __init__(self, layers: Mapping[int, Layer]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleDict({str(index): layer for index, layer in layers.items()})
+
+    def forward(self, value: Any, index: int) -> Any:
+        layer = self.layers[str(index)]
+        own = set(layer.parameters())
+        # A parameter with no gradient here would leave the other stage waiting in the all-reduce.
+        return layer(value, [p for p in self.parameters() if p.requires_grad and p not in own])
+
+
+def run_tied(tied: TiedLayers, value: Any, *, index: int) -> Any:
+    return tied(value, index)
+
+
+def layers_of(module: nn.Module) -> list[Layer]:
+    """Those that a pipeline's stage, or an `nn.Sequential`, runs."""
+    found = []
+    step: Any
+    for step in getattr(module, "forward_funcs", None) or module.children():
+        is_tied = isinstance(step, partial) and step.func is run_tied
+        found.append(step.args[0].layers[str(step.keywords["index"])] if is_tied else step)
+    return [layer for layer in found if isinstance(layer, Layer)]
+
+
+def unsplit_state(module: nn.Module) -> dict[str, Any]:
+    """The live tensors of the layers that `module` runs, under their names in the unsplit model."""
+    return {name: value for layer in layers_of(module) for name, value in layer.unsplit_state().items()}
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
-
-
-def unsplit_state(module: nn.Module) -> dict[str, Any]:
-    """The live tensors of the layers inside `module`, under their names in the unsplit model."""
-    state: dict[str, Any] = {}
-    for layer in module.children():
-        if isinstance(layer, Layer):
-            for name, part in zip(layer.names, layer.parts, strict=True):
-                state |= part.state_dict(prefix=f"{name}." if name else "", keep_vars=True)
-    return state
-
-
-@contextmanager
-def _seeded(seed: int, *index: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        if index:
-            seed = int(np.random.SeedSequence(seed, spawn_key=index).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        yield

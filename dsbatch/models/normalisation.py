@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -21,12 +23,40 @@ def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
                 buffer.data = buffer.data.to(dtype)
 
 
-def resize_notes(modules: Iterable[nn.Module]) -> list[str]:
+def group_batch_norm(model: nn.Module, size: int | None) -> None:
+    """Have each BatchNorm take its statistics over groups of `size` samples in training."""
+    for module in model.modules():
+        if size and isinstance(module, _BatchNorm):
+            vars(module).update(group_size=size, forward=partial(_in_groups, module))
+
+
+def group_size_of(model: nn.Module) -> int:
+    return max(int(vars(module).get("group_size", 1)) for module in model.modules())
+
+
+def _in_groups(module: Any, batch: torch.Tensor) -> Any:
+    whole = partial(type(module).forward, module)
+    if not module.training or len(batch) <= module.group_size:
+        return whole(batch)
+    outputs = []
+    for group in batch.split(module.group_size):
+        module.training = len(group) > 1  # As `lone_samples_on_running_statistics` has it.
+        try:
+            outputs.append(whole(group))
+        finally:
+            module.training = True
+    return torch.cat(outputs)
+
+
+def resize_notes(modules: Iterable[nn.Module], group: int | None) -> list[str]:
     """What a resize changes about a model with these modules."""
     modules = list(modules)
     notes = []
-    if has_batch_norm(modules):
-        notes.append("BatchNorm takes its statistics over a micro-batch, so a resize changes them.")
+    if has_batch_norm(modules) and not group:
+        notes.append(
+            "BatchNorm takes its statistics over a micro-batch, so a resize changes the gradients. "
+            '"batch_norm_group" keeps them the same.'
+        )
     if any(isinstance(module, _DropoutNd) and module.p > 0 for module in modules):
         notes.append("Dropout draws other masks after a resize.")
     return notes

@@ -1,81 +1,98 @@
-"""One forward pass before training: it finds a model that does not suit its data, and each layer's input."""
+"""Two passes before training: they find a model that does not suit its data, and each layer's input."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from dsbatch.errors import DsbatchError, one_line
-from dsbatch.models.layers import Blueprint
+from dsbatch.models.blueprint import Blueprint
+from dsbatch.models.calling import batch_of, shape_text, tensors_of, undisturbed
+from dsbatch.models.layers import Layer
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    inputs: list[Any]
-    """What each layer receives for one sample; for a built-in model, shapes without values."""
-    output: Any
-    """The model's output; for a built-in model, zeros of its shape."""
+    values: dict[int, list[Any]]
+    """At batch sizes 2 and 3: each layer's input, and the output. A built-in model's are shapes alone."""
     needs_two_samples: bool
     """Whether some BatchNorm would see one value per channel in a micro-batch of one."""
     sample_bytes: int
     """All that the model's modules put out for one sample."""
 
     @property
+    def output(self) -> Any:
+        """For two samples."""
+        return tree_map_only(torch.Tensor, _solid, self.values[2][-1])
+
+    @property
     def input_bytes(self) -> int:
-        return _bytes(self.inputs[0])
+        return self.sample_bytes_at(0)
 
     @property
     def has_images(self) -> bool:
-        return any(isinstance(leaf, torch.Tensor) and leaf.dim() == 4 for leaf in tree_leaves(self.inputs))
+        return any(tensor.dim() == 4 for tensor in tensors_of(self.values[2][0]))
+
+    def sample_bytes_at(self, place: int) -> int:
+        """What one more sample adds to the input of that layer."""
+        return _bytes(self.values[3][place]) - _bytes(self.values[2][place])
 
     def input_of(self, layer: int, micro_batch: int) -> Any:
-        """A stand-in for what the layer receives in training: one sample over and over."""
+        """A stand-in for what the layer receives in training. Axes that follow the batch are repeated."""
 
-        def widen(tensor: torch.Tensor) -> torch.Tensor:
-            sample = torch.randn(tensor.shape) if tensor.is_meta else tensor
-            return sample.expand(micro_batch, *tensor.shape[1:])
+        def widen(small: Any, large: Any) -> Any:
+            if not isinstance(small, torch.Tensor):
+                return small
+            tensor = _solid(small)
+            for axis, (low, high) in enumerate(zip(small.shape, large.shape, strict=True)):
+                if low != high:
+                    tensor = tensor.index_select(
+                        axis, torch.arange(low + (high - low) * (micro_batch - 2)) % low
+                    )
+            return tensor
 
-        return tree_map_only(torch.Tensor, widen, self.inputs[layer])
+        return tree_map(widen, self.values[2][layer], self.values[3][layer])
 
 
 def rehearse(blueprint: Blueprint, example: Any) -> Rehearsal:
-    """Pass `example`, a batch of one, through the layers. Weights and statistics stay as they are."""
-    values_per_channel: list[int] = []
+    """Weights and statistics stay as they are."""
+    per_channel: list[int] = []
     outputs: list[int] = []
+    device = torch.device("meta" if blueprint.is_builtin else "cpu")
+    chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in blueprint.layers))
 
     def note(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        values_per_channel.append(arguments[0].numel() // arguments[0].shape[1])
+        per_channel.append(arguments[0].numel() // arguments[0].shape[1])
 
-    modes = {module: module.training for module in blueprint.modules()}
-    hooks = [module.register_forward_pre_hook(note) for module in modes if isinstance(module, _BatchNorm)]
-    leaves = (module for module in modes if next(module.children(), None) is None)
+    hooks = [each.register_forward_pre_hook(note) for each in chain.modules() if isinstance(each, _BatchNorm)]
+    leaves = (module for module in chain.modules() if next(module.children(), None) is None)
     hooks += [leaf.register_forward_hook(lambda _, __, out: outputs.append(_bytes(out))) for leaf in leaves]
-    value = tree_map_only(torch.Tensor, lambda t: t.to("meta"), example) if blueprint.is_builtin else example
-    inputs = []
+    values = {
+        size: [tree_map_only(torch.Tensor, lambda t: t.to(device), batch_of(example, size))]
+        for size in (2, 3)
+    }
     try:
-        with torch.no_grad():
-            for parts in blueprint.layers:
-                inputs.append(copy.deepcopy(value))
-                for _, part in parts:
-                    value = part.eval()(value)
+        with torch.no_grad(), undisturbed(chain):
+            for found in values.values():
+                for layer in chain:
+                    found.append(layer(tree_map_only(torch.Tensor, torch.clone, found[-1])))
     except Exception as error:
-        shape = tree_map_only(torch.Tensor, lambda tensor: " × ".join(map(str, tensor.shape[1:])), example)
         raise DsbatchError(
-            f"Layer {len(inputs) - 1} of {blueprint.name} fails on samples of shape {shape} "
-            f'({one_line(error)}). Change "image_size", the dataset or the model.'
+            f"{blueprint.name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
+            "Change the samples' size, or the model."
         ) from error
     finally:
         for hook in hooks:
             hook.remove()
-        for module, training in modes.items():
-            module.training = training
-    output = torch.zeros_like(value, device="cpu") if blueprint.is_builtin else value
-    return Rehearsal(inputs, output, 1 in values_per_channel, sum(outputs))
+    return Rehearsal(values, 2 in per_channel, sum(outputs) // 5)
+
+
+def _solid(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.randn(tensor.shape) if tensor.is_meta else tensor
 
 
 def _bytes(value: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+    return sum(tensor.nbytes for tensor in tensors_of(value))

@@ -1,5 +1,6 @@
 """From a job that has its cuts to a running engine."""
 
+import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import distributed, nn
 from dsbatch.jobs.job import Job
 from dsbatch.models.layers import Layer
 from dsbatch.models.normalisation import match_statistics, resize_notes
+from dsbatch.models.specs import specs_of
 from dsbatch.runtime.engine.drivers import LossFn
 from dsbatch.runtime.engine.partition import CutPipeline
 from dsbatch.runtime.engine.startup import start_engine
@@ -31,16 +33,20 @@ def assemble(job: Job, prepared: Prepared, *, is_real: bool = True) -> Assembly:
 
     def build() -> nn.Module:
         if job.cuts:
-            return CutPipeline(blueprint.specs(), job.cuts, loss_fn=loss)
-        return nn.Sequential(*(spec.build() for spec in blueprint.specs()))
+            return CutPipeline(
+                specs_of(blueprint.layers, lambda index, _: blueprint.build(index)), job.cuts, loss_fn=loss
+            )
+        return nn.Sequential(*map(blueprint.build, range(len(blueprint.layers))))
 
     engine = start_engine(build, job.config, is_real=is_real)
     match_statistics(engine.module, engine.get_data_types()[0])
-    for layer in engine.module.children():
+    for layer in engine.module.modules():
         if isinstance(layer, Layer) and blueprint.settings.channels_last:
             layer.configure(blueprint.settings)
-    notes = resize_notes(blueprint.modules())
+    notes = resize_notes(blueprint.modules(), job.batch_norm_group)
     blueprint.layers.clear()  # The specs live on in the pipeline, and with them a factory's other stages.
+    blueprint.weights.clear()
+    gc.collect()
     torch.manual_seed(job.seed + distributed.get_rank())  # Data-parallel copies must not share dropout masks.
     make_meter().release()
     return Assembly(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)

@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
     parser.add_argument("--profile", type=json.loads, help=argparse.SUPPRESS)  # A plan's.
+    parser.add_argument("--witness", type=json.loads, help=argparse.SUPPRESS)  # A verification's.
     arguments = parser.parse_args(argv)
 
     with as_rank():
@@ -43,6 +44,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 from dsbatch.runtime.profiling.whole import profile_job
 
                 profile_job(job, orders["sizes"], orders["precisions"], Path(orders["result"]))
+            elif orders := arguments.witness:
+                from dsbatch.runtime.witness import witness
+
+                witness(job, orders["steps"], Path(orders["folder"]))
             else:
                 from dsbatch.runtime.training import train
 

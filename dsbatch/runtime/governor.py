@@ -35,7 +35,7 @@ class Governor:
     """Every rank keeps the same facts about all ranks, so a steady step needs one small all-gather."""
 
     def __init__(
-        self, driver: Driver, meter: Meter, budget: Budget | None, least: int, ladder: list[int]
+        self, driver: Driver, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
     ) -> None:
         """`ladder` has a rank's shares of the global batches that it may choose; none in `hold` mode."""
         self._driver, self._meter, self._budget, self._least, self._ladder = (
@@ -46,6 +46,7 @@ class Governor:
             ladder,
         )
         self._rung = Rung(driver.sizes.per_rank, driver.sizes.micro_batch)
+        self._unit = unit
         self._visited: dict[int, Rung] = {}
         self._expected_peaks: dict[int, list[int]] = {}
         self._banned: float = math.inf
@@ -149,7 +150,7 @@ class Governor:
         return [
             size
             for size in divisors(share)
-            if min(self._least, share) <= size <= self.most and size < self._banned
+            if min(self._least, share) <= size <= self.most and size < self._banned and size % self._unit == 0
         ]
 
     def _decide(self, budgets: list[int], allowed: list[int]) -> Move:

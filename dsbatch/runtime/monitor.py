@@ -19,7 +19,12 @@ from dsbatch.data.feeding import Feeder, Place
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
-from dsbatch.models.normalisation import has_batch_norm, lone_samples_on_running_statistics
+from dsbatch.models.normalisation import (
+    group_batch_norm,
+    group_size_of,
+    has_batch_norm,
+    lone_samples_on_running_statistics,
+)
 from dsbatch.records import Candidate, Step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import Driver, LossFn, driver_for
@@ -47,6 +52,7 @@ def attach(
     memory_budget: Any = None,
     global_batch: Sequence[int] | None = None,
     lr_scaling: str = "sqrt",
+    batch_norm_group: int | None = None,
 ) -> "Monitor":
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
@@ -59,6 +65,7 @@ def attach(
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
         memory_budget: a size, a share or a schedule, per rank. With none, sizes change only by hand.
+        batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
     """
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
@@ -66,17 +73,35 @@ def attach(
         raise SettingError("num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1.")
     check_map_style(dataset)
     driver = driver_for(engine, loss_fn)
+    if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
+        raise SettingError("batch_norm_group must be a whole number from 2 up.")
+    group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
+    _check_group(driver.sizes, group)
+    group_batch_norm(engine.module, batch_norm_group)
     driver.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
     return Monitor(
         driver,
         Feeder(
-            dataset, collate_fn, workers=num_workers, shuffle=shuffle, seed=seed, data_rank=driver.data_rank
+            dataset,
+            collate_fn,
+            workers=num_workers,
+            shuffle=shuffle,
+            seed=seed,
+            data_rank=driver.data_rank,
+            group=group,
         ),
         Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
         Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
         budget,
         elasticity,
     )
+
+
+def _check_group(sizes: Sizes, group: int) -> None:
+    if sizes.micro_batch % group:
+        raise SettingError(
+            f"Micro-batch {sizes.micro_batch} is not a multiple of batch_norm_group, {group}. Change one."
+        )
 
 
 class Monitor:
@@ -97,10 +122,14 @@ class Monitor:
         sizes = self._last_sizes = self.sizes
         self._pacer = elasticity and Pacer(driver.engine, elasticity, sizes.global_batch)
         self._ladder = (
-            elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length) if elasticity else []
+            elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length, feeder.group)
+            if elasticity
+            else []
         )
         [normalising] = gather([has_batch_norm(driver.engine.module.modules())])
-        self._governor = Governor(driver, make_meter(), budget, 2 if any(normalising) else 1, self._ladder)
+        self._governor = Governor(
+            driver, make_meter(), budget, 2 if any(normalising) else 1, feeder.group, self._ladder
+        )
         if self._ladder and sizes.per_rank not in self._ladder:
             self._go_near(sizes.global_batch, sizes.micro_batch, "range", "the nearest in the elastic range")
 
@@ -163,6 +192,7 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
+        _check_group(sizes, self._feeder.group)
         self._governor.hold(sizes)
 
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:

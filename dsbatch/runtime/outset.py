@@ -34,7 +34,10 @@ def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: i
 
     def resizes(sizes: Sizes) -> list[Sizes]:
         allowed = [
-            each for each in _resizes(sizes, least) if each.micro_batch <= (most_micro_batch or math.inf)
+            each
+            for each in _resizes(sizes, least)
+            if each.micro_batch % (job.batch_norm_group or 1) == 0
+            and each.micro_batch <= (most_micro_batch or math.inf)
         ]
         if not allowed:
             raise DsbatchError(

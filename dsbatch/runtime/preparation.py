@@ -4,16 +4,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import distributed, nn
-from torch.utils._pytree import tree_map_only
+from torch import distributed
 
-from dsbatch.data.batches import fetch, on_device
+from dsbatch.data.batches import first_samples
 from dsbatch.data.datasets import load_datasets
 from dsbatch.errors import DsbatchError, one_line
-from dsbatch.factories import import_function
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
-from dsbatch.models.layers import Blueprint
+from dsbatch.models.blueprint import Blueprint
+from dsbatch.models.losses import loss_of
 from dsbatch.models.normalisation import has_batch_norm
 from dsbatch.models.rehearsal import Rehearsal, rehearse
 from dsbatch.planning.cuts import check_cuts, check_stages
@@ -36,41 +35,45 @@ class Prepared:
     loss: LossFn
     """Of an output and a target."""
 
+    example: Any
+    is_split: bool
+
     @property
     def least_micro_batch(self) -> int:
-        return 2 if has_batch_norm(self.blueprint.modules()) else 1
+        return self.blueprint.batch_norm_group or (2 if has_batch_norm(self.blueprint.modules()) else 1)
 
     def most_stages(self, job: Job) -> int:
-        try:
-            self.blueprint.check_splittable()
-        except DsbatchError:
-            return 1
-        return 1 if Settings.of(job.config).zero_stage > 1 else sum(self.blueprint.trainable())
+        is_sendable = isinstance(self.example, torch.Tensor | tuple | list)
+        return (
+            sum(self.blueprint.trainable()) if is_sendable and Settings.of(job.config).zero_stage <= 1 else 1
+        )
 
     def again(self, job: Job) -> "Prepared":
         """With a new model, as an engine uses one up."""
-        return replace(self, blueprint=_blueprint(job))
+        return replace(self, blueprint=Blueprint.of(job, self.example, is_split=self.is_split))
 
 
-def prepare(job: Job) -> Prepared:
+def prepare(job: Job, *, for_any_layout: bool = False) -> Prepared:
     train_set, test_set = _load_on_all_ranks(job)
     meter = make_meter()
     meter.release()
     idle_bytes = meter.held_bytes()
+    is_split = for_any_layout or job.stages > 1 or job.has_auto_stages or job.activation_checkpointing
     with together():
         check_precision(job.config)
-        loss, blueprint = _loss_of(job), _blueprint(job)
-        if job.stages > 1:
-            blueprint.check_splittable()
+        loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
+        blueprint = Blueprint.of(job, example, is_split=is_split)
+        if job.stages > 1 and blueprint.obstacle:
+            raise DsbatchError(blueprint.obstacle)
+        if job.stages > 1 and isinstance(example, dict):
+            raise DsbatchError(
+                f"DeepSpeed's pipelines take no dict. Have {job.dataset} give its inputs as a tuple."
+            )
         check_stages(blueprint.trainable(), job.stages)
         if job.cuts:
             check_cuts(blueprint.trainable(), job.cuts)
-        rehearsal = _rehearse(job, blueprint, train_set, loss)
-    return Prepared(train_set, test_set, idle_bytes, blueprint, rehearsal, loss)
-
-
-def _blueprint(job: Job) -> Blueprint:
-    return Blueprint.of(job.model, job.num_classes, job.seed, Settings.of(job.config))
+        rehearsal = _rehearse(job, blueprint, example, target, loss)
+    return Prepared(train_set, test_set, idle_bytes, blueprint, rehearsal, loss, example, is_split)
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
@@ -83,29 +86,8 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
     return datasets
 
 
-def _loss_of(job: Job) -> LossFn:
-    function = import_function(job.loss) if job.loss else nn.functional.cross_entropy
-    if isinstance(function, type):
-        function = function()
-
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.float() if tensor.is_floating_point() else tensor
-
-    def loss(output: Any, target: Any) -> torch.Tensor:
-        value: torch.Tensor = function(*tree_map_only(torch.Tensor, widen, (output, target)))
-        return value
-
-    return loss
-
-
-def _rehearse(job: Job, blueprint: Blueprint, train_set: Any, loss: LossFn) -> Rehearsal:
-    try:
-        inputs, target = on_device(fetch(train_set, [0]), torch.device("cpu"), torch.float32)
-    except Exception as error:
-        raise DsbatchError(
-            f"Cannot make a batch from {job.dataset} ({one_line(error)}). A sample must be (input, target)."
-        ) from error
-    rehearsal = rehearse(blueprint, inputs)
+def _rehearse(job: Job, blueprint: Blueprint, example: Any, target: Any, loss: LossFn) -> Rehearsal:
+    rehearsal = rehearse(blueprint, example)
     try:
         loss(rehearsal.output, target).item()
     except Exception as error:

@@ -13,13 +13,12 @@ from dsbatch.checkpoints import Manifest
 from dsbatch.files import replacing
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.sizes import stage_choices
-from dsbatch.models.layers import unsplit_state
 from dsbatch.runtime import checkpointing
 from dsbatch.runtime.assembly import Assembly, assemble
 from dsbatch.runtime.collectives import gather_objects, together
 from dsbatch.runtime.engine.drivers import driver_for
 from dsbatch.runtime.engine.startup import needs_zero_for_fp16
-from dsbatch.runtime.engine.weights import collect_state, share_buffers
+from dsbatch.runtime.engine.weights import gather_state_dict, share_buffers
 from dsbatch.runtime.environment import report_start
 from dsbatch.runtime.machine import describe_machine
 from dsbatch.runtime.monitor import Monitor, attach
@@ -52,7 +51,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     monitor.expect(outset.expected, most_micro_batch)
     if saved:
         checkpointing.load(job, saved, engine, monitor)
-    notes = assembly.notes if job.monitor is not None else []
+    notes = assembly.notes
     with hearing_sigterm() as is_told_to_stop:
         if is_first:
             records.start_run(job.output_dir, monitor.steps_done)
@@ -149,7 +148,7 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Ca
 
 
 def _save_model(job: Job, assembly: Assembly) -> None:
-    state = collect_state(assembly.engine, unsplit_state(assembly.engine.module))
+    state = gather_state_dict(assembly.engine)
     if distributed.get_rank() == 0:
         with replacing(job.output_dir / records.MODEL) as scratch, scratch.open("wb") as file:
             torch.save(state, file)
@@ -170,7 +169,7 @@ def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None
         say(f"warning: {warning}", "yellow")
     if needs_zero_for_fp16(job.config):
         say("fp16 runs at ZeRO 1, as DeepSpeed leaves the loss unscaled at ZeRO 0.", "dim")
-    for note in notes:
+    for note in notes if job.monitor is not None else ():
         say(note, "dim")
 
 

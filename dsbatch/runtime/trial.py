@@ -5,9 +5,9 @@ from statistics import median
 from typing import Any
 
 from torch import distributed
-from torch.utils.data import Subset
 
 from dsbatch.batch import Sizes
+from dsbatch.data.batches import full_steps
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.runtime.assembly import Assembly, assemble
@@ -47,8 +47,7 @@ def timed_steps(
 ) -> tuple[float, list[int]]:
     """The median time of full steps at `sizes`, and each rank's highest peak."""
     driver_for(assembly.engine, assembly.loss_fn).resize(sizes)
-    samples = range((warm_up + steps) * sizes.global_batch)
-    one_epoch = Subset(dataset, [index % len(dataset) for index in samples])
+    one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
     timed = list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn).epoch())[warm_up:]
     peaks = [max(by_step) for by_step in zip(*(step.peak_bytes for step in timed), strict=True)]
     return median(step.seconds for step in timed), peaks

@@ -3,6 +3,7 @@ import json
 
 import pytest
 from jsonschema import Draft202012Validator
+from torchvision import models
 
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.job import Job, job_for, read_job
@@ -22,7 +23,7 @@ def test_the_schema_is_valid_and_matches_the_code():
     fields = {field.name: field.default for field in dataclasses.fields(Job)}
     assert set(keys) == set(fields) - {"config", "sizes", "warnings"}
     assert all(fields[key] == rule["default"] for key, rule in keys.items() if "default" in rule)
-    assert tuple(keys["model"]["anyOf"][0]["enum"]) == builtin.NAMES
+    assert set(keys["model"]["anyOf"][0]["enum"]) == {*builtin.NAMES, *models.list_models(models)}
 
 
 @pytest.mark.parametrize("name", templates())

@@ -4,7 +4,9 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
+from dsbatch.data.batches import on_device
 from dsbatch.data.sampling import epoch_order
+from dsbatch.models.calling import call
 
 
 def make_exact():
@@ -34,8 +36,12 @@ def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu")
         total = 0.0
         for part in batch.split(micro_batch or len(batch)):
             inputs, targets = default_collate([dataset[index] for index in part.tolist()])
+            for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm1d)):
+                norm.train(len(part) > 1)  # It has no statistics of one sample.
             loss = (
-                nn.functional.cross_entropy(model(inputs.to(device)), targets.to(device))
+                nn.functional.cross_entropy(
+                    call(model, on_device(inputs, device, torch.float32)), targets.to(device)
+                )
                 * len(part)
                 / len(batch)
             )

@@ -234,6 +234,20 @@ class PipelineDriver(Driver):
             slots[:] = [None] * len(slots)
 
 
+@contextmanager
+def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
+    """ZeRO and half precision keep their own copy of the setting."""
+    owners = [(engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")]
+    usual = [(owner, name, getattr(owner, name)) for owner, name in owners if is_off and hasattr(owner, name)]
+    for owner, name, _ in usual:
+        setattr(owner, name, 0.0)
+    try:
+        yield
+    finally:
+        for owner, name, value in usual:
+            setattr(owner, name, value)
+
+
 def _weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
     return loss.float() * weight if weight else loss.float().nan_to_num() * 0
 

@@ -7,6 +7,7 @@ import torch
 from deepspeed import comm, zero
 from torch import distributed
 
+from dsbatch.models.layers import unsplit_state
 from dsbatch.runtime.collectives import gather_objects
 
 
@@ -16,6 +17,14 @@ def share_buffers(engine: Any) -> None:
     if engine.dp_world_size > 1:
         for buffer in engine.module.buffers():
             comm.broadcast(buffer, comm.get_global_rank(group, 0), group=group)
+
+
+def gather_state_dict(engine: Any) -> dict[str, Any]:
+    """The weights of an engine made from `layer_specs`, under the unsplit model's names.
+
+    Call it on every rank. Rank 0 gets them, on the CPU, and the others get an empty dict.
+    """
+    return collect_state(engine, unsplit_state(engine.module))
 
 
 def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Each layer's time and memory. The ranks take the layers in turn, and measure theirs side by side."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,11 +9,13 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.jobs.settings import Settings
-from dsbatch.models.layers import Blueprint, Layer
+from dsbatch.models.blueprint import Blueprint
+from dsbatch.models.calling import tensors_of
+from dsbatch.models.layers import Layer
 from dsbatch.models.rehearsal import Rehearsal
 from dsbatch.planning.profile import Passes, Weights
 from dsbatch.runtime.collectives import gather, gather_objects
@@ -38,10 +39,7 @@ class LayerProfiler:
         self._device, self._meter = get_accelerator().current_device_name(), make_meter()
         self._layers: dict[int, Layer] = {}
         for index in range(distributed.get_rank(), self._count, distributed.get_world_size()):
-            layer = Layer(blueprint, index)
-            self._layers[index] = (
-                (layer if blueprint.is_builtin else copy.deepcopy(layer)).to(self._device).train()
-            )
+            self._layers[index] = blueprint.build(index, as_copy=True).to(self._device).train()
         self._memory: dict[_Key, tuple[int, int, int]] = {}
         self._times: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
         self._cold_times: dict[_Key, tuple[float, float]] = {}
@@ -162,14 +160,14 @@ class LayerProfiler:
 
     def _weigh_pass(self, index: int, variant: Settings, size: int) -> tuple[int, int, int]:
         layer, value = self._layers[index], self._input(index, variant, size)
-        given = {tensor.untyped_storage().data_ptr() for tensor in _tensors(value)}
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(value)}
         held_bytes = output_bytes = 0
 
         def run() -> None:
             nonlocal held_bytes, output_bytes
             saved: dict[int, int] = {}
             with watching_saved(layer, lambda storage: saved.update({storage.data_ptr(): storage.nbytes()})):
-                outputs = _tensors(layer(value))
+                outputs = tensors_of(layer(value))
             held = {
                 storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in outputs)
             }
@@ -184,7 +182,7 @@ class LayerProfiler:
     def _time_pass(self, index: int, variant: Settings, size: int) -> None:
         value = self._input(index, variant, size)
         start = now()
-        outputs = _tensors(self._layers[index](value))
+        outputs = tensors_of(self._layers[index](value))
         forward_seconds = now() - start
         backward_seconds = seconds_of(_backward(outputs))
         self._times[variant, size, index].append((forward_seconds, backward_seconds))
@@ -209,10 +207,6 @@ class LayerProfiler:
             return leaf.clone(memory_format=torch.channels_last if is_turned else torch.contiguous_format)
 
         return tree_map_only(torch.Tensor, prepare, self._rehearsal.input_of(index, size))
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _backward(outputs: list[torch.Tensor]) -> Callable[[], None]:

@@ -28,13 +28,16 @@ _BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, wit
 
 
 def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], result: Path) -> None:
-    prepared = prepare(job)
-    sizes = sorted({max(size, prepared.least_micro_batch) for size in sizes})
+    prepared = prepare(job, for_any_layout=True)
+    sizes = sorted(
+        {max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch) for size in sizes}
+    )
     own = Settings.of(job.config)
     precisions = list(dict.fromkeys([own.precision, *precisions]))
     runs = _runs(job, prepared, sizes)  # First, while the heap is as in a fresh job.
     prepared = prepared.again(job)
     shardings, notes = _shardings(job, prepared, precisions)
+    notes += [f"One stage only. {prepared.blueprint.obstacle}"] * bool(prepared.blueprint.obstacle)
     overheads = measure_overheads()
     variants = []
     for precision in precisions:

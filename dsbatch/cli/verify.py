@@ -1,0 +1,38 @@
+"""`dsbatch verify`."""
+
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Exit, Option
+
+from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, print_json
+from dsbatch.jobs.job import job_for, read_job
+from dsbatch.launching.devices import Device, place_ranks
+from dsbatch.reports.verification import print_verification
+from dsbatch.terminal import say
+
+
+def verify(
+    config: Config,
+    gpus: Gpus,
+    steps: Annotated[int, Option(min=2, max=20, metavar="N", help="The resize comes after the first.")] = 3,
+    overrides: Overrides = None,
+    device: DeviceChoice = Device.AUTO,
+    as_json: AsJson = False,
+) -> None:
+    """Show that the launched job computes what the unsplit model does in plain PyTorch."""
+    job = job_for(read_job(config, overrides or ()), gpus)
+    placement = place_ranks(gpus, device)
+    say(f"{placement.note} Running {steps} steps of the job, then of the unsplit model.".strip(), stderr=True)
+    with redirect_stdout(sys.stderr):  # A user's factory may print.
+        from dsbatch.measuring import verify as verifying
+
+        result = verifying.verify(job, placement, steps)
+    if as_json:
+        first = result.first_difference
+        print_json({"ok": result.ok, "first_difference": first and asdict(first), **asdict(result)})
+    else:
+        print_verification(result)
+    raise Exit(0 if result.ok else 1)

@@ -1,0 +1,57 @@
+"""A job's layers as a table, from this process alone."""
+
+from bisect import bisect_right
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from dsbatch.data.batches import first_samples
+from dsbatch.data.datasets import load_datasets
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.job import Job
+from dsbatch.models.blueprint import Blueprint
+from dsbatch.models.calling import tensors_of
+from dsbatch.models.layers import Layer
+from dsbatch.models.rehearsal import rehearse
+from dsbatch.planning.cuts import check_cuts, check_stages, even_cuts
+
+
+def list_layers(job: Job) -> dict[str, Any]:
+    if ":" in job.dataset:
+        example = first_samples(load_datasets(job)[0], job.dataset)[0]
+    else:  # Its shape is known, so it need not be downloaded.
+        example = torch.zeros(2, 3, job.image_size, job.image_size)
+    blueprint = Blueprint.of(job, example, is_split=True)
+    if blueprint.obstacle:
+        raise DsbatchError(blueprint.obstacle)
+    check_stages(blueprint.trainable(), job.stages)
+    check_cuts(blueprint.trainable(), job.cuts or [])
+    rehearsal = rehearse(blueprint, example)
+    values, work = rehearsal.values[2], []
+    for plan, value in zip(blueprint.layers, values, strict=False):
+        with torch.no_grad(), FlopCounterMode(display=False) as counter:
+            Layer(plan, plan.parts, device=tensors_of(value)[0].device)(value)
+        work.append(counter.get_total_flops())
+    cuts = job.cuts or even_cuts(work, blueprint.trainable(), job.stages)
+    layers = [
+        {
+            "layer": index,
+            "modules": [names[0] for names in plan.names.values() if names],
+            "parameters": sum(parameter.numel() for parameter in plan.parameters),
+            "trainable": sum(parameter.numel() for parameter in plan.parameters if parameter.requires_grad),
+            "output_shapes": _shapes(values[index + 1], rehearsal.values[3][index + 1]),
+            "output_bytes": rehearsal.sample_bytes_at(index + 1),
+            "stage": bisect_right(cuts, index),
+        }
+        for index, plan in enumerate(blueprint.layers)
+    ]
+    is_estimate = job.has_auto_stages or (job.stages > 1 and not job.cuts)
+    return {"model": job.model, "cuts": cuts, "cuts_estimated": is_estimate, "layers": layers}
+
+
+def _shapes(of_two: Any, of_three: Any) -> list[list[int]]:
+    """Of one sample."""
+    pairs = zip(tensors_of(of_two), tensors_of(of_three), strict=True)
+    shapes = ([(low, high) for low, high in zip(a.shape, b.shape, strict=True)] for a, b in pairs)
+    return [[high - low or low for low, high in shape if high - low != 1] for shape in shapes]

@@ -1,0 +1,162 @@
+"""Hold a few steps of the launched job against the unsplit model in plain PyTorch, in this process."""
+
+import copy
+import json
+import math
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsbatch.batch import Sizes
+from dsbatch.data.batches import full_steps, on_device
+from dsbatch.data.datasets import load_datasets
+from dsbatch.data.feeding import Feeder, Place
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.settings import Settings, with_options
+from dsbatch.launching.devices import Placement
+from dsbatch.launching.launcher import launch_job
+from dsbatch.models.blueprint import make_model
+from dsbatch.models.calling import call
+from dsbatch.models.dropout import WithoutDropout, zero_rates
+from dsbatch.models.losses import loss_of
+from dsbatch.models.normalisation import has_batch_norm
+from dsbatch.verification import LEARNING_RATE, ComparedStep, Difference, Verification
+
+# The share by which an update, and a loss, may differ.
+_TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}
+_Weights = dict[tuple[int, str], torch.Tensor]
+"""By layer and name. A tied parameter is there for each layer that has it."""
+
+
+def verify(job: Job, placement: Placement, steps: int) -> Verification:
+    config = _for_comparison(job.config)
+    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
+        orders = json.dumps({"steps": steps, "folder": scratch})
+        launch_job(config, [f"--witness={orders}"], placement, subprocess.DEVNULL)
+        run = torch.load(Path(scratch, "run.pt"), weights_only=True)
+        torch.set_num_threads(run["threads"])  # The same sums, in the same order.
+        plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
+        compared = []
+        for number, record in enumerate(run["steps"]):
+            before, after = _read(Path(scratch), number), _read(Path(scratch), number + 1)
+            compared.append(plain.compare(record, before, after, run["clipping"] if number else 0))
+    cuts, copies = run["cuts"], run["steps"][0]["data_parallel"]
+    count = len(list(plain.model.parameters()))
+    return Verification(len(cuts) + 1, cuts, copies, count, compared, _notes(job, plain.model, compared))
+
+
+def _for_comparison(config: dict[str, Any]) -> dict[str, Any]:
+    """Under plain SGD an update is the gradient. Adam would hide a wrong scale."""
+    config = with_options(config, {"fp16.enabled": False}) if "fp16" in config else copy.deepcopy(config)
+    config["dsbatch"].pop("monitor", None)
+    config.pop("scheduler", None)
+    optimizer = {"type": "SGD", "params": {"lr": LEARNING_RATE}}
+    return config | {
+        "optimizer": optimizer,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _read(folder: Path, done: int) -> _Weights:
+    stages = (torch.load(path, weights_only=True, mmap=True) for path in folder.glob(f"weights-{done}-*.pt"))
+    found = {
+        (int(key.partition(":")[0]), key.partition(":")[2]): v for each in stages for key, v in each.items()
+    }
+    return dict(sorted(found.items(), key=lambda item: item[0][0]))
+
+
+class _PlainRun:
+    def __init__(self, job: Job, precision: str, device: torch.device, steps: int) -> None:
+        self._job, self._device, self._loss = job, device, loss_of(job.loss)
+        self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self._tolerance, self._loss_tolerance = _TOLERANCES[precision]
+        self.model = make_model(job).to(device, self._dtype)
+        zero_rates(self.model)
+        dataset = full_steps(load_datasets(job)[0], steps * job.sizes.global_batch, job.seed)
+        self._feeder = Feeder(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
+
+    def compare(
+        self, record: dict[str, Any], before: _Weights, after: _Weights, clipping: float
+    ) -> ComparedStep:
+        """Each step starts from the job's weights, so that rounding does not add up."""
+        self.model.load_state_dict({name: value for (_, name), value in before.items()}, strict=False)
+        loss, gradients = self._gradients(record)
+        norm = math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
+        rate = LEARNING_RATE * (min(1.0, clipping / (norm + 1e-6)) if clipping else 1.0)
+        typical = rate * norm / math.sqrt(max(1, sum(gradient.numel() for gradient in gradients.values())))
+
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        differences, errors = [], [0.0]
+        for (layer, name), start in ((key, value) for key, value in before.items() if key[1] in parameters):
+            update = after[layer, name].float() - start.float()
+            expected = -rate * gradients.get(parameters[name], torch.zeros_like(update))
+            error, size = float((update - expected).norm()), float(expected.norm())
+            # Rounding: of the weights, and of a gradient that is truly zero, like a bias's before BatchNorm.
+            noise = 1e-7 * float(start.float().norm()) + 0.05 * self._tolerance * typical * math.sqrt(
+                start.numel()
+            )
+            if not error <= self._tolerance * size + noise:
+                scale = max(size, noise, 1e-30)
+                differences.append(
+                    Difference(layer, name, _finite(error / scale), _finite(float(update.norm()) / scale))
+                )
+            if self._tolerance * size > noise:
+                errors.append(_finite(error / size))
+        matches = record["loss"] is not None and math.isclose(
+            record["loss"], loss, rel_tol=self._loss_tolerance, abs_tol=1e-6
+        )
+        plain_loss = loss if math.isfinite(loss) else None
+        return ComparedStep(
+            record["micro_batch"], record["loss"], plain_loss, matches, max(errors), differences
+        )
+
+    def _gradients(self, record: dict[str, Any]) -> tuple[float, dict[nn.Parameter, torch.Tensor]]:
+        """Over batches of what BatchNorm sees at once."""
+        is_grouped = self._job.batch_norm_group and has_batch_norm(self.model.modules())
+        size = (is_grouped and self._job.batch_norm_group) or record["micro_batch"]
+        count, total = record["global_batch"] // size, 0.0
+        sums: dict[nn.Parameter, torch.Tensor] = {}
+        for batch in self._feeder.batches(
+            Place(0, record["step"] * record["global_batch"]), Sizes(size, count, 1)
+        ):
+            inputs, target = on_device(batch, self._device, self._dtype)
+            with WithoutDropout():
+                loss = self._loss(call(self.model, inputs), target) / count
+            loss.backward()
+            total += loss.item()
+            for parameter in self.model.parameters():
+                if parameter.grad is not None:
+                    gradient, parameter.grad = parameter.grad.float(), None
+                    sums[parameter] = sums[parameter].add_(gradient) if parameter in sums else gradient
+        return total, {parameter: gradient.cpu() for parameter, gradient in sums.items()}
+
+
+def _finite(number: float) -> float:
+    return number if math.isfinite(number) else 1e30
+
+
+def _notes(job: Job, model: nn.Module, steps: list[ComparedStep]) -> list[str]:
+    notes = [
+        "Dropout is off on both sides.",
+        "Both use plain SGD, and the first step no clipping, as Adam and clipping hide a wrong scale.",
+    ]
+    if Settings.of(job.config).precision == "fp16":
+        notes.append("Both run in fp32, as fp16 skips steps until its loss scale has settled.")
+    if len({step.micro_batch for step in steps}) == 1:
+        notes.append("There was no resize: the batch has no other micro-batch.")
+    if has_batch_norm(model.modules()) and job.batch_norm_group:
+        notes.append(
+            f"BatchNorm sees groups of {job.batch_norm_group} on both sides, whatever the micro-batch."
+        )
+    elif has_batch_norm(model.modules()):
+        notes.append(
+            "BatchNorm takes its statistics over a micro-batch, so plain PyTorch was given the same ones. "
+            "At another size, or on the whole batch, the gradients differ. "
+            '"batch_norm_group" makes them the same.'
+        )
+    return notes

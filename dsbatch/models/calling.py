@@ -1,0 +1,60 @@
+"""How a batch goes into a model, and what of its result counts."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    """A tuple or a dict is spread over the arguments, if it fits. Of a result with logits, those."""
+    arguments, keywords = (inputs,), {}
+    if isinstance(inputs, Mapping) and _takes(model, **inputs):
+        arguments, keywords = (), dict(inputs)  # type: ignore[assignment]
+    elif isinstance(inputs, tuple | list) and _takes(model, *inputs):
+        arguments = tuple(inputs)
+    output = model(*arguments, **keywords)
+    return output if isinstance(output, torch.Tensor) else getattr(output, "logits", output)
+
+
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def batch_of(example: Any, size: int) -> Any:
+    """The example's samples, over and over."""
+    return tree_map_only(torch.Tensor, lambda t: t.detach()[torch.arange(size) % len(t)], example)
+
+
+def shape_text(example: Any) -> str:
+    return " and ".join(" × ".join(map(str, tensor.shape[1:])) or "1" for tensor in tensors_of(example))
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Run the model in the block: its modes, its buffers and the random state come out as they went in."""
+    modes = {module: module.training for module in model.modules()}
+    buffers = {module: dict(module._buffers) for module in modes}
+    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    try:
+        with torch.random.fork_rng(devices=devices):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+            module._buffers.update(buffers[module])
+        for buffer, value in values:
+            buffer.data.copy_(value)
+
+
+def _takes(model: nn.Module, /, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,26 @@
+"""A job's loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from dsbatch.factories import import_function
+
+
+def loss_of(name: str | None) -> Callable[[Any, Any], torch.Tensor]:
+    """Of an output and a target, computed in fp32. Cross-entropy if there is no name."""
+    function = import_function(name) if name else nn.functional.cross_entropy
+    if isinstance(function, type):
+        function = function()
+
+    def widen(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    def loss(output: Any, target: Any) -> torch.Tensor:
+        value: torch.Tensor = function(*tree_map_only(torch.Tensor, widen, (output, target)))
+        return value
+
+    return loss

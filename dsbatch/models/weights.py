@@ -1,0 +1,67 @@
+"""Starting weights from a `state_dict` file."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsbatch.errors import DsbatchError, UnreadableError, one_line
+
+
+def read_weights(path: Path, model: nn.Module, name: str) -> dict[str, Any]:
+    """The file's tensors under the model's names. They stay on disk until they are used."""
+    own, state = model.state_dict(keep_vars=True), _read(path)
+    for key in ("state_dict", "model_state_dict", "model", "module"):  # How trainers wrap it.
+        if isinstance(state.get(key), Mapping):
+            state = state[key]
+    for prefix in ("module.", "_orig_mod."):
+        if not state.keys() & own.keys():
+            state = {str(key).removeprefix(prefix): value for key, value in state.items()}
+
+    # A file may have one name of a tied weight, and older ones lack BatchNorm's counter.
+    given = {id(own[key]) for key in state if key in own}
+    missing = [key for key in own if id(own[key]) not in given and not key.endswith("num_batches_tracked")]
+    faults = [f"has no {key}" for key in missing] + [
+        f"has {key}, which the model lacks" for key in state if key not in own
+    ]
+    for key in (key for key in own if key in state and isinstance(own[key], torch.Tensor)):
+        if (shape := getattr(state[key], "shape", None)) != own[key].shape:
+            faults.append(f"has {key} of shape {list(shape or ())}, not {list(own[key].shape)}")
+    if faults:
+        more = f", and {len(faults) - 1} more such" if faults[1:] else ""
+        raise DsbatchError(
+            f'{path} is not for {name}: it {faults[0]}{more}. Check "model" and "num_classes".'
+        )
+    return dict(state)
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"
+        if is_safetensors:
+            from safetensors.torch import load_file
+
+            return load_file(path)
+        with path.open("rb") as file:
+            is_zip = zipfile.is_zipfile(file)
+        state = torch.load(path, map_location="cpu", mmap=is_zip, weights_only=True)
+    except OSError as error:
+        raise UnreadableError(
+            f"Cannot read {path}: {error.strerror or error}. Check dsbatch.weights."
+        ) from error
+    except ImportError as error:
+        raise UnreadableError(f"{path} is a safetensors file. Install safetensors to read it.") from error
+    except Exception as error:
+        raise UnreadableError(
+            f"{path} is not a file of weights alone ({one_line(error)[:80]}). "
+            "Write it with torch.save(model.state_dict(), FILE)."
+        ) from error
+    if not isinstance(state, Mapping):
+        raise UnreadableError(
+            f"{path} holds a {type(state).__name__}. Write it with torch.save(model.state_dict(), FILE)."
+        )
+    return state

@@ -1,0 +1,101 @@
+"""Values between two layers, in a form that a stock pipeline can send.
+
+DeepSpeed wants a gradient for every float that it sends, and reuses its buffers by position whatever
+their dtype. So each value travels as a float tensor of the model's dtype, and gets a gradient, if only of
+zeros. A lone activation travels as it is.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+Kind = str | torch.dtype
+"""One of those below, or the dtype of a tensor that is no float."""
+LEARNING, FIXED, SIZE = "learning", "fixed", "size"
+
+
+def receive(value: Any, kinds: Sequence[Kind]) -> tuple[list[Any], list[torch.Tensor]]:
+    """The values, and what `send` must link to its result for all of them to get gradients."""
+    if list(kinds) == [LEARNING]:
+        return [value], []
+    link, *tensors = _Enter.apply(kinds, *([value] if len(kinds) == 1 else value))
+    return [_decode(tensor, kind) for tensor, kind in zip(tensors, kinds, strict=True)], [link]
+
+
+def send(values: Sequence[Any], kinds: Sequence[Kind], links: list[torch.Tensor], like: torch.Tensor) -> Any:
+    """`links` get gradients of zeros. `like` has the model's dtype and device."""
+    if list(kinds) == [LEARNING] and not links:
+        return values[0]
+    tensors = [_encode(value, kind, like) for value, kind in zip(values, kinds, strict=True)]
+    sent = _Exit.apply(len(tensors), *tensors, *links, like.new_empty(0, requires_grad=True))
+    return sent[0] if len(kinds) == 1 else sent
+
+
+def finish(output: Any, links: list[torch.Tensor]) -> Any:
+    """The last layer's `send`."""
+
+    def linked(tensor: torch.Tensor) -> Any:
+        return _Exit.apply(1, tensor, *links)[0] if links and tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, linked, output)
+
+
+def _encode(value: Any, kind: Kind, like: torch.Tensor) -> Any:
+    if kind == SIZE:
+        return like.new_zeros(value + 1)  # A shape is read without waiting for the device.
+    if kind in (LEARNING, FIXED, torch.bool):
+        return value.to(like.device, like.dtype)
+    bits = torch.empty((*value.shape, 1), dtype=torch.int64, device=like.device).copy_(value.unsqueeze(-1))
+    return bits.view(like.dtype)
+
+
+def _decode(tensor: torch.Tensor, kind: Kind) -> Any:
+    if kind == SIZE:
+        return len(tensor) - 1
+    if isinstance(kind, str):
+        return tensor
+    return tensor.bool() if kind == torch.bool else tensor.contiguous().view(torch.int64).squeeze(-1).to(kind)
+
+
+def _zeros(outline: tuple[torch.Size, torch.dtype, torch.device]) -> torch.Tensor:
+    return torch.zeros(outline[0], dtype=outline[1], device=outline[2])
+
+
+class _Enter(torch.autograd.Function):
+    """Its results share memory with its arguments but are not views, so they may be changed in place."""
+
+    @staticmethod
+    def forward(ctx: Any, kinds: Sequence[Kind], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.outlines = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
+        results = [tensor.detach() for tensor in tensors]
+        ctx.mark_non_differentiable(*(t for t, kind in zip(results, kinds, strict=True) if kind != LEARNING))
+        return tensors[0].new_empty(0), *results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if all(gradient is None for gradient in gradients):
+            return gradients
+        pairs = zip(gradients[1:], ctx.outlines, strict=True)
+        return None, *(_zeros(outline) if gradient is None else gradient for gradient, outline in pairs)
+
+
+class _Exit(torch.autograd.Function):
+    """DeepSpeed runs a backward pass for each tensor of a tuple. This holds them back until the last."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.outlines = [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors[count:]]
+        ctx.arrived = {}
+        return tuple(tensor.detach() for tensor in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        ctx.arrived |= {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
+        if len(ctx.arrived) < len(gradients):
+            return (None,) * (1 + len(gradients) + len(ctx.outlines))
+        arrived, ctx.arrived = ctx.arrived, {}
+        return None, *(arrived[place] for place in range(len(gradients))), *map(_zeros, ctx.outlines)

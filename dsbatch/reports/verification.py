@@ -1,0 +1,43 @@
+"""The result of `dsbatch verify`."""
+
+from dsbatch.reports.tables import table
+from dsbatch.terminal import console, say
+from dsbatch.units import counted
+from dsbatch.verification import Verification
+
+
+def print_verification(result: Verification) -> None:
+    cuts = f" cut at {result.cuts}" if result.cuts else ""
+    say(
+        f"{counted(result.stages, 'stage')}{cuts}, {counted(result.data_parallel, 'data-parallel rank')}",
+        "bold",
+    )
+    rows = table("step", "micro", "loss", "plain loss", "largest update error", " ", text_columns=(" ",))
+    for number, step in enumerate(result.steps):
+        losses = ("not finite" if loss is None else f"{loss:.6f}" for loss in (step.loss, step.plain_loss))
+        verdict = "same" if step.ok else "differs"
+        rows.add_row(str(number), str(step.micro_batch), *losses, f"{step.largest_error:.1e}", verdict)
+    console().print(rows)
+    for note in result.notes:
+        say(note, "dim")
+    if result.ok:
+        say(
+            f"The loss, and the updates of {counted(result.parameters, 'parameter')}, match plain PyTorch.",
+            "bold green",
+        )
+        return
+    number, step = next((number, step) for number, step in enumerate(result.steps) if not step.ok)
+    if not step.loss_matches:
+        say(f"In step {number} the loss differs, so the fault is in the forward pass or the samples.", "red")
+    if step.differences:
+        first, last = step.differences[0], step.differences[-1]
+        say(
+            f"The first layer that differs is {first.layer}, in step {number}: the update of "
+            f"{first.parameter} is off by {first.error:.0%}, and {first.scale:.3g} times plain PyTorch's.",
+            "bold red",
+        )
+        if last.layer != first.layer:
+            say(
+                f"The last is {last.layer} ({last.parameter}). A fault in the backward pass starts there.",
+                "red",
+            )

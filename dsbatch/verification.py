@@ -1,0 +1,49 @@
+"""What `dsbatch verify` does, and what it found. Free of torch."""
+
+from dataclasses import dataclass
+
+LEARNING_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Difference:
+    layer: int
+    parameter: str
+    error: float
+    """Of the update, as a share of plain PyTorch's."""
+    scale: float
+    """The update's size over plain PyTorch's."""
+
+
+@dataclass(frozen=True)
+class ComparedStep:
+    micro_batch: int
+    loss: float | None
+    plain_loss: float | None
+    loss_matches: bool
+    largest_error: float
+    """Among the updates that are large enough to be told from rounding."""
+    differences: list[Difference]
+    """In the order of the layers."""
+
+    @property
+    def ok(self) -> bool:
+        return self.loss_matches and not self.differences
+
+
+@dataclass(frozen=True)
+class Verification:
+    stages: int
+    cuts: list[int]
+    data_parallel: int
+    parameters: int
+    steps: list[ComparedStep]
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return all(step.ok for step in self.steps)
+
+    @property
+    def first_difference(self) -> Difference | None:
+        return next((each for step in self.steps for each in step.differences), None)
