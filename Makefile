@@ -8,7 +8,7 @@ demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
 test: $(READY) .venv/oldest
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ class Job:
     stages: int = 1
     """With "auto" in the file, the fewest that the sizes allow, until the ranks have chosen."""
     cuts: list[int] | None = None
-    channels_last: bool = False
+    channels_last: bool | int = False
     activation_checkpointing: bool = False
     epochs: int | None = None
     max_steps: int | None = None

@@ -14,15 +14,21 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 _ZERO = "zero_optimization.stage"
 _UNTESTED = "zero_allow_untested_optimizer"
 _PER_ELEMENT = ("adam", "adamw", "adagrad", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
-_LAYER_KEYS = {"channels_last": "dsbatch.channels_last", "checkpointing": "dsbatch.activation_checkpointing"}
+_KEYS = {
+    "channels_last": "dsbatch.channels_last",
+    "checkpointing": "dsbatch.activation_checkpointing",
+    "fused": "optimizer.params.fused",
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     precision: str = "fp32"
-    channels_last: bool = False
+    channels_last: bool | int = False
+    """For all layers or none; or from 2 up, for that many of the first."""
     checkpointing: bool = False
     zero_stage: int = 0
+    fused: bool = False
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Settings":
@@ -30,15 +36,19 @@ class Settings:
         return cls(
             "fp16" if lookup(config, "fp16", "enabled") else "bf16" if is_bf16 else "fp32",
             zero_stage=zero_stage(config),
-            **{name: bool(lookup(config, *key.split("."))) for name, key in _LAYER_KEYS.items()},
+            **{name: lookup(config, *key.split(".")) or False for name, key in _KEYS.items()},
         )
+
+    def is_turned(self, layer: int) -> bool:
+        """Whether that layer works channels-last."""
+        return self.channels_last is True or layer < self.channels_last
 
     def options(self, config: dict[str, Any]) -> dict[str, Any]:
         """The keys to set, spelt as for `--set`, that give `config` these settings."""
         own = Settings.of(config)
         options: dict[str, Any] = {
             key: getattr(self, name)
-            for name, key in _LAYER_KEYS.items()
+            for name, key in _KEYS.items()
             if getattr(self, name) != getattr(own, name)
         }
         if self.precision != own.precision:
@@ -54,10 +64,13 @@ class Settings:
 def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     for key, value in options.items():
-        section, name = key.split(".")
-        if not isinstance(config.get(section), dict):
-            config[section] = {}
-        config[section][name] = value
+        *path, name = key.split(".")
+        section = config
+        for step in path:
+            if not isinstance(section.get(step), dict):
+                section[step] = {}
+            section = section[step]
+        section[name] = value
     if options.get(_ZERO) and not config["optimizer"]["type"].lower().startswith("adam"):
         config[_UNTESTED] = True  # DeepSpeed vouches for Adam alone.
     return config
@@ -85,12 +98,14 @@ def can_change_zero(config: dict[str, Any]) -> bool:
 
 
 def describe_options(options: Mapping[str, Any]) -> str:
-    names = {key: name for name, key in _LAYER_KEYS.items()}
+    names = {key: name for name, key in _KEYS.items()}
     words = []
     for key, value in options.items():
         name = names.get(key) or key.removesuffix(".enabled")
         if key == _ZERO:
             words.append(f"ZeRO {value}")
+        elif name == "channels_last" and type(value) is int:
+            words.append(f"channels_last 0-{value - 1}")
         else:
             words.append(name if value is True else f"no {name}" if value is False else f"{key}={value}")
     return ", ".join(words)

@@ -1,9 +1,10 @@
 """A job's model, as layers that no rank has built yet."""
 
 import copy
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class Blueprint:
     name: str
     layers: list[LayerPlan]
     """A built-in model's parts are on the meta device, where they take no memory."""
+    whole: list[LayerPlan]
+    """The model as one layer, which runs as it was written."""
     seed: int
     settings: Settings
     batch_norm_group: int | None
@@ -38,7 +41,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, job: Job, example: Any, *, is_split: bool) -> "Blueprint":
-        """A model that is not built in is traced only if `is_split`; otherwise it runs as it was written."""
+        """A model that is not built in is traced only if `is_split`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None
         with torch.device("meta") if is_builtin else nullcontext():
             model = make_model(job)
@@ -50,16 +53,25 @@ class Blueprint:
         elif weights:
             model.load_state_dict(weights, strict=False)
             weights = {}
+        layers = whole = as_one_layer(model)
         try:
-            is_traced = is_split or is_builtin
-            layers = (
-                convert(model, example, job.model, keeps_children=True) if is_traced else as_one_layer(model)
-            )
+            if is_split or is_builtin:
+                layers = convert(model, example, job.model, keeps_children=True)
         except UntraceableError as error:
-            layers, obstacle = as_one_layer(model), str(error)
-        return cls(
-            job.model, layers, job.seed, Settings.of(job.config), job.batch_norm_group, weights, obstacle
-        )
+            obstacle = str(error)
+        settings = Settings.of(job.config)
+        return cls(job.model, layers, whole, job.seed, settings, job.batch_norm_group, weights, obstacle)
+
+    def for_one_stage(self) -> "Blueprint":
+        """Whole, unless it is built or set up layer by layer."""
+        by_layer = self.is_builtin or self.settings.checkpointing or type(self.settings.channels_last) is int
+        return self if by_layer else replace(self, layers=self.whole)
+
+    def release(self) -> None:
+        """Let go of the parts that this rank has not built. A pipeline's specs would keep them."""
+        for held in (self.layers, self.whole, self.weights):
+            held.clear()
+        gc.collect()
 
     @property
     def is_builtin(self) -> bool:
@@ -74,7 +86,7 @@ class Blueprint:
                 builtin.initialise(self.name, nn.ModuleList(parts.values()).to_empty(device="cpu"))
             for name, tensor in plan.state(parts).items():
                 tensor.data.copy_(self.weights.get(name, tensor.data))
-        layer = Layer(plan, parts, self.settings)
+        layer = Layer(plan, parts, self.settings, index=index)
         group_batch_norm(layer, self.batch_norm_group)
         return layer
 

@@ -63,11 +63,13 @@ class Layer(nn.Module):
         parts: Mapping[str, Any],
         settings: Settings | None = None,
         device: torch.device | None = None,
+        index: int = 0,
     ) -> None:
         """With no `settings` it is for a stock pipeline, and puts out contiguous tensors."""
         super().__init__()
         self._plan = replace(plan, parts={})  # A copy must not keep the original alive.
         self._settings, self._is_stock = settings or Settings(), settings is None
+        self._index = index
         for key, part in parts.items():
             if isinstance(part, nn.Module | nn.Parameter):
                 setattr(self, key, part)
@@ -91,6 +93,10 @@ class Layer(nn.Module):
     def largest(self) -> float:
         return torch.finfo(self.dtype).max
 
+    @property
+    def _layout(self) -> torch.memory_format:
+        return torch.channels_last if self._settings.is_turned(self._index) else torch.contiguous_format
+
     def unsplit_state(self) -> dict[str, Any]:
         return self._plan.state({key: getattr(self, key) for key in self._plan.names})
 
@@ -104,8 +110,8 @@ class Layer(nn.Module):
         """Call it once the engine has started, which cannot broadcast weights that are channels-last."""
         self._settings = settings
         # ZeRO and half precision keep the weights in flat buffers of their own, in their usual order.
-        is_turned = settings.channels_last and not settings.zero_stage and settings.precision == "fp32"
-        layout = torch.channels_last if is_turned else torch.contiguous_format
+        is_flat = settings.zero_stage or settings.precision != "fp32"
+        layout = torch.contiguous_format if is_flat else self._layout
         for parameter in self.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=layout)
@@ -127,7 +133,7 @@ class Layer(nn.Module):
             values, entry = wire.receive(value, program.takes)
             links += entry
         if self._settings.channels_last:
-            values = tree_map_only(torch.Tensor, _channels_last, values)
+            values = tree_map_only(torch.Tensor, partial(_laid_out, self._layout), values)
         if self._settings.checkpointing and self.training and torch.is_grad_enabled():
             result = recomputed(self, lambda given: program.run(self, *given), values)
         else:
@@ -147,8 +153,12 @@ class TiedLayers(nn.Module):
         super().__init__()
         self.layers = nn.ModuleDict({str(index): layer for index, layer in layers.items()})
 
-    def forward(self, value: Any, index: int) -> Any:
-        layer = self.layers[str(index)]
+    def layer(self, index: int | None) -> nn.Module:
+        """None is the first."""
+        return next(iter(self.layers.values())) if index is None else self.layers[str(index)]
+
+    def forward(self, value: Any, index: int | None = None) -> Any:
+        layer = self.layer(index)
         own = set(layer.parameters())
         # A parameter with no gradient here would leave the other stage waiting in the all-reduce.
         return layer(value, [p for p in self.parameters() if p.requires_grad and p not in own])
@@ -163,8 +173,10 @@ def layers_of(module: nn.Module) -> list[Layer]:
     found = []
     step: Any
     for step in getattr(module, "forward_funcs", None) or module.children():
-        is_tied = isinstance(step, partial) and step.func is run_tied
-        found.append(step.args[0].layers[str(step.keywords["index"])] if is_tied else step)
+        if isinstance(step, partial) and step.func is run_tied:
+            found.append(step.args[0].layer(step.keywords["index"]))
+        else:
+            found.append(step.layer(None) if isinstance(step, TiedLayers) else step)
     return [layer for layer in found if isinstance(layer, Layer)]
 
 
@@ -173,5 +185,5 @@ def unsplit_state(module: nn.Module) -> dict[str, Any]:
     return {name: value for layer in layers_of(module) for name, value in layer.unsplit_state().items()}
 
 
-def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+def _laid_out(layout: torch.memory_format, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=layout) if tensor.dim() == 4 else tensor

@@ -9,12 +9,13 @@ is taken down call by call. The graph holds no state: its first argument is the 
 import math
 import operator
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -24,6 +25,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from dsbatch.errors import one_line
 from dsbatch.models.calling import call, tensors_of
 from dsbatch.models.symbols import Symbol, derived, plain, symbol
 
@@ -66,8 +68,13 @@ def record(
     for number, tensor in enumerate(tensors_of(inputs)):
         recorder.bind(tensor, recorder.graph.placeholder(f"input_{number}"), _DATA)
     recorder.size(tensors_of(inputs)[0], 0).node.meta["is_batch"] = True
-    with recorder.listening():
-        output = call(model, inputs)
+    try:
+        with recorder.listening():
+            output = call(model, inputs)
+    except Exception as error:
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        module = model if recorder.failed_in is None else recorder.failed_in
+        raise Obstacle(module, f"it fails ({one_line(error)})", _line(module, frames)) from error
     return recorder.finish(output)
 
 
@@ -83,6 +90,7 @@ class _Recorder(TorchFunctionMode):
         self._dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         self._nodes: dict[int, fx.Node] = {}
         self._values: dict[fx.Node, torch.Tensor] = {}
+        self.failed_in: nn.Module | None = None
         self._block: nn.Module | None = None
         """What runs as one node just now."""
         self._made_inside: dict[int, tuple[torch.Tensor, nn.Module]] = {}
@@ -172,6 +180,9 @@ class _Recorder(TorchFunctionMode):
                     raise Obstacle(module, "it replaces a buffer", _first_line(module))
                 return result
             return self._as_one(partial(stock, module), module, args, kwargs)
+        except Exception:
+            self.failed_in = module if self.failed_in is None else self.failed_in
+            raise
         finally:
             self._stack.pop()
 
@@ -299,9 +310,9 @@ def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
 
 
-def _line(module: nn.Module) -> str:
+def _line(module: nn.Module, frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
     """The innermost line of the model's own code."""
-    for frame, number in traceback.walk_stack(None):
+    for frame, number in frames or traceback.walk_stack(None):
         if frame.f_code is record.__code__:
             break
         if not frame.f_code.co_filename.startswith(_LIBRARIES):

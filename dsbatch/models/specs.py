@@ -35,7 +35,9 @@ def specs_of(plans: Sequence[LayerPlan], build: Builder) -> list[LayerSpec]:
     for group in _tied_groups(plans):
         shared = [name for name, p in _Skeleton(plans, group).named_parameters() if p.requires_grad]
         for index in group:
-            specs[index] = _TiedSpec(group, build, partial(run_tied, index=index), shared)
+            # DeepSpeed's checkpoints have a tied module only where it is called without a function.
+            run = None if index == group[0] else partial(run_tied, index=index)
+            specs[index] = _TiedSpec(group, build, run, shared)
     return list(specs)
 
 
@@ -49,7 +51,9 @@ class _Spec(LayerSpec):  # type: ignore[misc]
 
 
 class _TiedSpec(TiedLayerSpec):  # type: ignore[misc]
-    def __init__(self, group: list[int], build: Builder, run: Callable[..., Any], shared: list[str]) -> None:
+    def __init__(
+        self, group: list[int], build: Builder, run: Callable[..., Any] | None, shared: list[str]
+    ) -> None:
         super().__init__(f"tied_{group[0]}", TiedLayers, *group, forward_fn=run, tied_weight_attr=shared)
         self._build = build
 

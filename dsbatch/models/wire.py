@@ -47,8 +47,14 @@ def _encode(value: Any, kind: Kind, like: torch.Tensor) -> Any:
         return like.new_zeros(value + 1)  # A shape is read without waiting for the device.
     if kind in (LEARNING, FIXED, torch.bool):
         return value.to(like.device, like.dtype)
-    bits = torch.empty((*value.shape, 1), dtype=torch.int64, device=like.device).copy_(value.unsqueeze(-1))
-    return bits.view(like.dtype)
+    # Every float type holds a byte exactly.
+    return (
+        value.flatten()
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+        .view(*value.shape, value.itemsize)
+        .to(like.device, like.dtype)
+    )
 
 
 def _decode(tensor: torch.Tensor, kind: Kind) -> Any:
@@ -56,7 +62,9 @@ def _decode(tensor: torch.Tensor, kind: Kind) -> Any:
         return len(tensor) - 1
     if isinstance(kind, str):
         return tensor
-    return tensor.bool() if kind == torch.bool else tensor.contiguous().view(torch.int64).squeeze(-1).to(kind)
+    if kind == torch.bool:
+        return tensor.bool()
+    return tensor.to(torch.uint8).flatten().view(kind).view(tensor.shape[:-1])
 
 
 def _zeros(outline: tuple[torch.Size, torch.dtype, torch.device]) -> torch.Tensor:

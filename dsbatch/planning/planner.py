@@ -10,7 +10,7 @@ from dsbatch.batch import Sizes, data_parallel, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.planning.calibration import correction_of
-from dsbatch.planning.costs import Costs
+from dsbatch.planning.costs import Costs, interpolate
 from dsbatch.planning.cuts import Cuts, best_cuts, check_stages
 from dsbatch.planning.pareto import mark_front
 from dsbatch.planning.profile import Profile
@@ -125,15 +125,36 @@ class Planner:
         yield plain
         for passes, sharding in product(profile.passes, profile.shardings):
             stage = sharding.zero_stage
-            settings = Settings(passes.precision, passes.channels_last, passes.checkpointing, stage)
+            settings = Settings(
+                passes.precision, passes.channels_last, passes.checkpointing, stage, own.fused
+            )
             is_allowed = sharding.precision == passes.precision in (own.precision, *precisions)
             # channels_last was measured with the weights as the job's own ZeRO stage lays them out.
             is_known = not passes.channels_last or bool(stage) == bool(own.zero_stage)
             is_useful = stage == own.zero_stage or not stage or (copies > 1 and (stage == 1 or stages == 1))
-            if settings != own and is_allowed and is_known and is_useful:
-                # Where the cuts are too many to prove one best, another search would gain little.
-                same = self.predict(stages, sizes, settings, plain.cuts) if plain.cut_gap else None
-                yield same if same and same.fits else self.predict(stages, sizes, settings, effort=effort)
+            if not (is_allowed and is_known and is_useful):
+                continue
+            if passes.channels_last and not own.channels_last:
+                settings = replace(settings, channels_last=self._layers_to_turn(settings, sizes.micro_batch))
+            # The fused update was measured on the layers themselves, and so in fp32 without ZeRO.
+            can_fuse = profile.fused_weights and not stage and settings.precision == "fp32"
+            for each in {settings: None, replace(settings, fused=bool(can_fuse) or own.fused): None}:
+                if each != own:
+                    # Where the cuts are too many to prove one best, another search would gain little.
+                    same = self.predict(stages, sizes, each, plain.cuts) if plain.cut_gap else None
+                    yield same if same and same.fits else self.predict(stages, sizes, each, effort=effort)
+
+    def _layers_to_turn(self, settings: Settings, micro_batch: int) -> bool | int:
+        """channels_last helps layers with large images, which come first, and slows large weights."""
+        seconds = []
+        for way in (True, False):
+            if not (passes := self._profile.passes_of(replace(settings, channels_last=way))):
+                return True
+            both = np.add(passes.forward_seconds, passes.backward_seconds)
+            seconds.append(interpolate(self._profile.micro_batches, both, micro_batch))
+        losses = np.cumsum(seconds[0] - seconds[1])
+        count = int(losses.argmin()) + 1
+        return count if count > 1 and losses[-1] - losses.min() > 0.01 * seconds[1].sum() else True
 
 
 def _will_do(simpler: Candidate, candidate: Candidate) -> bool:

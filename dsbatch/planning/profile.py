@@ -1,6 +1,6 @@
 """What one launch measures of a job. docs/records.md describes the file."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,7 @@ class Passes:
     """The forward and backward passes under one choice of settings: by layer, then by micro-batch."""
 
     precision: str
-    channels_last: bool
+    channels_last: bool | int
     checkpointing: bool
     forward_seconds: list[list[float]]
     backward_seconds: list[list[float]]
@@ -108,6 +108,8 @@ class Profile:
     weights: list[Weights]
     passes: list[Passes]
     transfers: list[Transfer]
+    fused_weights: list[Weights] = field(default_factory=list)
+    """With the optimizer's fused kernel, if it has one that the job does not use."""
     shardings: list[Sharding] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
@@ -127,10 +129,22 @@ class Profile:
         return [layer.gradient_bytes > 0 for layer in self.weights]
 
     def passes_of(self, settings: Settings) -> Passes | None:
-        wanted = (settings.precision, settings.channels_last, settings.checkpointing)
-        return next(
-            (p for p in self.passes if (p.precision, p.channels_last, p.checkpointing) == wanted), None
+        """As measured; or for channels-last in the first layers alone, from two that were."""
+        measured = {(each.precision, each.channels_last, each.checkpointing): each for each in self.passes}
+        count = settings.channels_last
+        found, turned, plain = (
+            measured.get((settings.precision, way, settings.checkpointing)) for way in (count, True, False)
         )
+        if found or not turned or not plain:
+            return found
+        tables = {name: rows for name, rows in vars(turned).items() if isinstance(rows, list)}
+        joined: dict[str, Any] = {
+            name: rows[:count] + getattr(plain, name)[count:] for name, rows in tables.items()
+        }
+        return replace(plain, channels_last=count, **joined)
+
+    def weights_of(self, settings: Settings) -> list[Weights]:
+        return self.fused_weights if settings.fused and self.fused_weights else self.weights
 
     def overhead_of(self, stages: int) -> Overhead:
         nearest = sorted(self.overheads, key=lambda each: each.is_pipeline != (stages > 1))
@@ -176,7 +190,9 @@ def _fault(profile: Profile) -> str | None:
         return f"it must have 1 to {MAX_LAYERS:,} layers, and one that is trainable"
     if any(len(table) != layers for table in tables) or any(len(row) != len(sizes) for row in rows):
         return "its tables do not have a figure for each layer and micro-batch"
-    parts = (*profile.weights, *profile.transfers, *profile.overheads)
+    if len(profile.fused_weights) not in (0, layers):
+        return "its fused_weights are for other layers"
+    parts = (*profile.weights, *profile.fused_weights, *profile.transfers, *profile.overheads)
     if min(min(row) for row in (*rows, *(vars(part).values() for part in parts))) < 0:
         return "it has a negative figure"
     if min(*profile.fetch_seconds, 1, *(run.seconds_per_step for run in profile.runs)) <= 0:

@@ -36,6 +36,7 @@ class UpdateCosts:
 
 
 def update_costs(profile: Profile, settings: Settings, copies: int) -> UpdateCosts:
+    profile = replace(profile, weights=profile.weights_of(settings))
     plain = _plain(profile, copies)
     sharding, reference = profile.sharding_of(settings), profile.sharding_of(Settings())
     if sharding and reference and sharding is not reference:

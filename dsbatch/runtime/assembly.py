@@ -1,6 +1,5 @@
 """From a job that has its cuts to a running engine."""
 
-import gc
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,7 @@ class Assembly:
 
 def assemble(job: Job, prepared: Prepared, *, is_real: bool = True) -> Assembly:
     """Uses up the prepared model."""
-    blueprint, loss = prepared.blueprint, prepared.loss
+    blueprint, loss = prepared.blueprint if job.cuts else prepared.blueprint.for_one_stage(), prepared.loss
 
     def build() -> nn.Module:
         if job.cuts:
@@ -44,9 +43,7 @@ def assemble(job: Job, prepared: Prepared, *, is_real: bool = True) -> Assembly:
         if isinstance(layer, Layer) and blueprint.settings.channels_last:
             layer.configure(blueprint.settings)
     notes = resize_notes(blueprint.modules(), job.batch_norm_group)
-    blueprint.layers.clear()  # The specs live on in the pipeline, and with them a factory's other stages.
-    blueprint.weights.clear()
-    gc.collect()
+    prepared.blueprint.release()
     torch.manual_seed(job.seed + distributed.get_rank())  # Data-parallel copies must not share dropout masks.
     make_meter().release()
     return Assembly(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)

@@ -89,7 +89,10 @@ class Footprint:
         saved = self.sample_bytes * (self._held(known) - self._held(smaller))
         other = min((size for size in self.peaks if size >= 2 * known), default=0)
         trend = self._slope(known, other) * self._gap(smaller, known) if other else 0.0
-        return max(0.9 * saved, 0.6 * trend)
+        predicted = (
+            self.expected[known] - self.expected[smaller] if {known, smaller} <= self.expected.keys() else 0
+        )
+        return max(0.9 * saved, 0.6 * trend, 0.7 * predicted)
 
     def _slope(self, low: int, high: int) -> float:
         return (self.peaks[high] - self.peaks[low]) / self._gap(low, high)

@@ -49,7 +49,9 @@ def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: i
     def capped(sizes: Sizes) -> Sizes:
         return sizes if sizes in resizes(sizes) else resizes(sizes)[-1]
 
-    if not (is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)):
+    # One layer leaves no cuts to choose, and measuring it would take a whole copy of the model and its state.
+    is_open = is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)
+    if not is_open or len(prepared.blueprint.layers) == 1:
         return Outset(job.laid_out(capped(job.sizes), job.cuts or []), [])
     layouts = {job.stages: job.sizes}
     if job.has_auto_stages:

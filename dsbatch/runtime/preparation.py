@@ -58,7 +58,8 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> Prepared:
     meter = make_meter()
     meter.release()
     idle_bytes = meter.held_bytes()
-    is_split = for_any_layout or job.stages > 1 or job.has_auto_stages or job.activation_checkpointing
+    is_profiled = for_any_layout or job.has_auto_stages or job.monitor is not None
+    is_split = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
     with together():
         check_precision(job.config)
         loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)

@@ -129,14 +129,13 @@ def hopeless(kind):
 
 def pressed():
     engine, monitor = talker("zero 0", memory_budget="100%")
-    steps = run(engine, monitor, 2)["steps"]
-    taker = "import sys, torch; held = torch.ones(2**29, device=sys.argv[1]); print(flush=True); input()"
+    taker = "import sys, torch; held = torch.ones(2**30, device=sys.argv[1]); print(flush=True); input()"
     if engine.device.type == "cpu":
-        taker = "held = b'x' * 2**31; print(flush=True); input()"
+        taker = "held = b'x' * 2**32; print(flush=True); input()"
     if RANK == 0:
         other = subprocess.Popen([sys.executable, "-c", taker, str(engine.device)], stdin=-1, stdout=-1)
         other.stdout.readline()
-    steps += run(engine, monitor, 2)["steps"]
+    steps = run(engine, monitor, 2)["steps"]
     if RANK == 0:
         other.communicate(b"\n")
     return steps + run(engine, monitor, 2)["steps"]
@@ -179,8 +178,8 @@ if RANKS == 2:
     results |= {"searching": searching(), "resumed": resumed(), "pressed": pressed(), "refused": refused()}
 for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:
     for rank in range(RANKS):
-        for phase, step in (("forward", 0), ("forward", 2), ("backward", 2)):
-            case = kind, rank, phase, step, (rank + step // 2 + ZERO[kind]["stage"]) % 2
+        for phase, step in (("forward", 2 * ZERO[kind]["stage"]), ("backward", 2)):
+            case = kind, rank, phase, step, (rank + (phase == "forward")) % 2
             results[("recovered", *case)] = recovered(*case)
 if RANKS == 3:
     results["resized", "three stages"] = resized("pipeline")

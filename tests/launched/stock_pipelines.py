@@ -28,6 +28,11 @@ for name, (factory, dataset, loss, extra) in STOCK.items():
     if "bf16" in extra:
         batches = [((tokens, weights.bfloat16()), target) for (tokens, weights), target in batches]
     losses = [engine.train_batch(iter(batches[start : start + 4])).item() for start in (0, 4)]
+    if name == "masks and tied weights":  # Through DeepSpeed's own checkpoint.
+        engine.save_checkpoint(Path(sys.argv[-1]).parent)
+        for parameter in trainable:
+            parameter.data.zero_()
+        engine.load_checkpoint(Path(sys.argv[-1]).parent)
     results[name] = [*losses, engine.eval_batch(iter(batches)).item()], dsbatch.gather_state_dict(engine)
 if engine.global_rank == 0:
     torch.save(results, Path(sys.argv[-1]))

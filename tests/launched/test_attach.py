@@ -77,7 +77,7 @@ def test_the_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran
 
 def test_a_step_that_ran_out_of_memory_leaves_no_trace(ran):
     cases = [key for key in ran if key[0] == "recovered"]
-    assert len(cases) == 30
+    assert len(cases) == 20
     for case in cases:
         failed, by_hand = ran[case]
         [step], [expected] = failed["steps"], by_hand["steps"]
@@ -93,8 +93,8 @@ def test_all_ranks_hear_when_even_one_sample_does_not_fit(ran, kind):
 
 
 def test_another_process_lowers_the_budget_until_it_leaves(ran):
-    before, during, after = (step["budget_bytes"][0] for step in ran["pressed"][1::2])
-    assert before - during > 0.4 * GIB < after - during
+    during, after = (step["budget_bytes"][0] for step in ran["pressed"][1::2])
+    assert after - during > 0.4 * GIB  # Of its 2 GiB a rank, as other tests take and free memory too.
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_the_best_launches_and_is_not_replaced_unasked(sweep, cli):
 
 def test_the_peak_is_under_a_dropped_budget_and_the_size_comes_back(sweep, write, tmp_path):
     large, small = (max(sweep[2][size]["peak_bytes"]) for size in (64, 16))
-    low, high = small + (large - small) // 4, 2 * large
+    low, high = small + (large - small) * 2 // 5, 2 * large
     schedule = [[0, high], [1, low], [6, high], [22, low], [26, high]]
     config = greedy_job(tmp_path, max_steps=31, monitor={"memory_budget": schedule})
     deepspeed(2, TRAIN, "--config", write(config))

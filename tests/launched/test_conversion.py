@@ -89,6 +89,7 @@ def jobs(tmp_path_factory):
         "tied": job(
             folder / "tied", max_steps=6, stages=2, clipping=0.1, activation_checkpointing=True, **masked
         ),
+        "bf16": job(folder / "bf16", max_steps=2, stages=2, extra={"bf16": {"enabled": True}}, **masked),
         "grouped": job(folder / "grouped", epochs=2, stages=2, **GROUPED),
         "copies": job(folder / "copies", epochs=2, **GROUPED),
         "larger": job(folder / "larger", epochs=2, micro_batch=16, **GROUPED),
@@ -106,8 +107,9 @@ def test_a_job_starts_from_a_file_and_clips_a_tied_weight_once(jobs):
     folder, configs = jobs
     model = zoo.Masked()
     model.load_state_dict(torch.load(folder / "start.pt"))
-    _, norms, _ = train_plainly(model, MASKED, configs["tied"], 6)
+    losses, norms, _ = train_plainly(model, MASKED, configs["tied"], 6)
     assert min(norms) > 0.1
+    assert steps_of(folder / "bf16")[0]["loss"] == pytest.approx(losses[0], rel=0.02)
     assert largest_difference(weights_of(folder / "tied"), model.state_dict()) < 1e-5
 
 

@@ -17,6 +17,11 @@ CLIPPING = (0.0, 0.05)
 STEPS = 3
 
 
+def cuts_of(model, clipping):
+    """VGG11 takes long, so each of its cuts runs with one clipping."""
+    return [CUTS[model][CLIPPING.index(clipping)]] if model == "vgg11" else CUTS[model]
+
+
 def config(folder, model, name, **settings):
     common = {"global_batch": 16, "micro_batch": 8, "lr": 0.01, "max_steps": STEPS, "seed": 3}
     return job(folder / model / name, model=model, dataset="synthetic", **(common | settings))
@@ -32,8 +37,12 @@ def runs(tmp_path_factory):
         for model, cuts in CUTS.items()
         for cut in cuts
         for clipping in CLIPPING
+        if cut in cuts_of(model, clipping)
     ]
     jobs.append(config(folder, "resnet18", "balanced", stages=2))
+    for name, turned, fused in (("adam", False, False), ("options", 5, True)):
+        extra = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-3, "fused": fused}}}
+        jobs.append(config(folder, "resnet18", name, channels_last=turned, max_steps=1, extra=extra))
     jobs.append(job(folder / "auto", stages="auto", max_steps=3, monitor={}))
     run_in_turn(2, folder, jobs)
     yield folder
@@ -53,7 +62,7 @@ def test_two_stages_give_plain_pytorchs_loss_and_weights(runs, name, clipping):
     losses, norms, _ = train_plainly(model, dataset, plain, STEPS, micro_batch=8, device=device(2))
     assert min(norms) > 2 * clipping
 
-    for cut in CUTS[name]:
+    for cut in cuts_of(name, clipping):
         run = runs / name / f"{clipping}-{cut}"
         ours = weights_of(run)
         assert [step["loss"] for step in steps_of(run)] == pytest.approx(losses, abs=1e-4)
@@ -68,6 +77,10 @@ def test_timing_the_layers_changes_no_weight(runs):
     balanced = runs / "resnet18/balanced"
     assert len(summary_of(balanced)["cuts"]) == 1
     assert largest_difference(weights_of(balanced), weights_of(runs / "resnet18/0.0-3")) < 1e-4
+
+
+def test_channels_last_in_some_layers_and_a_fused_update_change_no_weight(runs):
+    assert largest_difference(*(weights_of(runs / "resnet18" / name) for name in ("adam", "options"))) < 1e-4
 
 
 def test_auto_stages_are_settled_before_the_first_step(runs):

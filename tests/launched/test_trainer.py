@@ -11,7 +11,7 @@ from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.trainer import TrainerFlags
-from tests.launched.harness import ROOT, deepspeed
+from tests.launched.harness import ROOT, start_ranks
 from tests.oracle import triple
 
 G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -58,7 +58,7 @@ def results(tmp_path_factory):
         (folder / name).write_text(json.dumps(sizes | REST))
         orders[name] = ["--deepspeed", str(folder / name), *str(FLAGS).split()]
     (folder / "orders.json").write_text(json.dumps(orders))
-    deepspeed(2, ROOT / "tests/launched/trainer_in_turn.py", folder)
+    start_ranks(2, ROOT / "tests/launched/trainer_in_turn.py", folder)
     return json.loads((folder / "results.json").read_text())
 
 

@@ -39,7 +39,7 @@ def test_the_layers_are_the_unsplit_model(name, layers):
     )
     state = unsplit_state(chain)
     for key, theirs in whole.state_dict().items():
-        if theirs.unique().numel() == 1:
+        if theirs.min() == theirs.max():
             assert torch.equal(state[key], theirs), key
         elif theirs.numel() > 1000:
             assert state[key].std().item() == pytest.approx(theirs.std().item(), rel=0.1), key

@@ -25,7 +25,7 @@ class Stage(nn.Module):
             key = getattr(spec, "key", str(number))
             if key not in self.built:
                 self.built[key] = spec.build()
-            is_tied = isinstance(spec, TiedLayerSpec)
+            is_tied = getattr(spec, "forward_fn", None)
             self.forward_funcs.append(
                 partial(spec.forward_fn, self.built[key]) if is_tied else self.built[key]
             )
@@ -67,6 +67,8 @@ VISION |= {"convnext_tiny": 22, "regnet_y_400mf": 18, "vit_b_32": 13}
 @pytest.mark.parametrize("name", VISION)
 def test_torchvisions_models(name):
     model = dsbatch.build_model(name, 5, 32)
+    if name.startswith("vgg"):  # The same layers, without 120 million weights to copy and compare.
+        model.classifier[0], model.classifier[3] = nn.Linear(512 * 49, 8), nn.Linear(8, 4096)
     if name.startswith("vit"):
         nn.init.normal_(model.heads.head.weight)  # Zeros would hide all that comes before.
     assert_same(

@@ -4,8 +4,10 @@ import pytest
 
 from dsbatch.batch import Sizes
 from dsbatch.planning.costs import interpolate
+from dsbatch.planning.pareto import choose
 from dsbatch.planning.planner import Planner
 from dsbatch.planning.profile import Run
+from dsbatch.records import Candidate
 from dsbatch.units import GIB, MIB
 from tests.planning.profiles import SIZES, made_up
 
@@ -41,3 +43,13 @@ def test_real_steps_correct_the_sum():
     corrected = predict(replace(profile, runs=[run], device="cuda"), 2, Sizes(8, 2, 1), cuts=[3])
     assert corrected.seconds_per_step == pytest.approx(run.seconds_per_step, rel=0.1)
     assert corrected.peak_bytes == pytest.approx(run.peak_bytes, rel=0.05)
+
+
+def test_channels_last_goes_to_the_layers_that_gain_and_the_fused_update_on_top():
+    profile = made_up()
+    plain, turned = profile.passes[:2]
+    slowed = turned.forward_seconds[:4] + [[9 * time for time in row] for row in plain.forward_seconds[4:]]
+    fused = [replace(layer, update_seconds=0) for layer in profile.weights]
+    profile = replace(profile, passes=[plain, replace(turned, forward_seconds=slowed)], fused_weights=fused)
+    fastest = choose(Planner(profile, [8 * GIB]).plan([Candidate(1, 8, 8)])).fastest
+    assert fastest.options == {"dsbatch.channels_last": 4, "optimizer.params.fused": True}

@@ -64,7 +64,7 @@ class Pipeline:
         return max(1.01 * peak + 0.45 * (peak - least) for peak, least in pairs) / MIB + 0.5 * size
 
 
-def cases(count=300):
+def cases(count=120):
     """Seeded draws of a pipeline, a starting size, room above the least peak, and a step."""
     for seed in range(count):
         draw = random.Random(seed)

@@ -125,7 +125,7 @@ def _adapted(config: dict[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     is_adam = config["optimizer"]["type"].lower() in ("adam", "adamw")
     params = config["optimizer"].setdefault("params", {})
-    is_plain = params.keys() <= {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
+    is_plain = params.keys() <= {"lr", "betas", "eps", "weight_decay", "adam_w_mode", "fused"}
     if is_adam and is_plain and get_accelerator().device_name() == "cpu":
         params |= {"torch_adam": True, "weight_decay": params.get("weight_decay", 0.0)}  # No compiler.
     if needs_zero_for_fp16(config):

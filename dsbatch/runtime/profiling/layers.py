@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -125,15 +125,15 @@ class LayerProfiler:
                 torch.nn.utils.clip_grad_norm_(trainable, 1e9)
             optimizer.step()
 
-        update()  # Makes the state.
+        gradient_bytes = sum(parameter.nbytes for parameter in trainable)
+        if runs_out(update):  # It makes the state, which ZeRO may have room for where one rank has not.
+            return Weights(all_bytes, gradient_bytes, 2 * gradient_bytes, 0.0, gradient_bytes, 0.0)
         workspace_bytes = self._growth(update)
-        update_seconds = min(seconds_of(update) for _ in range(2))
+        update_seconds = fmean(seconds_of(update) for _ in range(2))
         pairs = list(zip(gradients, trainable, strict=True))
         adding = min(seconds_of(lambda: [a.add_(b.detach(), alpha=1e-9) for a, b in pairs]) for _ in range(2))
         kept = state_bytes(optimizer, trainable[0].device)
-        return Weights(
-            all_bytes, sum(p.nbytes for p in trainable), kept, update_seconds, workspace_bytes, adding
-        )
+        return Weights(all_bytes, gradient_bytes, kept, update_seconds, workspace_bytes, adding)
 
     def _has_room(self, known: int, size: int, budget: int) -> bool:
         """On a CPU, an allocation that is too large ends in the kernel's kill and not in an error."""
@@ -202,7 +202,7 @@ class LayerProfiler:
         def prepare(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor.to(self._device).clone()
-            is_turned = variant.channels_last and index > 0 and tensor.dim() == 4
+            is_turned = index > 0 and variant.is_turned(index - 1) and tensor.dim() == 4
             leaf = tensor.to(self._device, DTYPES[variant.precision]).detach().requires_grad_(index > 0)
             return leaf.clone(memory_format=torch.channels_last if is_turned else torch.contiguous_format)
 

@@ -1,6 +1,6 @@
 """A profile from a job's parts alone, with no engine: quick enough for the start of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -13,7 +13,7 @@ from dsbatch.data.batches import fetch, on_device
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.job import Job
-from dsbatch.jobs.settings import Settings, describe_options
+from dsbatch.jobs.settings import Settings, describe_options, with_options
 from dsbatch.planning.profile import Profile
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.startup import optimizer_maker
@@ -39,7 +39,10 @@ def profile_parts(
     with torch.random.fork_rng(devices=[] if device == "cpu" else [device]):
         profiler = LayerProfiler(prepared.blueprint, prepared.rehearsal)
         clips = bool(lookup(job.config, "gradient_clipping", default=1))
-        weights = profiler.weights(optimizer_maker(job.config), clips)
+        make_optimizer = optimizer_maker(job.config)
+        weights = profiler.weights(make_optimizer, clips)
+        make_fused = _fused_maker(job.config, make_optimizer, device) if others else None
+        fused = profiler.weights(make_fused, clips) if make_fused else []
         reached = profiler.weigh([own, *others], sizes, budget)
         if not reached:
             raise DsbatchError(
@@ -68,6 +71,7 @@ def profile_parts(
         input_bytes=prepared.rehearsal.input_bytes,
         fetch_seconds=[max(by_rank) for by_rank in waits],
         weights=weights,
+        fused_weights=fused,
         passes=passes,
         transfers=measure_transfers(sum(layer.gradient_bytes for layer in weights)),
         notes=notes,
@@ -75,6 +79,17 @@ def profile_parts(
     )
     meter.release()
     return profile
+
+
+def _fused_maker(
+    config: dict[str, Any], make_plain: Callable[..., Any], device: str
+) -> Callable[..., Any] | None:
+    """If the job has one of torch's optimizers, which could update in one pass and does not."""
+    plain = make_plain([torch.nn.Parameter(torch.zeros(1, device=device))])
+    is_open = plain.defaults.get("fused", True) is None and not plain.defaults.get("foreach")
+    if not is_open or type(plain) not in (torch.optim.Adam, torch.optim.AdamW):
+        return None
+    return optimizer_maker(with_options(config, replace(Settings.of(config), fused=True).options(config)))
 
 
 def _fetch_seconds(dataset: Any, size: int, device: torch.device) -> float:
