@@ -26,9 +26,8 @@ def deepened(profile: Profile) -> Profile:
         )
         for each in profile.passes
     ]
-    return replace(
-        profile, weights=[profile.weights[n] for n in drawn], passes=passes, runs=[], most_stages=LAYERS
-    )
+    weights, fused = ([rows[n] for n in drawn if rows] for rows in (profile.weights, profile.fused_weights))
+    return replace(profile, weights=weights, fused_weights=fused, passes=passes, runs=[], most_stages=LAYERS)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Where a launcher's ranks begin. A bad job is refused here, before the slow imports."""
 
 import argparse
+import gc
 import json
 import logging
 import re
@@ -61,10 +62,12 @@ def joined() -> Iterator[None]:
     warnings.filterwarnings(
         "ignore", r".*torch\.distributed\.\w+.* is deprecated", FutureWarning
     )  # ZeRO 3's calls.
+    gc.disable()  # The imports make many objects and little garbage.
     from torch import distributed
 
     from dsbatch.runtime.engine.startup import join_ranks
 
+    gc.enable()
     join_ranks()
     yield
     distributed.barrier()

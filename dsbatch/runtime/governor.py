@@ -139,12 +139,11 @@ class Governor:
             )
 
     def _care(self, budget: int) -> AbstractContextManager[None]:
-        if self._rung.ranks:
-            own = self._rung.ranks[distributed.get_rank()]
-            peak = int(own.peak_bytes(self._rung.micro_batch))
-            if budget - peak < (working_bytes := peak - own.resting_bytes):
-                return self._meter.near_budget(self._driver.engine.module, budget, working_bytes)
-        return nullcontext()
+        if not self._rung.ranks:
+            return nullcontext()
+        own = self._rung.ranks[distributed.get_rank()]
+        peak = int(own.peak_bytes(self._rung.micro_batch))
+        return self._meter.keeping_within(self._driver.engine.module, budget, peak, own.resting_bytes)
 
     def _choices(self, share: int) -> list[int]:
         return [
@@ -178,7 +177,7 @@ class Governor:
         self._rung = move.rung
         if (sizes := self._sizes_of(move.rung)) != self._driver.sizes:
             self._driver.resize(sizes)
-            self._meter.release()
+            self._meter.start_afresh()
             self.change = {"reason": move.reason, "message": move.message}
 
     def _rest(self) -> None:

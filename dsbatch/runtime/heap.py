@@ -5,17 +5,63 @@ them, and the peak stays tens of MiB above that of a fresh process at the same m
 """
 
 import ctypes
+import resource
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+from dsbatch.units import MIB
+
+_LARGEST_PLUG, _SMALLEST_PLUG = 16 * MIB, MIB // 16
+
+
+class _HeapInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 9), ("top_bytes", ctypes.c_size_t))
+
+
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "mallinfo2")
+if _IS_GLIBC:
+    _libc.mallinfo2.restype = _HeapInfo
+    _libc.malloc.restype = _libc.sbrk.restype = ctypes.c_void_p
+    _libc.malloc.argtypes = _libc.sbrk.argtypes = (ctypes.c_size_t,)
+    _libc.free.argtypes = (ctypes.c_void_p,)
+_plugs: list[int] = []
 
 
 def trim() -> None:
-    if _malloc_trim:
-        _malloc_trim(0)
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def can_plug() -> bool:
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return _IS_GLIBC and all(limit == resource.RLIM_INFINITY for limit in limits)
+
+
+def unplug() -> None:
+    while _plugs:
+        _libc.free(_plugs.pop())
+
+
+def plug(most_bytes: int) -> None:
+    """Take the trimmed holes out of use, so that the next steps lie close together, as in a fresh process.
+
+    A plug is an allocation that is never touched. It costs address space, up to `most_bytes`, and no memory.
+    """
+    if not can_plug():
+        return
+    top, size = _libc.sbrk(0) - _libc.mallinfo2().top_bytes, _LARGEST_PLUG
+    while size >= _SMALLEST_PLUG and most_bytes > 0:
+        address = _libc.malloc(size)
+        if address and address < top:
+            _plugs.append(address)
+            most_bytes -= size
+        else:
+            _libc.free(address)
+            size //= 2
 
 
 @contextmanager
@@ -41,6 +87,7 @@ def trimming(
     leaves = (module for module in model.modules() if next(module.children(), None) is None)
     hooks = [module.register_forward_hook(check) for module in leaves]
     hooks += [p.register_post_accumulate_grad_hook(check) for p in model.parameters() if p.requires_grad]
+    hooks.append(register_optimizer_step_pre_hook(lambda *_: trim()))  # No hook sees its workspace.
     try:
         yield
     finally:

@@ -36,8 +36,13 @@ class Meter(Protocol):
     def release(self) -> None:
         """Give back what the allocator keeps for reuse."""
 
-    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
-        """For a step with little room, which takes `working_bytes` more than the rank holds at rest."""
+    def start_afresh(self) -> None:
+        """Release, and let the steps that follow peak as they would in a new process."""
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, peak: int, resting: int
+    ) -> AbstractContextManager[None]:
+        """For a step that is expected to rise from `resting` to `peak`."""
 
 
 def make_meter() -> Meter:
@@ -80,7 +85,17 @@ class CpuMeter:
     def release(self) -> None:
         heap.trim()
 
-    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
+    def start_afresh(self) -> None:
+        heap.unplug()
+        heap.trim()
+        heap.plug(self.device_bytes)
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, peak: int, resting: int
+    ) -> AbstractContextManager[None]:
+        working_bytes = peak - resting
+        if budget - peak >= working_bytes * (1 / 8 if heap.can_plug() else 1):
+            return nullcontext()
         return heap.trimming(model, self.held_bytes, budget, working_bytes)
 
     def _room(self) -> tuple[int, int]:
@@ -154,7 +169,12 @@ class CudaMeter:
     def release(self) -> None:
         torch.cuda.empty_cache()
 
-    def near_budget(self, model: nn.Module, budget: int, working_bytes: int) -> AbstractContextManager[None]:
+    def start_afresh(self) -> None:
+        self.release()
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, peak: int, resting: int
+    ) -> AbstractContextManager[None]:
         return nullcontext()  # Emptying the cache at a resize leaves no holes behind.
 
     def _outside(self) -> int:

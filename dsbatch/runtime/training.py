@@ -61,7 +61,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     if not is_done:
         if is_first:
             say(
-                f"Stopped and saved after {counted(monitor.steps_done, 'step')}. Run it again to resume.",
+                f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.",
                 "bold",
             )
         return

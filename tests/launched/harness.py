@@ -1,13 +1,10 @@
-"""Launching through the real `deepspeed` command: on GPUs where there are enough, else on CPU ranks."""
+"""Launching real ranks: on GPUs where there are enough, else on CPU ranks."""
 
 import json
 import os
 import subprocess
 import sys
 import sysconfig
-import tempfile
-import time
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -51,31 +48,17 @@ def deepspeed(ranks, script, *arguments, exit_code=0):
 
 
 def start_ranks(ranks, script, *arguments, first=()):
-    """Start the ranks as a launcher would, without its two imports of DeepSpeed. Returns rank 0's output.
+    """Start the ranks as a launcher would, without its imports of DeepSpeed. Returns their output.
 
     `first` has folders to import from before all others.
     """
     common = environment(ranks) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
     common["PYTHONPATH"] = os.pathsep.join(map(str, [*first, ROOT]))
-    with ExitStack() as stack:
-        logs, processes = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(ranks)], []
-        for rank, log in enumerate(logs):
-            own = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            processes.append(
-                subprocess.Popen([sys.executable, script, *arguments], env=own, stdout=log, stderr=log)
-            )
-            stack.callback(processes[-1].kill)
-        deadline = time.monotonic() + 600
-        while (
-            None in (codes := [each.poll() for each in processes])
-            and not any(codes)
-            and time.monotonic() < deadline
-        ):
-            time.sleep(0.1)
-        outputs = [log.seek(0) or log.read() for log in logs]
-    assert codes == [0] * ranks, "\n".join(output[-4000:] for output in outputs)
-    return outputs[0]
+    command = [sys.executable, ROOT / "tests/launched/forked.py", str(ranks), script, *arguments]
+    result = subprocess.run(command, env=common, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]
+    return result.stdout
 
 
 def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, extra=(), **section):

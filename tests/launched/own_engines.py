@@ -54,7 +54,7 @@ def start(kind, layers, loss, micro_batch=4, **config):
 
 
 def talker(kind, micro_batch=4, config=(), **options):
-    engine, loss_fn = start(kind, words.layers(), words.loss, micro_batch, **dict(config))
+    engine, loss_fn = start(kind, words.layers(), words.Loss(), micro_batch, **dict(config))
     given = {"loss_fn": loss_fn, "collate_fn": words.collate, "weight_fn": words.count}
     return engine, dsbatch.attach(engine, words.sentences(), **given, **options)
 

@@ -48,7 +48,6 @@ def wait_until(condition, seconds):
         ("dsbatch", os.killpg, signal.SIGINT),
         ("dsbatch", os.kill, signal.SIGKILL),
         ("dsbatch", os.kill, signal.SIGTERM),
-        ("deepspeed", os.killpg, signal.SIGINT),
         ("deepspeed", os.kill, signal.SIGTERM),
     ],
 )

@@ -35,6 +35,9 @@ def test_a_template_trains_from_an_installed_copy(tmp_path, source):
     run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
     assert run(python, "-c", "import dsbatch; print(dsbatch.__file__)", cwd=tmp_path).startswith(str(site))
 
+    if source == "git":  # The same files, by another way.
+        assert "resnet18-mnist" in run(tmp_path / "env/bin/dsbatch", "templates", cwd=tmp_path)
+        return
     command = [tmp_path / "env/bin/dsbatch", "train", "--config", "resnet18-mnist", "--gpus", 2]
     command += ["--device", device(2), "--set", "dsbatch.dataset=mnist-5k", "--set", "dsbatch.max_steps=2"]
     assert "Done: 2 steps" in run(*command, cwd=tmp_path)

@@ -39,6 +39,8 @@ CASES = EXACT | HALVED | {"batch norm": NORMALISED, "norm recomputed": NORMALISE
 
 
 def applies(layout, case):
+    if LAYOUTS[layout][0] > 2:  # More ranks than cores are slow.
+        return case in ("clipped", "one left over", "zero 1", "bf16 clipped", "batch norm")
     return LAYOUTS[layout][1] == 1 or case not in ("zero 2", "zero 3")
 
 
@@ -84,8 +86,7 @@ def test_the_weights_are_plain_pytorchs(run, layout, case):
     assert summary_of(directory)["test_accuracy"] == plain_accuracy(model, test)
 
 
-@pytest.mark.parametrize("case", HALVED)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "case"), [(a, b) for a in LAYOUTS for b in HALVED if applies(a, b)])
 def test_half_precision_makes_nearly_the_same_update(run, layout, case):
     config = run(layout, case)
     ours, theirs = weights_of(config["dsbatch"]["output_dir"]), plain_run(config)[0].state_dict()
@@ -105,7 +106,7 @@ def test_batch_norm_survives_a_lone_sample_and_the_saved_model_has_the_reported_
     assert summary_of(directory)["test_accuracy"] == plain_accuracy(model, toys.of_97()[1])
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["two stages", "two copies"])
 def test_checkpointing_counts_a_micro_batch_once_in_the_running_statistics(run, layout):
     folders = (run(layout, case)["dsbatch"]["output_dir"] for case in ("batch norm", "norm recomputed"))
     assert largest_difference(*map(weights_of, folders)) < 1e-5

@@ -29,6 +29,11 @@ def loss(logits, targets):
     return (losses * (targets != 0)).sum() / (targets != 0).sum()
 
 
+class Loss(nn.Module):
+    def forward(self, logits, targets):
+        return loss(logits, targets)
+
+
 def layers():
     torch.manual_seed(0)
     return [nn.Embedding(20, 9), nn.Linear(9, 15), nn.Tanh(), nn.Linear(15, 15), nn.Tanh(), nn.Linear(15, 20)]

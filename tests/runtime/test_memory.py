@@ -1,8 +1,11 @@
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
 
+from dsbatch.runtime import heap
 from dsbatch.runtime.memory import CpuMeter, CudaMeter, SampledHighWater
 from dsbatch.runtime.survey import surveying
 from dsbatch.units import MIB
@@ -52,3 +55,23 @@ def test_the_survey_counts_each_activation_once_and_no_weight():
         optimizer.step()
     assert survey.saved_bytes == 3 * 8 * (100 + 200) * 4
     assert survey.gradient_bytes == 4 * (101 * 200 + 201)
+
+
+@pytest.mark.skipif(not heap.can_plug(), reason="needs glibc, and no limit on address space")
+def test_a_fresh_start_keeps_new_tensors_out_of_the_holes_and_holds_no_memory():
+    script = """
+import torch
+from dsbatch.runtime.memory import CpuMeter
+torch.empty(30 << 20, dtype=torch.uint8)  # Once it is freed, glibc takes smaller ones from the heap.
+tensors = [torch.ones(4 << 20, dtype=torch.uint8) for _ in range(40)]
+holes = [tensor.data_ptr() for tensor in tensors[1:-2:2]]
+del tensors[1:-2:2]
+meter = CpuMeter()
+meter.release()
+before = meter.held_bytes()
+meter.start_afresh()
+assert meter.held_bytes() - before < 4 << 20
+new = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(20)]
+assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hole in holes)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

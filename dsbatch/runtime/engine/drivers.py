@@ -218,13 +218,17 @@ class PipelineDriver(Driver):
     def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
         """For micro-batches of several sizes: the stages announce each tensor's shape before they send it."""
         engine = self.engine
-        usual = engine.dynamic_shape, engine.module.loss_fn
-        engine.dynamic_shape, engine.module.loss_fn = True, loss_fn
+        # Not by assignment, which torch refuses where the usual loss is a module.
+        own, was_dynamic = vars(engine.module), engine.dynamic_shape
+        usual = {key: own[key] for key in own.keys() & {"loss_fn"}}
+        engine.dynamic_shape, own["loss_fn"] = True, loss_fn
         self._forget_shapes()
         try:
             yield
         finally:
-            engine.dynamic_shape, engine.module.loss_fn = usual
+            engine.dynamic_shape = was_dynamic
+            del own["loss_fn"]
+            own.update(usual)
             self._forget_shapes()
 
     def _forget_shapes(self) -> None:

@@ -46,7 +46,7 @@ def check_engine(engine: Any) -> None:
         raise SettingError(
             "dsbatch steps the engine itself, so take managed_gradient_accumulation out of the config."
         )
-    if lookup(engine.config, "data_efficiency", "data_sampling", "dynamic_batching", "enabled"):
+    if lookup(engine._config._param_dict, "data_efficiency", "data_sampling", "dynamic_batching", "enabled"):
         raise SettingError(
             "Batches by tokens have no single micro-batch, so turn dynamic_batching off to use dsbatch."
         )
