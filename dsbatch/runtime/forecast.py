@@ -28,7 +28,11 @@ class Footprint:
         if micro_batch == self.provisional:
             return replace(self, peaks={**self.peaks, micro_batch: peak_bytes}, provisional=None)
         highest = max(peak_bytes, self.peaks.get(micro_batch, 0))
-        return replace(self, peaks={**self.peaks, micro_batch: highest})
+        peaks = {**self.peaks, micro_batch: highest}
+        if self.provisional and min(peaks) < self.provisional < max(peaks):
+            del peaks[self.provisional]  # Whole steps on either side say more.
+            return replace(self, peaks=peaks, provisional=None)
+        return replace(self, peaks=peaks)
 
     def at_rest(self, resting_bytes: int, current: int) -> "Footprint":
         """What the process has gained or lost since it ran the other sizes, they gain or lose too."""

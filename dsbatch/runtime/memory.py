@@ -94,7 +94,7 @@ class CpuMeter:
         self, model: nn.Module, budget: int, peak: int, resting: int
     ) -> AbstractContextManager[None]:
         working_bytes = peak - resting
-        if budget - peak >= working_bytes * (1 / 8 if heap.can_plug() else 1):
+        if budget - peak >= working_bytes * (1 / 16 if heap.can_plug() else 1):
             return nullcontext()
         return heap.trimming(model, self.held_bytes, budget, working_bytes)
 
