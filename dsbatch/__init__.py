@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from dsbatch.models.builtin import build_model
     from dsbatch.models.specs import layer_specs
     from dsbatch.runtime.engine.weights import gather_state_dict
+    from dsbatch.runtime.megatron import attach_megatron
     from dsbatch.runtime.monitor import attach
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "SizeError",
     "Sizes",
     "attach",
+    "attach_megatron",
     "build_model",
     "gather_state_dict",
     "layer_specs",
@@ -26,6 +28,7 @@ __all__ = [
 
 _NEED_TORCH = {
     "attach": "dsbatch.runtime.monitor",
+    "attach_megatron": "dsbatch.runtime.megatron",
     "build_model": "dsbatch.models.builtin",
     "gather_state_dict": "dsbatch.runtime.engine.weights",
     "layer_specs": "dsbatch.models.specs",

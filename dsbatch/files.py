@@ -33,9 +33,12 @@ def replacing(path: Path) -> Iterator[Path]:
         raise cannot_write(path, error) from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, like: Path | None = None) -> None:
+    """A new file can be run if `like` can."""
     with replacing(path) as scratch:
         scratch.write_bytes(content)
+        if like and like.is_file() and scratch != path:
+            scratch.chmod(scratch.stat().st_mode | like.stat().st_mode & 0o111)
 
 
 def check_writable(directory: Path) -> None:

@@ -73,6 +73,10 @@ class Candidate:
     """The share by which other cuts might be quicker; 0 where none can."""
     predicted_seconds_per_step: float | None = None
     predicted_peak_bytes: list[int] | None = None
+    tensor_parallel: int | None = None
+    idle_share: float | None = None
+    parts_bytes: dict[str, int] | None = None
+    """What the highest of an estimate's peaks is made of."""
 
     @property
     def has_figures(self) -> bool:
@@ -88,16 +92,25 @@ class Candidate:
         assert self.peak_bytes
         return max(self.peak_bytes)
 
-    @cached_property
+    @property
     def fits(self) -> bool:
+        return self.has_figures and self.has_room
+
+    @cached_property
+    def has_room(self) -> bool:
         ranks = zip(
             self.peak_bytes or (), self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False
         )
-        return self.has_figures and all(peak + spare <= budget for peak, budget, spare in ranks)
+        return all(peak + spare <= budget for peak, budget, spare in ranks)
 
     def as_dict(self) -> dict[str, Any]:
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
         return {key: value for key, value in values.items() if key != "error" or value}
+
+
+def best_name(source: str) -> str:
+    """For the best version of a user's own file."""
+    return f"best{Path(source).suffix or '.sh'}"
 
 
 def check_run_directory(

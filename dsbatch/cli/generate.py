@@ -1,8 +1,10 @@
 """`dsbatch generate`."""
 
 import sys
+from dataclasses import replace
+from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,10 +15,15 @@ from dsbatch.files import write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.generating import Origin, new_config, resized_config
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import read_document, read_template
+from dsbatch.jobs.reading import is_script, read_document, read_template
 from dsbatch.jobs.trainer import TrainerFlags
-from dsbatch.reports.resize import print_resize
+from dsbatch.reports.resize import print_changes, print_resize, print_warnings
 from dsbatch.terminal import console, plain, say
+
+
+class Format(str, Enum):
+    DEEPSPEED = "deepspeed"
+    MEGATRON = "megatron"
 
 
 def generate(
@@ -33,12 +40,16 @@ def generate(
         int | None, size_option(text="Take the largest micro-batch up to this.")
     ] = None,
     accumulation: Annotated[int | None, size_option(text="Micro-batches in one optimizer step.")] = None,
-    base: Annotated[str | None, Option(metavar="FILE", help="Change just the sizes of this config.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="FILE", help="Change just the sizes of this config or Megatron script.")
+    ] = None,
     template: Annotated[str | None, Option(metavar="NAME", help="Start from a shipped config.")] = None,
     from_gpus: Annotated[int | None, size_option(text="The GPUs that the base was written for.")] = None,
     trainer_micro_batch: options.TrainerMicroBatch = None,
     trainer_accumulation: options.TrainerAccumulation = None,
     resolve_auto: Annotated[bool, Option("--resolve-auto", help='Write numbers over "auto" sizes.')] = False,
+    env: options.Environment = None,
+    form: Annotated[Format, Option("--format", help="megatron prints its flags too.")] = Format.DEEPSPEED,
     output: Annotated[Path | None, Option("-o", "--output", help="Write here, not to stdout.")] = None,
     in_place: Annotated[bool, Option("--in-place", help="Replace the base, atomically.")] = False,
     as_json: options.AsJson = False,
@@ -46,8 +57,12 @@ def generate(
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
     origin = Origin(from_gpus, TrainerFlags.given(trainer_micro_batch, trainer_accumulation))
+    script = next((name for name in (base, template) if name and is_script(name)), None)
     for is_wrong, message in (
-        (not layout.gpus, "The sizes depend on the number of GPUs. Give --gpus or --hostfile."),
+        (
+            not layout.gpus and not script,
+            "The sizes depend on the number of GPUs. Give --gpus or --hostfile.",
+        ),
         (base and template, "--base and --template are two starting points. Give one."),
         (micro_batch and max_micro_batch, "--micro-batch leaves --max-micro-batch no choice. Give one."),
         (in_place and (output or not base), "--in-place replaces the --base file. Give that, and no -o."),
@@ -62,6 +77,12 @@ def generate(
         "accumulation": accumulation,
     }
     asked = {name: size for name, size in flags.items() if size}
+    target = Path(base) if base and in_place else output
+    if script:
+        _generate_script(
+            script, options.pairs("--env", env), layout, asked, from_gpus, target, as_json=as_json
+        )
+        return
     start = read_document(base) if base else read_template(template) if template else None
     made = (
         resized_config(start, layout, asked, origin, resolve_auto=resolve_auto)
@@ -69,19 +90,55 @@ def generate(
         else new_config(layout, asked)
     )
 
-    if target := Path(base) if base and in_place else output:
-        write_atomically(target, made.document.to_bytes())
+    facts: dict[str, Any] = {"before": made.before, "warnings": made.warnings}
+    if form is Format.MEGATRON:
+        from dsbatch.jobs.megatron.generating import new_flags
+
+        facts["megatron_flags"] = new_flags(replace(layout, **layout.splits(made.document.data)), made.sizes)
+        if not as_json:
+            print(*facts["megatron_flags"], flush=True)
+    _deliver(made.document.text, made.document.encoding, target, None, as_json=as_json)
     if as_json:
-        trainer = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)
-        facts = {"before": made.before, "trainer_flags": str(trainer).split(), "warnings": made.warnings}
+        facts["trainer_flags"] = str(TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)).split()
         options.print_json({"ok": True, **made.sizes.as_dict(), **facts, "config": made.document.data})
         return
-    if not target and sys.stdout.isatty():
-        text = made.document.text.replace("\r\n", "\n").expandtabs(4).rstrip()
-        console().print(plain(text), soft_wrap=True)  # No escape in it may act.
-    elif not target:
-        sys.stdout.buffer.write(made.document.to_bytes())
-        sys.stdout.flush()
-    print_resize(made, has_base=bool(base), stderr=not target)
+    is_aside = not target or form is Format.MEGATRON
+    print_resize(made, has_base=bool(base), stderr=is_aside)
+    if target:
+        say(f"Wrote {target}.", stderr=is_aside)
+
+
+def _generate_script(
+    name: str,
+    environment: dict[str, str],
+    layout: Layout,
+    asked: dict[str, int],
+    from_gpus: int | None,
+    target: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    from dsbatch.jobs.megatron.generating import resized_script
+    from dsbatch.jobs.megatron.script import read_script
+
+    made = resized_script(read_script(name, environment), layout, asked, from_gpus)
+    _deliver(made.script.text, made.script.encoding, target, Path(name), as_json=as_json)
+    if as_json:
+        facts = {"before": made.before, "warnings": made.warnings, "script": made.script.text}
+        options.print_json({"ok": True, **made.after, **facts})
+        return
+    print_changes(made.before, made.after, stderr=not target)
+    print_warnings(made.warnings, stderr=not target)
     if target:
         say(f"Wrote {target}.")
+
+
+def _deliver(text: str, encoding: str, target: Path | None, like: Path | None, *, as_json: bool) -> None:
+    if target:
+        write_atomically(target, text.encode(encoding), like)
+    elif not as_json and sys.stdout.isatty():
+        shown = text.replace("\r\n", "\n").expandtabs(4).rstrip()
+        console().print(plain(shown), soft_wrap=True)  # No escape in it may act.
+    elif not as_json:
+        sys.stdout.buffer.write(text.encode(encoding))
+        sys.stdout.flush()

@@ -35,6 +35,10 @@ Config = Annotated[str, Option("--config", metavar="JOB", help="A job file, or t
 Overrides = Annotated[
     list[str] | None, Option("--set", metavar="KEY.PATH=VALUE", help="Override a key of the job. May repeat.")
 ]
+Environment = Annotated[
+    list[str] | None,
+    Option("--env", metavar="NAME=VALUE", help="A script's variable, or its argument by number. May repeat."),
+]
 MicroBatches = Annotated[str, Option(metavar="8,16", help="Default: halvings of the batch.")]
 GlobalBatches = Annotated[str, Option(metavar="128,256", help="Default: the job's.")]
 Steps = Annotated[int, Option(min=1, max=10_000, metavar="N", help="Timed steps, after two to warm up.")]
@@ -50,6 +54,15 @@ def numbers(flag: str, text: str) -> list[int]:
             f"{flag} {text} is not a list of whole numbers from 1 up. Write it like 8,16,32."
         )
     return [int(word) for word in words]
+
+
+def pairs(flag: str, texts: list[str] | None, name_pattern: str = r"\w+") -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        if not (match := re.fullmatch(f"({name_pattern})=(.*)", text, re.ASCII | re.DOTALL)):
+            raise UnreadableError(f"{flag} {text} is not a name and a value. Write it like NAME=VALUE.")
+        found[match[1]] = match[2]
+    return found
 
 
 def print_json(content: Any) -> None:

@@ -1,21 +1,23 @@
 """`dsbatch plan`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 from typer import Exit, Option
 
 from dsbatch import records
 from dsbatch.cli.options import (
+    AnyGpus,
     AsJson,
     DeviceChoice,
+    Environment,
     GlobalBatches,
-    Gpus,
     MicroBatches,
     Overrides,
     Overwrite,
     Steps,
     numbers,
+    pairs,
     print_json,
 )
 from dsbatch.cli.report import show
@@ -23,19 +25,24 @@ from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
 from dsbatch.files import check_writable
 from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.job import read_job
+from dsbatch.jobs.reading import is_script
 from dsbatch.jobs.settings import PRECISIONS
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.measuring.candidates import Lists
 from dsbatch.measuring.plan import MAX_GPUS, Plan, take_profile
 from dsbatch.planning.profile import PROFILE, read_profile, write_profile
+from dsbatch.reports.layouts import LayoutReport
+from dsbatch.reports.resize import print_warnings
 from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
-from dsbatch.units import counted
+from dsbatch.units import counted, parse_bytes
 
 
 def plan(
-    gpus: Gpus,
-    config: Annotated[str, Option(metavar="JOB", help="A job file or a template, to profile.")] = "",
+    gpus: AnyGpus = None,
+    config: Annotated[
+        str, Option(metavar="JOB", help="A job or a template to profile, or a Megatron script.")
+    ] = "",
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="A saved profile, in place of --config.")
     ] = None,
@@ -52,6 +59,7 @@ def plan(
     confirm: Annotated[int, Option(min=0, metavar="K", help="Measure the best K.")] = 0,
     steps: Steps = 5,
     overrides: Overrides = None,
+    env: Environment = None,
     device: DeviceChoice = Device.AUTO,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -59,20 +67,34 @@ def plan(
     """Profile once, and predict time and memory for every layout."""
     if bool(config) == bool(profile):
         raise UnreadableError("Give either --config JOB to take a profile, or --profile FILE to use one.")
+    lists = Lists(
+        numbers("--micro-batches", micro_batches),
+        numbers("--global-batches", global_batches),
+        numbers("--stages", stages),
+    )
+    if config and is_script(config):
+        if confirm or precisions:
+            raise UnreadableError(
+                "A script's plan launches nothing. Drop --confirm and --precisions, or use tune."
+            )
+        if output:
+            _check_output(output, [records.CANDIDATES, records.best_name(config)], overwrite)
+        facts = {
+            name.lstrip("-").replace("_", "-"): value
+            for name, value in pairs("--set", overrides, r"[\w-]+").items()
+        }
+        _plan_script(config, pairs("--env", env), gpus, memory, lists, facts, output, as_json=as_json)
+    if not gpus:
+        raise UnreadableError("The plan depends on the number of GPUs. Give --gpus.")
     if config and not output:
         raise UnreadableError("The profile needs a place. Add -o DIR.")
     if profile and overrides:
         raise UnreadableError("--set would change the job that was profiled. Use it with --config.")
     if gpus > MAX_GPUS:
         raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
-    lists = Lists(
-        numbers("--micro-batches", micro_batches),
-        numbers("--global-batches", global_batches),
-        numbers("--stages", stages),
-    )
     budgets, allowed = _budgets(memory, gpus), _precisions(precisions)
     if output:
-        _check_output(output, profile, overwrite)
+        _check_output(output, [records.CANDIDATES, records.BEST, *[PROFILE] * (not profile)], overwrite)
 
     if profile:
         taken = read_profile(profile)
@@ -105,9 +127,39 @@ def plan(
     raise Exit(0 if summary.choices else 1)
 
 
-def _check_output(output: Path, profile: Path | None, overwrite: bool) -> None:
+def _plan_script(
+    name: str,
+    environment: dict[str, str],
+    gpus: int | None,
+    memory: str,
+    lists: Lists,
+    facts: dict[str, str],
+    output: Path | None,
+    *,
+    as_json: bool,
+) -> NoReturn:
+    from dsbatch.jobs.megatron.script import read_script
+    from dsbatch.measuring.estimate import estimate
+
+    if not (budget_bytes := parse_bytes(memory)):
+        raise UnreadableError("A script's plan needs one GPU's memory as a size, such as --memory 80GiB.")
+    settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in facts.items()}
+    work = estimate(read_script(name, environment), gpus, budget_bytes, lists, settings)
+    summary = LayoutReport(output or Path(), work.candidates, work.about)
+    if not as_json:
+        show(summary)
+    best, warnings = work.write(output) if output else (None, [])
+    facts_found = summary.as_dict()
+    if as_json:
+        print_json({**facts_found, "best": best and str(best), "warnings": warnings})
+    elif facts_found["recommended"]:
+        print_warnings(warnings, stderr=False)
+        say(f"Wrote {best}." if best else "Add -o DIR to get that script.")
+    raise Exit(0 if facts_found["recommended"] else 1)
+
+
+def _check_output(output: Path, replaced: list[str], overwrite: bool) -> None:
     check_writable(output)
-    replaced = [records.CANDIDATES, records.BEST] if profile else [records.CANDIDATES, records.BEST, PROFILE]
     if not overwrite and (held := [name for name in replaced if (output / name).exists()]):
         raise DsbatchError(
             f"{output} holds {held[0]}. Replace it with --overwrite, or choose another directory."

@@ -8,11 +8,13 @@ from typer import Argument
 from dsbatch import records
 from dsbatch.cli.options import AsJson, print_json
 from dsbatch.errors import UnreadableError
+from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.terminal import console
 
 _WIDEST_PLOT = 100
+Report = SweepReport | LayoutReport | RunReport
 
 
 def report(
@@ -31,19 +33,21 @@ def report(
         show(each)
 
 
-def show(report: SweepReport | RunReport) -> None:
+def show(report: Report) -> None:
     out = console()
     for part in report.render(min(out.width, _WIDEST_PLOT)):
         out.print(part)
 
 
-def _read(directory: Path) -> list[SweepReport | RunReport]:
+def _read(directory: Path) -> list[Report]:
     if directory.name in (records.CANDIDATES, records.STEPS, records.SUMMARY):
         directory = directory.parent
-    found: list[SweepReport | RunReport] = []
+    found: list[Report] = []
     try:
         if (directory / records.CANDIDATES).exists():
-            found.append(SweepReport.read(directory))
+            candidates, about = records.read_candidates(directory)
+            kind = LayoutReport if about.get("kind") == "estimate" else SweepReport
+            found.append(kind.of(directory, candidates, about))
         if (directory / records.STEPS).exists():
             found.append(RunReport.read(directory))
     except OSError as error:

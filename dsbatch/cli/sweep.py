@@ -64,7 +64,7 @@ def sweep(
     for number, candidate in enumerate(work.run(), start=1):
         say(f"{number}/{pending} {describe(candidate)}: {figures(candidate)}", stderr=True)
 
-    summary = SweepReport.read(output)
+    summary = SweepReport.of(output, *records.read_candidates(output))
     if as_json:
         print_json(summary.as_dict())
     else:

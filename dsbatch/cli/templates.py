@@ -30,7 +30,8 @@ def templates(as_json: AsJson = False) -> None:
             *(", ".join(value) if isinstance(value, list) else str(value) for value in facts.values())
         )
     console().print(rows)
-    say("\nTo start from one: dsbatch generate --template NAME --gpus N -o job.json", "dim")
+    say(f"\nMegatron launch scripts: {', '.join(reading.script_templates())}")
+    say("To start from one: dsbatch generate --template NAME --gpus N -o job.json", "dim")
 
 
 def _facts(name: str) -> dict[str, Any]:

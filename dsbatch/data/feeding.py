@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import fetch, is_uniform
 from dsbatch.data.sampling import Share, deal, deal_in_groups, epoch_order
+from dsbatch.errors import SettingError
 
 _Order = tuple[int, list[int]]
 """An epoch, and the indices of a micro-batch."""
@@ -36,7 +37,13 @@ class Feeder:
         seed: int,
         data_rank: int,
         group: int = 1,
+        drops_last: bool = False,
     ) -> None:
+        if type(workers) is not int or workers < 0 or not 0 <= seed < 2**32:
+            raise SettingError(
+                "num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1."
+            )
+        self.drops_last = drops_last
         self.length, self.seed, self.shuffle = len(dataset), seed, shuffle
         self._data_rank, self.group = data_rank, group
         self._maker = _Maker(dataset, collate_fn, seed)
@@ -59,7 +66,10 @@ class Feeder:
 
     def after(self, place: Place, sizes: Sizes) -> Place:
         position = place.position + sizes.global_batch
-        return replace(place, position=position) if position < self.length else Place(place.epoch + 1)
+        needed = sizes.global_batch if self.drops_last else 1
+        return (
+            replace(place, position=position) if position + needed <= self.length else Place(place.epoch + 1)
+        )
 
     def shares(self, place: Place, sizes: Sizes) -> list[Share]:
         indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]

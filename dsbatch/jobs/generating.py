@@ -64,9 +64,9 @@ def resized_config(
     config, parallel = part.data, layout.resolved(part.data)
     before = _sizes_before(config, layout, replace(origin, gpus=origin.gpus or accelerate.processes(base)))
     try:
-        sizes = solve(**parallel, **_completed(asked, before, config, data_parallel(**parallel)))
+        sizes = solve(**parallel, **completed(asked, before, config, data_parallel(**parallel)))
     except SizeError as error:
-        raise _with_learning_rates(error, base.name, config, before, asked) from error
+        raise with_learning_rates(error, base.name, config, before, asked) from error
 
     is_for_trainer = any(config.get(key) == "auto" for key in SIZE_NAMES)
     written = _keys_to_write(config, sizes, resolve_auto=resolve_auto)
@@ -79,14 +79,17 @@ def resized_config(
     flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
     warnings = _remaining_faults(document, layout, flags)
     warnings += _unknowns(base.name, before, asked)
-    if (old := before.get("global_batch", sizes.global_batch)) != sizes.global_batch:
-        advice = _learning_rate(config, sizes.global_batch / old)
-        warnings.append(
-            f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."
-        )
+    warnings += batch_change(config, before, sizes)
     if accelerate.processes(base) not in (None, layout.gpus):
         warnings.append(f"num_processes is left as it is. Launch with --num_processes {layout.gpus}.")
     return Generated(document, sizes, before, warnings, is_for_trainer)
+
+
+def batch_change(config: dict[str, Any], before: dict[str, int], sizes: Sizes) -> list[str]:
+    if (old := before.get("global_batch", sizes.global_batch)) == sizes.global_batch:
+        return []
+    advice = _learning_rate(config, sizes.global_batch / old)
+    return [f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."]
 
 
 def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dict[str, int]:
@@ -113,7 +116,7 @@ def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dic
     return known
 
 
-def _completed(
+def completed(
     asked: dict[str, int], before: dict[str, int], config: dict[str, Any], ranks: int
 ) -> dict[str, int]:
     """`solve`'s arguments: what was asked for, and from the file as much as is needed to decide the rest."""
@@ -198,7 +201,7 @@ def _unknowns(name: str, before: dict[str, int], asked: dict[str, int]) -> list[
     return []
 
 
-def _with_learning_rates(
+def with_learning_rates(
     error: SizeError, name: str, config: dict[str, Any], before: dict[str, int], asked: dict[str, int]
 ) -> SizeError:
     old, fix = before.get("global_batch"), error.fix

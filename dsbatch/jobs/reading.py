@@ -10,6 +10,7 @@ from dsbatch.jobs.hjson_syntax import parse_hjson
 from dsbatch.units import MIB
 
 MAX_BYTES = MIB
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -20,18 +21,43 @@ _MARKS = (
 )
 
 
-@cache
 def templates() -> dict[str, Path]:
-    """The shipped job files by name. A wheel holds them in the package, and a checkout beside it."""
+    """The shipped job files by name."""
+    return _shipped(".json")
+
+
+def script_templates() -> dict[str, Path]:
+    return _shipped(".sh")
+
+
+@cache
+def _shipped(suffix: str) -> dict[str, Path]:
+    """A wheel holds them in the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     folder = package / "templates" if (package / "templates").is_dir() else package.parent / "templates"
-    return {path.stem: path for path in sorted(folder.glob("*.json"))}
+    return {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
+
+
+def is_script(source: str) -> bool:
+    """By its name, or else by its content."""
+    suffix = Path(source).suffix.lower()
+    if suffix in (".json", ".yaml", ".yml", ".hjson") or suffix in _SCRIPT_SUFFIXES:
+        return suffix in _SCRIPT_SUFFIXES
+    try:
+        if not Path(source).is_file():  # A pipe can be read only once.
+            return source in script_templates()
+        text = read_text(source, "")[0].lstrip("\ufeff")
+    except (OSError, ValueError, UnreadableError):
+        return False
+    return text.startswith(("#!", "#SBATCH")) or "--micro-batch-size" in text
 
 
 def read_template(name: str) -> Document:
     known = templates()
     if name not in known:
-        raise UnreadableError(f'There is no template "{name}". {did_you_mean(name, known)}')
+        raise UnreadableError(
+            f'There is no template "{name}". {did_you_mean(name, known | script_templates())}'
+        )
     return parse_hjson(name, known[name].read_text(encoding="utf-8"))
 
 
@@ -39,6 +65,8 @@ def read_document(source: str) -> Document:
     """The file at `source`, or else the template of that name."""
     if source in templates() and not Path(source).is_file():
         return read_template(source)
+    if is_script(source):
+        raise UnreadableError(f"{source} is a launch script, which only check, generate, plan and tune take.")
     fix = "Give the path of a config file."
     if not set(source) & set("./"):
         fix = f"Nor is it a template. {did_you_mean(source, templates())}"

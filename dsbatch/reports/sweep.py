@@ -8,7 +8,6 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch import records
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.pareto import choose, mark_front
@@ -29,8 +28,7 @@ class SweepReport:
     about: dict[str, Any]
 
     @classmethod
-    def read(cls, directory: Path) -> "SweepReport":
-        candidates, about = records.read_candidates(directory)
+    def of(cls, directory: Path, candidates: list[Candidate], about: dict[str, Any]) -> "SweepReport":
         return cls(directory, mark_front(candidates), about)
 
     @cached_property

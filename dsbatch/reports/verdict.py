@@ -4,6 +4,7 @@ from typing import Any
 
 from dsbatch.jobs.checking import Verdict
 from dsbatch.jobs.document import dotted
+from dsbatch.jobs.findings import Finding
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import counted
 
@@ -11,27 +12,31 @@ _STYLES = {"error": "red", "warning": "yellow", "note": ""}
 _SPLITS = {"pp": "stages", "tp": "tensor-parallel", "cp": "sequence-parallel"}
 
 
+def print_finding(file: str, line: int, finding: Finding) -> None:
+    say(one_line_of(f"{file}:{line}: {finding.level}: {finding.message}"), _STYLES[finding.level])
+
+
+def finding_as_dict(finding: Finding, line: int) -> dict[str, Any]:
+    return {
+        "level": finding.level,
+        "line": line,
+        "key": dotted(finding.path),
+        "message": finding.cause,
+        "fix": finding.fix,
+        "nearest": [sizes.as_dict() for sizes in finding.nearest],
+    }
+
+
 def print_verdict(verdict: Verdict) -> None:
     document = verdict.document
     for finding in verdict.findings:
-        line = f"{document.name}:{document.line(finding.path)}: {finding.level}: {finding.message}"
-        say(one_line_of(line), _STYLES[finding.level])
+        print_finding(document.name, document.line(finding.path), finding)
     if not verdict.errors:
         say(one_line_of(f"{document.name}: ok, {_sizes(verdict)}"), "green")
 
 
 def verdict_as_dict(verdict: Verdict) -> dict[str, Any]:
-    findings = [
-        {
-            "level": finding.level,
-            "line": verdict.document.line(finding.path),
-            "key": dotted(finding.path),
-            "message": finding.cause,
-            "fix": finding.fix,
-            "nearest": [sizes.as_dict() for sizes in finding.nearest],
-        }
-        for finding in verdict.findings
-    ]
+    findings = [finding_as_dict(each, verdict.document.line(each.path)) for each in verdict.findings]
     sizes = verdict.sizes.as_dict() if verdict.sizes else None
     return {"file": verdict.document.name, "ok": not verdict.errors, "sizes": sizes, "findings": findings}
 

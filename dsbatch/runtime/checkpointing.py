@@ -93,7 +93,8 @@ def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
     for name, tensor in tensors.items():
         state.write(tensor, entries[name])
     state.set_counters(saved.engine)
-    advance(engine.lr_scheduler, monitor.scheduler_steps)
+    updates = int(engine.global_steps - engine.skipped_steps)
+    advance(engine.lr_scheduler, updates if monitor.paced_steps is None else monitor.paced_steps)
     if own:
         for name, buffer in engine.module.named_buffers():
             if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:

@@ -14,10 +14,10 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.records import Candidate
 from dsbatch.runtime import policy
 from dsbatch.runtime.collectives import gather
-from dsbatch.runtime.engine.drivers import Driver
 from dsbatch.runtime.forecast import Footprint
 from dsbatch.runtime.ladder import Move, Rung, next_move
 from dsbatch.runtime.memory import Meter
+from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.survey import Survey, surveying
 
 _FIRST_BAN = 50
@@ -35,7 +35,7 @@ class Governor:
     """Every rank keeps the same facts about all ranks, so a steady step needs one small all-gather."""
 
     def __init__(
-        self, driver: Driver, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
+        self, driver: Stepper, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
     ) -> None:
         """`ladder` has a rank's shares of the global batches that it may choose; none in `hold` mode."""
         self._driver, self._meter, self._budget, self._least, self._ladder = (
@@ -116,12 +116,12 @@ class Governor:
     @contextmanager
     def measuring(self, samples: int, budgets: list[int], is_typical: bool) -> Iterator[Reading]:
         """Measure the step in the block. A short one says nothing of its micro-batch, and is not kept."""
-        engine, meter, rung, reading = self._driver.engine, self._meter, self._rung, Reading()
+        driver, meter, rung, reading = self._driver, self._meter, self._rung, Reading()
         is_first = self._budget is not None and not rung.ranks
         start = time.perf_counter()
         with self._care(budgets[distributed.get_rank()]):
             meter.start_step()
-            watch = surveying(engine.module, engine.basic_optimizer, meter) if is_first else nullcontext()
+            watch = surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext()
             with watch as survey:
                 yield reading
         losses, seconds, peaks, self._reachable_bytes = gather(
@@ -143,13 +143,16 @@ class Governor:
             return nullcontext()
         own = self._rung.ranks[distributed.get_rank()]
         peak = int(own.peak_bytes(self._rung.micro_batch))
-        return self._meter.keeping_within(self._driver.engine.module, budget, peak, own.resting_bytes)
+        return self._meter.keeping_within(self._driver.module, budget, peak, own.resting_bytes)
 
     def _choices(self, share: int) -> list[int]:
         return [
             size
             for size in divisors(share)
-            if min(self._least, share) <= size <= self.most and size < self._banned and size % self._unit == 0
+            if min(self._least, share) <= size <= self.most
+            and size < self._banned
+            and size % self._unit == 0
+            and share // size % self._driver.accumulation_unit == 0
         ]
 
     def _decide(self, budgets: list[int], allowed: list[int]) -> Move:

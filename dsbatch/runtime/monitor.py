@@ -27,13 +27,14 @@ from dsbatch.models.normalisation import (
 )
 from dsbatch.records import Candidate, Step
 from dsbatch.runtime.collectives import gather
-from dsbatch.runtime.engine.drivers import Driver, LossFn, driver_for
+from dsbatch.runtime.engine.drivers import LossFn, driver_for
 from dsbatch.runtime.engine.recovery import DroppedStep
 from dsbatch.runtime.environment import report_micro_batch
 from dsbatch.runtime.governor import Governor
 from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.pacing import Pacer
 from dsbatch.runtime.rewind import bookmark
+from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.weighing import Weigher
 
 
@@ -69,38 +70,46 @@ def attach(
     """
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
-    if type(num_workers) is not int or num_workers < 0 or not 0 <= seed < 2**32:
-        raise SettingError("num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1.")
     check_map_style(dataset)
     driver = driver_for(engine, loss_fn)
     if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
         raise SettingError("batch_norm_group must be a whole number from 2 up.")
     group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
-    _check_group(driver.sizes, group)
+    feeder = Feeder(
+        dataset,
+        collate_fn,
+        workers=num_workers,
+        shuffle=shuffle,
+        seed=seed,
+        data_rank=driver.data_rank,
+        group=group,
+    )
+    check_sizes(driver.sizes, driver, feeder)
     group_batch_norm(engine.module, batch_norm_group)
     driver.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
     return Monitor(
         driver,
-        Feeder(
-            dataset,
-            collate_fn,
-            workers=num_workers,
-            shuffle=shuffle,
-            seed=seed,
-            data_rank=driver.data_rank,
-            group=group,
-        ),
+        feeder,
         Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
         Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
         budget,
-        elasticity,
+        elasticity and Pacer(engine, elasticity, driver.sizes.global_batch),
     )
 
 
-def _check_group(sizes: Sizes, group: int) -> None:
-    if sizes.micro_batch % group:
+def check_sizes(sizes: Sizes, stepper: Stepper, feeder: Feeder) -> None:
+    if sizes.micro_batch % feeder.group:
         raise SettingError(
-            f"Micro-batch {sizes.micro_batch} is not a multiple of batch_norm_group, {group}. Change one."
+            f"Micro-batch {sizes.micro_batch} is not a multiple of batch_norm_group, "
+            f"{feeder.group}. Change one."
+        )
+    if sizes.accumulation % (unit := stepper.accumulation_unit):
+        raise SettingError(
+            f"Virtual stages cannot take accumulation {sizes.accumulation}. Use a multiple of {unit}."
+        )
+    if feeder.drops_last and sizes.global_batch > feeder.length:
+        raise SettingError(
+            f"The dataset's {feeder.length} samples do not fill a step. Lower the global batch."
         )
 
 
@@ -109,24 +118,24 @@ class Monitor:
 
     def __init__(
         self,
-        driver: Driver,
+        driver: Stepper,
         feeder: Feeder,
         weigher: Weigher | None,
         output_dir: Path | None,
         budget: Budget | None,
-        elasticity: Elasticity | None,
+        pacer: Pacer | None,
     ) -> None:
         self._driver, self._feeder, self._weigher, self._output_dir = driver, feeder, weigher, output_dir
-        self._has_budget, self._elasticity = budget is not None, elasticity
+        self._has_budget, self._pacer = budget is not None, pacer
+        self._elasticity = elasticity = pacer and pacer.elasticity
         self._step, self._place = 0, Place()
         sizes = self._last_sizes = self.sizes
-        self._pacer = elasticity and Pacer(driver.engine, elasticity, sizes.global_batch)
         self._ladder = (
             elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length, feeder.group)
             if elasticity
             else []
         )
-        [normalising] = gather([has_batch_norm(driver.engine.module.modules())])
+        [normalising] = gather([has_batch_norm(driver.module.modules())])
         self._governor = Governor(
             driver, make_meter(), budget, 2 if any(normalising) else 1, feeder.group, self._ladder
         )
@@ -146,16 +155,16 @@ class Monitor:
         return self._place.epoch
 
     @property
-    def scheduler_steps(self) -> int:
-        """How far the learning-rate schedule has come."""
-        engine, pacer = self._driver.engine, self._pacer
-        return pacer.samples // pacer.reference if pacer else int(engine.global_steps - engine.skipped_steps)
+    def paced_steps(self) -> int | None:
+        """How far the learning-rate schedule has come, where it counts samples."""
+        return self._pacer.samples // self._pacer.reference if self._pacer else None
 
     def steps_until(self, epochs: int) -> int:
         """All steps of a run of so many epochs, if the sizes stay as they are."""
         length, total, place = self._feeder.length, self.sizes.global_batch, self._place
-        in_this_epoch, later = math.ceil((length - place.position) / total), epochs - place.epoch - 1
-        return self._step + (in_this_epoch + later * math.ceil(length / total) if later >= 0 else 0)
+        whole = math.floor if self._feeder.drops_last else math.ceil
+        in_this_epoch, later = whole((length - place.position) / total), epochs - place.epoch - 1
+        return self._step + (in_this_epoch + later * whole(length / total) if later >= 0 else 0)
 
     def epoch(self) -> Iterator[Step]:
         """Train to the end of the current epoch, and yield the record of each optimizer step."""
@@ -192,7 +201,7 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
-        _check_group(sizes, self._feeder.group)
+        check_sizes(sizes, self._driver, self._feeder)
         self._governor.hold(sizes)
 
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
@@ -243,9 +252,14 @@ class Monitor:
         self._governor.go_near(share, micro_batch, reason, message)
 
     def _train(self) -> Step:
+        if (
+            self._feeder.drops_last
+            and self._feeder.samples(self._place, self.sizes) < self.sizes.global_batch
+        ):
+            self._place = Place(self._place.epoch + 1)  # The global batch has grown past what is left.
         start, governor, replays = time.perf_counter(), self._governor, 0
         budgets = governor.before_step(self._step)
-        rewind = bookmark(self._driver.engine.module) if self._driver.recovers else None
+        rewind = bookmark(self._driver.module) if self._driver.recovers else None
         while True:
             try:
                 record = self._attempt(budgets)
@@ -275,11 +289,11 @@ class Monitor:
             if samples < sizes.global_batch:
                 weights = [share.weight for share in shares]
                 if sizes.micro_batch > 1:
-                    stack.enter_context(lone_samples_on_running_statistics(driver.engine.module))
+                    stack.enter_context(lone_samples_on_running_statistics(driver.module))
             if self._weigher:
                 made, weights = self._weigher.weigh(batches, shares)
                 batches = iter(made)
-            lr, device = float(driver.engine.get_lr()[0]), driver.engine.device
+            lr, device = driver.lr, driver.device
             reading.loss = driver.step(
                 (on_device(each, device, driver.dtype) for each in batches), weights, samples
             )

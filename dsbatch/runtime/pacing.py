@@ -11,14 +11,14 @@ from dsbatch.jobs.elasticity import Elasticity
 class Pacer:
     def __init__(self, engine: Any, elasticity: Elasticity, reference: int) -> None:
         """`reference` is the global batch that the rate and the schedule were written for."""
-        self._engine, self._elasticity, self.reference = engine, elasticity, reference
+        self._engine, self.elasticity, self.reference = engine, elasticity, reference
         self.samples = 0
         """In the steps that changed the weights."""
 
     @contextmanager
     def step(self, global_batch: int, samples: int) -> Iterator[None]:
         """Outside the block the optimizer has the unscaled rate, from which many schedulers go on."""
-        engine, factor = self._engine, self._elasticity.lr_factor(global_batch, self.reference)
+        engine, factor = self._engine, self.elasticity.lr_factor(global_batch, self.reference)
         groups = engine.optimizer.param_groups
         rates, skipped = [group["lr"] for group in groups], engine.skipped_steps
         scheduler, engine.lr_scheduler = engine.lr_scheduler, None

@@ -1,7 +1,7 @@
 """Stepping and resizing DeepSpeed's two engines. Their public setters alone do not make a resize safe."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,24 +16,20 @@ from dsbatch.records import Step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.recovery import PipelineGuard, drop_gradients, runs_out, vote
 from dsbatch.runtime.engine.support import check_engine, talks_within_a_pass
+from dsbatch.runtime.stepping import Stepper
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 Observer = Callable[[Any, Any], None]
 """Called with the output and the target of each test micro-batch, on the ranks that have both."""
 
 
-class Driver(ABC):
-    """What the monitor needs of an engine. Every method is called on all ranks, between steps."""
-
-    in_flight = 1
-    """Micro-batches whose activations this rank holds at once."""
+class Driver(Stepper):
     takes_data = True
-    recovers = False
-    """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
-        self.dtype: torch.dtype = engine.get_data_types()[0]
+        self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
+        self.dtype = engine.get_data_types()[0]
         self.data_rank: int = comm.get_rank(engine.data_parallel_group)
 
     @property
@@ -45,6 +41,10 @@ class Driver(ABC):
             engine.dp_world_size,
         )
 
+    @property
+    def lr(self) -> float:
+        return float(self.engine.get_lr()[0])
+
     def resize(self, sizes: Sizes) -> None:
         # In this order: the first alone would change the global batch.
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
@@ -55,10 +55,6 @@ class Driver(ABC):
         self.recovers = recovers and not any(gather([talks_within_a_pass(self.engine)])[0])
 
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
-        """One optimizer step. The mean of the results over all ranks is the step's loss.
-
-        With `weights` for their losses, the micro-batches are that many, and may differ in size.
-        """
         engine, nominal = self.engine, self.sizes
         seen, self._micro_steps = engine.global_samples, engine.micro_steps
         if weights and len(weights) != nominal.accumulation:
@@ -79,7 +75,6 @@ class Driver(ABC):
         return loss
 
     def forget_step(self) -> None:
-        """After `DroppedStep`."""
         drop_gradients(self.engine)
         self.engine.micro_steps = self._micro_steps
 

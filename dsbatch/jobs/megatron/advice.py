@@ -1,0 +1,101 @@
+"""Faults that no other sizes would mend, and settings that leave speed or memory unused."""
+
+from collections.abc import Iterator
+
+from dsbatch.jobs.findings import Finding, Level
+from dsbatch.jobs.megatron.arguments import (
+    END_LAYERS,
+    GLOBAL,
+    GPUS,
+    HEADS,
+    LAYERS_PER_VIRTUAL,
+    LAYOUT,
+    MICRO,
+    NUMBERS,
+    RAMP,
+    SCHEDULE,
+    TP,
+    VIRTUAL_STAGES,
+    Arguments,
+    size_of,
+)
+from dsbatch.jobs.megatron.rules import Rule, error, sizes_of
+from dsbatch.jobs.rules import idle_findings
+
+_RENAMED = {"batch-size": MICRO, "model-parallel-size": TP}
+_EXCLUSIVE = (
+    (SCHEDULE, GLOBAL),
+    ("fp16", "bf16"),
+    *((LAYERS_PER_VIRTUAL, other) for other in (VIRTUAL_STAGES, LAYOUT, *END_LAYERS)),
+    (VIRTUAL_STAGES, LAYOUT),
+    *((end, f"account-for-{part}-in-pipeline-split") for end in END_LAYERS for part in ("embedding", "loss")),
+)
+
+
+def _forms(arguments: Arguments) -> Iterator[Finding]:
+    given = {flag: words for flag, words in arguments.values.items() if words is not None}
+    for flag in NUMBERS:
+        if flag in given and flag != GPUS and not size_of(word := arguments.word(flag)):
+            state = f'is "{word[:40]}"' if word else "has no value"
+            is_loaded = word == "-1" and "load" in given and "batch" not in flag  # Evaluation's habit.
+            fix = "That works only where the checkpoint gives it." if is_loaded else "Give a whole number from 1 up."
+            yield Finding("warning" if is_loaded else "error", (flag,), f"--{flag} {state}.", fix)
+    for old, new in _RENAMED.items():
+        if old in given:
+            yield error(old, f"Megatron refuses --{old}.", f"Use --{new}.")
+    for first, second in _EXCLUSIVE:
+        if first in given and second in given:
+            yield error(first, f"--{first} and --{second} exclude each other.", "Keep one.")
+    if not arguments.is_deepspeed:
+        if RAMP in given:
+            yield Finding(
+                "warning", (RAMP,), f"Today's Megatron-LM ignores --{RAMP}.", f"Use --{SCHEDULE} there."
+            )
+    elif "context-parallel-size" in given:
+        cause = "Megatron-DeepSpeed has no --context-parallel-size."
+        yield error("context-parallel-size", cause, "Use --ds-sequence-parallel-size.")
+
+
+def _head_size(arguments: Arguments) -> Iterator[Finding]:
+    heads = arguments.needed(HEADS)
+    if not arguments.has("kv-channels") and (hidden := arguments.needed("hidden-size")) % heads:
+        yield error(
+            HEADS,
+            f"{heads} heads do not divide the hidden size, {hidden}.",
+            "Change one, or give --kv-channels.",
+        )
+    if heads % (groups := arguments.query_groups):
+        yield error(HEADS, f"{groups} query groups do not divide the {heads} heads.", "Change one.")
+
+
+def _sequence_parallelism(arguments: Arguments) -> Iterator[Finding]:
+    if arguments.tp > 1 and not arguments.has("sequence-parallel"):
+        cause = (
+            "--sequence-parallel is off, "
+            "so every tensor-parallel rank keeps the activations of the norms and dropouts."
+        )
+        yield Finding("warning", (TP,), cause, "Add it.")
+
+
+def _data_parallelism(arguments: Arguments) -> Iterator[Finding]:
+    if arguments.is_deepspeed or arguments.has("use-megatron-fsdp") or arguments.has("use-torch-fsdp2"):
+        return
+    is_alone = bool(arguments.values.get(GPUS)) and arguments.number(GPUS) == arguments.tp * arguments.pp
+    level: Level = "note" if is_alone else "warning"
+    for flag, loss in (
+        ("use-distributed-optimizer", "every data-parallel rank keeps all of the optimizer's state"),
+        ("overlap-grad-reduce", "the gradients are sent only after the backward pass"),
+    ):
+        if not arguments.has(flag):
+            fix = "Add it once there is more than one data-parallel rank." if is_alone else "Add it."
+            yield Finding(level, (flag,), f"--{flag} is off, so {loss}.", fix)
+
+
+def _idleness(arguments: Arguments) -> Iterator[Finding]:
+    if arguments.virtual_stages == 1:
+        for finding in idle_findings({}, sizes_of(arguments), arguments.pp):
+            yield Finding(finding.level, (MICRO,), finding.cause, finding.fix)
+
+
+FORM_RULES: tuple[Rule, ...] = (_forms, _head_size, _idleness)
+SPEED_RULES: tuple[Rule, ...] = (_sequence_parallelism, _data_parallelism)

@@ -1,0 +1,127 @@
+"""The DeepSpeed JSON that a script writes or names, which must agree with its flags."""
+
+import posixpath
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dsbatch.batch import SizeError
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.checking import check_content
+from dsbatch.jobs.document import Document, KeyPath
+from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.hjson_syntax import parse_hjson
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, Arguments, UnknownError, size_of
+from dsbatch.jobs.megatron.rules import sizes_of
+from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.shell.commands import path_key, read_beside
+from dsbatch.jobs.shell.text import GAP, Mark, Text
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys
+from dsbatch.jobs.spelling import spelling_findings
+
+CONFIG_FLAG = "deepspeed-config"
+
+
+@dataclass(frozen=True)
+class Embedded:
+    text: Text
+    document: Document | None
+    """With 1 for what is unknown; None if it cannot be parsed."""
+
+    def value(self, *path: str) -> Text | None:
+        place = self.document.places.get(path) if self.document else None
+        return self.text[place.start : place.end] if place else None
+
+    def mark(self, path: KeyPath) -> Mark:
+        places = self.document.places if self.document else {}
+        while path and path not in places:
+            path = path[:-1]
+        return self.text.marks[places[path].key if path else 0]
+
+
+def configs_of(script: Script) -> list[Embedded]:
+    """Where the flag's path is not sure, all that the script writes."""
+    if not (flag := script.flags.get(CONFIG_FLAG)):
+        return []
+    files, path = script.launches[-1].files, flag.value
+    texts = [files[path_key(path)]] if path_key(path) in files else []
+    for name, text in files.items() if not texts else ():
+        is_near = not path.is_known or posixpath.basename(name) == posixpath.basename(path.chars)
+        texts += [text] if is_near and any(key in text.chars for key in SIZE_NAMES) else []
+    if not texts and (saved := read_beside(Path(script.name).parent, path)):
+        texts = [saved]
+    return [Embedded(text, _parsed(text)) for text in texts if text]
+
+
+def _parsed(text: Text) -> Document | None:
+    try:
+        return parse_hjson("The JSON", text.chars.replace(GAP, "1"))
+    except UnreadableError:
+        return None
+
+
+def config_findings(script: Script, arguments: Arguments) -> Iterator[tuple[Finding, Mark]]:
+    configs = configs_of(script)
+    if (flag := script.flags.get(CONFIG_FLAG)) and not any(
+        each.document or each.text.is_known for each in configs
+    ):
+        cause = "The DeepSpeed JSON is not at hand."
+        yield (
+            Finding("note", (CONFIG_FLAG,), cause, "Its batch sizes must agree with the flags."),
+            flag.name.marks[0],
+        )
+    for config in configs:
+        if config.document:
+            yield from (
+                (each, config.mark(each.path))
+                for each in _findings(script, config, config.document, arguments)
+            )
+        elif config.text.is_known:
+            cause = "The DeepSpeed JSON cannot be parsed."
+            yield Finding("error", (CONFIG_FLAG,), cause, "Is a variable in it empty?"), config.mark(())
+
+
+def _findings(
+    script: Script, config: Embedded, document: Document, arguments: Arguments
+) -> Iterator[Finding]:
+    data, findings = check_content(document)
+    for finding in (*findings, *spelling_findings(document, None)):
+        if (config.value(*finding.path) or Text()).is_known:
+            # Megatron-DeepSpeed's forks run on old releases of DeepSpeed, which have other keys.
+            yield finding if finding.path[0] in SIZE_NAMES else replace(finding, level="warning")
+    stated = {key: size_of(text.chars) for key in SIZE_NAMES if (text := config.value(key))}
+    if not stated.keys() & {GLOBAL_KEY, MICRO_KEY}:
+        yield Finding(
+            "error", (), f"The JSON has neither {GLOBAL_KEY} nor {MICRO_KEY}.", "DeepSpeed needs one."
+        )
+    conflicts = list(_conflicts(stated, arguments))
+    yield from conflicts
+    with suppress(UnknownError, SizeError):
+        sizes = size_keys(sizes_of(arguments))
+        implies_one = ACCUMULATION_KEY not in stated and stated.keys() == {GLOBAL_KEY}
+        given = 1 if implies_one else stated.get(ACCUMULATION_KEY)
+        if given and not conflicts and given != (count := sizes[ACCUMULATION_KEY]):
+            cause = f"The JSON gives accumulation {given}, and the flags {count}."
+            yield Finding("error", (ACCUMULATION_KEY,), cause, f"Set {ACCUMULATION_KEY} to {count}.")
+    with suppress(UnknownError):
+        is_pipeline = arguments.pp > 1 or script.program == "pretrain_gpt.py"
+        if zero_stage(data) > 1 and arguments.has_deepspeeds_pipeline and is_pipeline:
+            cause = f"ZeRO stage {zero_stage(data)} cannot run on DeepSpeed's pipeline engine."
+            fix = "Use stage 0 or 1, or one pipeline stage with --no-pipeline-parallel."
+            yield Finding("error", ("zero_optimization", "stage"), cause, fix)
+
+
+def _conflicts(stated: dict[str, int | None], arguments: Arguments) -> Iterator[Finding]:
+    for key, flag, outcome in (
+        (GLOBAL_KEY, GLOBAL, "The flag wins, without a word."),
+        (MICRO_KEY, MICRO, "DeepSpeed would count the micro-batches of a step wrongly."),
+    ):
+        with suppress(UnknownError, SizeError):
+            size = arguments.number(flag) or sizes_of(arguments).global_batch
+            if stated.get(key) not in (None, size):
+                cause = f"The JSON has {key} {stated[key]}, but --{flag} is {size}. {outcome}"
+                yield Finding(
+                    "error", (key,), cause, "Take both from one variable, or run `dsbatch generate --base`."
+                )

@@ -1,0 +1,106 @@
+"""The flags of a launch, from the words that bash would pass."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+
+from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, either, joined
+
+_FLAG = r"--([A-Za-z][\w-]*)"
+_SWITCH = re.compile(
+    r"(no|use|disable|enable|overlap|untie|override|deepspeed-act).*|.*-(parallel|activations|tensorboard)"
+    r"|[fb][pf]16|swiglu|deepspeed|finetune|mock-data|group-query-attention"
+)
+_FOR_FLAGS = re.compile(r"arg|opt|param|flag|extra|@", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: Text
+    """As it is written, with its dashes."""
+    words: list[Text] = field(default_factory=list)
+    doubt: Mark | None = None
+    """Set where it may or may not be given."""
+
+    @property
+    def value(self) -> Text:
+        return joined(self.words[:1])
+
+    @property
+    def gap(self) -> Mark | None:
+        return self.doubt or next(iter(self.value.gaps), None)
+
+    @property
+    def mark(self) -> Mark:
+        """Where its value is defined."""
+        return self.gap or (self.value or self.name).marks[0]
+
+
+@dataclass(frozen=True)
+class Flags:
+    given: dict[str, Flag]
+    openings: list[Mark]
+    """Unknown words that may hold more flags."""
+
+
+def flags_of(launches: Sequence[Sequence[Text]]) -> Flags:
+    """What all the launches agree on."""
+    return reduce(_agreed, map(_read, launches))
+
+
+def _read(words: Sequence[Text]) -> Flags:
+    given: dict[str, Flag] = {}
+    openings, name, has_begun = [], "", False
+    for word in words:
+        match = re.match(rf"{_FLAG}(=|$)", word.chars)
+        gap = word.marks[0].gap if word else None
+        if match:
+            name = match[1].replace("_", "-")
+            given[name] = Flag(word[: match.end(1)], [word[match.end() :]] if match[2] else [])
+        elif gap and len(word) == 1 and has_begun and _may_hold_flags(gap, name, given.get(name)):
+            openings += [word.marks[0]] if gap.kind != "either" else []
+            name = ""
+        elif word.chars.startswith("--"):
+            name = ""
+            given |= {maybe: Flag(word, doubt=word.gaps[0]) for maybe in _completions(word)}
+            openings += [mark for mark in word.gaps[:1] if mark.gap and mark.gap.kind != "either"]
+        elif name:
+            given[name].words.append(word)
+        has_begun |= word.chars.endswith(".py") or bool(re.search(r"-(size|layers|length)\b", word.chars))
+        for mark in word.gaps:
+            for maybe in re.findall(
+                rf"(?<![\w-]){_FLAG}(?![\w{GAP}-])", mark.gap.options if mark.gap else ""
+            ):
+                known = given.get(maybe := maybe.replace("_", "-"))
+                if not known or known.words or maybe == name:  # A switch cannot be taken back.
+                    given[maybe] = Flag(word, doubt=mark)
+    return Flags(given, openings)
+
+
+def _completions(word: Text) -> list[str]:
+    """The flags that a word such as `--$PRECISION` may be."""
+    gap = word.gaps[0].gap if word.gaps else None
+    names = (word.chars.replace(GAP, option, 1) for option in (gap.options.split() if gap else ()))
+    return [match[1].replace("_", "-") for name in names if (match := re.match(_FLAG, name))]
+
+
+def _may_hold_flags(gap: Gap, name: str, last: Flag | None) -> bool:
+    """And not the value of the flag before it."""
+    if last is None or _SWITCH.fullmatch(name):
+        return True
+    is_list = name.endswith(("path", "paths", "rampup-batch-size"))
+    return bool(last.words) and (not is_list or bool(_FOR_FLAGS.search(gap.name)))
+
+
+def _agreed(first: Flags, second: Flags) -> Flags:
+    given = {}
+    for name, flag in (second.given | first.given).items():
+        other = second.given.get(name) if name in first.given else None
+        if other and [word.key for word in flag.words] == [word.key for word in other.words]:
+            words = [either(*pair, flag.mark) for pair in zip(flag.words, other.words, strict=True)]
+            given[name] = Flag(flag.name, words, flag.doubt or other.doubt)
+        else:
+            gap = Gap("either", "it differs between the script's launches")
+            given[name] = Flag(flag.name, doubt=flag.gap or flag.mark._replace(gap=gap))
+    return Flags(given, first.openings + second.openings)

@@ -1,0 +1,158 @@
+"""New sizes for a launch script, or the flags for a new one."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.document import KeyPath
+from dsbatch.jobs.generating import batch_change, completed, with_learning_rates
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.megatron.arguments import (
+    GLOBAL,
+    GPUS,
+    MICRO,
+    PP,
+    SCHEDULE,
+    TP,
+    Arguments,
+    Setting,
+    UnknownError,
+)
+from dsbatch.jobs.megatron.checking import check_script, given_by, mark_of, why_unknown
+from dsbatch.jobs.megatron.editing import followers, with_settings
+from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.sizes import size_keys
+
+
+@dataclass(frozen=True)
+class GeneratedScript:
+    script: Script
+    sizes: Sizes
+    before: dict[str, int]
+    """Under the names of `Sizes.as_dict`, and `tp`, `pp` and `cp`."""
+    after: dict[str, int]
+    warnings: list[str]
+
+
+def new_flags(layout: Layout, sizes: Sizes) -> list[str]:
+    flags = {TP: layout.tp or 1, PP: layout.pp or 1}
+    flags |= {"context-parallel-size": layout.cp} if layout.cp and layout.cp > 1 else {}
+    flags |= {MICRO: sizes.micro_batch, GLOBAL: sizes.global_batch}
+    return [word for flag, size in flags.items() for word in (f"--{flag}", str(size))]
+
+
+def resized_script(
+    script: Script, layout: Layout, asked: dict[str, int], from_gpus: int | None
+) -> GeneratedScript:
+    """What is not asked for stays as near to the script as it can."""
+    old = script.arguments.changed({GPUS: from_gpus} if from_gpus else {})
+    given = given_by(layout, old)
+    arguments, before = old.changed(given), sizes_before(old)
+    rate = {"optimizer": {"params": {"lr": _rate(old)}}}
+    try:
+        for flag, name in ((MICRO, "micro_batch"), (GLOBAL, "global_batch")):
+            if name not in asked and flag in old.values:
+                old.needed(flag)
+        sizes = _chosen(arguments, completed(asked, before, {}, data_parallel(**arguments.parallel)))
+    except UnknownError as error:
+        raise unknown_size(script, error) from error
+    except SizeError as error:
+        raise with_learning_rates(error, script.name, rate, before, asked) from error
+    splits = {flag: size for flag, size in given.items() if flag != GPUS}
+    edited, warnings = rewritten(script, arguments.number(GPUS), splits, sizes)
+    warnings += batch_change(rate, before, sizes)
+    if old.values.get("train-iters") and before.get("global_batch", sizes.global_batch) != sizes.global_batch:
+        warnings.append("--train-iters counts steps, so the run now sees another number of samples.")
+    after = {name: size for name, size in arguments.parallel.items() if name != "gpus"}
+    return GeneratedScript(edited, sizes, before, sizes.as_dict() | after, warnings)
+
+
+def rewritten(
+    script: Script,
+    gpus: int,
+    settings: Mapping[str, Setting],
+    sizes: Sizes,
+    keys: Mapping[KeyPath, int] | None = None,
+) -> tuple[Script, list[str]]:
+    """The script with these sizes and other settings, and what its user should know."""
+    own = script.arguments.values
+    flags = {
+        flag: value
+        for flag, value in settings.items()
+        if flag in own or value != 1 or value is True or not flag.endswith("parallel-size")
+    }
+    flags |= batch_flags(script.arguments, sizes)
+    if errors := layout_errors(script.arguments.changed({**flags, GPUS: gpus})):
+        raise DsbatchError(f"{script.name}:{mark_of(script, errors[0].path[0]).line}: {errors[0].message}")
+    edited = with_settings(
+        script, flags, {(key,): size for key, size in size_keys(sizes).items()} | {**(keys or {})}
+    )
+    verdict = check_script(edited, Layout(gpus))
+    warnings = [
+        f"{mark.file}:{mark.line}: {each.message}" for each, mark in verdict.findings if each.level != "note"
+    ]
+    for name in flags:
+        if (
+            (flag := edited.flags.get(name))
+            and flag.value.default
+            and own.get(name) != edited.arguments.values[name]
+        ):
+            warnings.append(f"--{name} is changed in its default, which ${flag.value.default} overrides.")
+    if others := [f"--{name}" for name in followers(script, edited, flags) if name != GPUS]:
+        warnings.append(f"These flags are built from the sizes, and change with them: {', '.join(others)}.")
+    return edited, warnings
+
+
+def batch_flags(arguments: Arguments, sizes: Sizes) -> dict[str, int]:
+    needs_total = GLOBAL in arguments.values or (sizes.accumulation > 1 and SCHEDULE not in arguments.values)
+    return {MICRO: sizes.micro_batch} | ({GLOBAL: sizes.global_batch} if needs_total else {})
+
+
+def sizes_before(arguments: Arguments) -> dict[str, int]:
+    known = {}
+    for name, flag in (
+        ("micro_batch", MICRO),
+        ("global_batch", GLOBAL),
+        ("tp", TP),
+        ("pp", PP),
+        ("cp", arguments.cp_flag),
+    ):
+        with suppress(UnknownError):
+            known[name] = arguments.number(flag, int(len(name) == 2))
+    with suppress(UnknownError, SizeError):
+        known |= sizes_of(arguments).as_dict()
+    if GLOBAL not in arguments.values:
+        known["accumulation"] = 1
+    return {name: size for name, size in known.items() if size}
+
+
+def unknown_size(script: Script, error: UnknownError) -> DsbatchError:
+    name = error.args[0]
+    cause, fix = why_unknown(script, name)
+    if script.arguments.values.get(name) is not None:
+        cause, fix = f"--{name} is not a whole number from 1 up.", "Mend it first."
+    return DsbatchError(f"{script.name}:{mark_of(script, name).line}: {cause} {fix}")
+
+
+def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:
+    """Where the micro-batch is open, the largest that a ramp and virtual stages allow too."""
+    first = solve(**arguments.parallel, **{name: size for name, size in wanted.items() if len(name) > 2})
+    smaller = (
+        [size for size in divisors(first.per_rank) if size <= first.micro_batch]
+        if "max_micro_batch" in wanted
+        else []
+    )
+    for size in reversed(smaller):
+        sizes = replace(first, micro_batch=size, accumulation=first.per_rank // size)
+        if not layout_errors(arguments.changed(batch_flags(arguments, sizes))):
+            return sizes
+    return first
+
+
+def _rate(arguments: Arguments) -> float | None:
+    with suppress(UnknownError, ValueError):
+        return float(arguments.word("lr"))
+    return None

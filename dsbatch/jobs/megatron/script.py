@@ -1,0 +1,124 @@
+"""A Megatron launch script, as far as it can be known without running it."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from pathlib import Path
+
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.megatron.arguments import GPUS, Arguments
+from dsbatch.jobs.megatron.flags import Flag, flags_of
+from dsbatch.jobs.megatron.ranks import ranks_of
+from dsbatch.jobs.reading import read_text, script_templates
+from dsbatch.jobs.shell.flow import Flow
+from dsbatch.jobs.shell.state import Call
+from dsbatch.jobs.shell.text import Mark, Text, either
+from dsbatch.jobs.shell.trace import Trace, too_much
+
+_SIZE_FLAG = re.compile(r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b")
+_MOST_LAUNCHES = 64
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    text: str
+    encoding: str
+    environment: Mapping[str, str]
+    trace: Trace = field(repr=False)
+    launches: list[Call] = field(repr=False)
+    flags: dict[str, Flag] = field(repr=False)
+    """With the number of ranks, as `GPUS`."""
+    openings: list[Mark] = field(repr=False)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        values = {
+            name: None if flag.gap else tuple(word.chars for word in flag.words)
+            for name, flag in self.flags.items()
+        }
+        if self.is_wrapped:  # Its switches take `true` or `false`, and it has defaults of its own.
+            values = {name: words for name, words in values.items() if words != ("false",)}
+            values.setdefault("global-batch-size", None)
+        return Arguments(values, is_open=any(self.is_opaque(mark) for mark in self.openings))
+
+    @property
+    def program(self) -> str:
+        return next(
+            (posixpath.basename(w.chars) for w in self.launches[0].words if w.chars.endswith(".py")), ""
+        )
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether another program, such as ms-swift, takes the flags in its own spelling."""
+        spellings = (flag.name.chars for name, flag in self.flags.items() if _SIZE_FLAG.match(f"--{name}"))
+        return not self.program.startswith("pretrain_") and any("_" in name for name in spellings)
+
+    def is_opaque(self, opening: Mark) -> bool:
+        """And not just empty unless the environment fills it."""
+        gap = opening.gap
+        return not gap or gap.kind != "outside" or (bool(self.trace.unread) and gap.name.isidentifier())
+
+    @property
+    def strays(self) -> list[Call]:
+        """Lines of flags that bash takes for commands of their own."""
+        return [call for call in self.trace.calls if _is_stray(call)]
+
+    def to_bytes(self) -> bytes:
+        return self.text.encode(self.encoding)
+
+    def with_text(self, text: str) -> "Script":
+        return parse_script(self.name, text, self.environment, self.encoding)
+
+
+def read_script(source: str, environment: Mapping[str, str]) -> Script:
+    """The file at `source`, or else the template of that name."""
+    path = source if Path(source).is_file() else str(script_templates().get(source, source))
+    text, encoding = read_text(path, "Give the path of a launch script.")
+    return parse_script(source, text, environment, encoding)
+
+
+def parse_script(name: str, text: str, environment: Mapping[str, str], encoding: str = "utf-8") -> Script:
+    trace = Trace(lambda call: _is_launch(call) or _is_stray(call))
+    try:
+        Flow(trace).commands.start(name, text, environment)
+    except RecursionError as error:
+        raise too_much(Mark(name, 1)) from error
+    calls = [call for call in trace.calls if not _is_stray(call)]
+    launches = [call for call in calls if _mentions(call, r"--micro[-_]batch[-_]size")] or calls
+    if len(launches) > _MOST_LAUNCHES:
+        raise too_much(launches[-1].mark)
+    if not launches:
+        raise _no_launch(name, trace)
+    found = flags_of([call.words for call in launches])
+    ranks = reduce(lambda a, b: either(a, b, launches[-1].mark), map(ranks_of, launches))
+    flags = found.given | {GPUS: Flag(Text.of(GPUS, launches[0].mark), [ranks])}
+    return Script(name, text, encoding, environment, trace, launches, flags, found.openings)
+
+
+def _is_launch(call: Call) -> bool:
+    return _mentions(call, rf"{_SIZE_FLAG.pattern}|\bpretrain_(gpt|bert|t5|mamba)\.py$")
+
+
+def _is_stray(call: Call) -> bool:
+    return bool(re.match(r"\s*--[a-z]", call.words[0].chars))
+
+
+def _mentions(call: Call, pattern: str) -> bool:
+    options = (mark.gap.options for word in call.words for mark in word.gaps if mark.gap)
+    return any(re.search(pattern, text) for text in (*(word.chars for word in call.words), *options))
+
+
+def _no_launch(name: str, trace: Trace) -> UnreadableError:
+    if trace.unparsed:
+        mark = trace.unparsed[0]
+        return UnreadableError(f"{mark.file}:{mark.line}: This cannot be read as bash. Try `bash -n` on it.")
+    fix = "Give the script that starts Megatron."
+    if trace.unread:
+        fix += (
+            f" Line {trace.unread[0].line} runs code that is not at hand; "
+            "--env NAME=VALUE can complete its path."
+        )
+    return UnreadableError(f"{name} reaches no command with --micro-batch-size. {fix}")

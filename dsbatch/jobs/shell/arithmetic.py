@@ -1,0 +1,162 @@
+"""Bash's integer arithmetic, in which a value may be unknown."""
+
+import operator
+import re
+from collections.abc import Callable
+
+from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text
+
+_TOKEN = rf"[\w#{GAP}]+|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S"
+_NAME = r"[A-Za-z_]\w*"
+_LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %", "**")
+_BINDING = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
+
+
+def _quotient(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "||": lambda a, b: bool(a or b),
+    "&&": lambda a, b: bool(a and b),
+    "|": operator.or_,
+    "^": operator.xor,
+    "&": operator.and_,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+    "<=": operator.le,
+    ">=": operator.ge,
+    "<<": lambda a, b: a << min(b, 64),
+    ">>": operator.rshift,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _quotient,
+    "%": lambda a, b: a - b * _quotient(a, b),
+    "**": lambda a, b: a ** min(b, 64),
+}
+
+
+def calculate(
+    formula: Text, place: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+) -> Text:
+    """`place` is the span that a number could take in place of the formula."""
+    calculation = _Calculation(formula, place, read, write)
+    try:
+        return calculation.result()
+    except (ValueError, ArithmeticError, IndexError):
+        unknown = calculation.spelt(None)
+        for groups in re.findall(
+            rf"({_NAME})\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)({_NAME})", formula.chars
+        ):
+            write("".join(groups), unknown)
+        return unknown
+
+
+class _Calculation:
+    def __init__(
+        self, formula: Text, place: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+    ) -> None:
+        self._tokens, self._place, self._read, self._write = (
+            list(formula.find_all(_TOKEN))[::-1],
+            place,
+            read,
+            write,
+        )
+        self._inputs = [("", token) for token in self._tokens[::-1] if not token.is_known or token.default]
+        self._choices = 0
+
+    def result(self) -> Text:
+        value = self._assignment()
+        while self._take(","):
+            value = self._assignment()
+        if self._tokens:
+            raise ValueError
+        return self.spelt(value)
+
+    def spelt(self, value: int | None) -> Text:
+        if value is None:
+            cause = next((mark for _, text in self._inputs for mark in text.gaps), self._place)
+            why, name = (
+                (cause.gap.why, cause.gap.name) if cause.gap else ("its formula cannot be worked out", "")
+            )
+            return Text.unknown(Gap("either", why, name), cause)
+        default = next((text.default for _, text in self._inputs if text.default), "")
+        mark = self._place._replace(default=default, inputs=tuple(self._inputs))
+        return Text(str(value), (mark,) * len(str(value)))
+
+    def _take(self, *symbols: str) -> str:
+        return self._tokens.pop().chars if self._tokens and self._tokens[-1].chars in symbols else ""
+
+    def _assignment(self) -> int | None:
+        if len(self._tokens) > 2 and re.fullmatch("[-+*/%]?=", symbol := self._tokens[-2].chars):
+            name, _ = self._tokens.pop().chars, self._tokens.pop()
+            value = self._assignment()
+            return self._set(name, value if symbol == "=" else _apply(symbol[0], self._variable(name), value))
+        condition = self._binary(0)
+        if not self._take("?"):
+            return condition
+        self._choices += 1
+        if_true, _, if_false = self._assignment(), self._take(":"), self._assignment()
+        self._choices -= 1
+        return None if condition is None else if_true if condition else if_false
+
+    def _binary(self, least: int) -> int | None:
+        value = self._unary()
+        while self._tokens and (level := _BINDING.get(self._tokens[-1].chars, -1)) >= least:
+            symbol = self._tokens.pop().chars
+            self._choices += level < 2
+            value = _apply(symbol, value, self._binary(level + (symbol != "**")))
+            self._choices -= level < 2
+        return value
+
+    def _unary(self) -> int | None:
+        token = self._tokens.pop().chars
+        if token in ("-", "+", "!"):
+            return _apply(token.replace("!", "=="), 0, self._unary())
+        if token in ("++", "--"):
+            name = self._tokens.pop().chars
+            return self._set(name, _apply(token[0], self._variable(name), 1))
+        if token == "(":
+            value = self._assignment()
+            if not self._take(")"):
+                raise ValueError
+            return value
+        if not re.fullmatch(_NAME, token):
+            return whole_number(token)
+        value = self._variable(token)
+        if step := self._take("++", "--"):
+            self._set(token, _apply(step[0], value, 1))
+        return value
+
+    def _variable(self, name: str) -> int | None:
+        text = self._read(name)
+        self._inputs.append((name, text))
+        return whole_number(text.chars.strip() or "0")
+
+    def _set(self, name: str, value: int | None) -> int | None:
+        if self._choices or not re.fullmatch(_NAME, name):
+            raise ValueError
+        self._write(name, self.spelt(value))
+        return value
+
+
+def whole_number(word: str) -> int | None:
+    """As bash reads it, where a leading zero means octal."""
+    for pattern, base in (
+        (r"(?:10#|(?!0))(-?[0-9]{1,18})", 10),
+        ("(0[0-7]{0,18})", 8),
+        ("0x([0-9a-f]{1,15})", 16),
+    ):
+        if match := re.fullmatch(pattern, word):
+            return int(match[1], base)
+    return None
+
+
+def _apply(symbol: str, a: int | None, b: int | None) -> int | None:
+    if a is None or b is None:
+        return None
+    value = _OPERATIONS[symbol](a, b)
+    return int(value) if isinstance(value, int) and abs(value) < 2**63 else None

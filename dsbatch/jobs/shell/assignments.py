@@ -1,0 +1,145 @@
+"""The statements and built-ins that set variables."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from tree_sitter import Node
+
+from dsbatch.jobs.shell import parameters
+from dsbatch.jobs.shell.state import ARGUMENTS, Truth, Value
+from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
+
+if TYPE_CHECKING:
+    from dsbatch.jobs.shell.flow import Flow
+
+_TRUE = Truth(True)
+_MOST_ARGUMENTS = 999
+
+
+class Assigner:
+    def __init__(self, flow: "Flow") -> None:
+        self._flow = flow
+        self._hidden: list[dict[str, Value | None]] = []
+        """For each running function, what its local variables hide."""
+        self._exports_all = False
+
+    def run(self, node: Node) -> Truth:
+        flow = self._flow
+        if node.type == "variable_assignment":
+            self.assign(node)
+            return Truth(None) if re.search(r"\$\([^(]|`", flow.source.raw(node).chars) else _TRUE
+        if node.type == "unset_command":
+            for word in flow.words.fields(flow.source.raw(node))[1:]:
+                flow.state.variables[word.chars] = ()
+        elif node.type == "declaration_command":
+            self._declare(node)
+        return _TRUE
+
+    def assign(self, node: Node) -> str:
+        """Returns the variable's name."""
+        flow, raw, mark = self._flow, self._flow.source.raw(node), self._flow.source.mark(node)
+        head = parameters.head_of(raw, flow.words.whole)
+        array = node.child_by_field_name("value")
+        if array and array.type == "array":
+            raws = [flow.source.raw(child) for child in array.named_children if child.type != "comment"]
+            value = tuple(word for each in raws for word in flow.words.fields(each))
+            if any(each.chars.startswith("[") and "]=" in each.chars for each in raws[:1]):
+                value = (Text.unknown(Gap("opaque", "it comes from an associative array"), mark),)
+            earlier = flow.state.variables.get(head.name, ()) if head.rest.chars.startswith("+") else ()
+            self._set(head.name, earlier + value)
+            return head.name
+        text = flow.words.whole(head.rest[head.rest.chars.find("=") + 1 :])
+        first, *others = flow.state.variables.get(head.name) or (Text(),)
+        if head.index:
+            whole = joined([first, *others, text], " ")
+            self._set(head.name, (one_of([whole], mark),), keeps_items=head.index.isalnum())
+            flow.state.variables[f"{head.name}[{head.index}]"] = (text,)
+        else:
+            self._set(head.name, (first + text if head.rest.chars.startswith("+") else text, *others))
+        return head.name
+
+    def built_in(self, name: str, words: list[Text], mark: Mark) -> Truth | None:
+        """None if it is not one that sets variables."""
+        flow, symbols = self._flow, [word.chars for word in words]
+        if name == "getopts" and not self._arguments():
+            return Truth(False, "1")
+        if name in ("read", "mapfile", "readarray", "getopts") or (name == "printf" and "-v" in symbols):
+            for variable in filter(str.isidentifier, [*symbols, "OPTARG"]):
+                self._set(variable, (Text.unknown(Gap("opaque", f"it is set by `{name}`"), mark),))
+            return Truth(None)
+        if name == "let":
+            for word in filter(None, words):
+                flow.words.calculate(word, word)
+        elif name == "shift" and (arguments := self._arguments()):
+            count = int(symbols[0]) if symbols and re.fullmatch("[0-9]{1,3}", symbols[0]) else 1
+            flow.state.variables[ARGUMENTS] = arguments[count:]
+        elif name == "set":
+            self._exports_all |= bool(re.search(r"(^| )-[a-z]*a|allexport", " ".join(symbols)))
+            if "--" in symbols:
+                flow.state.variables[ARGUMENTS] = tuple(words[symbols.index("--") + 1 :])
+        elif name != "shift":
+            return None
+        return _TRUE
+
+    @contextmanager
+    def scope(self, arguments: Sequence[Text] | None) -> Iterator[None]:
+        self._hidden.append({})
+        if arguments is not None:
+            self._hide(ARGUMENTS)
+            self._flow.state.variables[ARGUMENTS] = tuple(arguments)
+        yield
+        variables = self._flow.state.variables
+        for name, value in self._hidden.pop().items():
+            variables.pop(name, None)
+            variables |= {} if value is None else {name: value}
+
+    def _arguments(self) -> Value:
+        """Those of the running function, or those that --env gives by number."""
+        variables = self._flow.state.variables
+        given: list[Text] = []
+        while len(given) < _MOST_ARGUMENTS and (value := variables.get(str(len(given) + 1))):
+            given.append(value[0])
+        return variables.get(ARGUMENTS, tuple(given))
+
+    def _declare(self, node: Node) -> None:
+        flow, keyword = self._flow, node.children[0].type
+        options = ""
+        for child in node.named_children:
+            raw = flow.source.raw(child)
+            is_local = (
+                keyword in ("local", "declare", "typeset") and "g" not in options and bool(self._hidden)
+            )
+            if raw.chars.startswith("-"):
+                options += raw.chars
+                continue
+            for word in [raw] if child.type == "variable_assignment" else flow.words.fields(raw):
+                if not (match := re.match(r"(\w+)(\+?=|\[|$)", word.chars)):
+                    flow.trace.unread.append(flow.source.mark(node))
+                    continue
+                if is_local:
+                    self._hide(match[1])
+                if child.type == "variable_assignment":
+                    self.assign(child)
+                elif match[2] or is_local:
+                    self._set(match[1], (word[match.end() :],) if match[2] else ())
+                if set("in") & set(options) and match[2]:
+                    formula = flow.state.scalar(match[1]) or Text.of("0", word.marks[0])
+                    self._set(
+                        match[1],
+                        (formula if formula.chars.isdigit() else flow.words.calculate(formula, formula),),
+                    )
+                if keyword == "export" or "x" in options:
+                    flow.state.exported.add(match[1])
+
+    def _hide(self, name: str) -> None:
+        self._hidden[-1].setdefault(name, self._flow.state.variables.get(name))
+
+    def _set(self, name: str, value: Value, *, keeps_items: bool = False) -> None:
+        state = self._flow.state
+        for item in [each for each in state.variables if each.startswith(f"{name}[")] * (not keeps_items):
+            del state.variables[item]
+        state.variables[name] = value
+        if self._exports_all:
+            state.exported.add(name)

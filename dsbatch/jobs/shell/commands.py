@@ -1,0 +1,265 @@
+"""Simple commands: assignments, built-ins, functions, redirections, and scripts inside scripts."""
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tree_sitter import Node
+
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.reading import read_text
+from dsbatch.jobs.shell import conditions, parameters, slurm, tools
+from dsbatch.jobs.shell.assignments import Assigner
+from dsbatch.jobs.shell.state import ARGUMENTS, Call, State, Truth
+from dsbatch.jobs.shell.syntax import Source, marked
+from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
+from dsbatch.jobs.shell.words import Kind
+
+if TYPE_CHECKING:
+    from dsbatch.jobs.shell.flow import Flow
+
+_SHELLS = {"bash", "sh", "zsh", "sbatch"}
+_PRINTERS = {"echo", "printf", "cat", "tee", "sed", "dirname", "basename", "realpath", "readlink", "grep"}
+_TRUE, _UNKNOWN = Truth(True), Truth(None)
+
+
+class Commands:
+    def __init__(self, flow: "Flow") -> None:
+        self._flow, self._assigner = flow, Assigner(flow)
+        self._functions: dict[str, tuple[Source, Node] | None] = {}
+        self._wrappers: list[Text] = []
+        self._folder = Path()
+
+    def start(self, name: str, content: str, environment: Mapping[str, str]) -> None:
+        self._folder, text = Path(name).parent, marked(name, content)
+        given = {key: Text.of(value, Mark("--env", 0)) for key, value in environment.items()}
+        self._run_script(text, name, slurm.environment(slurm.directives(text), {}) | given, None)
+
+    def run(self, node: Node, extra: Sequence[Node] = ()) -> Truth:
+        flow = self._flow
+        match node.type:
+            case "function_definition":
+                name = flow.source.raw(node.named_children[0]).chars
+                self._functions[name] = flow.source, node.children_by_field_name("body")[0]
+            case "redirected_statement":
+                body = next(iter(node.children_by_field_name("body")), None)
+                return self._redirected(body, [each for each in node.named_children if each != body])
+            case "command":
+                return self._command(node, extra)
+            case _:
+                return self._assigner.run(node)
+        return _TRUE
+
+    def _redirected(self, body: Node | None, redirects: Sequence[Node]) -> Truth:
+        """The tree hangs redirections on a whole list, and the rest of a line on its here-document."""
+        flow = self._flow
+        if body and body.type in ("list", "pipeline"):
+            *earlier, last = (child for child in body.named_children if child.type != "comment")
+            final = partial(self._redirected, last, redirects)
+            if body.type == "list":
+                return flow.chain(flow.run(earlier[0]), body, final)
+            return flow.pipe([*(partial(flow.run, each) for each in earlier), final])
+        heredoc = next((each for each in redirects if each.type == "heredoc_redirect"), None)
+        inner = heredoc.named_children if heredoc else []
+        own = partial(self._with_streams, body, [*redirects, *inner])
+        if rest := next((each for each in inner if each.type == "pipeline"), None):
+            return flow.pipe([own, *(partial(flow.run, each) for each in rest.named_children)])
+        if heredoc and (right := heredoc.child_by_field_name("right")):
+            return flow.chain(own(), heredoc, partial(flow.run, right))
+        return own()
+
+    def _with_streams(self, body: Node | None, redirects: Sequence[Node]) -> Truth:
+        flow, extra, target, appends = self._flow, [], None, False
+        stdin, output = flow.stdin, flow.state.output
+        for redirect in redirects:
+            symbol = next((child.type for child in redirect.children if not child.is_named), "")
+            if redirect.type == "heredoc_redirect":
+                flow.stdin = self._heredoc(redirect)
+            elif redirect.type == "file_redirect" and (
+                places := redirect.children_by_field_name("destination")
+            ):
+                extra += places[1:]
+                if symbol == "<":
+                    flow.stdin = None
+                elif not redirect.child_by_field_name("descriptor"):
+                    target, appends = flow.words.whole(flow.source.raw(places[0])), symbol.endswith(">>")
+        flow.state.output = Text()
+        truth = _TRUE if not body else self.run(body, extra) if body.type == "command" else flow.run(body)
+        made, flow.stdin = flow.state.output, stdin
+        flow.state.output = output if target else output + made
+        if target:
+            self._write(target, made, appends=appends)
+        return truth
+
+    def _heredoc(self, node: Node) -> Text:
+        flow, parts = self._flow, {child.type: child for child in node.children}
+        if not {"heredoc_body", "heredoc_end"} <= parts.keys():
+            return Text()
+        text = flow.source.text[parts["heredoc_body"].start_byte : parts["heredoc_end"].start_byte]
+        text = text.replaced(r"(?m)^\t+", Text()) if "<<-" in parts else text
+        is_quoted = re.search(r"""['"\\]""", flow.source.raw(parts["heredoc_start"]).chars)
+        return text if is_quoted else flow.words.whole(text, "<<")
+
+    def _command(self, node: Node, extra: Sequence[Node]) -> Truth:
+        flow, state = self._flow, self._flow.state
+        raws: list[Text] = []
+        end = -1
+        for part in (*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *extra):
+            is_same_word = end >= 0 and re.fullmatch(
+                r"(\\\n)*", flow.source.text.chars[end : part.start_byte]
+            )
+            raws.append((raws.pop() if is_same_word else Text()) + flow.source.raw(part))
+            end = part.end_byte
+        words = [word for raw in raws for word in flow.words.fields(raw)]
+        before, exported = dict(state.variables), set(state.exported)
+        prefixes = [
+            self._assigner.assign(each) for each in node.children if each.type == "variable_assignment"
+        ]
+        if not words:
+            return _TRUE
+        flow.state.exported |= set(prefixes)
+        while words[1:] and words[0].chars in ("time", "exec", "command", "builtin", "nohup"):
+            del words[0]
+        truth = self._dispatch(words, flow.source.mark(node))
+        for name in prefixes:
+            flow.state.variables.pop(name, None)
+            flow.state.variables |= {name: before[name]} if name in before else {}
+        flow.state.exported -= set(prefixes) - exported
+        return truth
+
+    def _dispatch(self, words: list[Text], mark: Mark) -> Truth:
+        flow, state, name, rest = self._flow, self._flow.state, words[0].chars, words[1:]
+        if function := self._functions.get(name):
+            with self._assigner.scope(rest), flow.catching("return"):
+                truth = flow.run_in(function[0], [function[1]])
+            return truth if truth.value is None else _UNKNOWN
+        match name:
+            case ":" | "true" | "false":
+                return Truth(name != "false", words[0].default)
+            case "exit" | "return" | "break" | "continue":
+                state.ended = name
+            case "test" | "[":
+                fields = [[(word, Kind.QUOTED)] for word in (rest[:-1] if name == "[" else rest)]
+                return conditions.test(fields, state, is_double=False)
+            case "eval":
+                if (text := joined(rest, " ")) and len(text.gaps) == len(text):
+                    flow.trace.unread.append(mark)
+                return flow.run_text(text)
+            case "source" | "." if rest:
+                return self._source(rest, mark)
+            case "cd" if rest:
+                here = joined(parameters.read(state, "PWD", mark))
+                state.variables["PWD"] = (
+                    rest[-1] if rest[-1].chars.startswith("/") else joined([here, rest[-1]], "/"),
+                )
+            case "pwd":
+                state.output += joined(parameters.read(state, "PWD", mark))
+            case _ if (truth := self._assigner.built_in(name, rest, mark)) is not None:
+                return truth
+            case _ if name in _PRINTERS:
+                return self._print(name, rest, mark)
+            case _:
+                self._program(words, mark)
+                flow.state.output += tools.unknown_output(name, mark)
+                return _UNKNOWN
+        return _TRUE
+
+    def _print(self, name: str, words: list[Text], mark: Mark) -> Truth:
+        flow = self._flow
+        made = tools.output(name, words, flow.stdin, self.read, mark)
+        text = tools.unknown_output(name, mark) if made is None else made
+        flow.spend(len(text), mark)
+        flow.state.output += text
+        options = {word.chars[:2] for word in words}
+        if name == "tee" and words:
+            self._write(words[-1], text, appends="-a" in options)
+        elif name == "sed" and options & {"-i", "--"}:
+            self._write(words[-1], text, appends=False)
+        return _TRUE if name == "echo" else _UNKNOWN
+
+    def _source(self, words: list[Text], mark: Mark) -> Truth:
+        flow, text = self._flow, self.read(words[0])
+        if not text:
+            flow.trace.unread.append(mark)
+            return _UNKNOWN
+        outer, unparsed = flow.state.variables["BASH_SOURCE"], len(flow.trace.unparsed)
+        flow.state.variables["BASH_SOURCE"] = (Text.of(str(Path(text.marks[0].file).absolute()), mark),)
+        with self._assigner.scope(words[1:] or None), flow.catching("return"):
+            flow.run_text(text)
+        flow.state.variables["BASH_SOURCE"] = outer
+        if flow.trace.unparsed[unparsed:]:
+            del flow.trace.unparsed[unparsed:]
+            flow.trace.unread.append(mark)
+        return _TRUE
+
+    def _program(self, words: list[Text], mark: Mark) -> None:
+        """Start it, or follow the script that it is given."""
+        flow, state = self._flow, self._flow.state
+        environment = {name: text for name in state.exported if (text := state.scalar(name)) is not None}
+        names = [posixpath.basename(word.chars) for word in words]
+        script, arguments, place = None, [], 0
+        for place, word in enumerate(words):
+            is_code = (
+                place and re.fullmatch("-[a-z]*c|--wrap", names[place - 1]) and _SHELLS & set(names[:place])
+            )
+            if is_code or re.search(r"\.py\s+--", word.chars):
+                script = word.replaced("^--wrap=", Text())
+            elif (not place or _SHELLS & set(names[:place])) and re.search(
+                r"\.(sh|slurm|sbatch)$", word.chars
+            ):
+                script, arguments = self.read(word), words[place + 1 :]
+            if script:
+                break
+        if not script and (_SHELLS | {"ssh"}) & set(names):
+            script, place = flow.stdin, len(words)
+        if not script:
+            call = Call([*self._wrappers, *words], mark, environment, dict(state.files))
+            flow.trace.calls += [call] if flow.trace.is_launch(call) else []
+            return
+        if "sbatch" in names[:place]:
+            environment |= slurm.environment([*slurm.directives(script), *words[:place]], environment)
+        outer, self._wrappers = self._wrappers, [*self._wrappers, *words[:place] * ("sbatch" not in names)]
+        flow.in_subshell(partial(self._run_script, script, script.marks[0].file, environment, arguments))
+        self._wrappers = outer
+
+    def _run_script(
+        self, text: Text, name: str, environment: Mapping[str, Text], arguments: list[Text] | None
+    ) -> Truth:
+        path = Text.of(str(Path(name).absolute()), Mark(name, 1))
+        variables = {key: (value,) for key, value in {**environment, "0": path, "BASH_SOURCE": path}.items()}
+        self._flow.state = State({**variables}, set(environment), self._flow.state.files)
+        if arguments is not None:
+            self._flow.state.variables[ARGUMENTS] = tuple(arguments)
+        return self._flow.run_text(text)
+
+    def _write(self, path: Text, content: Text, *, appends: bool) -> None:
+        files, key = self._flow.state.files, path_key(path)
+        if appends:
+            earlier = Text.unknown(Gap("opaque", "it is added to a file"), path.marks[0]) if path else Text()
+            content = files.get(key, earlier) + content
+        files[key] = content
+
+    def read(self, path: Text) -> Text | None:
+        """A file that the script has written, or one that is here."""
+        return self._flow.state.files.get(path_key(path)) or read_beside(self._folder, path)
+
+
+def path_key(path: Text) -> str:
+    return posixpath.normpath(path.key)
+
+
+def read_beside(folder: Path, path: Text) -> Text | None:
+    """A relative path is looked for beside the script, and then in the working directory."""
+    name = path.chars
+    if name.startswith(GAP) and (gap := path.marks[0].gap) and gap.name == "PWD":
+        name = "." + name[1:]
+    for candidate in (folder / name, Path(name)) if GAP not in name else ():
+        try:
+            if candidate.is_file() and candidate.stat().st_size:
+                return marked(posixpath.normpath(candidate), read_text(str(candidate), "")[0])
+        except (OSError, ValueError, UnreadableError):
+            continue
+    return None

@@ -1,0 +1,259 @@
+"""Following a script's statements. Where a condition is unknown, both ways are followed and then joined."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
+
+from tree_sitter import Node
+
+from dsbatch.jobs.shell import conditions
+from dsbatch.jobs.shell.commands import Commands
+from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
+from dsbatch.jobs.shell.syntax import Source, faults
+from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
+from dsbatch.jobs.shell.trace import Trace
+from dsbatch.jobs.shell.words import Expander
+
+Branch = Callable[[], Truth]
+_TRUE = Truth(True)
+_MOST_ROUNDS = 32
+
+
+class Flow:
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.state, self.words = trace, State(), Expander(self)
+        self.spend = trace.spend
+        self.source = Source(Text())
+        self.stdin: Text | None = None
+        self.commands = Commands(self)
+        self._leavers: dict[str, list[tuple[State, Mark]]] = defaultdict(list)
+
+    def run_text(self, text: Text) -> Truth:
+        """Up to the first statement that cannot be parsed."""
+        source = Source(text)
+        self.spend(len(text), source.text.marks[0])
+        statements = list(source.root.children if not source.root.is_error else [source.root])
+        for place, statement in enumerate(statements):
+            if fault := next(faults(statement), None):
+                self.trace.unparsed.append(source.mark(fault))
+                del statements[place:]
+                break
+        return self.run_in(source, statements)
+
+    def run_in(self, source: Source, nodes: Sequence[Node]) -> Truth:
+        outer, self.source = self.source, source
+        with self.trace.deeper(source.text.marks[0]):
+            truth = self._all(nodes)
+        self.source = outer
+        return truth
+
+    def output_of(self, commands: Text) -> Text:
+        unparsed = len(self.trace.unparsed)
+        output = self.in_subshell(partial(self.run_text, commands))
+        if len(self.trace.unparsed) > unparsed:
+            return Text.unknown(Gap("opaque", "its form is not followed"), self.trace.unparsed.pop())
+        return output
+
+    def in_subshell(self, branch: Branch) -> Text:
+        """Its output. Only the files that it writes outlast it."""
+        outer, self.state = self.state, self.state.copy()
+        self.state.output = Text()
+        with self.catching("return"), self.catching("break"), self.catching("continue"):
+            branch()
+        inner, self.state = self.state, outer
+        outer.files = inner.files
+        return inner.output
+
+    @contextmanager
+    def catching(self, ending: str) -> Iterator[None]:
+        """Join the branches that left the block by `return`, `break` or `continue`."""
+        outer, self._leavers[ending] = self._leavers[ending], []
+        yield
+        if self.state.ended == ending:
+            self.state.ended = ""
+        for state, doubt in self._leavers[ending]:
+            state.ended = ""
+            self.state = merged(state, self.state, doubt)
+        self._leavers[ending] = outer
+
+    def run(self, node: Node) -> Truth:
+        self.spend(50, mark := self.source.mark(node))
+        children = node.named_children
+        match node.type:
+            case "if_statement":
+                return self._if([node, *(child for child in children if child.type.endswith("_clause"))])
+            case "case_statement":
+                value = self.words.whole(self.source.raw(children[0]))
+                return self._case(value, [child for child in children if child.type == "case_item"], node)
+            case "list":
+                sides = [child for child in children if child.type != "comment"]
+                return self.chain(self.run(sides[0]), node, partial(self.run, sides[-1]))
+            case "pipeline":
+                return self.pipe([partial(self.run, child) for child in children if child.type != "comment"])
+            case "negated_command":
+                return self._all(children).negated()
+            case "subshell":
+                output = self.in_subshell(partial(self._all, children))
+                self.state.output += output
+                return Truth(None)
+            case "for_statement" | "while_statement" | "c_style_for_statement":
+                with self.catching("break"):
+                    self._loop(node, mark)
+                return Truth(None)
+            case "compound_statement" | "test_command" if self.source.raw(node).chars.startswith("(("):
+                return self._is_nonzero(self.source.raw(node))
+            case "compound_statement" | "do_group" | "variable_assignments":
+                return self._all(children)
+            case "test_command":
+                raw = self.source.raw(node)
+                width = 2 if raw.chars.startswith("[[") else 1
+                fields = self.words.grouped(raw[width:-width], splits=width == 1)
+                return conditions.test(fields, self.state, is_double=width == 2)
+        return self.commands.run(node)
+
+    def chain(self, truth: Truth, node: Node, second: Branch) -> Truth:
+        """`&&` or `||`, whichever `node` has."""
+        is_or = any(child.type == "||" for child in node.children)
+        if self.state.ended:
+            return truth
+        later = self._branch(truth.negated() if is_or else truth, second, lambda: Truth(is_or), node)
+        return conditions.combined(truth, later, is_or)
+
+    def pipe(self, stages: Sequence[Branch]) -> Truth:
+        outer = self.stdin
+        for stage in stages:
+            self.stdin = self.in_subshell(stage)
+        self.state.output += self.stdin or Text()
+        self.stdin = outer
+        return Truth(None)
+
+    def _all(self, nodes: Sequence[Node]) -> Truth:
+        truth = _TRUE
+        for node in nodes:
+            if node.is_named and node.type != "comment" and not self.state.ended:
+                truth = self.run(node)
+        return truth
+
+    def _branch(self, truth: Truth, if_true: Branch, if_false: Branch, node: Node) -> Truth:
+        before, calls, mark = self.state.copy(), len(self.trace.calls), self.source.mark(node)
+        if truth.value is None:
+            doubt = mark._replace(gap=truth.doubt.gap if truth.doubt else None)
+            first_truth, first, self.state = if_true(), self.state, before
+            second_truth, second = if_false(), self.state
+            for state in (first, second):
+                if state.ended not in ("", "exit"):
+                    self._leavers[state.ended].append((state.copy(), doubt))
+            self.state = merged(first, second, doubt)
+            return first_truth if first_truth.value is second_truth.value else Truth(None)
+        taken, other = (if_true, if_false) if truth.value else (if_false, if_true)
+        result = taken()
+        if self.state.ended == "exit" and not self.trace.has_launched(calls):
+            # A guard: what matters is the run in which it does not stop the script.
+            self.state = before
+            if truth.default and truth.default not in before.variables:
+                gap = Gap(
+                    "opaque", f"it comes from ${truth.default}, which the script requires", truth.default
+                )
+                before.variables[truth.default] = (Text.unknown(gap, mark),)
+            elif not truth.default:
+                self.trace.exits.append(mark)
+            return other()
+        if truth.default:
+            self._mark_as_default(node, truth.default)
+        return result
+
+    def _mark_as_default(self, node: Node, name: str) -> None:
+        raw = self.source.raw(node)
+        first, last = raw.marks[0], raw.marks[-1]
+
+        def tagged(text: Text) -> Text:
+            is_plain = not re.search(r"\s", text.chars) and len(self.state.variables[variable]) == 1
+            return joined(
+                word.by_default(name) if is_plain or first.line <= word.marks[0].line <= last.line else word
+                for word in text.find_all(r"\S+|\s+")
+            )
+
+        for variable in set(re.findall(r"\b(\w+)\+?=", raw.chars)) & self.state.variables.keys():
+            self.state.variables[variable] = tuple(map(tagged, self.state.variables[variable]))
+
+    def _if(self, clauses: Sequence[Node]) -> Truth:
+        if not clauses:
+            return _TRUE
+        parts = [child for child in clauses[0].children if not child.type.endswith("_clause")]
+        then = next((place for place, child in enumerate(parts) if child.type == "then"), None)
+        if then is None:
+            return self._all(parts)
+        truth = self._all(parts[:then])
+        return self._branch(
+            truth, partial(self._all, parts[then:]), partial(self._if, clauses[1:]), clauses[0]
+        )
+
+    def _case(self, value: Text, items: Sequence[Node], node: Node) -> Truth:
+        if not items:
+            return _TRUE
+        truths = [
+            conditions.matches(value, self.words.pattern(self.source.raw(pattern)))
+            for pattern in items[0].children_by_field_name("value")
+        ]
+        truth = reduce(partial(conditions.combined, decisive=True), truths, Truth(False))
+        return self._branch(
+            truth, partial(self._arm, value, items, node), partial(self._case, value, items[1:], node), node
+        )
+
+    def _arm(self, value: Text, items: Sequence[Node], node: Node) -> Truth:
+        children = items[0].children
+        truth = self._all(children[next(place for place, each in enumerate(children) if each.type == ")") :])
+        if children[-1].type == ";&" and items[1:]:
+            return self._arm(value, items[1:], node)
+        return self._case(value, items[1:], node) if children[-1].type == ";;&" else truth
+
+    def _loop(self, node: Node, mark: Mark) -> None:
+        body = node.children_by_field_name("body")
+
+        def round_() -> Truth:
+            with self.catching("continue"):
+                return self._all(body)
+
+        truth = Truth(None)
+        if node.type == "for_statement":
+            name, raws = self.source.raw(node.named_children[0]).chars, node.children_by_field_name("value")
+            items = [word for raw in raws for word in self.words.fields(self.source.raw(raw))]
+            items = items if raws else list(self.state.variables.get(ARGUMENTS, ()))
+            whole = joined(items)
+            if whole.outside == ARGUMENTS or (not raws and not items):
+                return self._mark_as_default(node, "1")
+            if whole.is_known and len(items) <= _MOST_ROUNDS and not re.search(r"[*?\[{]", whole.chars):
+                for item in items:
+                    if not self.state.ended:
+                        self.state.variables[name] = (item,)
+                        round_()
+                return None
+            self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
+        elif node.type == "while_statement":
+            for _ in range(_MOST_ROUNDS):
+                truth = self._all(node.children_by_field_name("condition"))
+                truth = truth.negated() if node.children[0].type == "until" else truth
+                if truth.value is False or self.state.ended:
+                    return self._mark_as_default(node, truth.default)
+                if truth.value is None:
+                    break
+                round_()
+        else:
+            for name in re.findall(
+                r"(\w+)\s*=(?!=)", self.source.text.chars[node.start_byte : body[0].start_byte]
+            ):
+                self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
+        # Any number of rounds: go on until one more makes nothing unknown.
+        known = None
+        while not self.state.ended and known != (known := self._known_names()):
+            self._branch(Truth(None, doubt=truth.doubt), round_, lambda: _TRUE, node)
+        return None
+
+    def _known_names(self) -> set[str]:
+        return {name for name, value in self.state.variables.items() if all(text.is_known for text in value)}
+
+    def _is_nonzero(self, raw: Text) -> Truth:
+        result = self.words.calculate(raw, raw)
+        return Truth(result.chars != "0", result.default) if result.is_known else conditions.doubted(result)

@@ -1,0 +1,111 @@
+"""Reading variables, and the forms of `${...}` that cut or change their text."""
+
+import re
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from dsbatch.jobs.shell.state import ARGUMENTS, State, Value
+from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
+
+_LONGEST = 1000
+"""Characters of a value that a pattern is tried on."""
+
+
+class Head(NamedTuple):
+    prefix: str
+    """`#` for a length, `!` for indirection."""
+    name: str
+    index: str
+    rest: Text
+
+
+def head_of(inner: Text, expand: Callable[[Text], Text]) -> Head:
+    match = re.match(r"([#!](?=\w))?(\w+|.?)(?:\[([^\]]*)\])?", inner.chars, re.DOTALL)
+    assert match
+    index = expand(inner[match.start(3) : match.end(3)]).chars.strip("\"'") if match[3] else ""
+    name, index = (ARGUMENTS, match[2]) if match[2] in ("@", "*") else (match[2], index)
+    return Head(match[1] or "", name, index, inner[match.end() :])
+
+
+def read(state: State, name: str, mark: Mark, index: str = "") -> Value:
+    variables, arguments = state.variables, state.variables.get(ARGUMENTS)
+    if name == "0" or (name == "BASH_SOURCE" and index in ("", "0")):
+        return variables.get(name, ())
+    if name == "#":
+        if arguments is None:
+            given = [int(each) for each in variables if re.fullmatch("[0-9]{1,3}", each)]
+            return (Text.of(str(max(given, default=0)), mark).by_default("1"),)
+        return (_length(arguments, mark),)
+    if name.isdigit() and arguments is not None:
+        return _item(arguments, int(name[:9]) - 1, mark)
+    if f"{name}[{index}]" in variables:
+        return variables[f"{name}[{index}]"]
+    if name not in variables:
+        if name in ("?", "$", "!", "-", "RANDOM", "PWD", "HOME", "HOSTNAME", "USER"):
+            return (Text.unknown(Gap("opaque", f"it comes from ${name}", name), mark),)
+        where = "an argument" if name.isdigit() or name == ARGUMENTS else "which the script does not set"
+        return (Text.unknown(Gap("outside", f"it comes from ${name}, {where}", name), mark),)
+    if index in ("@", "*"):
+        return variables[name]
+    number = joined(variables.get(index, ())).chars if index.isidentifier() else index or "0"
+    return (
+        _item(variables[name], int(number), mark) if re.fullmatch("[0-9]{1,9}", number) else _unfollowed(mark)
+    )
+
+
+def changed(
+    state: State,
+    value: Value,
+    head: Head,
+    mark: Mark,
+    pattern_of: Callable[[Text], Text],
+    expand: Callable[[Text], Text],
+) -> Value:
+    text, rest = joined(value, " "), head.rest
+    if not head.prefix and not rest:
+        return value
+    if head.prefix == "#" and head.index in ("@", "*"):
+        return (_length(value, mark),)
+    if not text.is_known:
+        return (maybe(text, text),)
+    if head.prefix == "!" and not rest and text.chars.isidentifier() and not head.index:
+        return read(state, text.chars, mark)
+    if not head.prefix and not head.index:
+        if rest.chars in (",,", "^^") and text.chars.isascii():
+            return (Text(text.chars.lower() if rest.chars == ",," else text.chars.upper(), text.marks),)
+        if match := re.match("##?|%%?", rest.chars):
+            pattern = pattern_of(rest[match.end() :])
+            if pattern.is_known and len(text) <= _LONGEST:
+                return (_trimmed(text, match[0], pattern.chars),)
+        if match := re.fullmatch(r"/(/?)([\w ,.=-]+)(?:/|$)([^&]*)", rest.chars):
+            return (text.replaced(re.escape(match[2]), expand(rest[match.start(3) :]), 0 if match[1] else 1),)
+    return (one_of([text, rest], mark),)
+
+
+def maybe(text: Text, cause: Text) -> Text:
+    """Some of `text` or none of it, for the reason that `cause` is unknown."""
+    return one_of([text], cause.gaps[0])
+
+
+def _trimmed(text: Text, symbol: str, pattern: str) -> Text:
+    cuts = range(len(text) + 1)
+    for cut in cuts if symbol in ("#", "%%") else reversed(cuts):
+        if fnmatchcase(text.chars[:cut] if "#" in symbol else text.chars[cut:], pattern):
+            return text[cut:] if "#" in symbol else text[:cut]
+    return text
+
+
+def _item(value: Value, place: int, mark: Mark) -> Value:
+    """An unknown item may stand for several, or none."""
+    gaps = [item for item in value[:place] if not item.is_known and len(item) == 1 and not item.outside]
+    return (maybe(Text(), gaps[0]),) if gaps else value[place : place + 1]
+
+
+def _length(value: Value, mark: Mark) -> Text:
+    text = joined(value)
+    return Text.of(str(len(value)), mark) if text.is_known else maybe(Text(), text)
+
+
+def _unfollowed(mark: Mark) -> Value:
+    return (Text.unknown(Gap("opaque", "its form is not followed"), mark),)

@@ -1,0 +1,57 @@
+"""The output of the few commands by which scripts build paths and configs."""
+
+import posixpath
+import re
+from collections.abc import Callable
+
+from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
+
+Reader = Callable[[Text], Text | None]
+"""From a path to that file's content."""
+
+
+def output(name: str, words: list[Text], stdin: Text | None, read: Reader, mark: Mark) -> Text | None:
+    """None where only running the command would tell."""
+    options = [word.chars for word in words if word.chars.startswith("-")]
+    operands = [word for word in words if not word.chars.startswith("-")]
+    if name == "echo":
+        given = [word.chars for word in words[:1] if re.fullmatch("-[ne]+", word.chars)]
+        text = joined(words[len(given) :], " ")
+        if "e" in "".join(given) and "\\" in text.chars:
+            return None
+        return text + Text.of("" if "n" in "".join(given) else "\n", mark)
+    if name in ("cat", "tee") and (name == "tee" or not words):
+        return stdin
+    if name == "sed":
+        return _edited(words, stdin, read)
+    if len(operands) != 1:
+        return None
+    [path] = operands
+    if (
+        name in ("realpath", "readlink")
+        and path.chars.startswith("/")
+        and options in ([], ["-f"], ["-e"], ["--"])
+    ):
+        return Text.of(posixpath.normpath(path.chars), mark) if path.is_known else path
+    if name in ("dirname", "basename") and path.is_known:
+        return Text.of(getattr(posixpath, name)(path.chars.rstrip("/")) or ".", mark)
+    return None
+
+
+def unknown_output(name: str, mark: Mark) -> Text:
+    shown = "a command" if GAP in name else f"`{name[:40]}`"
+    return Text.unknown(Gap("opaque", f"it is the output of {shown}"), mark)
+
+
+def _edited(words: list[Text], stdin: Text | None, read: Reader) -> Text | None:
+    """For `sed s/NAME/$value/`, which fills in a template."""
+    rest = [word for word in words if word.chars != "-e"]
+    count = max(1, len(words) - len(rest))
+    text = read(rest[count]) if len(rest) == count + 1 else stdin if len(rest) == count else None
+    for script in rest[:count]:
+        match = re.fullmatch(r"s([/|#])([\w<>@%{}]+)\1((?:(?!\1)[^&\\])*)\1(g?)", script.chars)
+        if text is None or not match:
+            return None
+        new, old = script[match.start(3) : match.end(3)], re.escape(match[2])
+        text = joined(line.replaced(old, new, 0 if match[4] else 1) for line in text.find_all(r".*\n|.+"))
+    return text

@@ -1,0 +1,116 @@
+"""A plan for a Megatron script: estimates alone, with no launch."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dsbatch import records
+from dsbatch.batch import SizeError, Sizes
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.files import write_atomically
+from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, PP, TP, Arguments, Setting, UnknownError
+from dsbatch.jobs.megatron.embedded import configs_of
+from dsbatch.jobs.megatron.generating import rewritten, unknown_size
+from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.rules import zero_stage
+from dsbatch.measuring.candidates import Lists
+from dsbatch.measuring.plan import MAX_GPUS
+from dsbatch.planning.layouts import layouts, recommended
+from dsbatch.planning.transformer import GPT2_VOCABULARY, vocabulary
+from dsbatch.records import Candidate
+
+_NOT_COUNTED = (
+    "offload",
+    "cpu-optimizer",
+    "fp8",
+    "hybrid",
+    "precision-aware",
+    "lora",
+    "layout",
+    "decoder-seq",
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    script: Script
+    candidates: list[Candidate]
+    about: dict[str, Any]
+
+    def write(self, directory: Path) -> tuple[Path | None, list[str]]:
+        """The recommended script, if one fits, and what its user should know."""
+        path = directory / records.best_name(self.script.name)
+        records.write_candidates(directory, self.candidates, self.about, None)
+        path.unlink(missing_ok=True)
+        if not (best := recommended(self.candidates)):
+            return None, []
+        assert best.accumulation and best.data_parallel and best.tensor_parallel
+        sizes = Sizes(best.micro_batch, best.accumulation, best.data_parallel)
+        edited, warnings = rewritten(
+            self.script, self.about["gpus"], {TP: best.tensor_parallel, PP: best.stages}, sizes
+        )
+        write_atomically(path, edited.to_bytes(), like=Path(self.script.name))
+        return path, warnings
+
+
+def estimate(
+    script: Script, gpus: int | None, budget_bytes: int | None, lists: Lists, facts: Mapping[str, Setting]
+) -> Estimate:
+    """`facts` are flags that count for the estimates, and are not written."""
+    arguments = Arguments(script.arguments.values).changed({**facts, **({GPUS: gpus} if gpus else {})})
+    try:
+        if (gpus := arguments.number(GPUS)) > MAX_GPUS:
+            raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
+        totals = lists.global_batches or [arguments.number(GLOBAL) or _own_global_batch(script, arguments)]
+        stage = zero_stage_of(script)
+        found = layouts(
+            arguments,
+            totals,
+            budget_bytes,
+            zero_stage=stage,
+            stages=lists.stages,
+            micro_batches=lists.micro_batches,
+        )
+        notes = _notes(script, arguments)
+    except UnknownError as error:
+        raise DsbatchError(f"{unknown_size(script, error)} Or give --set {error.args[0]}=VALUE.") from error
+    if not found:
+        cause = "".join(f" As it is: {each.message}" for each in layout_errors(arguments)[:1])
+        raise DsbatchError(f"No layout of {script.name} on {gpus} GPUs meets Megatron's rules.{cause}")
+    return Estimate(script, found, {"kind": "estimate", "script": script.name, "gpus": gpus, "notes": notes})
+
+
+def zero_stage_of(script: Script) -> int:
+    return max(
+        (zero_stage(each.document.data) for each in configs_of(script) if each.document), default=0
+    ) or int(
+        next((word for word in script.arguments.values.get("zero-stage") or () if word in ("1", "2", "3")), 0)
+    )
+
+
+def _own_global_batch(script: Script, arguments: Arguments) -> int:
+    for each in (script.arguments, arguments):
+        with suppress(UnknownError, SizeError):
+            return sizes_of(each).global_batch
+    raise UnknownError(GLOBAL)
+
+
+def _notes(script: Script, arguments: Arguments) -> list[str]:
+    notes = []
+    if vocabulary(arguments) is None:
+        notes.append(
+            f"The script does not give the vocabulary, so {GPT2_VOCABULARY:,} is assumed. A larger one needs "
+            "more memory: give it with --set vocab-size=N."
+        )
+    if others := [
+        f"--{flag}"
+        for flag in arguments.values
+        if any(part in flag for part in _NOT_COUNTED) and "lora-rank" not in flag
+    ]:
+        notes.append(f"The estimates take no account of {', '.join(others)}.")
+    if script.openings:
+        notes.append(f"Line {script.openings[0].line} may add flags, which the estimates do not know.")
+    return notes

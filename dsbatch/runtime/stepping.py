@@ -1,0 +1,51 @@
+"""What the monitor needs of the framework that trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsbatch.batch import Sizes
+from dsbatch.records import Step
+
+
+class Stepper(ABC):
+    """Every method is called on all ranks, between steps."""
+
+    module: nn.Module
+    """This rank's part of the model."""
+    optimizer: Any
+    device: torch.device
+    dtype: torch.dtype
+    """Of a batch's floats."""
+    in_flight = 1
+    """Micro-batches whose activations this rank holds at once."""
+    accumulation_unit = 1
+    recovers = False
+    """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Sizes: ...
+
+    @property
+    @abstractmethod
+    def lr(self) -> float: ...
+
+    @abstractmethod
+    def resize(self, sizes: Sizes) -> None: ...
+
+    @abstractmethod
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
+        """One optimizer step. The mean of the results over all ranks is the step's loss.
+
+        With `weights` for their losses, the micro-batches are that many, and may differ in size.
+        """
+
+    def forget_step(self) -> None:  # noqa: B027
+        """After `DroppedStep`."""
+
+    def announce(self, step: Step) -> None:  # noqa: B027
+        """To the framework's own logs."""
