@@ -41,7 +41,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Pick, check and adjust the batch sizes of DeepSpeed jobs."""
+    """Pick, check and adjust the batch sizes of DeepSpeed and Megatron jobs."""
 
 
 def main() -> None:

@@ -93,7 +93,7 @@ def attach(
         Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
         Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
         budget,
-        elasticity and Pacer(engine, elasticity, driver.sizes.global_batch),
+        Pacer(engine, elasticity, driver.sizes.global_batch) if elasticity else None,
     )
 
 

@@ -38,7 +38,11 @@ def _forms(arguments: Arguments) -> Iterator[Finding]:
         if flag in given and flag != GPUS and not size_of(word := arguments.word(flag)):
             state = f'is "{word[:40]}"' if word else "has no value"
             is_loaded = word == "-1" and "load" in given and "batch" not in flag  # Evaluation's habit.
-            fix = "That works only where the checkpoint gives it." if is_loaded else "Give a whole number from 1 up."
+            fix = (
+                "That works only where the checkpoint gives it."
+                if is_loaded
+                else "Give a whole number from 1 up."
+            )
             yield Finding("warning" if is_loaded else "error", (flag,), f"--{flag} {state}.", fix)
     for old, new in _RENAMED.items():
         if old in given:

@@ -26,7 +26,7 @@ def ranks_of(call: Call) -> Text:
     one = Text.of("1", call.mark)
     nodes = variables.get("SLURM_NNODES")
     on_node = variables.get("SLURM_GPUS_ON_NODE")
-    allocated = [nodes or one, on_node] if on_node else [variables.get("SLURM_GPUS")]
+    allocated: list[Text | None] = [nodes or one, on_node] if on_node else [variables.get("SLURM_GPUS")]
     # An unknown word among a launcher's options may be the one that gives the nodes.
     is_open = any(
         len(word) == 1 and not word.is_known and not before.chars.startswith("-")

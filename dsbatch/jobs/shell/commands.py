@@ -157,8 +157,8 @@ class Commands:
                 )
             case "pwd":
                 state.output += joined(parameters.read(state, "PWD", mark))
-            case _ if (truth := self._assigner.built_in(name, rest, mark)) is not None:
-                return truth
+            case _ if (outcome := self._assigner.built_in(name, rest, mark)) is not None:
+                return outcome
             case _ if name in _PRINTERS:
                 return self._print(name, rest, mark)
             case _:

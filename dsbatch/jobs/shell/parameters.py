@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
@@ -12,7 +12,8 @@ _LONGEST = 1000
 """Characters of a value that a pattern is tried on."""
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True)
+class Head:
     prefix: str
     """`#` for a length, `!` for indirection."""
     name: str

@@ -134,7 +134,8 @@ def one_of(texts: Iterable[Text], doubt: Mark) -> Text:
     gaps = [mark.gap for mark in whole.gaps if mark.gap]
     words = dict.fromkeys(" ".join([whole.chars, *(gap.options for gap in gaps)]).split())
     name = doubt.gap.name if doubt.gap else ""
-    return Text.unknown(Gap("either", "it depends on a condition", name, " ".join(words)), doubt)
+    why = f"it depends on ${name}" if name else "it depends on a condition"
+    return Text.unknown(Gap("either", why, name, " ".join(words)), doubt)
 
 
 def _shared(a: str, b: str) -> int:

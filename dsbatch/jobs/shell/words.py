@@ -141,11 +141,7 @@ class Expander:
             return
         text, word, action = joined(value), head.rest[match.end() :], match[0][-1]
         is_missing = bool(text.outside) or not (text if ":" in match[0] else value)
-        if (
-            action == "?"
-            or (not is_missing and action != "+")
-            or (text and not text.outside and _may_be_empty(text))
-        ):
+        if action == "?" or (not is_missing and action != "+") or (not text.outside and _may_be_empty(text)):
             if action == "+":
                 value = (parameters.maybe(self.whole(word), text),)
             elif action != "?" and _may_be_empty(text):
@@ -177,7 +173,7 @@ class Expander:
 
 
 def _may_be_empty(text: Text) -> bool:
-    return len(text.gaps) == len(text)
+    return 0 < len(text.gaps) == len(text)
 
 
 def as_pattern(segments: list[Segment]) -> Text:
