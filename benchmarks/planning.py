@@ -99,7 +99,7 @@ def main() -> None:
         start = time.perf_counter()
         swept.append(measured(candidate))
         sweep_seconds += time.perf_counter() - start
-        write_candidates(arguments.output, swept, {}, None)
+        write_candidates(arguments.output, swept, {})
 
     best = choose(swept).fastest
     print(f"sweep: {len(swept)} candidates in {sweep_seconds:.0f} s; its best is {describe(best)}")

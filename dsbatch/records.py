@@ -77,15 +77,26 @@ class Candidate:
     idle_share: float | None = None
     parts_bytes: dict[str, int] | None = None
     """What the highest of an estimate's peaks is made of."""
+    trial: int | None = None
+    metric: float | None = None
+    """What a tuning read from the log."""
+    score: float | None = None
+    """What it compares. Higher is better."""
+    out_of_memory: bool | None = None
+    log: str | None = None
 
     @property
     def has_figures(self) -> bool:
-        return not self.error and bool(self.seconds_per_step and self.peak_bytes)
+        return not self.error and (self.score is not None or bool(self.seconds_per_step and self.peak_bytes))
 
     @property
     def samples_per_second(self) -> float:
         assert self.seconds_per_step
         return self.global_batch / self.seconds_per_step
+
+    @property
+    def merit(self) -> float:
+        return self.samples_per_second if self.score is None else self.score
 
     @property
     def highest_peak_bytes(self) -> int:
@@ -195,13 +206,14 @@ def read_summary(directory: Path) -> dict[str, Any] | None:
     return summary
 
 
-def write_candidates(
-    directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any], best: Mapping[str, Any] | None
-) -> None:
-    if best:
-        write_json(directory / BEST, best)
+def write_best(directory: Path, job: Mapping[str, Any] | None) -> None:
+    if job:
+        write_json(directory / BEST, job)
     else:
         (directory / BEST).unlink(missing_ok=True)
+
+
+def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any]) -> None:
     listed = [candidate.as_dict() for candidate in candidates]
     write_json(directory / CANDIDATES, {"format": FORMAT, **about, "candidates": listed})
 
@@ -210,10 +222,13 @@ def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
     """The candidates, and whatever else the file says about their sweep."""
     path = directory / CANDIDATES
     about = parse(read_text(path), str(path))
-    listed = about.pop("candidates", None)
+    return candidates_of(about.pop("candidates", None), path), about
+
+
+def candidates_of(listed: Any, path: Path) -> list[Candidate]:
     if not has_type(listed, list[dict[str, Any]]):
         raise damaged(str(path), 'it has no list of "candidates"')
-    return [build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)], about
+    return [build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)]
 
 
 def _is_json(text: str) -> bool:

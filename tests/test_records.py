@@ -46,7 +46,7 @@ def test_a_damaged_record_is_named(tmp_path, text, message):
 def test_candidates_come_back_whole(tmp_path):
     good = records.Candidate(2, 8, 64, 1, 8, [6], {}, 0.5, [9, 8], [1, 1], [10, 10], measured=True)
     bad = records.Candidate(3, 8, 64, error="no")
-    records.write_candidates(tmp_path, [good, bad], {"gpus": 2}, None)
+    records.write_candidates(tmp_path, [good, bad], {"gpus": 2})
     assert records.read_candidates(tmp_path) == ([good, bad], {"format": 1, "gpus": 2})
     assert [
         "error" in each for each in json.loads((tmp_path / "candidates.json").read_text())["candidates"]

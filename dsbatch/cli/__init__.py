@@ -5,6 +5,7 @@ import json
 import signal
 import sys
 from importlib import import_module, metadata
+from itertools import takewhile
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,6 +20,7 @@ COMMANDS = (
     "train",
     "sweep",
     "plan",
+    "tune",
     "layers",
     "verify",
     "report",
@@ -59,7 +61,7 @@ def main() -> None:
 
 def _fail(error: DsbatchError) -> NoReturn:
     say(str(error), "red", stderr=True)
-    if "--json" in sys.argv:
+    if "--json" in takewhile("--".__ne__, sys.argv):
         nearest = [sizes.as_dict() for sizes in error.nearest] if isinstance(error, SizeError) else []
         print(json.dumps({"ok": False, "error": str(error), "nearest": nearest}, indent=2))
     sys.exit(error.exit_code)

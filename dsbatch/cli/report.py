@@ -11,9 +11,11 @@ from dsbatch.errors import UnreadableError
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
+from dsbatch.reports.tuning import TuningReport
 from dsbatch.terminal import console
 
 _WIDEST_PLOT = 100
+_KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport, "tuning": TuningReport}
 Report = SweepReport | LayoutReport | RunReport
 
 
@@ -46,7 +48,7 @@ def _read(directory: Path) -> list[Report]:
     try:
         if (directory / records.CANDIDATES).exists():
             candidates, about = records.read_candidates(directory)
-            kind = LayoutReport if about.get("kind") == "estimate" else SweepReport
+            kind = _KINDS.get(str(about.get("kind")), SweepReport)
             found.append(kind.of(directory, candidates, about))
         if (directory / records.STEPS).exists():
             found.append(RunReport.read(directory))

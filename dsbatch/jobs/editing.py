@@ -4,20 +4,22 @@ import copy
 import json
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.document import Document, KeyPath, Place, dotted, lookup
 from dsbatch.jobs.reading import parse
 
 
-def with_values(document: Document, values: Mapping[KeyPath, int]) -> Document:
-    """The document with these numbers. A missing key is added; the section that holds it must exist."""
-    for path, value in values.items():
+def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
+    """The document with these values. A missing key or section is added."""
+    for path, given in values.items():
         expected = copy.deepcopy(document.data)
-        section = lookup(expected, *path[:-1])
-        if type(section.get(path[-1])) is int and section[path[-1]] == value:
+        while not isinstance(section := lookup(expected, *path[:-1]), dict):
+            path, given = path[:-1], {path[-1]: given}
+        if type(section.get(path[-1])) is type(given) and section[path[-1]] == given:
             continue  # However it is spelt.
-        section[path[-1]] = value
+        section[path[-1]], value = given, json.dumps(given)
         place = document.places.get(path)
         try:
             text = _replace(document, place, value) if place else _insert(document, path, value)
@@ -33,7 +35,7 @@ def with_values(document: Document, values: Mapping[KeyPath, int]) -> Document:
     return document
 
 
-def _replace(document: Document, place: Place, value: int) -> str:
+def _replace(document: Document, place: Place, value: str) -> str:
     text, end = document.text, place.end
     old = text[place.start : end]
     if not old:
@@ -46,7 +48,7 @@ def _replace(document: Document, place: Place, value: int) -> str:
     return f"{text[: place.start]}{value}{text[end:]}"
 
 
-def _insert(document: Document, path: KeyPath, value: int) -> str:
+def _insert(document: Document, path: KeyPath, value: str) -> str:
     """Put the pair ahead of a neighbour, in that neighbour's style, where a comma is always right."""
     text = document.text
     newline = match[0] if (match := re.search(r"\r\n|\n|\r", text)) else "\n"
@@ -67,7 +69,7 @@ def _insert(document: Document, path: KeyPath, value: int) -> str:
     return f"{text[: place.key]}{quote}{path[-1]}{quote}{colon}{value}{gap}{text[place.key :]}"
 
 
-def _insert_first(document: Document, path: KeyPath, value: int, newline: str) -> str:
+def _insert_first(document: Document, path: KeyPath, value: str, newline: str) -> str:
     text, pair = document.text, f"{json.dumps(path[-1])}: {value}"
     if (brace := _brace(document, path[:-1])) is not None:
         return f"{text[: brace + 1]}{pair}{text[brace + 1 :]}"

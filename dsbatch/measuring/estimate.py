@@ -43,7 +43,7 @@ class Estimate:
     def write(self, directory: Path) -> tuple[Path | None, list[str]]:
         """The recommended script, if one fits, and what its user should know."""
         path = directory / records.best_name(self.script.name)
-        records.write_candidates(directory, self.candidates, self.about, None)
+        records.write_candidates(directory, self.candidates, self.about)
         path.unlink(missing_ok=True)
         if not (best := recommended(self.candidates)):
             return None, []

@@ -118,9 +118,8 @@ class Plan:
 
     def write(self, directory: Path) -> None:
         choices = choose(self.candidates)
-        records.write_candidates(
-            directory, self.candidates, self.about, self._job(choices.fastest) if choices else None
-        )
+        records.write_best(directory, self._job(choices.fastest) if choices else None)
+        records.write_candidates(directory, self.candidates, self.about)
 
     def _job(self, candidate: Candidate) -> dict[str, Any]:
         config = config_of(self.profile.job, candidate, self.gpus)

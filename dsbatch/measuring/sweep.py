@@ -41,13 +41,13 @@ class Sweep:
         if not (self.directory / records.CANDIDATES).exists():
             return
         self.done, about = records.read_candidates(self.directory)
-        if not any(candidate.has_figures for candidate in self.done):
+        if all(candidate.error for candidate in self.done):
             self.done = []  # The fault was the job's, such as missing data, and there is nothing to lose.
             return
         self._machine = about.get("machine")
-        is_plan = about.get("kind") == "plan"
-        if is_plan or any(about.get(key) != value for key, value in self._identity().items()):
-            held = "a plan" if is_plan else "a sweep of another job, GPU count or device"
+        is_other = about.get("kind", "sweep") != "sweep"
+        if is_other or any(about.get(key) != value for key, value in self._identity().items()):
+            held = "a plan or a tuning" if is_other else "a sweep of another job, GPU count or device"
             raise DsbatchError(
                 f"{self.directory} holds {held}. Replace it with --overwrite, or choose another directory."
             )
@@ -69,7 +69,8 @@ class Sweep:
         choices = choose(self.done)
         best = config_of(self.job.data, choices.fastest, len(self.placement.slots)) if choices else None
         about = {"kind": "sweep", **self._identity(), "machine": self._machine, "pending": len(self.pending)}
-        records.write_candidates(self.directory, self.done, about, best)
+        records.write_best(self.directory, best)
+        records.write_candidates(self.directory, self.done, about)
 
 
 def _key(candidate: Candidate) -> tuple[int, int, int]:

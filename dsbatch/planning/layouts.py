@@ -25,9 +25,8 @@ def layouts(
     stages: Sequence[int] = (),
     micro_batches: Sequence[int] = (),
 ) -> list[Candidate]:
-    """Tensor parallelism stays inside a node, unless the script's own does not."""
     gpus = arguments.number(GPUS) // arguments.cp
-    most_tp = max(_GPUS_ON_A_NODE, arguments.number(TP, 1))
+    most_tp = most_tensor_parallel(arguments)
     splits = [
         (tp, pp)
         for tp in divisors(math.gcd(gpus, arguments.needed(HEADS)))
@@ -44,6 +43,11 @@ def layouts(
     ]
     budgets = [budget_bytes] * arguments.number(GPUS) if budget_bytes else None
     return mark_front([replace(candidate, budget_bytes=budgets) for candidate in found])
+
+
+def most_tensor_parallel(arguments: Arguments) -> int:
+    """It stays inside a node, unless the script's own does not."""
+    return max(_GPUS_ON_A_NODE, arguments.number(TP, 1))
 
 
 def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:

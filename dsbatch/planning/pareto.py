@@ -35,11 +35,12 @@ def choose(candidates: Sequence[Candidate]) -> Choices | None:
     if not fitting:
         return None
     by_speed = [candidate for candidate in fitting if candidate.measured] or fitting
-    enough = NEARLY_AS_FAST * by_speed[0].samples_per_second
-    near = [candidate for candidate in by_speed if candidate.samples_per_second >= enough]
-    leanest, recommended = (min(pool, key=lambda each: each.highest_peak_bytes) for pool in (fitting, near))
+    top = by_speed[0].merit
+    enough = min(NEARLY_AS_FAST * top, top / NEARLY_AS_FAST)  # A figure to minimise has a negative merit.
+    near = [candidate for candidate in by_speed if candidate.merit >= enough]
+    leanest, recommended = (min(pool, key=lambda each: _cost(each)[1]) for pool in (fitting, near))
     return Choices(by_speed[0], leanest, recommended)
 
 
-def _cost(candidate: Candidate) -> tuple[float, int]:
-    return -candidate.samples_per_second, candidate.highest_peak_bytes
+def _cost(candidate: Candidate) -> tuple[float, float]:
+    return -candidate.merit, max(candidate.peak_bytes) if candidate.peak_bytes else math.inf

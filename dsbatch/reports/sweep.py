@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import RenderableType
 
@@ -18,6 +18,7 @@ from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
 
 _CHOICES = ("fastest", "leanest", "recommended")
+_Report = TypeVar("_Report", bound="SweepReport")
 _MAX_ROWS, _MAX_FAILURES, _MAX_CUTS = 30, 10, 3
 
 
@@ -28,8 +29,14 @@ class SweepReport:
     about: dict[str, Any]
 
     @classmethod
-    def of(cls, directory: Path, candidates: list[Candidate], about: dict[str, Any]) -> "SweepReport":
+    def of(
+        cls: type[_Report], directory: Path, candidates: list[Candidate], about: dict[str, Any]
+    ) -> _Report:
         return cls(directory, mark_front(candidates), about)
+
+    def shown(self, candidate: Candidate) -> float:
+        """The figure that stands for its merit."""
+        return candidate.samples_per_second
 
     @cached_property
     def choices(self) -> dict[str, Candidate]:
@@ -153,7 +160,7 @@ class SweepReport:
         marks = [
             Mark(
                 each.highest_peak_bytes,
-                each.samples_per_second,
+                self.shown(each),
                 *(("●", "green") if each.pareto else ("○", "")),
             )
             for each in sorted(known, key=lambda candidate: candidate.pareto)

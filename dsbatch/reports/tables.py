@@ -13,4 +13,4 @@ def table(*headings: str, text_columns: tuple[str, ...] = ()) -> Table:
 
 
 def speed(samples_per_second: float) -> str:
-    return f"{samples_per_second:.0f}" if samples_per_second >= 100 else f"{samples_per_second:.3g}"
+    return f"{samples_per_second:.0f}" if abs(samples_per_second) >= 100 else f"{samples_per_second:.3g}"

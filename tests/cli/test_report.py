@@ -16,7 +16,7 @@ def sweep(tmp_path):
         for micro, seconds, peak in figures
     ]
     candidates.append(Candidate(2, 7, 256, error="[bold]no[/oops] \x1b[2J"))
-    records.write_candidates(tmp_path / "sweep", candidates, {}, None)
+    records.write_candidates(tmp_path / "sweep", candidates, {})
     return "sweep"
 
 

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -26,7 +27,8 @@ def sweep(tmp_path_factory):
     command += ["--micro-batches", "64,7,32,16", "--steps", "2", "--json"]
     options = {"cwd": folder, "env": environment(2) | {"TOY_DIES_AT_32": "1"}, "text": True}
 
-    with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as first:
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=hear, **options) as first:
         next(line for line in first.stderr if line.startswith("2/4"))
         first.send_signal(signal.SIGINT)
         assert first.wait(timeout=30) == 130

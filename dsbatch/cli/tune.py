@@ -1,0 +1,110 @@
+"""`dsbatch tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from dsbatch import nvml, records
+from dsbatch.cli import options
+from dsbatch.cli.options import size_option
+from dsbatch.cli.report import show
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs.layout import Layout
+from dsbatch.records import Candidate
+from dsbatch.reports.tables import speed
+from dsbatch.reports.tuning import TuningReport, describe
+from dsbatch.terminal import say
+from dsbatch.tuning.command import Command
+from dsbatch.tuning.logs import Metric
+from dsbatch.tuning.study import DEFAULT_TRIALS, Study
+from dsbatch.tuning.subjects.base import Request
+from dsbatch.tuning.varying import ROLES, space_of, subject_of
+from dsbatch.units import counted, parse_bytes
+
+
+def tune(
+    file: Annotated[
+        str, Argument(metavar="FILE", help="A DeepSpeed or MMEngine config, or a Megatron script.")
+    ],
+    words: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="With {config} for each trial's copy.")
+    ],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the records go.")],
+    gpus: options.AnyGpus = None,
+    trials: Annotated[
+        int | None, size_option(text=f"Launches in all. Default: up to {DEFAULT_TRIALS}.")
+    ] = None,
+    metric: Annotated[
+        str, Option(help="deepspeed, trainer, megatron, mmengine, or a pattern with one group.")
+    ] = "",
+    maximize: Annotated[bool, Option("--maximize", help="For a pattern.")] = False,
+    minimize: Annotated[bool, Option("--minimize", help="For a pattern.")] = False,
+    vary: Annotated[
+        list[str] | None,
+        Option(metavar="KEY[=a,b,c]", help=f"Any key, or one of {', '.join(ROLES)}. May repeat."),
+    ] = None,
+    micro_batches: Annotated[str, Option(metavar="8,16", help="Default: all that divide the batch.")] = "",
+    global_batches: Annotated[str, Option(metavar="128,256", help="Besides your own.")] = "",
+    iterations: Annotated[int | None, size_option(text="End a trial after so many.")] = None,
+    timeout: Annotated[float | None, Option(min=0.1, metavar="SECONDS", help="For each trial.")] = None,
+    memory: Annotated[
+        str, Option(metavar="SIZE", help="A trial whose peak is above this does not fit.")
+    ] = "",
+    micro_batch: Annotated[int | None, size_option(text="Yours, if the file does not say.")] = None,
+    accumulation: Annotated[int | None, size_option(text="Likewise.")] = None,
+    global_batch: Annotated[int | None, size_option(text="Likewise.")] = None,
+    pp: options.Pp = None,
+    tp: options.Tp = None,
+    cp: options.Cp = None,
+    env: options.Environment = None,
+    seed: Annotated[int, Option(min=0, max=2**31, help="Of the search.")] = 0,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search for the fastest sizes by running your own command. Run it again to resume."""
+    if memory and not parse_bytes(memory):
+        raise UnreadableError(f"--memory {memory} is not a size. Write it like 80GiB.")
+    sizes = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": global_batch}
+    command = Command(tuple(words)).naming(file)
+    given = {name: size for name, size in sizes.items() if size}
+    subject = subject_of(
+        Request(file, Layout(gpus, pp, tp, cp), command, metric, given, options.pairs("--env", env))
+    )
+    reading = Metric.parse(subject.metric, maximize=maximize, minimize=minimize, iterations=iterations or 0)
+    lists = {
+        "micro_batch": ("--micro-batches", micro_batches),
+        "global_batch": ("--global-batches", global_batches),
+    }
+    varied = [
+        f"{name}={','.join(map(str, options.numbers(*pair)))}" for name, pair in lists.items() if pair[1]
+    ]
+    space = space_of(subject, [*(vary or ()), *varied], parse_bytes(memory) or nvml.smallest_memory_bytes())
+    if not any(map(command.uses, ("config", "micro_batch"))) and subject.metric not in (
+        "trainer",
+        "mmengine",
+    ):
+        raise UnreadableError(
+            f"The command would not see the trials' sizes. Put {{config}} where it takes {file}."
+        )
+
+    def announce(kind: str, trial: Candidate) -> None:
+        figure = trial.error or f"{speed(trial.metric or 0)} {reading.unit}"
+        say(f"Trial {trial.trial}{' again' * (kind == 'again')}, {describe(trial)}: {figure}", stderr=True)
+
+    study = Study(subject, space, reading, output, timeout, parse_bytes(memory), announce)
+    with study.opened(overwrite=overwrite):
+        for note in subject.notes:
+            say(note, "yellow", stderr=True)
+        if study.trials:
+            say(f"Going on from the {counted(len(study.trials), 'trial')} in {output}.", stderr=True)
+        study.search(trials, seed)
+        study.confirm()
+    summary = TuningReport.of(output, *records.read_candidates(output))
+    if as_json:
+        options.print_json(summary.as_dict())
+    else:
+        show(summary)
+        if summary.choices:
+            say(f"Launch it with: {summary.best_command()}")
+    raise Exit(0 if summary.choices else 1)

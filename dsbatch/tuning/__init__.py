@@ -1,0 +1,1 @@
+"""Searching for sizes by running a user's own command."""

@@ -1,0 +1,260 @@
+"""Reading a trial's speed, batch sizes and memory from what it prints."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from dsbatch.batch import Sizes
+from dsbatch.errors import UnreadableError, did_you_mean
+from dsbatch.units import GIB, MIB
+
+_NUMBER = r"([0-9]{1,20}\.?[0-9]*(?:[eE][-+]?[0-9]{1,2})?)"
+_COUNT = r"([0-9][0-9,]{0,14})"
+_WORDS = {"micro_batch": "micro-batch", "accumulation": "accumulation", "global_batch": "global batch"}
+
+
+class Reading(NamedTuple):
+    metric: float
+    samples_per_second: float | None
+
+
+class Reader(ABC):
+    """For one trial's lines."""
+
+    unit = ""
+    iterations = 100
+    """The default."""
+    missing = ""
+    """Why a sound run may give no figure."""
+    is_minimized = False
+    size_patterns: tuple[tuple[str, str], ...] = ()
+    """Where the log states a size, with # for the number."""
+
+    def __init__(self, sizes: Sizes, iterations: int) -> None:
+        self.sizes, self.iterations = sizes, iterations or self.iterations
+        self.peak_bytes: dict[int, int] = {}
+        self._stated: dict[str, set[int]] = defaultdict(set)
+        self._timed: dict[int, float] = {}
+        """By iteration: the mean seconds of those since the line before."""
+
+    def read(self, line: str) -> None:
+        for name, pattern in self.size_patterns:
+            if match := re.search(pattern.replace("#", _COUNT), line):
+                self._stated[name].add(int(match[1].replace(",", "")))
+        self._read(line)
+
+    @property
+    def has_enough(self) -> bool:
+        spans = self._spans()
+        return bool(self._timed and self.other_sizes) or (bool(spans) and spans[-1][1] >= self.iterations)
+
+    @property
+    def other_sizes(self) -> str:
+        """What the log gives in place of the sizes asked for."""
+        return " and ".join(
+            f"{word} {min(self._stated[name])}, not {getattr(self.sizes, name)}"
+            for name, word in _WORDS.items()
+            if self._stated.get(name) and getattr(self.sizes, name) not in self._stated[name]
+        )
+
+    @abstractmethod
+    def reading(self) -> Reading | None: ...
+
+    @abstractmethod
+    def _read(self, line: str) -> None: ...
+
+    def _hold(self, rank: int, amount: float) -> None:
+        if amount:
+            self.peak_bytes[rank] = max(self.peak_bytes.get(rank, 0), round(amount))
+
+    def _spans(self) -> list[tuple[int, int, float]]:
+        """Start, end and mean seconds. The first line and the first tenth are the warm-up."""
+        ends = list(self._timed)
+        origin = max(0, 2 * ends[0] - ends[1]) if ends[1:] else 0  # The run may be a resumed one.
+        spans = [(start - origin, end - origin, self._timed[end]) for start, end in pairwise(ends)]
+        spans = [span for span in spans if span[1] > span[0] >= self.iterations // 10]
+        return [span for number, span in enumerate(spans) if not number or span[0] < self.iterations]
+
+    def _mean_seconds(self) -> float | None:
+        """A run that ends within its warm-up has only its last line."""
+        spans = self._spans() or [(0, 1, seconds) for seconds in list(self._timed.values())[-1:]]
+        count = sum(end - start for start, end, _ in spans)
+        return sum((end - start) * seconds for start, end, seconds in spans) / count if count else None
+
+    def _rate(self, samples: int) -> float | None:
+        seconds = self._mean_seconds()
+        return samples / seconds if seconds else None
+
+
+class DeepSpeedReader(Reader):
+    unit, iterations = "samples/s", 30
+    missing = "DeepSpeed gives its speed from the third step on. For Hugging Face, use --metric trainer."
+    size_patterns = (
+        ("micro_batch", r"\btrain_micro_batch_size_per_gpu \.* #"),
+        ("accumulation", r"\bgradient_accumulation_steps \.+ #"),
+        ("global_batch", r"\btrain_batch_size \.+ #"),
+    )
+    _average: float | None = None
+
+    def reading(self) -> Reading | None:
+        rate = self._average or self._rate(self.sizes.global_batch)
+        return Reading(rate, rate) if rate else None
+
+    def _read(self, line: str) -> None:
+        total = self.sizes.global_batch
+        if match := re.search(rf"steps: (\d+) .*iter time \(s\): {_NUMBER} samples/sec: {_NUMBER}", line):
+            seconds, rate = float(match[2]), float(match[3])
+            self._timed[int(match[1])] = total / rate if rate else 0
+            is_rounding = abs(seconds * rate - total) <= 0.0006 * (seconds + rate)
+            self._stated["global_batch"].add(total if is_rounding else round(seconds * rate))
+        elif match := re.search(rf"global_step=(\d+), RunningAvgSamplesPerSec={_NUMBER}", line):
+            self._average = float(match[2])
+            self._timed[steps := int(match[1])] = 0
+            if (passes := re.search(r"epoch=0/micro_step=(\d+)", line)) and steps:
+                self._stated["accumulation"].add(round(int(passes[1]) / steps))
+        if match := re.search(rf"MaxMemAllocated={_NUMBER}GB", line):
+            self._hold(0, float(match[1]) * GIB)
+
+
+class TrainerReader(Reader):
+    unit, is_minimized = "train_runtime", True
+    missing = "The Trainer prints train_runtime at its end, on the first rank."
+    size_patterns = (
+        ("micro_batch", r"Instantaneous batch size per device = #"),
+        ("accumulation", r"Gradient Accumulation steps = #"),
+        ("global_batch", r"Total train batch size .*= #"),
+    )
+    _runtime: float | None = None
+    _samples_per_second: float | None = None
+
+    def reading(self) -> Reading | None:
+        return Reading(self._runtime, self._samples_per_second or None) if self._runtime else None
+
+    def _read(self, line: str) -> None:
+        sign = r"""['"]?\s*[:=]\s*['"]?"""
+        if match := re.search(rf"\btrain_runtime{sign}(?:(\d+) days?, )?(\d+):(\d+):{_NUMBER}", line):
+            parts = zip(match.groups("0"), (86_400, 3600, 60, 1), strict=True)
+            self._runtime = self._runtime or sum(float(count) * unit for count, unit in parts)
+        elif match := re.search(rf"\btrain_runtime{sign}{_NUMBER}", line):
+            self._runtime = float(match[1])
+        if match := re.search(rf"\btrain_samples_per_second{sign}{_NUMBER}", line):
+            self._samples_per_second = float(match[1])
+
+
+class MegatronReader(Reader):
+    unit = "samples/s"
+    missing = "Megatron's last rank prints the times, so the command must pass that rank's output on."
+    size_patterns = (
+        ("micro_batch", r"\bmicro_batch_size \.+ #"),
+        ("global_batch", r"\| global batch size: +#"),
+    )
+
+    def reading(self) -> Reading | None:
+        rate = self._rate(self.sizes.global_batch)
+        return Reading(rate, rate) if rate else None
+
+    def _read(self, line: str) -> None:
+        if match := re.search(rf"iteration +(\d+)/.*elapsed time per iteration \((m?s)\): +{_NUMBER}", line):
+            self._timed[int(match[1])] = float(match[3]) / (1000 if match[2] == "ms" else 1)
+        elif match := re.search(rf"\[Rank (\d+)\].* memory \(MB\).* max reserved: {_NUMBER}", line):
+            self._hold(int(match[1]), float(match[2]) * MIB)
+
+
+class MMEngineReader(Reader):
+    """Its iterations are micro-batches, and its sizes stand in the config that it prints at the start."""
+
+    unit, is_minimized = "s/iteration", True
+    missing = "MMEngine logs a time every few iterations. Is the run shorter than its logger's interval?"
+    size_patterns = (("accumulation", r"\baccumulative_counts=#"),)
+    _is_in_loader = False
+
+    def reading(self) -> Reading | None:
+        seconds = self._mean_seconds()
+        return (
+            Reading(seconds, self.sizes.micro_batch * self.sizes.data_parallel / seconds) if seconds else None
+        )
+
+    def _read(self, line: str) -> None:
+        if not line.startswith(" "):
+            self._is_in_loader = line.startswith("train_dataloader = ")
+        if self._is_in_loader and (match := re.search(r"\bbatch_size=(\d+)", line)):
+            self._stated["micro_batch"].add(int(match[1]))
+        if match := re.search(rf"\(train\) +(?:\[ *(\d+)\])?\[ *(\d+)/(\d+)\].* time: {_NUMBER}", line):
+            self._timed[(int(match[1] or 1) - 1) * int(match[3]) + int(match[2])] = float(match[4])
+            if match := re.search(r" memory: (\d+)", line):
+                self._hold(0, int(match[1]) * MIB)
+
+
+class PatternReader(Reader):
+    """The last match counts."""
+
+    unit = "metric"
+    missing = "The --metric pattern matched no number."
+    size_patterns = (
+        *DeepSpeedReader.size_patterns,
+        *TrainerReader.size_patterns,
+        *MegatronReader.size_patterns,
+    )
+    pattern: re.Pattern[str]
+    _value: float | None = None
+
+    def reading(self) -> Reading | None:
+        return None if self._value is None else Reading(self._value, None)
+
+    def _read(self, line: str) -> None:
+        for match in self.pattern.finditer(line):
+            number = re.search(rf"-?\.?{_NUMBER}", re.sub(r"(?<=\d),(?=\d{3}\b)", "", match[1] or ""))
+            if number and number[0].count(".") < 2 and math.isfinite(value := float(number[0])):
+                self._value = value
+
+
+READERS: dict[str, type[Reader]] = {
+    "deepspeed": DeepSpeedReader,
+    "trainer": TrainerReader,
+    "megatron": MegatronReader,
+    "mmengine": MMEngineReader,
+}
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    """A reader's, or a regular expression."""
+    is_minimized: bool
+    iterations: int
+
+    @classmethod
+    def parse(cls, name: str, *, maximize: bool, minimize: bool, iterations: int = 0) -> "Metric":
+        if name in READERS:
+            if maximize or minimize:
+                raise UnreadableError(f"--metric {name} seeks the fastest. Drop --maximize and --minimize.")
+            return cls(name, READERS[name].is_minimized, iterations)
+        try:
+            groups = re.compile(name).groups
+        except (re.error, OverflowError, RecursionError) as error:
+            raise UnreadableError(f"--metric is not a regular expression ({error}). Mend it.") from error
+        if groups != 1:
+            raise UnreadableError(
+                f"--metric {name} is neither a reader nor a pattern with one group, such as "
+                f"'speed: ([0-9.]+)'. {did_you_mean(name, READERS)}"
+            )
+        if maximize == minimize:
+            raise UnreadableError(
+                "A pattern does not say which way is better. Give --maximize or --minimize."
+            )
+        return cls(name, minimize, iterations)
+
+    @property
+    def unit(self) -> str:
+        return READERS.get(self.name, PatternReader).unit
+
+    def reader(self, sizes: Sizes) -> Reader:
+        if self.name in READERS:
+            return READERS[self.name](sizes, self.iterations)
+        reader = PatternReader(sizes, self.iterations)
+        reader.pattern = re.compile(self.name)
+        return reader

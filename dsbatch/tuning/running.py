@@ -1,0 +1,126 @@
+"""Running one trial's command, and following its log."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from dsbatch.tuning.logs import Reader, Reading
+from dsbatch.tuning.peaks import Peaks
+
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|[Oo]ut [Oo]f [Mm]emory|can(no|')t allocate memory|bad_alloc|oom[-_]kill|_ALLOC_FAILED"
+    r"|could not create a primitive$"
+)
+_KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exited on signal 9")
+_EXCEPTION = re.compile(r"(?:^|: )[\w.]*(Error|Exception)(: |$)|: error: ")
+_KILLED_CODES = (128 + signal.SIGKILL, 256 - signal.SIGKILL)
+_POLL_SECONDS = 0.2
+_HUNG_SECONDS = 60
+"""Of silence after one rank has run out of memory, as the others may wait for it for ever."""
+_LONGEST_LINE = 10_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reading: Reading | None
+    peak_bytes: list[int] | None
+    error: str | None = None
+    is_out_of_memory: bool = False
+
+
+def run_trial(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    log: Path,
+    reader: Reader,
+    timeout: float | None,
+    lock: int,
+) -> Outcome:
+    """The file descriptor `lock` stays open until the last process has gone."""
+    environment = {"PYTHONUNBUFFERED": "1", "TRANSFORMERS_VERBOSITY": "info", **os.environ, **variables}
+    with log.open("wb") as output, log.open("rb") as written:
+        keeper = subprocess.Popen(
+            [sys.executable, "-m", "dsbatch.launching.keeper", *command],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            pass_fds=[lock],
+        )
+        with keeper:
+            peaks, follower = Peaks(keeper.pid), _Follower(written, reader)
+            code = follower.follow(keeper, peaks, timeout)
+    peak_bytes = peaks.by_rank([amount for _, amount in sorted(reader.peak_bytes.items())])
+    reading = reader.reading()
+    if code != 0 and not reader.has_enough:
+        ending = "It was ended, as it hung" if code is None else f"It ended with exit code {code}"
+        if code is None and not follower.shortage:
+            return Outcome(None, None, f"It passed the --timeout of {timeout:g} s.")
+        is_killed = code in _KILLED_CODES or (follower.was_killed and not follower.exception)
+        if follower.shortage or is_killed:
+            cause = follower.shortage or "A process was killed, most often by the kernel."
+            return Outcome(None, None, f"It ran out of memory: {cause}", is_out_of_memory=True)
+        return Outcome(
+            None, None, f"{ending}: {follower.exception or ' | '.join(follower.last) or 'no output'}"
+        )
+    if reader.other_sizes:
+        fix = "Does the command set the batch itself?"
+        return Outcome(None, None, f"It ignored the sizes asked for: its log has {reader.other_sizes}. {fix}")
+    if not reading:
+        cause = follower.shortage or follower.exception or reader.missing
+        return Outcome(None, None, f"Its log has no figure. {cause}", bool(follower.shortage))
+    return Outcome(reading, peak_bytes)
+
+
+class _Follower:
+    def __init__(self, log: BinaryIO, reader: Reader) -> None:
+        self._log, self._reader, self._rest = log, reader, b""
+        self.shortage = self.exception = ""
+        """The first line of each kind. A launcher's own errors come after the real one."""
+        self.was_killed = False
+        self.last: deque[str] = deque(maxlen=3)
+
+    def follow(self, keeper: "subprocess.Popen[bytes]", peaks: Peaks, timeout: float | None) -> int | None:
+        """The exit code, or None if the command is still running."""
+        start = heard = time.monotonic()
+        while True:
+            code = keeper.poll()
+            peaks.sample()
+            for line in self._lines(is_last=code is not None):
+                heard = time.monotonic()
+                self._read(line)
+            now = time.monotonic()
+            is_over = (timeout and now - start > timeout) or (self.shortage and now - heard > _HUNG_SECONDS)
+            if code is not None or self._reader.has_enough or is_over:
+                return code
+            with suppress(subprocess.TimeoutExpired):
+                keeper.wait(min(_POLL_SECONDS, 0.02 + (now - start) / 10))
+
+    def _lines(self, *, is_last: bool) -> Iterator[str]:
+        end = os.fstat(self._log.fileno()).st_size
+        while self._log.tell() < end or (is_last and self._rest):
+            *lines, rest = re.split(rb"[\r\n]", self._rest + (self._log.read(2**20) or b"\n"))
+            self._rest = rest[-_LONGEST_LINE:]
+            for line in filter(None, lines):
+                yield re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line[-_LONGEST_LINE:].decode(errors="replace"))
+
+    def _read(self, line: str) -> None:
+        with suppress(ValueError, OverflowError):  # A number of thousands of digits.
+            self._reader.read(line)
+        short = line.strip()[:300]
+        self.last.append(short)
+        if _OUT_OF_MEMORY.search(short) and not re.search(r"(?i)warn|\bINFO\b|\bexcept\b|\bif\b.*:$", short):
+            self.shortage = self.shortage or short
+        elif _EXCEPTION.search(short) and "ChildFailedError" not in short:
+            self.exception = self.exception or short
+        self.was_killed |= bool(_KILLED.search(short))

@@ -1,0 +1,256 @@
+"""A tuning's trials and its directory, which is whole after each of them."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsbatch import records
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.files import cannot_write, write_atomically
+from dsbatch.planning.pareto import choose, mark_front
+from dsbatch.records import Candidate
+from dsbatch.tuning.logs import READERS, Metric
+from dsbatch.tuning.running import run_trial
+from dsbatch.tuning.search import Result, Search, SpentError
+from dsbatch.tuning.space import Point, Space
+from dsbatch.tuning.subjects.base import Setup, Subject
+from dsbatch.tuning.varying import fills_of, setup_of
+
+DEFAULT_TRIALS = 20
+_LOCK_SECONDS = 15
+_FOLDER = re.compile(r"(trial|again)-[0-9]+")
+
+
+@dataclass
+class Study:
+    subject: Subject
+    space: Space
+    metric: Metric
+    directory: Path
+    timeout: float | None
+    budget_bytes: int | None
+    announce: Callable[[str, Candidate], None]
+
+    def __post_init__(self) -> None:
+        self.trials: list[Candidate] = []
+        self._again: list[Candidate] = []
+        self._lock = -1
+        self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)
+        self._best_file = self.directory / f"best{self.subject.suffix}"
+
+    @contextmanager
+    def opened(self, *, overwrite: bool) -> Iterator[None]:
+        """Hold the directory, and take up the trials that it has."""
+        self._check_paths()
+        self._setup(self.space.own, is_trial=True)
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.directory, os.O_RDONLY)
+        except OSError as error:
+            raise cannot_write(self.directory, error) from error
+        try:
+            self._wait_for_lock()
+            if not overwrite:
+                self._resume()
+            for folder in self.directory.iterdir() if not self.trials else ():
+                if _FOLDER.fullmatch(folder.name):
+                    shutil.rmtree(folder, ignore_errors=True)
+            self._write()
+            yield
+        finally:
+            os.close(self._lock)
+
+    def search(self, trials: int | None, seed: int) -> None:
+        def measure(point: Point) -> Result:
+            if len(self.trials) >= (trials or DEFAULT_TRIALS):
+                raise SpentError
+            trial = self._launch(point, len(self.trials), "trial")
+            self.trials.append(trial)
+            self._write()
+            if trial.error and not trial.trial and not trial.out_of_memory:
+                raise DsbatchError(f"The command fails at your own settings. {self._failure(trial)}")
+            return _result(trial)
+
+        known = {_point(trial): _result(trial) for trial in self.trials}
+        with suppress(SpentError):
+            is_thorough = bool(trials or self.space.listed_micro_batches)
+            Search(self.space, measure, known, seed).run(is_thorough=is_thorough)
+        if all(trial.error for trial in self.trials):
+            first = next((trial for trial in self.trials if not trial.out_of_memory), self.trials[0])
+            raise DsbatchError(f"Every trial failed. Trial {first.trial}: {self._failure(first)}")
+
+    def confirm(self) -> None:
+        """Run trial 0 and the best again, as the best of many noisy figures is too good."""
+        best = self._best()
+        wanted = [each for each in (self.trials[0], best) if best and best.trial and each and not each.error]
+        if [each.trial for each in self._again] != [each.trial for each in wanted]:
+            self._again = [self._launch(_point(each), each.trial or 0, "again") for each in wanted]
+            self._write()
+
+    def _launch(self, point: Point, number: int, kind: str) -> Candidate:
+        setup, folder = self._setup(point, is_trial=True), self.directory.absolute() / f"{kind}-{number}"
+        shutil.rmtree(folder, ignore_errors=True)
+        write_atomically(log := folder / "log.txt", b"")
+        with ExitStack() as stack:
+            config = self.subject.path
+            if setup.content is not None:
+                config = folder / f"{config.stem}{self.subject.suffix}"
+                write_atomically(config, setup.content, like=self.subject.path)
+                if self.subject.stays_in_its_folder:
+                    config = self.subject.path.absolute().with_name(f".dsbatch-{os.getpid()}-{config.name}")
+                    stack.callback(config.unlink, missing_ok=True)
+                    write_atomically(config, setup.content, like=self.subject.path)
+            variables = {
+                name: value for name, value in self.subject.request.environment.items() if name.isidentifier()
+            }
+            words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
+            outcome = run_trial(words, variables, log, reader, self.timeout, self._lock)
+        value, rate = outcome.reading or (None, None)
+        trial = Candidate(
+            stages=setup.stages,
+            tensor_parallel=setup.tensor_parallel,
+            **setup.sizes.as_dict(),  # type: ignore[arg-type]
+            options=dict(point.settings),
+            trial=number,
+            log=f"{folder.name}/{log.name}",
+            measured=not outcome.error,
+            metric=value,
+            score=None if value is None else self._score(point, value, rate),
+            seconds_per_step=point.global_batch / rate if rate else None,
+            peak_bytes=outcome.peak_bytes,
+            error=outcome.error,
+            out_of_memory=outcome.is_out_of_memory,
+        )
+        self.announce(kind, trial := self._budgeted(trial))
+        return trial
+
+    def _score(self, point: Point, value: float, rate: float | None) -> float:
+        if rate:
+            return rate * (point.value(self._length) if self._length else 1)
+        return -value if self.metric.is_minimized else value
+
+    def _setup(self, point: Point, *, is_trial: bool) -> Setup:
+        return setup_of(self.subject, self.space.axes, point, is_trial=is_trial)
+
+    def _words(self, point: Point, setup: Setup, config: Path, folder: Path) -> list[str]:
+        fills = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
+        del fills["data_parallel"]
+        return setup.command.filled(fills_of(self.subject, self.space.axes, point) | fills)
+
+    def _budgeted(self, trial: Candidate) -> Candidate:
+        budgets = [self.budget_bytes] * len(trial.peak_bytes or ()) if self.budget_bytes else None
+        return replace(trial, budget_bytes=budgets)
+
+    def _best(self) -> Candidate | None:
+        choices = choose(self.trials)
+        return choices.fastest if choices else None
+
+    def _failure(self, trial: Candidate) -> str:
+        return f"{trial.error}\nIts whole output is in {self.directory / str(trial.log)}."
+
+    def _identity(self) -> dict[str, Any]:
+        request = self.subject.request
+        given = (
+            vars(request.layout),
+            dict(request.environment),
+            self.space.own,
+            self.metric,
+            bool(self._length),
+        )
+        owns = sorted(fills_of(self.subject, self.space.axes, self.space.own).items())
+        return {
+            "kind": "tuning",
+            "command": list(request.command.words),
+            "fingerprint": hashlib.sha256(
+                self.subject.source + repr((given, owns)).encode(errors="replace")
+            ).hexdigest(),
+        }
+
+    def _check_paths(self) -> None:
+        file, place = self.subject.path.resolve(), self.directory.resolve()
+        name = file.relative_to(place).parts[0] if place in file.parents else ""
+        if name in (self._best_file.name, records.CANDIDATES) or _FOLDER.fullmatch(name):
+            raise UnreadableError(
+                f"The results in {self.directory} would replace {file.name}. Choose another -o."
+            )
+
+    def _wait_for_lock(self) -> None:
+        """A study that was just killed may still be ending its trial."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.2)
+                continue
+            except OSError:  # A file system without locks.
+                pass
+            return
+        raise DsbatchError(
+            f"Another tuning is running in {self.directory}. Wait for it, or choose another -o."
+        )
+
+    def _resume(self) -> None:
+        is_ours = not any(
+            _FOLDER.fullmatch(each.name) or each == self._best_file for each in self.directory.iterdir()
+        )
+        if (self.directory / records.CANDIDATES).exists():
+            trials, about = records.read_candidates(self.directory)
+            is_ours = all(about.get(key) == value for key, value in self._identity().items())
+            if about.get("kind") == "tuning" and all(
+                each.error and not each.out_of_memory for each in trials[:1]
+            ):
+                return  # The command itself was at fault, and there is nothing to lose.
+            self.trials = list(map(self._budgeted, trials))
+            self._again = records.candidates_of(about.get("again", []), self.directory)
+        if not is_ours:
+            raise DsbatchError(
+                f"{self.directory} holds results for another file, command or setting. "
+                "Replace them with --overwrite, or choose another directory."
+            )
+
+    def _write(self) -> None:
+        self.trials = mark_front(self.trials)
+        about = self._identity() | {
+            "file": self.subject.request.file,
+            "gpus": self.subject.request.layout.gpus,
+            "metric": self.metric.name,
+            "metric_unit": self.metric.unit,
+            "score_unit": "metric"
+            if self.metric.name not in READERS
+            else "tokens/s"
+            if self._length
+            else "samples/s",
+            "notes": self.subject.notes,
+            "again": [each.as_dict() for each in self._again],
+            "best": None,
+            "best_command": None,
+        }
+        content = None
+        if best := self._best():
+            setup = self._setup(point := _point(best), is_trial=False)
+            content = self.subject.whole_file(point, setup)
+            config = self.subject.path if setup.content is None else self._best_file
+            about["best"] = content and self._best_file.name
+            about["best_command"] = self._words(point, setup, config, self.directory / "run")
+        if content:
+            write_atomically(self._best_file, content, like=self.subject.path)
+        else:
+            self._best_file.unlink(missing_ok=True)
+        records.write_candidates(self.directory, self.trials, about)
+
+
+def _point(trial: Candidate) -> Point:
+    return Point(trial.micro_batch, trial.global_batch, tuple(sorted(trial.options.items())))
+
+
+def _result(trial: Candidate) -> Result:
+    return Result(trial.score if trial.fits else None, bool(trial.out_of_memory) or not trial.has_room)

@@ -1,0 +1,142 @@
+"""From the command line to the space of a search."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from dsbatch.batch import MAX_SIZE
+from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SEQUENCE, TP
+from dsbatch.jobs.reading import is_script
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
+from dsbatch.tuning.command import spelt
+from dsbatch.tuning.space import Axis, Point, Space
+from dsbatch.tuning.subjects.base import Request, Setup, Subject
+
+ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "overlap", "workers")
+_ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
+_ALIASES |= {GLOBAL_KEY: "global_batch", MICRO_KEY: "micro_batch", ACCUMULATION_KEY: "accumulation"}
+_COUNTED = ("global_batch", "micro_batch", "tp", "pp", "seq_length", "buckets")
+_MOST_COMBINATIONS = 20_000
+
+
+def subject_of(request: Request) -> Subject:
+    if is_script(request.file) and not request.file.endswith(".py"):
+        from dsbatch.tuning.subjects.megatron_script import MegatronScript
+
+        return MegatronScript(request)
+    if request.file.endswith(".py") or request.metric == "mmengine":
+        from dsbatch.tuning.subjects.mmengine_config import MMEngineConfig
+
+        return MMEngineConfig(request)
+    from dsbatch.tuning.subjects.deepspeed_config import DeepSpeedConfig
+
+    return DeepSpeedConfig(request)
+
+
+def fills_of(subject: Subject, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
+    """The values of the settings that the command has placeholders for."""
+    names = ((name, axis) for axis in axes for name in (axis.key, axis.role))
+    return {name: point.value(axis) for name, axis in names if subject.request.command.uses(name)}
+
+
+def setup_of(subject: Subject, axes: Sequence[Axis], point: Point, *, is_trial: bool) -> Setup:
+    return subject.setup(point, fills_of(subject, axes, point), is_trial=is_trial)
+
+
+def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) -> Space:
+    """Each of `varied` is `key=a,b,c`, or a role alone."""
+    own = Point(subject.own.micro_batch, subject.own.global_batch)
+    lists: dict[str, list[int]] = {"micro_batch": [], "global_batch": []}
+    found: dict[str, Axis] = {}
+    for text in varied:
+        key, role, values = _parsed(text)
+        if role in lists:
+            lists[role] += values or [2 * own.global_batch, 4 * own.global_batch]
+        else:
+            found |= {axis.key: axis for axis in _axes(subject, key, role, values)}
+    axes, totals = list(found.values()), sorted({own.global_batch, *lists["global_batch"]})
+    if math.prod(len(axis.values) for axis in axes) * len(totals) > _MOST_COMBINATIONS:
+        raise UnreadableError(f"--vary gives over {_MOST_COMBINATIONS:,} combinations. Shorten the lists.")
+    subject.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
+
+    @cache
+    def accepted(given: Point) -> Point | None:
+        point = subject.without_idle_settings(given)
+        try:
+            setup_of(subject, axes, point, is_trial=False)
+        except DsbatchError:
+            return None
+        return point
+
+    return Space(
+        own,
+        axes,
+        totals,
+        lists["micro_batch"],
+        accepted,
+        subject.least_split_first,
+        lambda point: not budget_bytes or subject.may_fit(point, budget_bytes),
+    )
+
+
+def _parsed(text: str) -> tuple[str, str, list[Any]]:
+    key, sign, listed = text.partition("=")
+    name = key.lstrip("-").replace("-", "_")
+    role = _ALIASES.get(name) or _ALIASES.get(name.replace("_", "-"), name)
+    if role == "accumulation":
+        raise UnreadableError("The accumulation follows from the batches. Vary micro_batch or global_batch.")
+    role = role if role in (*ROLES, "micro_batch") else ""
+    words = [word.strip() for word in listed.split(",")] if sign else []
+    if (
+        not re.fullmatch(r"-{0,2}\w[\w-]*(\.[\w-]+){0,8}", key, re.ASCII)
+        or not all(words)
+        or len(words) > 1000
+    ):
+        raise UnreadableError(f"--vary {text[:80]} cannot be read. Write it like key=a,b,c.")
+    if not words and role not in ROLES:
+        raise UnreadableError(f"--vary {key} needs values, like {key}=a,b,c. {did_you_mean(name, ROLES)}")
+    values = list(dict.fromkeys(map(_value, words)))
+    if role in _COUNTED and not all(type(value) is int and 0 < value <= MAX_SIZE for value in values):
+        raise UnreadableError(f"--vary {key} takes whole numbers from 1 up, like {key}=2,4,8.")
+    return key, role, values
+
+
+def _value(word: str) -> Any:
+    with suppress(ValueError, OverflowError, RecursionError):
+        value = json.loads(word.lower(), parse_constant=str)
+        if isinstance(value, float):
+            return int(value) if value == int(value) else value
+        if isinstance(value, int):
+            return value
+    return word
+
+
+def _axes(subject: Subject, key: str, role: str, values: list[Any]) -> list[Axis]:
+    command = subject.request.command
+    placeholder = next((name for name in (key, role) if name and command.uses(name)), None)
+    if placeholder and role not in ("tp", "pp") and not (role and subject.least_split_first):
+        if not values:
+            raise UnreadableError(f"Give the values for {{{placeholder}}}, yours first: --vary {key}=a,b,c.")
+        axes = [Axis(placeholder, (), values[0])]
+    else:
+        axes = subject.axes(role) if role else [subject.axis(key)]
+    if not axes:
+        raise UnreadableError(
+            f"{subject.request.file} has no place for {key}. "
+            f"Put {{{role}}} in the command, and give --vary {role}=a,b,c with your own value first."
+        )
+    return [_completed(axis._replace(role=role), values or list(axis.values)) for axis in axes]
+
+
+def _completed(axis: Axis, values: list[Any]) -> Axis:
+    """With the user's own value among the others, however that is spelt."""
+    own = _value(axis.own) if isinstance(axis.own, str) else axis.own
+    own = False if own is None and False in values and True in values and "." not in axis.key else own
+    others = [value for value in values if value != own and spelt(value) != spelt(own)]
+    is_ordered = all(type(value) in (int, float) for value in (own, *others))
+    return axis._replace(own=own, values=tuple(sorted([own, *others]) if is_ordered else [own, *others]))

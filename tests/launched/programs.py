@@ -1,0 +1,70 @@
+"""Ordinary training scripts, which know nothing of dsbatch: `programs.py NAME ARGUMENTS...`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+IS_CPU = os.environ["DS_ACCELERATOR"] == "cpu"
+
+
+def with_deepspeed(path, *flags):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    config, model = json.loads(Path(path).read_text()), nn.Linear(64, 64)
+    if "--own-accumulation" in flags:
+        config["gradient_accumulation_steps"] = 16
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[
+        0
+    ]
+    while True:
+        engine.backward(
+            engine(torch.ones(engine.train_micro_batch_size_per_gpu(), 64, device=engine.device)).sum()
+        )
+        engine.step()
+
+
+def with_trainer(*flags):
+    import deepspeed
+    import transformers
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    common = ["--max_steps", "4", "--save_strategy", "no", "--report_to", "none", "--use_cpu", str(IS_CPU)]
+    [arguments] = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(
+        [*common, *flags]
+    )
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
+    )
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(32, (256, 4))]
+    transformers.Trainer(model=model, args=arguments, train_dataset=data).train()
+
+
+def with_mmengine(path, _, *options):
+    from mmengine import DATASETS, MODELS, Config
+    from mmengine.model import BaseModel
+    from mmengine.runner import Runner
+
+    @MODELS.register_module()
+    class Model(BaseModel):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(64, 64)
+
+        def forward(self, inputs, mode):
+            return {"loss": self.layer(torch.stack(inputs)).square().mean()}
+
+    DATASETS.register_module("Ones", module=lambda: [{"inputs": torch.ones(64)}] * 4096)
+    config = Config.fromfile(path)
+    config.merge_from_dict({key: json.loads(value) for key, value in (each.split("=") for each in options)})
+    if IS_CPU:
+        torch.distributed.init_process_group("gloo")
+        config.model_wrapper_cfg = {"type": "MMDistributedDataParallel", "device_ids": None}
+    Runner.from_cfg(config).train()
+
+
+globals()[f"with_{sys.argv[1]}"](*sys.argv[2:])

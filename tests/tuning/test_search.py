@@ -1,0 +1,61 @@
+import math
+from contextlib import suppress
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsbatch.tuning.search import Result, Search, SpentError
+from dsbatch.tuning.space import Axis, Point, Space
+
+ZERO = Axis("stage", (0, 1, 2, 3), 0)
+
+
+def searched(space, measure, trials=1000, known=(), is_thorough=False):
+    results = dict(known)
+
+    def launch(point):
+        if len(results) >= trials:
+            raise SpentError
+        assert point not in results and space.accepted(point)
+        assert not any(
+            each.is_too_large and other.settings == point.settings and other.micro_batch <= point.micro_batch
+            for other, each in results.items()
+        )
+        results[point] = measure(point)
+        return results[point]
+
+    with suppress(SpentError):
+        Search(space, launch, dict(results)).run(is_thorough=is_thorough)
+    return results
+
+
+def space_of(start, total, axes=(), ranks=2):
+    return Space(
+        Point(start, total), axes, [total], (), lambda p: None if total % (p.micro_batch * ranks) else p
+    )
+
+
+@given(st.integers(0, 8), st.integers(0, 8), st.integers(0, 9))
+def test_it_finds_a_lone_peak_in_fewer_launches_than_there_are_sizes(start, peak, fits):
+    def measure(point):
+        power = math.log2(point.micro_batch)
+        return Result(None, True) if power > fits else Result(100 - abs(power - peak))
+
+    results = searched(space_of(2**start, 512), measure)
+    assert 2 ** min(peak, fits) in [point.micro_batch for point in results]
+    assert next(iter(results)).micro_batch == 2**start and len(results) < 9
+
+
+@settings(max_examples=4)
+@given(st.randoms(use_true_random=True), st.integers(1, 12))
+def test_a_wide_space_is_used_up_and_a_resumed_search_goes_on(random, cut):
+    space = space_of(4, 48, [ZERO])
+    table = {
+        point: Result(None, True)
+        if point.micro_batch > 3 * 2 ** point.value(ZERO)
+        else Result(random.random())
+        for point in space.points()
+        if space.accepted(point)
+    }
+    resumed = searched(space, table.get, known=searched(space, table.get, cut))
+    assert {point for point, each in table.items() if each.score} <= resumed.keys()
