@@ -18,7 +18,7 @@ from dsbatch.data.sampling import epoch_order
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch_job
-from dsbatch.models.layers import Blueprint, unsplit_state
+from dsbatch.models.blueprint import Blueprint
 from dsbatch.records import read_steps, read_summary
 
 EPOCHS = {"resnet18-mnist": 1, "resnet18-cifar10": 5, "vgg11-cifar10": 2}
@@ -33,9 +33,10 @@ def with_dsbatch(job: Job, placement: Placement) -> str:
 
 def with_pytorch(job: Job, device: str) -> str:
     train, test = load_datasets(job)
-    layers = nn.Sequential(*(spec.build() for spec in Blueprint.of(job.model, 10, job.seed).specs()))
+    blueprint = Blueprint.of(job, train.batch([0, 1])[0], is_split=True)
+    layers = map(blueprint.build, range(len(blueprint.layers)))
     model = dsbatch.build_model(job.model)
-    model.load_state_dict(unsplit_state(layers))
+    model.load_state_dict({name: value for layer in layers for name, value in layer.unsplit_state().items()})
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=job.config["optimizer"]["params"]["lr"])
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, **job.config["scheduler"]["params"])

@@ -1,10 +1,11 @@
 """Launches until a search is within 5% of the best: `tune` against plain optuna TPE. Target: at most half.
 
-`tune` first measures the whole space into DIR, on the examples' language model. Both searches then replay that.
+Both searches replay a table, measured on the examples' language model with all candidates taking turns.
 """
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 from contextlib import suppress
@@ -15,7 +16,9 @@ from statistics import median
 import optuna
 
 from dsbatch.jobs.layout import Layout
-from dsbatch.records import read_candidates
+from dsbatch.launching.devices import Device, place_ranks
+from dsbatch.launching.launcher import launch
+from dsbatch.runtime.entry import joined
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
@@ -24,23 +27,41 @@ from dsbatch.tuning.varying import space_of, subject_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 VARIED = ["micro_batch=1,2,4,8,16,32,64", "zero_stage", "overlap"]
-MOST_LAUNCHES = 200
+ROUNDS, MOST_LAUNCHES = 11, 200
 Table = dict[Point, Result]
 
 
-def train(config: str) -> None:
+def the_space() -> tuple[Space, dict[Point, dict]]:
+    """With the config of each valid point."""
+    request = Request(str(EXAMPLES / "ds_config.json"), Layout(2), Command(()), sizes={"global_batch": 128})
+    space = space_of(subject := subject_of(request), VARIED, None)
+    points = dict.fromkeys(filter(None, map(space.accepted, space.points())))
+    return space, {each: json.loads(subject.setup(each, {}, is_trial=False).content) for each in points}
+
+
+def measure_table(result: Path) -> None:
     sys.path.insert(0, str(EXAMPLES))
-    import deepspeed
     import torch
     from language_model import LONGEST, LanguageModel, next_byte_loss
 
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    model = LanguageModel()
-    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
-    tokens = torch.randint(1, 256, (engine.train_micro_batch_size_per_gpu(), LONGEST), device=engine.device)
-    while True:
-        engine.backward(next_byte_loss(engine, tokens))
-        engine.step()
+    from dsbatch import attach
+    from dsbatch.runtime.engine.startup import start_engine
+
+    configs, monitors = the_space()[1], {}
+    for point, config in configs.items():
+        if point.settings not in monitors:
+            data = torch.utils.data.TensorDataset(torch.randint(1, 256, (128, LONGEST)))
+            engine = start_engine(LanguageModel, config)
+            monitors[point.settings] = attach(
+                engine, data, loss_fn=lambda e, batch: next_byte_loss(e, *batch)
+            )
+    seconds = {point: [] for point in configs}
+    for number in range(ROUNDS + 1):
+        for point in random.Random(number).sample(list(configs), len(configs)):
+            monitors[point.settings].resize(micro_batch=point.micro_batch)
+            seconds[point] += [step.seconds for step in monitors[point.settings].epoch()]
+    if torch.distributed.get_rank() == 0:
+        result.write_text(json.dumps([128 / median(times[1:]) for times in seconds.values()]))
 
 
 def is_near_best(table: Table, point: Point) -> bool:
@@ -90,36 +111,34 @@ def compare(name: str, spaces: list[Space], table: Table, seeds: int) -> None:
     )
 
 
-def main(directory: Path) -> None:
-    directory.mkdir(parents=True, exist_ok=True)
-    config = directory / "config.json"
-    config.write_text(
-        json.dumps(json.loads((EXAMPLES / "ds_config.json").read_text()) | {"train_batch_size": 128})
-    )
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    command += [str(Path(__file__).absolute()), "--train", "{config}"]
-    options = ["--gpus=2", "--trials=100", "--iterations=10", *(f"--vary={each}" for each in VARIED)]
-    tune = [sys.executable, "-m", "dsbatch", "tune", config, "-o", directory, *options, "--", *command]
-    subprocess.run(tune, check=True, stdout=subprocess.DEVNULL)
-
+def main(result: Path, device: Device) -> None:
+    if not result.exists():
+        result.parent.mkdir(parents=True, exist_ok=True)
+        launch([__file__, f"--table={result}"], place_ranks(2, device), subprocess.DEVNULL)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    space = space_of(subject_of(Request(str(config), Layout(2), Command(tuple(command)))), VARIED, None)
-    trials = read_candidates(directory)[0]
-    peaks = [each.highest_peak_bytes for each in trials if each.peak_bytes]
-    for name, budget in (("all fit", max(peaks)), ("half fit", median(peaks))):
+    space, configs = the_space()
+    speeds = dict(zip(configs, json.loads(result.read_text()), strict=True))
+    for most in (64, 8):
         table = {
-            Point(each.micro_batch, each.global_batch, tuple(sorted(each.options.items()))): (
-                Result(None, True) if max(each.peak_bytes or [0]) > budget else Result(each.score)
-            )
-            for each in trials
+            point: Result(speed) if point.micro_batch <= most else Result(None, True)
+            for point, speed in speeds.items()
         }
-        compare(f"{name}, from the example's config", [space], table, 21)
-        compare(f"{name}, from every start", [replace(space, own=point) for point in table], table, 3)
+        compare(f"up to {most} fits, from the example's config", [space], table, 21)
+        compare(
+            f"up to {most} fits, from every start", [replace(space, own=point) for point in table], table, 3
+        )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path, default=Path("runs/tuning"), metavar="DIR")
-    parser.add_argument("--train", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--table", type=Path, default=Path("runs/tuning.json"), help="measured if it is missing"
+    )
+    parser.add_argument("--device", type=Device, default=Device.AUTO)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    train(arguments.train) if arguments.train else main(arguments.output)
+    if arguments.local_rank is None:
+        main(arguments.table, arguments.device)
+    else:
+        with joined():
+            measure_table(arguments.table)

@@ -29,3 +29,19 @@ def bytes_by_process() -> dict[int, int]:
             for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
                 held[each.pid] = max(held.get(each.pid, 0), each.usedGpuMemory or 0)
     return held
+
+
+def state_of(uuid: str) -> dict[str, float]:
+    """Without what the card does not tell."""
+    questions = {
+        "utilisation": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
+        "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
+        "pcie_width": pynvml.nvmlDeviceGetCurrPcieLinkWidth,
+        "most_pcie_generation": pynvml.nvmlDeviceGetMaxPcieLinkGeneration,
+        "most_pcie_width": pynvml.nvmlDeviceGetMaxPcieLinkWidth,
+    }
+    state = {}
+    for name, ask in questions.items() if handles() else ():
+        with suppress(pynvml.NVMLError):
+            state[name] = ask(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+    return state

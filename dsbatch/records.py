@@ -11,6 +11,7 @@ from typing import Any
 from dsbatch import checkpoints
 from dsbatch.errors import DsbatchError
 from dsbatch.files import cannot_write, check_writable, write_atomically
+from dsbatch.split import Split, mean_split
 from dsbatch.storage import FORMAT, build, damaged, has_type, parse, read_text, write_json
 
 STEPS = "steps.jsonl"
@@ -40,6 +41,7 @@ class Step:
     change: dict[str, str] | None = None
     replays: int = 0
     """How often the step ran out of memory before it went through."""
+    split_seconds: Split | None = None
 
     @property
     def fullest(self) -> tuple[int, int]:
@@ -77,6 +79,7 @@ class Candidate:
     idle_share: float | None = None
     parts_bytes: dict[str, int] | None = None
     """What the highest of an estimate's peaks is made of."""
+    split_seconds: Split | None = None
     trial: int | None = None
     metric: float | None = None
     """What a tuning read from the log."""
@@ -117,6 +120,15 @@ class Candidate:
     def as_dict(self) -> dict[str, Any]:
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
         return {key: value for key, value in values.items() if key != "error" or value}
+
+
+def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
+    """The split leaves out the first step, which warms up."""
+    seconds = sum(step.seconds for step in steps)
+    return {
+        "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
+        "split_seconds": mean_split(step.split_seconds for step in steps[1:] or steps),
+    }
 
 
 def best_name(source: str) -> str:

@@ -1,5 +1,6 @@
-"""deepspeed --num_gpus 2 examples/train_plain.py"""
+"""deepspeed --num_gpus 2 examples/train_plain.py [CONFIG]"""
 
+import sys
 from pathlib import Path
 
 import deepspeed
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # On CPU ranks, this saves a compilation.
 model, dataset = LanguageModel(), lines()
-config = str(Path(__file__).with_name("ds_config.json"))
+config = sys.argv[-1] if sys.argv[-1].endswith(".json") else str(Path(__file__).with_name("ds_config.json"))
 engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 
 sampler = DistributedSampler(dataset)

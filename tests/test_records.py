@@ -18,7 +18,9 @@ def test_a_step_is_written_as_it_is_read(tmp_path):
     (tmp_path / "steps.jsonl").write_text(STEP)
     [step] = records.read_steps(tmp_path)
     records.append_step(tmp_path / "copy", step)
-    assert (tmp_path / "copy/steps.jsonl").read_text() == STEP.replace("}", ', "replays": 0}')
+    assert (tmp_path / "copy/steps.jsonl").read_text() == STEP.replace(
+        "}", ', "replays": 0, "split_seconds": null}'
+    )
 
 
 def test_a_line_cut_short_by_a_kill_is_left_out(tmp_path):

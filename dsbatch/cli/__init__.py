@@ -23,6 +23,7 @@ COMMANDS = (
     "tune",
     "layers",
     "verify",
+    "diagnose",
     "report",
     "templates",
     "schema",

@@ -1,35 +1,47 @@
 """`dsbatch report`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from dsbatch import records
 from dsbatch.cli.options import AsJson, print_json
 from dsbatch.errors import UnreadableError
-from dsbatch.reports.layouts import LayoutReport
-from dsbatch.reports.run import RunReport
-from dsbatch.reports.sweep import SweepReport
-from dsbatch.reports.tuning import TuningReport
-from dsbatch.terminal import console
+from dsbatch.files import write_atomically
+from dsbatch.reports.directories import RECORDS, Report, reports_of
+from dsbatch.reports.page.writing import page_of
+from dsbatch.reports.spreadsheet import csv_of
+from dsbatch.terminal import console, say
 
 _WIDEST_PLOT = 100
-_KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport, "tuning": TuningReport}
-Report = SweepReport | LayoutReport | RunReport
 
 
 def report(
-    directories: Annotated[list[Path], Argument(metavar="DIR...", help="A sweep's or a run's directory.")],
+    directories: Annotated[
+        list[Path], Argument(metavar="DIR...", help="Of a run, a sweep, a plan or a tuning.")
+    ],
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page that works offline.")] = None,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a row for each candidate or step.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the Pareto front of a sweep, or the timeline of a run."""
-    reports = [found for directory in directories for found in _read(directory)]
+    """Show the Pareto front of speed and memory, or the timeline of a run."""
+    reports = [found for directory in directories for found in reports_of(directory)]
+    for path, write in ((html, page_of), (csv, csv_of)):
+        if path and path.name in RECORDS:
+            raise UnreadableError(f"{path} is the name of a record. Choose another.")
+        if str(path) == "-" and not as_json:
+            sys.stdout.buffer.write(write(reports).encode(errors="replace"))
+        elif path:
+            write_atomically(path, write(reports).encode(errors="replace"))
+            say(f"Wrote {path}.", stderr=True)
     if as_json:
         documents = [each.as_dict() for each in reports]
         print_json(documents[0] if len(documents) == 1 else documents)
         return
-    for number, each in enumerate(reports):
+    for number, each in enumerate(reports) if not html and not csv else ():
         if number:
             print()
         show(each)
@@ -39,24 +51,3 @@ def show(report: Report) -> None:
     out = console()
     for part in report.render(min(out.width, _WIDEST_PLOT)):
         out.print(part)
-
-
-def _read(directory: Path) -> list[Report]:
-    if directory.name in (records.CANDIDATES, records.STEPS, records.SUMMARY):
-        directory = directory.parent
-    found: list[Report] = []
-    try:
-        if (directory / records.CANDIDATES).exists():
-            candidates, about = records.read_candidates(directory)
-            kind = _KINDS.get(str(about.get("kind")), SweepReport)
-            found.append(kind.of(directory, candidates, about))
-        if (directory / records.STEPS).exists():
-            found.append(RunReport.read(directory))
-    except OSError as error:
-        raise UnreadableError(f"Cannot read {directory}: {error.strerror}.") from error
-    if not found:
-        raise UnreadableError(
-            f"{directory} has no {records.CANDIDATES} and no {records.STEPS}. "
-            "Give the -o of a sweep, or the output_dir of a run."
-        )
-    return found

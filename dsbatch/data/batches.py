@@ -8,23 +8,39 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from dsbatch.data.images import Images
+from dsbatch.data.images import Images, Turn
 from dsbatch.data.sampling import epoch_order
 from dsbatch.errors import DsbatchError, one_line
 
 
+class ReadyMade:
+    """Stands in for a dataset, and costs nothing: all batches of one size are the same."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._batches: dict[int, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def batch(self, indices: list[int], turn: Turn | None) -> Any:
+        if len(indices) not in self._batches:
+            self._batches[len(indices)] = fetch(self._dataset, indices)
+        return self._batches[len(indices)]
+
+
 def is_uniform(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> bool:
-    """Whether all samples are known to have one shape, and to take no random numbers."""
+    """Whether all samples are known to have one shape, and to draw no global random numbers."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return collate_fn is None and type(dataset) in (Images, TensorDataset)
+    return collate_fn is None and type(dataset) in (Images, ReadyMade, TensorDataset)
 
 
-def fetch(dataset: Any, indices: list[int]) -> Any:
+def fetch(dataset: Any, indices: list[int], turn: Turn | None = None) -> Any:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
-    if isinstance(dataset, Images):
-        return dataset.batch(indices)
+    if isinstance(dataset, Images | ReadyMade):
+        return dataset.batch(indices, turn)
     many = getattr(dataset, "__getitems__", None)
     return default_collate(many(indices) if many else [dataset[i] for i in indices])
 
@@ -50,7 +66,9 @@ def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """`batch` with its tensors on `device`, and its floats in `dtype`."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+        return tensor.to(
+            device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda"
+        )
 
     if isinstance(batch, Mapping) and not isinstance(batch, dict):  # Such as a tokenizer's output.
         batch = dict(batch)

@@ -41,8 +41,8 @@ def load_datasets(job: Job, announce: Callable[[str], None] = lambda _: None) ->
         raise DsbatchError(
             f'{job.dataset} has {classes} classes. Raise "num_classes" from {job.num_classes}.'
         )
-    train, test = (Images(split, kind.MEAN, kind.DEVIATION, job.image_size) for split in splits)
-    return train, test
+    form = kind.MEAN, kind.DEVIATION, job.image_size
+    return Images(splits[0], *form, job.augment), Images(splits[1], *form)
 
 
 def check_map_style(dataset: Any) -> None:

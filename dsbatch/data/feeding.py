@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from dsbatch.batch import Sizes
@@ -36,6 +37,8 @@ class Feeder:
         shuffle: bool,
         seed: int,
         data_rank: int,
+        prefetch: int = 2,
+        pins: bool = False,
         group: int = 1,
         drops_last: bool = False,
     ) -> None:
@@ -43,7 +46,9 @@ class Feeder:
             raise SettingError(
                 "num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1."
             )
-        self.drops_last = drops_last
+        if type(prefetch) is not int or prefetch < 1:
+            raise SettingError("prefetch_factor must be a whole number from 1 up.")
+        self.drops_last, self._pins = drops_last, pins and torch.cuda.is_available()
         self.length, self.seed, self.shuffle = len(dataset), seed, shuffle
         self._data_rank, self.group = data_rank, group
         self._maker = _Maker(dataset, collate_fn, seed)
@@ -54,6 +59,8 @@ class Feeder:
             batch_size=None,
             sampler=self._orders,
             num_workers=workers,
+            prefetch_factor=prefetch,
+            pin_memory=self._pins,
             collate_fn=_as_it_is,
             persistent_workers=True,
             generator=torch.Generator(),  # Or each restart would draw from the training's random numbers.
@@ -80,7 +87,12 @@ class Feeder:
         """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""
         shares = self.shares(place, sizes)
         if not isinstance(self._loader, DataLoader):
-            yield from (self._maker[place.epoch, share.indices] for share in shares)
+            made = (self._maker[place.epoch, share.indices] for share in shares)
+            yield from (
+                (tree_map_only(torch.Tensor, torch.Tensor.pin_memory, each) for each in made)
+                if self._pins
+                else made
+            )
             return
         if self._stream_is_at != (place, sizes):
             self._orders.upcoming = lambda: self._orders_from(place, sizes)
@@ -120,7 +132,7 @@ class _Maker(Dataset[Any]):
     def __getitem__(self, order: _Order) -> Any:
         epoch, indices = order
         if is_uniform(self._dataset, self._collate_fn):
-            return fetch(self._dataset, indices)
+            return fetch(self._dataset, indices, (self._seed, epoch))
         outside = torch.get_rng_state(), random.getstate(), np.random.get_state()
         try:
             return (self._collate_fn or default_collate)(self._samples(epoch, indices))

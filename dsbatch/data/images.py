@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 Sample = tuple[torch.Tensor, torch.Tensor]
+Turn = tuple[int, int]
+"""A seed and an epoch."""
+_SHIFT = 4
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,10 @@ class Raw:
 class Images(Dataset[Sample]):
     """Three-channel images of `side` pixels. Those under 32 pixels are first padded with black."""
 
-    def __init__(self, raw: Raw, mean: Sequence[float], deviation: Sequence[float], side: int) -> None:
-        self._pixels = raw.pixels
+    def __init__(
+        self, raw: Raw, mean: Sequence[float], deviation: Sequence[float], side: int, augments: bool = False
+    ) -> None:
+        self._pixels, self._augments = raw.pixels, augments
         self.labels = torch.from_numpy(raw.labels.astype(np.int64))
         self._mean = torch.tensor(mean).view(-1, 1, 1)
         self._deviation = torch.tensor(deviation).view(-1, 1, 1)
@@ -37,11 +43,29 @@ class Images(Dataset[Sample]):
         images, labels = self.batch([index])
         return images[0], labels[0]
 
-    def batch(self, indices: list[int]) -> Sample:
-        images = torch.from_numpy(self._pixels[indices])
+    def batch(self, indices: list[int], turn: Turn | None = None) -> Sample:
+        pixels = self._pixels[indices]
+        if self._augments and turn:
+            pixels = _cropped_and_flipped(pixels, _draws(len(self), turn)[indices])
+        images = torch.from_numpy(pixels)
         if margin := (32 - images.shape[-1]) // 2:
             images = functional.pad(images, [margin] * 4)
         images = images.float().div_(255).sub_(self._mean).div_(self._deviation)
         if self._side != 32:
             images = functional.interpolate(images, self._side, mode="bilinear", antialias=self._side < 32)
         return images.expand(-1, 3, -1, -1).contiguous(), self.labels[indices]
+
+
+@lru_cache(2)
+def _draws(length: int, turn: Turn) -> np.ndarray:
+    """For each sample: the row and the column of its crop, and whether it is flipped."""
+    return np.random.RandomState([*turn, 1]).randint([2 * _SHIFT + 1] * 2 + [2], size=(length, 3))
+
+
+def _cropped_and_flipped(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    padded = np.pad(pixels, [(0, 0)] * 2 + [(_SHIFT, _SHIFT)] * 2)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, pixels.shape[2:], axis=(2, 3))
+    crops: np.ndarray = windows[np.arange(len(pixels)), :, draws[:, 0], draws[:, 1]]
+    flipped = draws[:, 2] == 1
+    crops[flipped] = crops[flipped, :, :, ::-1]
+    return crops

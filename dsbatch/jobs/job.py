@@ -36,6 +36,10 @@ class Job:
     batch_norm_group: int | None = None
     image_size: int = 32
     num_classes: int = 10
+    augment: bool = False
+    num_workers: int = 0
+    prefetch_factor: int = 2
+    pin_memory: bool = False
     loss: str | None = None
     stages: int = 1
     """With "auto" in the file, the fewest that the sizes allow, until the ranks have chosen."""
@@ -51,6 +55,11 @@ class Job:
     @property
     def has_auto_stages(self) -> bool:
         return has_auto_stages(self.config)
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """As `attach` takes it."""
+        return {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
 
     def laid_out(self, sizes: Sizes, cuts: list[int]) -> "Job":
         config = with_layout(self.config, sizes, len(cuts) + 1, cuts)

@@ -90,6 +90,11 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     elif cuts is not None and len(cuts) != stages - 1:
         cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
         yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
+    if section.get("augment") and section.get("dataset") not in (None, "cifar10", "synthetic"):
+        cause = "dsbatch.augment is CIFAR-10's crop and flip."
+        yield Finding(
+            "error", ("dsbatch", "augment"), cause, "Delete it. A dataset of your own can augment itself."
+        )
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
         yield Finding("error", ("dsbatch", "cuts"), "dsbatch.cuts do not rise.", "List each once, in order.")
     if (budget := lookup(section, "monitor", "memory_budget")) is not None:

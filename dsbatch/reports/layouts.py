@@ -26,6 +26,11 @@ class LayoutReport:
     def of(cls, directory: Path, candidates: list[Candidate], about: dict[str, Any]) -> "LayoutReport":
         return cls(directory, mark_front([each for each in candidates if each.peak_bytes]), about)
 
+    @property
+    def title(self) -> str:
+        job = f"{self.about.get('script')} on {self.about.get('gpus')} GPUs"
+        return f"{job}: {len(self.candidates)} valid layouts. All figures are estimates."
+
     def as_dict(self) -> dict[str, Any]:
         best = recommended(self.candidates)
         return {
@@ -38,8 +43,7 @@ class LayoutReport:
 
     def render(self, width: int) -> Iterator[RenderableType]:
         best, ordered = recommended(self.candidates), by_preference(self.candidates)
-        title = f"{self.about.get('script')} on {self.about.get('gpus')} GPUs: {len(ordered)} valid layouts"
-        yield plain(f"{title}. All figures are estimates.", "bold")
+        yield plain(self.title, "bold")
         # For each split, its largest micro-batch that fits, or else its smallest.
         by_split = {
             (each.tensor_parallel, each.stages, each.global_batch): each

@@ -14,6 +14,7 @@ from dsbatch import records
 from dsbatch.jobs.document import lookup
 from dsbatch.records import Step
 from dsbatch.reports.plot import Mark, scatter
+from dsbatch.reports.split import split_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
@@ -37,7 +38,7 @@ class RunReport:
         return {"kind": "run", "directory": str(self.directory), "summary": self.summary, "steps": steps}
 
     def render(self, width: int) -> Iterator[RenderableType]:
-        yield plain(self._title(), "bold")
+        yield plain(self.title, "bold")
         if not self.steps:
             return
         yield from (
@@ -49,6 +50,8 @@ class RunReport:
             "",
             self._table(),
         )
+        if split := records.summary_of(self.steps)["split_seconds"]:
+            yield from ("", "where a step's time goes", split_table(split, self.steps[-1].data_parallel), "")
         if over := [step.step for step in self.steps if _peak(step) > _budget(step)]:
             listed = ", ".join(map(str, over[:8])) + (", …" if len(over) > 8 else "")
             yield plain(f"{counted(len(over), 'step')} passed the budget: {listed}.", "yellow")
@@ -57,8 +60,10 @@ class RunReport:
         if any(step.change for step in self.steps):
             yield from (plain(note, "dim") for note in lookup(self.summary, "notes", default=[]))
 
-    def _title(self) -> str:
-        facts = [counted(len(self.steps), "step")]
+    @property
+    def title(self) -> str:
+        model = lookup(self.summary, "job", "dsbatch", "model")
+        facts = [str(model)] * bool(model) + [counted(len(self.steps), "step")]
         if self.steps:
             facts.append(f"{_speed(self.steps)} samples/s")
         if self.summary is None:

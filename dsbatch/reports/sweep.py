@@ -34,6 +34,10 @@ class SweepReport:
     ) -> _Report:
         return cls(directory, mark_front(candidates), about)
 
+    @property
+    def unit(self) -> str:
+        return "samples/s"
+
     def shown(self, candidate: Candidate) -> float:
         """The figure that stands for its merit."""
         return candidate.samples_per_second
@@ -55,7 +59,7 @@ class SweepReport:
 
     def render(self, width: int) -> Iterator[RenderableType]:
         known = [candidate for candidate in self.candidates if candidate.has_figures]
-        yield plain(self._title(known), "bold")
+        yield plain(self.title, "bold")
         if self.about.get("pending"):
             yield plain(
                 f"{self.about['pending']} more are still to be measured: run the sweep again.", "yellow"
@@ -100,7 +104,9 @@ class SweepReport:
             notes.append(f"Not all cuts were simulated. None can beat the fastest by more than {gap:.0%}.")
         return notes
 
-    def _title(self, known: list[Candidate]) -> str:
+    @property
+    def title(self) -> str:
+        known = [candidate for candidate in self.candidates if candidate.has_figures]
         measured = sum(candidate.measured for candidate in known)
         counts = {"measured": measured, "predicted": len(known) - measured}
         counts["failed"] = len(self.candidates) - len(known)
@@ -124,7 +130,7 @@ class SweepReport:
             remarks = [describe_options(candidate.options), *names[id(candidate)]]
             remarks += [] if candidate.fits else [_why_unfit(candidate)]
             remarks += (
-                [_source(candidate)] if candidate.extrapolated or (is_mixed and candidate.measured) else []
+                [source_of(candidate)] if candidate.extrapolated or (is_mixed and candidate.measured) else []
             )
             cuts = candidate.cuts or []
             rows.add_row(
@@ -178,10 +184,10 @@ def figures(candidate: Candidate) -> str:
     if not candidate.has_figures:
         return "failed"
     both = f"{speed(candidate.samples_per_second)} samples/s, {format_bytes(candidate.highest_peak_bytes)}"
-    return f"{both} ({_source(candidate)})"
+    return f"{both} ({source_of(candidate)})"
 
 
-def _source(candidate: Candidate) -> str:
+def source_of(candidate: Candidate) -> str:
     return "measured" if candidate.measured else "extrapolated" if candidate.extrapolated else "predicted"
 
 

@@ -22,6 +22,13 @@ class TuningReport(SweepReport):
     def unit(self) -> str:
         return str(self.about.get("score_unit", "samples/s"))
 
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.directory}: {counted(len(self.candidates), 'trial')} of {self.about.get('file')} "
+            f"(measured)"
+        )
+
     def shown(self, candidate: Candidate) -> float:
         return (candidate.metric or 0) if self.unit == "metric" else abs(candidate.merit)
 
@@ -37,8 +44,7 @@ class TuningReport(SweepReport):
 
     def render(self, width: int) -> Iterator[RenderableType]:
         known = [each for each in self.candidates if each.has_figures]
-        title = f"{self.directory}: {counted(len(self.candidates), 'trial')} of {self.about.get('file')}"
-        yield plain(f"{title} (measured)", "bold")
+        yield plain(self.title, "bold")
         if known:
             yield from ("", self._trials(known))
         if (sized := [each for each in known if each.peak_bytes])[1:]:

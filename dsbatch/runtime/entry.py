@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
     parser.add_argument("--profile", type=json.loads, help=argparse.SUPPRESS)  # A plan's.
     parser.add_argument("--witness", type=json.loads, help=argparse.SUPPRESS)  # A verification's.
+    parser.add_argument("--examine", type=json.loads, help=argparse.SUPPRESS)  # A diagnosis's.
     arguments = parser.parse_args(argv)
 
     with as_rank():
@@ -49,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 from dsbatch.runtime.witness import witness
 
                 witness(job, orders["steps"], Path(orders["folder"]))
+            elif orders := arguments.examine:
+                from dsbatch.runtime.examination import examine
+
+                examine(job, **orders | {"result": Path(orders["result"])})
             else:
                 from dsbatch.runtime.training import train
 

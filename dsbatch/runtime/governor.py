@@ -19,6 +19,7 @@ from dsbatch.runtime.ladder import Move, Rung, next_move
 from dsbatch.runtime.memory import Meter
 from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.survey import Survey, surveying
+from dsbatch.split import Seat, Split, Timing, split_of
 
 _FIRST_BAN = 50
 """Steps for which a size that ran out of memory is not tried. Each further failure quadruples it."""
@@ -29,6 +30,7 @@ class Reading:
     loss: float = 0.0
     """Set to this rank's loss during the step; the mean over ranks after it."""
     peak_bytes: list[int] = field(default_factory=list)
+    split_seconds: Split | None = None
 
 
 class Governor:
@@ -55,7 +57,10 @@ class Governor:
         """The largest micro-batch that it may choose."""
         self.change: dict[str, str] | None = None
         """Why the sizes last changed."""
-        self._device_bytes, self._reachable_bytes = gather([meter.device_bytes, meter.reachable_bytes()])
+        self._device_bytes, self._reachable_bytes, *seats = gather(
+            [meter.device_bytes, meter.reachable_bytes(), *driver.seat]
+        )
+        self._seats = [Seat(*map(int, seat)) for seat in zip(*seats, strict=True)]
 
     def before_step(self, step: int) -> list[int]:
         """Resize if need be. Returns each rank's budget in force."""
@@ -123,10 +128,14 @@ class Governor:
             meter.start_step()
             watch = surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext()
             with watch as survey:
+                driver.stopwatch.start(driver.untimed_part)
                 yield reading
-        losses, seconds, peaks, self._reachable_bytes = gather(
-            [reading.loss, time.perf_counter() - start, meter.peak_bytes(), meter.reachable_bytes()]
+                timing = driver.stopwatch.stop()
+        losses, seconds, peaks, self._reachable_bytes, *parts = gather(
+            [reading.loss, time.perf_counter() - start, meter.peak_bytes(), meter.reachable_bytes(), *timing]
         )
+        timings = [Timing(*own) for own in zip(*parts, strict=True)]
+        reading.split_seconds = split_of(timings, self._seats, max(seconds), driver.sizes.accumulation)
         reading.loss, reading.peak_bytes = fmean(losses), [int(peak) for peak in peaks]
 
         if survey:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,6 +38,8 @@ from dsbatch.runtime.rewind import bookmark
 from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.weighing import Weigher
 
+_SUMMARISED_STEPS = 100
+
 
 def attach(
     engine: Any,
@@ -46,6 +49,8 @@ def attach(
     weight_fn: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     num_workers: int = 0,
+    prefetch_factor: int = 2,
+    pin_memory: bool = False,
     shuffle: bool = True,
     seed: int = 0,
     output_dir: str | os.PathLike[str] | None = None,
@@ -79,6 +84,8 @@ def attach(
         dataset,
         collate_fn,
         workers=num_workers,
+        prefetch=prefetch_factor,
+        pins=pin_memory,
         shuffle=shuffle,
         seed=seed,
         data_rank=driver.data_rank,
@@ -129,6 +136,7 @@ class Monitor:
         self._has_budget, self._pacer = budget is not None, pacer
         self._elasticity = elasticity = pacer and pacer.elasticity
         self._step, self._place = 0, Place()
+        self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
         sizes = self._last_sizes = self.sizes
         self._ladder = (
             elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length, feeder.group)
@@ -175,7 +183,12 @@ class Monitor:
             if self._output_dir:
                 records.append_step(self._output_dir, record)
             self._driver.announce(record)
+            self._recent.append(record)
             yield record
+
+    def summary(self) -> dict[str, Any]:
+        """The speed over the last 100 steps, and each rank's mean seconds in each part of one."""
+        return {"steps": self._step, **records.summary_of(list(self._recent))}
 
     def resize(
         self,
@@ -291,12 +304,10 @@ class Monitor:
                 if sizes.micro_batch > 1:
                     stack.enter_context(lone_samples_on_running_statistics(driver.module))
             if self._weigher:
-                made, weights = self._weigher.weigh(batches, shares)
+                made, weights = driver.stopwatch.run("data", self._weigher.weigh, batches, shares)
                 batches = iter(made)
-            lr, device = driver.lr, driver.device
-            reading.loss = driver.step(
-                (on_device(each, device, driver.dtype) for each in batches), weights, samples
-            )
+            lr, moved = driver.lr, (on_device(each, driver.device, driver.dtype) for each in batches)
+            reading.loss = driver.step(driver.stopwatch.each("data", moved), weights, samples)
         return Step(
             step=self._step,
             epoch=place.epoch,
@@ -308,4 +319,6 @@ class Monitor:
             peak_bytes=reading.peak_bytes,
             budget_bytes=budgets,
             change=None,
+            replays=0,
+            split_seconds=reading.split_seconds,
         )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 
 from dsbatch.batch import Sizes
 from dsbatch.records import Step
+from dsbatch.runtime.stopwatch import Stopwatch
+from dsbatch.split import Seat
 
 
 class Stepper(ABC):
@@ -25,6 +28,13 @@ class Stepper(ABC):
     accumulation_unit = 1
     recovers = False
     """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
+    seat = Seat()
+    untimed_part = "compute"
+    """What a step's time counts as, where the stopwatch is told nothing else."""
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.device)
 
     @property
     @abstractmethod

@@ -47,6 +47,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         seed=job.seed,
         output_dir=job.output_dir,
         **watching,
+        **job.loading,
     )
     monitor.expect(outset.expected, most_micro_batch)
     if saved:
@@ -72,11 +73,9 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     score = accuracy(driver_for(engine, assembly.loss_fn), prepared.test_set) if is_complete else None
     with together():
         if is_first:
-            steps = records.read_steps(job.output_dir)
-            seconds = sum(step.seconds for step in steps)
             summary = {
                 "test_accuracy": score,
-                "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
+                **records.summary_of(records.read_steps(job.output_dir)),
                 "steps": monitor.steps_done,
                 "stages": job.stages,
                 "cuts": job.cuts or [],

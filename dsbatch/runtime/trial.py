@@ -10,6 +10,7 @@ from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
+from dsbatch.records import Step
 from dsbatch.runtime.assembly import Assembly, assemble
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import driver_for
@@ -18,6 +19,7 @@ from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.monitor import attach
 from dsbatch.runtime.outset import plan_outset
 from dsbatch.runtime.preparation import prepare
+from dsbatch.split import mean_split
 from dsbatch.storage import write_json
 
 # The first step chooses kernels and makes the optimizer's state. The second grows the heap to hold both.
@@ -28,7 +30,8 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
     prepared = prepare(job)
     job = plan_outset(job, prepared).job
     assembly = assemble(job, prepared, is_real=False)
-    seconds, peaks = timed_steps(assembly, prepared.train_set, job.sizes, steps, WARM_UP_STEPS)
+    timed = timed_steps(assembly, prepared.train_set, job.sizes, steps, WARM_UP_STEPS, **job.loading)
+    seconds, peaks = time_and_peaks(timed)
     allowed = Budget.parse(memory_budget or "100%").at(0, make_meter().device_bytes)
     idle, budgets = gather([prepared.idle_bytes, allowed])
     if distributed.get_rank() == 0:
@@ -36,6 +39,7 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
             "cuts": job.cuts or [],
             "seconds_per_step": seconds,
             "peak_bytes": peaks,
+            "split_seconds": mean_split(step.split_seconds for step in timed),
             "idle_bytes": [int(amount) for amount in idle],
             "budget_bytes": [int(amount) for amount in budgets],
         }
@@ -43,11 +47,15 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
 
 
 def timed_steps(
-    assembly: Assembly, dataset: Any, sizes: Sizes, steps: int, warm_up: int
-) -> tuple[float, list[int]]:
-    """The median time of full steps at `sizes`, and each rank's highest peak."""
+    assembly: Assembly, dataset: Any, sizes: Sizes, steps: int, warm_up: int, **loading: Any
+) -> list[Step]:
+    """Full steps at `sizes`."""
     driver_for(assembly.engine, assembly.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
-    timed = list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn).epoch())[warm_up:]
-    peaks = [max(by_step) for by_step in zip(*(step.peak_bytes for step in timed), strict=True)]
-    return median(step.seconds for step in timed), peaks
+    return list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading).epoch())[warm_up:]
+
+
+def time_and_peaks(steps: list[Step]) -> tuple[float, list[int]]:
+    """The median, and each rank's highest."""
+    peaks = [max(by_step) for by_step in zip(*(step.peak_bytes for step in steps), strict=True)]
+    return median(step.seconds for step in steps), peaks

@@ -146,7 +146,10 @@ class Search:
             elif smaller and scores[best] == -math.inf:
                 choices, aim = smaller, math.sqrt(best * smaller[0])
             elif smaller and not is_rough:
-                choices, aim = smaller, math.sqrt(best * below) or best / 2
+                choices, aim = (
+                    smaller,
+                    math.sqrt(best * below) or best / (4 if best < start.micro_batch else 2),
+                )
             else:
                 return
             size = min(choices, key=lambda size: (round(abs(math.log(size / aim)), 6), -size))

@@ -16,7 +16,9 @@ from dsbatch.records import Step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.recovery import PipelineGuard, drop_gradients, runs_out, vote
 from dsbatch.runtime.engine.support import check_engine, talks_within_a_pass
+from dsbatch.runtime.engine.timing import timing
 from dsbatch.runtime.stepping import Stepper
+from dsbatch.split import Seat
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 Observer = Callable[[Any, Any], None]
@@ -60,7 +62,8 @@ class Driver(Stepper):
         if weights and len(weights) != nominal.accumulation:
             self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         try:
-            loss = self._step(batches, weights)
+            with timing(engine, self.stopwatch):
+                loss = self._step(batches, weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -139,7 +142,7 @@ class PlainDriver(Driver):
         if self.recovers:
             if has_failed := runs_out(passes):
                 drop_gradients(engine)  # The vote needs a little memory too.
-            vote(has_failed)
+            self.stopwatch.run("idle", vote, has_failed)
             engine.set_gradient_accumulation_boundary(True)
             if engine.enable_backward_allreduce:
                 engine.allreduce_gradients()
@@ -150,9 +153,13 @@ class PlainDriver(Driver):
 
 
 class PipelineDriver(Driver):
+    untimed_part = "idle"
+
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self.in_flight = engine.num_stages - engine.stage_id
+        following = -1 if engine.is_last_stage() else engine.grid.stage_to_global(engine.next_stage)
+        self.seat = Seat(engine.stage_id, following)
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.

@@ -17,7 +17,8 @@ OLDEST = (0, 19, 3)
 _OF_ANY_ENGINE = (
     "allreduce_gradients basic_optimizer data_parallel_group dp_world_size enable_backward_allreduce "
     "get_data_types global_samples losses lr_scheduler micro_steps monitor set_train_batch_size "
-    "set_gradient_accumulation_boundary set_train_micro_batch_size skipped_steps timers tput_timer"
+    "set_gradient_accumulation_boundary set_train_micro_batch_size skipped_steps timers tput_timer "
+    "_take_model_step"
 )
 _OF_A_PIPELINE = (
     "_INSTRUCTION_MAP _allocate_or_extend_buffers dynamic_shape first_output_send grid loss micro_batch_size "

@@ -34,12 +34,14 @@ _Key = tuple[Settings, int, int]
 class LayerProfiler:
     """Works on copies, so the job's own weights stay as they are. Call each method on all ranks."""
 
-    def __init__(self, blueprint: Blueprint, rehearsal: Rehearsal) -> None:
-        self._rehearsal, self._count = rehearsal, len(blueprint.layers)
+    def __init__(self, blueprint: Blueprint, rehearsal: Rehearsal, *, is_shared: bool = True) -> None:
+        self._blueprint, self._rehearsal, self._count = blueprint, rehearsal, len(blueprint.layers)
         self._device, self._meter = get_accelerator().current_device_name(), make_meter()
         self._layers: dict[int, Layer] = {}
-        for index in range(distributed.get_rank(), self._count, distributed.get_world_size()):
-            self._layers[index] = blueprint.build(index, as_copy=True).to(self._device).train()
+        for index in (
+            range(distributed.get_rank(), self._count, distributed.get_world_size()) if is_shared else ()
+        ):
+            self._layers[index] = self._build(index)
         self._memory: dict[_Key, tuple[int, int, int]] = {}
         self._times: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
         self._cold_times: dict[_Key, tuple[float, float]] = {}
@@ -110,6 +112,20 @@ class LayerProfiler:
             )
             for variant in variants
         ]
+
+    def whole_model_seconds(self, variant: Settings, size: int) -> float:
+        """The same work on every rank, a layer at a time. For a profiler that is not shared."""
+        for index in range(self._count):
+            self._layers = {index: self._build(index)}
+            self._become(variant)
+            for _ in range(3):
+                runs_out(partial(self._time_pass, index, variant, size))
+        self._layers = {}
+        keep_busy_until_all_arrive()
+        return sum(median(map(sum, times)) for times in self._times.values())
+
+    def _build(self, index: int) -> Layer:
+        return self._blueprint.build(index, as_copy=True).to(self._device).train()
 
     def _weights(self, layer: Layer, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> Weights:
         all_bytes = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))

@@ -10,7 +10,7 @@ from dsbatch.planning.profile import Overhead
 from dsbatch.runtime.assembly import Assembly
 from dsbatch.runtime.engine.partition import CutPipeline
 from dsbatch.runtime.engine.startup import start_engine, stop_engine
-from dsbatch.runtime.trial import timed_steps
+from dsbatch.runtime.trial import time_and_peaks, timed_steps
 
 _FEW, _MANY = 2, 18
 
@@ -28,7 +28,7 @@ def _overhead(stages: int) -> Overhead:
     assembly = Assembly(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), [])
     dataset = TensorDataset(torch.zeros(1, 1), torch.zeros(1, 1))
     few, many = (
-        timed_steps(assembly, dataset, Sizes(1, count, engine.dp_world_size), 5, 1)[0]
+        time_and_peaks(timed_steps(assembly, dataset, Sizes(1, count, engine.dp_world_size), 5, 1))[0]
         for count in (_FEW, _MANY)
     )
     stop_engine(engine)

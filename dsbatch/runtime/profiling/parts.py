@@ -52,7 +52,10 @@ def profile_parts(
         if failure := profiler.failures.get(own):
             raise DsbatchError(f"{job.model} fails in training ({failure}). Mend the model or its settings.")
         passes = profiler.passes([own, *others], reached, seconds)
-        fetches = [_fetch_seconds(prepared.train_set, size, torch.device(device)) for size in reached]
+        fetches = [
+            _fetch_seconds(prepared.train_set, size, torch.device(device)) / max(1, job.num_workers)
+            for size in reached
+        ]
     notes = [
         f"Left out {describe_options(replace(each, zero_stage=own.zero_stage).options(job.config))}: {cause}."
         for each, cause in profiler.failures.items()

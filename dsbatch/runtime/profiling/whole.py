@@ -21,7 +21,7 @@ from dsbatch.runtime.preparation import Prepared, prepare
 from dsbatch.runtime.profiling.overheads import measure_overheads
 from dsbatch.runtime.profiling.parts import profile_parts
 from dsbatch.runtime.profiling.shardings import measure_sharding
-from dsbatch.runtime.trial import timed_steps
+from dsbatch.runtime.trial import time_and_peaks, timed_steps
 
 _TIMING_SECONDS = 9
 _BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, with room to spare.
@@ -82,7 +82,9 @@ def _runs(job: Job, prepared: Prepared, sizes: Sequence[int]) -> list[Run]:
     for size in sorted({small, large}):
         is_quick = bool(runs) and runs[0].seconds_per_step < 1
         steps = (3, 2) if is_quick else (2, 1) if size == large else (1, 1)
-        seconds, peaks = timed_steps(assembly, prepared.train_set, replace(first, micro_batch=size), *steps)
+        seconds, peaks = time_and_peaks(
+            timed_steps(assembly, prepared.train_set, replace(first, micro_batch=size), *steps)
+        )
         runs.append(Run(cuts, size, accumulation, seconds, peaks))
     stop_engine(assembly.engine)
     return runs

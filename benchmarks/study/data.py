@@ -1,0 +1,23 @@
+"""The first samples of each dataset, so that the study takes an hour."""
+
+import os
+
+from torch.utils.data import Subset
+
+from dsbatch.data.datasets import load_datasets
+from dsbatch.jobs.job import job_for, read_job
+
+TEST_SAMPLES = 2000
+
+
+def _first(name: str, data_dir: str) -> tuple[Subset, Subset]:
+    train, test = load_datasets(job_for(read_job(f"resnet18-{name}", [f"dsbatch.data_dir={data_dir}"]), 2))
+    return Subset(train, range(int(os.environ["STUDY_SAMPLES"]))), Subset(test, range(TEST_SAMPLES))
+
+
+def mnist(data_dir: str) -> tuple[Subset, Subset]:
+    return _first("mnist", data_dir)
+
+
+def cifar10(data_dir: str) -> tuple[Subset, Subset]:
+    return _first("cifar10", data_dir)

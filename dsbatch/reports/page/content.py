@@ -1,0 +1,112 @@
+"""What the page shows, as plain data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dsbatch import records
+from dsbatch.jobs.settings import describe_options
+from dsbatch.planning.layouts import by_preference
+from dsbatch.records import Candidate
+from dsbatch.reports.directories import Report
+from dsbatch.reports.layouts import LayoutReport
+from dsbatch.reports.run import RunReport
+from dsbatch.reports.sweep import SweepReport, source_of
+from dsbatch.split import PARTS, Split, mean_split
+
+_MOST_STEPS, _MOST_RANKS = 2000, 64
+
+
+def content_of(reports: Sequence[Report]) -> dict[str, Any]:
+    return {
+        "parts": PARTS,
+        "searches": [_search(each) for each in reports if not isinstance(each, RunReport)],
+        "runs": [_run(each) for each in reports if isinstance(each, RunReport)],
+    }
+
+
+def _search(report: SweepReport | LayoutReport) -> dict[str, Any]:
+    """Its points stand in the order of preference."""
+    if isinstance(report, LayoutReport):
+        unit = "% of the time busy (estimate)"
+        points = [
+            _point(each, 100 * (1 - (each.idle_share or 0)), "estimate")
+            for each in by_preference(report.candidates)
+        ]
+    else:
+        known = sorted(
+            (each for each in report.candidates if each.has_figures),
+            key=lambda each: (not each.measured, -each.merit),
+        )
+        unit, points = report.unit, [_point(each, report.shown(each), source_of(each)) for each in known]
+    failures = [f"{_settings(each)}: {each.error}" for each in report.candidates if each.error]
+    return {
+        "name": str(report.directory),
+        "title": report.title,
+        "unit": unit,
+        "points": points,
+        "failures": failures,
+    }
+
+
+def _point(candidate: Candidate, value: float, source: str) -> dict[str, Any]:
+    peak = max(candidate.peak_bytes or [0])
+    return {
+        "value": value,
+        "peak": peak,
+        "need": peak + max(candidate.headroom_bytes or [0]),
+        "front": candidate.pareto,
+        "source": source,
+        "settings": _settings(candidate),
+        "ranks": _ranks(mean_split([candidate.split_seconds]), candidate.data_parallel),
+    }
+
+
+def _settings(each: Candidate) -> str:
+    named = {
+        "micro-batch": each.micro_batch,
+        "accumulation": each.accumulation,
+        "global batch": each.global_batch,
+        "stages": each.stages,
+        "cuts": each.cuts,
+        "TP": each.tensor_parallel != 1 and each.tensor_parallel,
+        "data-parallel": each.data_parallel,
+    }
+    return ", ".join(
+        filter(
+            None,
+            [*(f"{name} {value}" for name, value in named.items() if value), describe_options(each.options)],
+        )
+    )
+
+
+def _run(report: RunReport) -> dict[str, Any]:
+    """Of a long run: for each stretch of steps, the one with the least room."""
+    steps = report.steps
+    width = max(1, -(-len(steps) // _MOST_STEPS))
+    stretches = (steps[start : start + width] for start in range(0, len(steps), width))
+    kept = [max(stretch, key=lambda step: step.fullest[0] - step.fullest[1]) for stretch in stretches]
+    names = ("step", "micro_batch", "accumulation", "global_batch", "loss")
+    return {
+        "name": str(report.directory),
+        "title": report.title,
+        "steps": [
+            {name: getattr(step, name) for name in names}
+            | dict(zip(("peak", "budget"), step.fullest, strict=True))
+            | {"why": (step.change or {}).get("message")}
+            for step in kept
+        ],
+        "ranks": _ranks(records.summary_of(steps)["split_seconds"], steps[-1].data_parallel if steps else 1),
+    }
+
+
+def _ranks(split: Split | None, data_parallel: int | None) -> list[dict[str, Any]]:
+    """Of many ranks, some from all along."""
+    count = len(split["data"]) if split else 0
+    return [
+        {
+            "label": f"stage {rank // max(1, data_parallel or 1)}, rank {rank}",
+            "seconds": [split[part][rank] for part in PARTS],
+        }
+        for rank in range(0, count, 1 + (count - 1) // _MOST_RANKS or 1)
+        if split
+    ]

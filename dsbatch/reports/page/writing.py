@@ -1,0 +1,26 @@
+"""The page's parts, put into one file."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from string import Template
+
+from dsbatch.reports.directories import Report
+from dsbatch.reports.page.content import content_of
+
+
+def page_of(reports: Sequence[Report]) -> str:
+    """Users' text travels as JSON, and is set only as text. The policy lets nothing else run or load."""
+    frame, style, *scripts = (
+        (files(__package__) / name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", "charts.js", "page.js")
+    )
+    script = "\n".join(scripts)
+    return Template(frame).substitute(
+        style=style,
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        content=json.dumps(content_of(reports), separators=(",", ":")).replace("<", "\\u003c"),
+    )

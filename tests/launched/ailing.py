@@ -1,0 +1,91 @@
+"""Jobs that each suffer from one cause. They sleep for their time, which a busy machine does not change."""
+
+import os
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from tests.launched.harness import job
+from tests.launched.toys import of_2048
+
+
+class Waiting(nn.Linear):
+    def __init__(self, each_sample=0.0, each_call=0.0):
+        super().__init__(16, 16)
+        self.each_sample, self.each_call = each_sample, each_call
+
+    def forward(self, value):
+        time.sleep(self.each_call + self.each_sample * len(value))
+        return super().forward(value)
+
+
+def _chain(*middle):
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), *middle, nn.Linear(16, 10))
+
+
+def steady():
+    return _chain(*(Waiting(0.003) for _ in range(4)))
+
+
+def costly_calls():
+    return _chain(Waiting(0.001, each_call=0.02))
+
+
+def slowed():
+    return _chain(*(Waiting(0.012 if os.environ["RANK"] == "1" else 0.003) for _ in range(2)))
+
+
+class Lstm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.lstm, self.head = nn.Embedding(400_000, 32), nn.LSTM(32, 32), nn.Linear(32, 10)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.words(tokens).transpose(0, 1))[0][-1])
+
+
+def sentences():
+    return TensorDataset(torch.arange(2048 * 4).view(-1, 4), torch.arange(2048) % 10), None
+
+
+class Slow(TensorDataset):
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return super().__getitem__(index)
+
+
+def slow_data():
+    return Slow(*of_2048()[0].tensors), None
+
+
+def ailing(model, dataset="of_2048", global_batch=32, micro_batch=8, **section):
+    names = {"model": f"tests.launched.ailing:{model}", "dataset": f"tests.launched.ailing:{dataset}"}
+    config = job("unused", global_batch=global_batch, micro_batch=micro_batch, **names, **section)
+    return config | {"optimizer": {"type": "SGD", "params": {"lr": 0.01}}}
+
+
+JOBS = {
+    "data": ailing("costly_calls", "slow_data", 32, 16),
+    "communication": ailing("Lstm", "sentences", 16, 8),
+    "pipeline": ailing("steady", micro_batch=4, stages=2, cuts=[2]),
+    "small-batch": ailing("costly_calls", micro_batch=1),
+    "straggler": ailing("slowed"),
+    "straggler on a pipeline": ailing("slowed", micro_batch=4, stages=2, cuts=[3]),
+    "compute": ailing("steady", global_batch=64, micro_batch=16),
+}
+
+if __name__ == "__main__":
+    import sys
+    from pathlib import Path
+
+    from dsbatch.jobs.document import Document
+    from dsbatch.jobs.job import job_for
+    from dsbatch.runtime.entry import joined
+
+    with joined():
+        from dsbatch.runtime.examination import examine
+
+        for name, config in JOBS.items():
+            examine(job_for(Document("job", "", config), 2), 3, Path(sys.argv[1], name))
