@@ -1,4 +1,4 @@
-"""What the monitor costs at the same sizes and cut. Target: at most 2%.
+"""What the monitor costs at the same sizes and cut. Target: at most 1%.
 
 A plain engine and dsbatch's live in the same two ranks and take steps in turn, since a machine's
 speed drifts by more than 2% between two launches.
@@ -31,7 +31,12 @@ def compare(pairs: int, output_dir: str) -> None:
     from dsbatch.runtime.training import take_steps
 
     plain, data = plain_deepspeed.start(MICRO_BATCH, CUT), plain_deepspeed.batches(MICRO_BATCH)
-    overrides = ["dsbatch.dataset=synthetic", f"dsbatch.cuts=[{CUT}]"]
+    overrides = [
+        "dsbatch.dataset=synthetic",
+        "dsbatch.augment=true",
+        f"dsbatch.cuts=[{CUT}]",
+        "optimizer.params.fused=false",
+    ]
     job = job_for(read_job("resnet18-mnist", overrides), 2)
     prepared = prepare(job)
     dataset, engine = prepared.train_set, assemble(job, prepared).engine
@@ -73,6 +78,10 @@ def compare(pairs: int, output_dir: str) -> None:
         low, ratio, high = (math.exp(centre + side * spread) for side in (-1, 0, 1))
         print(f"step time, dsbatch over plain: {ratio:.3f} (95% interval {low:.3f} to {high:.3f})")
         print(f"outside train_batch: {1000 * outside:.1f} ms a step, {outside / fmean(ours):.2%}")
+        print(
+            f"data wait, with crop and flip: "
+            f"{max(monitor.summary()['split_seconds']['data']) / fmean(ours):.2%}"
+        )
 
 
 def main() -> None:

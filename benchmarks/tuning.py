@@ -101,7 +101,7 @@ def launches_of_optuna(space: Space, table: Table, seed: int) -> int:
 
 def compare(name: str, spaces: list[Space], table: Table, seeds: int) -> None:
     ours, theirs = (
-        median(launches(space, table, seed) for space in spaces for seed in range(seeds))
+        median(launches(space, table, seed) for seed, space in enumerate(spaces * seeds))
         for launches in (launches_of_tune, launches_of_optuna)
     )
     near = sum(is_near_best(table, point) for point in table)

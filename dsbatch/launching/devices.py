@@ -1,13 +1,16 @@
 """Which devices the ranks get."""
 
 import os
+import sys
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import Path
 
 from dsbatch.errors import DsbatchError
 from dsbatch.units import counted
 
 MAX_CPU_RANKS = 256
+_DEVICE_FILES = ("nvidia*", "nvhost*", "nvgpu", "kfd", "dxg")
 
 
 class Device(str, Enum):
@@ -43,6 +46,9 @@ def place_ranks(ranks: int, device: Device) -> Placement:
 
 
 def visible_gpus() -> list[str]:
+    has_device = any(next(Path("/dev").glob(name), None) for name in _DEVICE_FILES)
+    if not (has_device or "torch" in sys.modules or os.environ.get("CUDA_VISIBLE_DEVICES")):
+        return []  # Without the two seconds of the import.
     import torch  # Only torch knows whether it can use what the driver lists.
 
     count = torch.cuda.device_count()

@@ -34,7 +34,7 @@ def render(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     yield plain(f"Evidence: {first.evidence}")
     yield plain(f"Change: {advice.change}")
     if advice.settings:
-        yield plain("  " + " ".join(f"--set {shlex.quote(each)}" for each in advice.settings), "cyan")
+        yield from (plain(f"  --set {shlex.quote(each)}", "cyan") for each in advice.settings)
     if advice.gain > 1:
         yield f"Expect: {advice.gain:.2f} times the speed ({'measured' if advice.measured else 'predicted'})."
     yield from (plain(f"Also: {each.evidence}", "dim") for each in diagnosis.causes[1:] if each.loss >= 0.1)

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from dsbatch.jobs.job import job_for, read_job
@@ -70,6 +71,7 @@ def joined() -> Iterator[None]:
     gc.disable()  # The imports make many objects and little garbage.
     from torch import distributed
 
+    import_module("dsbatch.runtime.preparation")
     from dsbatch.runtime.engine.startup import join_ranks
 
     gc.enable()

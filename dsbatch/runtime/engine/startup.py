@@ -128,6 +128,7 @@ def _adapted(config: dict[str, Any]) -> dict[str, Any]:
     is_plain = params.keys() <= {"lr", "betas", "eps", "weight_decay", "adam_w_mode", "fused"}
     if is_adam and is_plain and get_accelerator().device_name() == "cpu":
         params |= {"torch_adam": True, "weight_decay": params.get("weight_decay", 0.0)}  # No compiler.
+        params.setdefault("fused", True)  # One pass over the weights, in place of seven.
     if needs_zero_for_fp16(config):
         config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 50_000_000}
         config["zero_allow_untested_optimizer"] = True
