@@ -68,6 +68,7 @@ def joined() -> Iterator[None]:
     warnings.filterwarnings(
         "ignore", r".*torch\.distributed\.\w+.* is deprecated", FutureWarning
     )  # ZeRO 3's calls.
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # Workers that wait need no core.
     gc.disable()  # The imports make many objects and little garbage.
     from torch import distributed
 

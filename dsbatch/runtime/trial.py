@@ -1,5 +1,6 @@
 """A few timed steps at fixed sizes, as every rank runs them for a sweep or a plan."""
 
+import gc
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -52,7 +53,10 @@ def timed_steps(
     """Full steps at `sizes`."""
     driver_for(assembly.engine, assembly.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
-    return list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading).epoch())[warm_up:]
+    timed = list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading).epoch())[warm_up:]
+    if loading.get("num_workers"):
+        gc.collect()  # Ends the workers now, and not inside a later step.
+    return timed
 
 
 def time_and_peaks(steps: list[Step]) -> tuple[float, list[int]]:
