@@ -43,6 +43,7 @@ def main() -> None:
     dsbatch("train", *job, "--set", f"dsbatch.monitor.memory_budget={budget_schedule()}")
     say("\n3. The run's timeline, and the Pareto front of speed and memory.", "bold")
     dsbatch("report", str(RUN), str(SWEEP))
+    dsbatch("report", str(RUN), str(SWEEP), "--html", str(RUN.with_name("report.html")))
 
 
 if __name__ == "__main__":

@@ -65,10 +65,10 @@ def full_steps(dataset: Any, samples: int, seed: int) -> Any:
 def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """`batch` with its tensors on `device`, and its floats in `dtype`."""
 
+    is_cuda = torch.device(device).type == "cuda"
+
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(
-            device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda"
-        )
+        return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=is_cuda)
 
     if isinstance(batch, Mapping) and not isinstance(batch, dict):  # Such as a tokenizer's output.
         batch = dict(batch)

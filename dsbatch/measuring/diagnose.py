@@ -1,65 +1,24 @@
 """Examine a job on its ranks and on one, and say what holds it back."""
 
 import json
-import math
 import os
 import subprocess
 import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dsbatch import storage
 from dsbatch.batch import Sizes
-from dsbatch.diagnosis import Examination, Run
 from dsbatch.errors import DsbatchError, OutOfMemoryError
+from dsbatch.examination import Examination
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import with_layout, with_options
 from dsbatch.jobs.sizes import stated_sizes
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.planning.causes import Cause, causes
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    found: Examination
-    alone: Run | None
-    """The job on one rank."""
-    causes: list[Cause]
-    notes: list[str]
-
-    def scaling(self) -> dict[str, Any] | None:
-        if not self.alone:
-            return None
-        own, length = self.found.runs[0], self.found.dataset_length
-        speed_up = own.samples_per_second / self.alone.samples_per_second
-        sides = {
-            name: {
-                "ranks": len(run.peak_bytes),
-                "samples_per_second": run.samples_per_second,
-                "seconds_per_epoch": length / run.samples_per_second,
-                "global_batch": run.sizes.global_batch,
-                "updates_per_epoch": math.ceil(length / run.sizes.global_batch),
-            }
-            for name, run in (("one_rank", self.alone), ("all_ranks", own))
-        }
-        return {"speed_up": speed_up, "efficiency": speed_up / len(own.peak_bytes), **sides}
-
-    def as_dict(self) -> dict[str, Any]:
-        first, own = self.causes[0], self.found.runs[0]
-        return {
-            "ok": True,
-            "verdict": first.verdict,
-            "evidence": [cause.evidence for cause in self.causes],
-            "advice": asdict(first.advice),
-            "losses": {cause.verdict: cause.loss for cause in self.causes if cause.verdict != "compute"},
-            "seconds_per_step": own.seconds_per_step,
-            "split_seconds": own.split_seconds,
-            "scaling": self.scaling(),
-            "notes": self.notes,
-            **asdict(self.found),
-        }
+from dsbatch.planning.causes import causes
+from dsbatch.planning.diagnosis import Diagnosis
 
 
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median_low
 from typing import Any
 
-from dsbatch.diagnosis import Examination, Run
+from dsbatch.examination import Examination, Run
 from dsbatch.jobs.sizes import size_keys
 from dsbatch.split import PARTS, shares_of
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.diagnosis import Run
-from dsbatch.measuring.diagnose import Diagnosis
+from dsbatch.examination import Run
+from dsbatch.planning.diagnosis import Diagnosis
 from dsbatch.reports.split import split_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain

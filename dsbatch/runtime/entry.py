@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
                 witness(job, orders["steps"], Path(orders["folder"]))
             elif orders := arguments.examine:
-                from dsbatch.runtime.examination import examine
+                from dsbatch.runtime.examiner import examine
 
                 examine(job, **orders | {"result": Path(orders["result"])})
             else:

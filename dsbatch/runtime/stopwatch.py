@@ -17,7 +17,7 @@ class Stopwatch:
     """Time counts for the innermost part. On CUDA the marks are events in the training's stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self._is_cuda = device.type == "cuda"
+        self._is_cuda = torch.device(device).type == "cuda"
         self.start("compute")
 
     def start(self, part: str) -> None:

@@ -17,8 +17,8 @@ from dsbatch.tuning.logs import Reader, Reading
 from dsbatch.tuning.peaks import Peaks
 
 _OUT_OF_MEMORY = re.compile(
-    r"MemoryError|[Oo]ut [Oo]f [Mm]emory|can(no|')t allocate memory|bad_alloc|oom[-_]kill|_ALLOC_FAILED"
-    r"|could not create a primitive$"
+    r"MemoryError|(CUDA|HIP|[Ee]rror).* out of memory|Out [Oo]f [Mm]emory|can(no|')t allocate memory"
+    r"|bad_alloc|oom[-_]kill|_ALLOC_FAILED|could not create a primitive$"
 )
 _KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exited on signal 9")
 _EXCEPTION = re.compile(r"(?:^|: )[\w.]*(Error|Exception)(: |$)|: error: ")

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -105,7 +106,8 @@ class Study:
                 config = folder / f"{config.stem}{self.subject.suffix}"
                 write_atomically(config, setup.content, like=self.subject.path)
                 if self.subject.stays_in_its_folder:
-                    config = self.subject.path.absolute().with_name(f".dsbatch-{os.getpid()}-{config.name}")
+                    study = zlib.crc32(bytes(folder.parent))  # So that it replaces what a kill has left.
+                    config = self.subject.path.absolute().with_name(f".dsbatch-{study:x}-{config.name}")
                     stack.callback(config.unlink, missing_ok=True)
                     write_atomically(config, setup.content, like=self.subject.path)
             variables = {

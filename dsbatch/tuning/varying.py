@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -21,7 +22,7 @@ ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "ove
 _ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
 _ALIASES |= {GLOBAL_KEY: "global_batch", MICRO_KEY: "micro_batch", ACCUMULATION_KEY: "accumulation"}
 _COUNTED = ("global_batch", "micro_batch", "tp", "pp", "seq_length", "buckets")
-_MOST_COMBINATIONS = 20_000
+_MOST_COMBINATIONS, _MOST_EXPLAINED = 20_000, 30
 
 
 def subject_of(request: Request) -> Subject:
@@ -53,12 +54,16 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
     own = Point(subject.own.micro_batch, subject.own.global_batch)
     lists: dict[str, list[int]] = {"micro_batch": [], "global_batch": []}
     found: dict[str, Axis] = {}
+    asked: list[tuple[str, Point]] = []
     for text in varied:
         key, role, values = _parsed(text)
         if role in lists:
+            asked += [(f"{key} {value}", replace(own, **{role: value})) for value in values]
             lists[role] += values or [2 * own.global_batch, 4 * own.global_batch]
         else:
-            found |= {axis.key: axis for axis in _axes(subject, key, role, values)}
+            for axis in _axes(subject, key, role, values):
+                found[axis.key] = axis
+                asked += [(f"{key} {spelt(value)}", own.at(axis, value)) for value in values]
     axes, totals = list(found.values()), sorted({own.global_batch, *lists["global_batch"]})
     if math.prod(len(axis.values) for axis in axes) * len(totals) > _MOST_COMBINATIONS:
         raise UnreadableError(f"--vary gives over {_MOST_COMBINATIONS:,} combinations. Shorten the lists.")
@@ -73,7 +78,7 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
             return None
         return point
 
-    return Space(
+    space = Space(
         own,
         axes,
         totals,
@@ -82,6 +87,14 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
         subject.least_split_first,
         lambda point: not budget_bytes or subject.may_fit(point, budget_bytes),
     )
+    for name, point in asked[:_MOST_EXPLAINED]:
+        sizes = [] if point.micro_batch != own.micro_batch else space.micro_batches(point.global_batch)
+        try:
+            if not any(accepted(replace(point, micro_batch=size)) for size in sizes):
+                setup_of(subject, axes, point, is_trial=False)
+        except DsbatchError as error:
+            subject.notes.append(f"{name} is not valid with your other settings. {error}")
+    return space
 
 
 def _parsed(text: str) -> tuple[str, str, list[Any]]:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dsbatch import storage
-from dsbatch.diagnosis import Examination
+from dsbatch.examination import Examination
 from dsbatch.planning.causes import causes
 from tests.launched.ailing import JOBS
 from tests.launched.harness import ROOT, environment, start_ranks

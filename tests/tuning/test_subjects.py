@@ -81,3 +81,16 @@ def test_a_scripts_arguments_come_from_the_command(write):
 def test_what_cannot_be_varied(write, command, varied, cause):
     with pytest.raises(DsbatchError, match=cause):
         opened(write({G: 16}), command, varied)
+
+
+def test_a_value_that_cannot_work_is_explained(write):
+    subject = subject_of(Request(str(write({G: 16})), Layout(2), Command(("run",))))
+    space_of(subject, ["micro_batch=3,4", "global_batch=15,32"], None)
+    assert [note.split(" is not valid")[0] for note in subject.notes] == ["micro_batch 3", "global_batch 15"]
+
+
+def test_accelerates_file_keeps_its_own_names(write):
+    text = "deepspeed_config:\n  gradient_accumulation_steps: 2\n  zero_stage: 1\nnum_processes: 2\n"
+    space, _, setup = opened(write(text, "a.yaml"), "run {config}", "zero_stage")
+    made = setup(Point(16, 32).at(space.axes[0], 3))
+    assert made.content.decode() == text.replace("stage: 1", "stage: 3").replace("steps: 2", "steps: 1")

@@ -61,6 +61,10 @@ class DeepSpeedConfig(Subject):
         if role == "workers" and (self._is_trainer or "dsbatch" in config):
             axis = self.axis("--dataloader_num_workers" if self._is_trainer else "dsbatch.num_workers")
             return [axis._replace(values=(0, 2, 4, 8), own=axis.own or 0)]
+        if (root := accelerate.root_of(self._document)) and _ZERO not in self._document.data[root[0]]:
+            return [Axis(role, (0, 1, 2, 3), zero_stage(config))] * (
+                role == "zero_stage"
+            )  # accelerate's name.
         keys: dict[str, list[tuple[str, tuple[Any, ...], Any]]] = {
             "zero_stage": [("stage", (0, 1, 2, 3), 0)],
             "buckets": [(f"{kind}_bucket_size", _BUCKETS, _BUCKETS[-1]) for kind in ("reduce", "allgather")],
@@ -109,8 +113,4 @@ class DeepSpeedConfig(Subject):
 
     def _with(self, document: Document, values: Mapping[Any, Any]) -> Document:
         root = accelerate.root_of(document)
-        if root and _ZERO not in document.data[root[0]] and any(path[0] == _ZERO for path in values):
-            raise UnreadableError(
-                "accelerate has its own names for ZeRO's keys. Use --vary zero_stage=1,2,3."
-            )
         return with_values(document, {(*root, *path): value for path, value in values.items()})

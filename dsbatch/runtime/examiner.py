@@ -16,7 +16,7 @@ from torch import distributed
 from dsbatch import nvml
 from dsbatch.batch import Sizes, divisors
 from dsbatch.data.batches import ReadyMade
-from dsbatch.diagnosis import Examination, Run
+from dsbatch.examination import Examination, Run
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
 from dsbatch.records import Step
