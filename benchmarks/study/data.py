@@ -7,7 +7,7 @@ from torch.utils.data import Subset
 from dsbatch.data.datasets import load_datasets
 from dsbatch.jobs.job import job_for, read_job
 
-TEST_SAMPLES = 2000
+TEST_SAMPLES = 1000
 
 
 def _first(name: str, data_dir: str) -> tuple[Subset, Subset]:

@@ -19,17 +19,17 @@ MODELS = {"ResNet18": ("resnet18", 1e-3), "VGG11": ("vgg11-cifar", 3e-4)}
 DATASETS = {"MNIST": "mnist", "CIFAR-10": "cifar10"}
 BASE = "base"
 FACTORS = {
-    "global batch": {"32": {"total": 32, "size": 16}, "128": None, "256": {"total": 256}},
-    "micro-batch": {"4": {"size": 4}, "16": None, "64": {"size": 64}},
+    "global batch": {"32": {"total": 32}, "64": None, "256": {"total": 256}},
+    "micro-batch": {"8": {"size": 8}, "16": None, "64": {"size": 64}},
     "partitioning": {
         "by parameters": {"cuts": "parameters"},
         "by time": None,
         "data-parallel": {"stages": 1},
     },
 }
-"""One at a time. None is the base: global batch 128, micro-batch 16, and two stages cut by time."""
+"""One at a time. None is the base: global batch 64, micro-batch 16, and two stages cut by time."""
 MODE_PAIRS = (("ResNet18", "MNIST"), ("VGG11", "CIFAR-10"))
-DROP = range(12, 24)
+DROP = range(12, 22)
 SAFE, FAST = 8, 64
 
 
@@ -79,25 +79,26 @@ class Runner:
                 if change:
                     yield self._run(pair, name, seed, **{"cuts": base.summary["cuts"], **change})
             if pair in MODE_PAIRS:
-                yield from self._modes(pair, seed, base.summary["cuts"], order)
+                yield from self._modes(pair, seed, order)
 
-    def _modes(self, pair: tuple[str, str], seed: int, cuts: list[int], order: int) -> Iterator[Result]:
-        common = {"samples": 9216, "total": 256, "cuts": cuts}
+    def _modes(self, pair: tuple[str, str], seed: int, order: int) -> Iterator[Result]:
+        """At DeepSpeed's own cut. At the other, weights set the peak, and no size would save memory."""
+        common = {"samples": 4096, "total": 128, "cuts": "parameters"}
         fixed = [
             self._run(pair, f"fixed at {size}", seed, size=size, **common) for size in (SAFE, FAST)[::order]
         ]
         least, most = sorted(each.peak_bytes for each in fixed)
-        low, high = least + 2 * (most - least) // 3, 2 * most
+        low, high = least + 9 * (most - least) // 10, 2 * most
         yield from (Result(pair, each.name, each.summary, each.steps, low) for each in fixed)
         budgets = {"steady": high, "changing": [[0, high], [DROP.start, low], [DROP.stop, high]]}
-        modes = {"hold": {}, "elastic": {"global_batch": [128, 512]}}
+        modes = {"hold": {}, "elastic": {"global_batch": [64, 256]}}
         for mode, memory in list(product(modes, budgets))[::order]:
             monitor = {"mode": mode, "memory_budget": budgets[memory], **modes[mode]}
             made = self._run(pair, f"{mode}, {memory}", seed, size=SAFE, monitor=monitor, **common)
             yield Result(pair, made.name, made.summary, made.steps, low * (memory == "changing"))
 
     def _run(
-        self, pair, name, seed, samples=4096, total=128, size=16, stages=2, cuts=None, monitor=None
+        self, pair, name, seed, samples=2048, total=64, size=16, stages=2, cuts=None, monitor=None
     ) -> Result:
         model, rate = MODELS[pair[0]]
         folder = self.output / "-".join([*pair, *name.replace(",", "").split(), str(seed)]).lower()

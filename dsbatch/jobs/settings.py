@@ -101,7 +101,7 @@ def describe_options(options: Mapping[str, Any]) -> str:
     names = {key: name for name, key in _KEYS.items()}
     words = []
     for key, value in options.items():
-        name = names.get(key) or key.removesuffix(".enabled")
+        name = names.get(key) or key.removesuffix(".enabled").removeprefix("zero_optimization.")
         if key == _ZERO:
             words.append(f"ZeRO {value}")
         elif name == "channels_last" and type(value) is int:

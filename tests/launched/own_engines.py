@@ -82,7 +82,8 @@ def elastic(kind, lr_scaling):
 
 def searching():
     options = {"mode": "elastic", "global_batch": (8, 32), "memory_budget": "90%"}
-    return run(*talker("zero 0", **options), 40)
+    engine, monitor = talker("zero 0", **options)
+    return run(engine, monitor, 40) | {"summary": monitor.summary()}
 
 
 def resumed():
