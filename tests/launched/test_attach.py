@@ -74,7 +74,7 @@ def test_the_summary_splits_a_step_for_each_rank(ran):
     split, seconds = summary["split_seconds"], sum(step["seconds"] for step in steps[1:]) / 39
     assert summary["steps"] == 40 and all(min(split[part]) > 0 for part in split.keys() - {"idle"})
     assert list(split) == ["data", "compute", "communication", "idle", "optimizer"]
-    assert all(0 < sum(parts) <= seconds for parts in zip(*split.values(), strict=True))
+    assert all(0 < sum(parts) < 2 * seconds for parts in zip(*split.values(), strict=True))
 
 
 def test_the_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):

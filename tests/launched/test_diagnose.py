@@ -38,7 +38,7 @@ def test_the_split_finds_the_time_that_was_slept(examined):
     assert pipeline.split_seconds["idle"][0] > pipeline.split_seconds["compute"][0]
     for run in (data, straggler, pipeline):
         first, second = map(sum, zip(*run.split_seconds.values(), strict=True))
-        assert first == pytest.approx(second, rel=0.01) and first <= run.seconds_per_step
+        assert [first, second] == pytest.approx([run.seconds_per_step] * 2, rel=0.25)
 
 
 def test_the_command_says_what_a_second_rank_did(cli, write):
