@@ -237,6 +237,11 @@ def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
     return candidates_of(about.pop("candidates", None), path), about
 
 
+def notes_of(about: Mapping[str, Any]) -> list[str]:
+    listed = about.get("notes")
+    return [str(note) for note in listed] if isinstance(listed, list) else []
+
+
 def candidates_of(listed: Any, path: Path) -> list[Candidate]:
     if not has_type(listed, list[dict[str, Any]]):
         raise damaged(str(path), 'it has no list of "candidates"')

@@ -9,6 +9,7 @@ from dsbatch.batch import Sizes, divisors
 from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, PP, TP, Arguments
 from dsbatch.jobs.megatron.generating import batch_flags
 from dsbatch.jobs.megatron.rules import layout_errors
+from dsbatch.planning.pareto import front_of
 from dsbatch.planning.transformer import Transformer, idle_share
 from dsbatch.records import Candidate
 
@@ -53,11 +54,7 @@ def most_tensor_parallel(arguments: Arguments) -> int:
 def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The front of memory and idleness."""
     costs = [(each.idle_share or 0, each.highest_peak_bytes) for each in candidates]
-    front, leanest = set(), math.inf
-    for cost in sorted(set(costs)):
-        if cost[1] < leanest:
-            front.add(cost)
-            leanest = cost[1]
+    front = front_of(costs)
     return [replace(each, pareto=cost in front) for each, cost in zip(candidates, costs, strict=True)]
 
 

@@ -1,7 +1,7 @@
 """The Pareto front of speed and memory, and the choices on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from dsbatch.records import Candidate
@@ -19,13 +19,19 @@ class Choices:
     """The leanest within 5% of the fastest."""
 
 
-def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The candidates, with `pareto` set on each that no other beats in both speed and memory."""
+def front_of(costs: Iterable[tuple[float, float]]) -> set[tuple[float, float]]:
+    """The pairs that no other beats in both. Lower is better."""
     front, leanest = set(), math.inf
-    for cost in sorted({_cost(candidate) for candidate in candidates if candidate.has_figures}):
+    for cost in sorted(set(costs)):
         if cost[1] < leanest:
             front.add(cost)
             leanest = cost[1]
+    return front
+
+
+def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates, with `pareto` set on each that no other beats in both speed and memory."""
+    front = front_of(_cost(candidate) for candidate in candidates if candidate.has_figures)
     return [replace(each, pareto=each.has_figures and _cost(each) in front) for each in candidates]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from dsbatch.planning.layouts import by_preference, mark_front, recommended
-from dsbatch.records import Candidate
+from dsbatch.records import Candidate, notes_of
 from dsbatch.reports.tables import table
 from dsbatch.terminal import plain
 from dsbatch.units import GIB, format_bytes
@@ -36,7 +36,7 @@ class LayoutReport:
         return {
             "kind": "estimate",
             "directory": str(self.directory),
-            "notes": self._notes(),
+            "notes": notes_of(self.about),
             "candidates": [candidate.as_dict() for candidate in self.candidates],
             "recommended": best and best.as_dict(),
         }
@@ -102,11 +102,7 @@ class LayoutReport:
             lean = min(ordered, key=lambda each: each.highest_peak_bytes)
             fix = "Use more GPUs, --use-distributed-optimizer, --sequence-parallel or recomputation."
             yield plain(f"None fits. The leanest is {_describe(lean)}. {fix}", "red")
-        yield from (plain(note, "yellow") for note in self._notes())
-
-    def _notes(self) -> list[str]:
-        listed = self.about.get("notes")
-        return [str(note) for note in listed] if isinstance(listed, list) else []
+        yield from (plain(note, "yellow") for note in notes_of(self.about))
 
 
 def _describe(each: Candidate) -> str:

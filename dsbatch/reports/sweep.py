@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records import Candidate
+from dsbatch.records import Candidate, notes_of
 from dsbatch.reports.plot import Mark, scatter
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
@@ -95,8 +95,7 @@ class SweepReport:
             yield plain(f"{len(failed) - _MAX_FAILURES} more failed. --json lists them.", "red")
 
     def _notes(self) -> list[str]:
-        listed = self.about.get("notes")
-        notes = [str(note) for note in listed] if isinstance(listed, list) else []
+        notes = notes_of(self.about)
         if any(candidate.extrapolated for candidate in self.candidates):
             ranks, sizes = (self.about.get(f"profiled_{key}") for key in ("gpus", "micro_batches"))
             notes.append(f"Extrapolated means beyond the profile's ranks ({ranks}) or micro-batches {sizes}.")
