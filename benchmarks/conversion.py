@@ -48,7 +48,7 @@ def speed(rounds: int, device: str) -> None:
 
 def holding() -> None:
     from dsbatch.runtime.assembly import assemble
-    from dsbatch.runtime.memory import CpuMeter
+    from dsbatch.runtime.cpu_meter import CpuMeter
     from dsbatch.runtime.preparation import prepare
 
     job, meter = (

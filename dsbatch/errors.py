@@ -4,6 +4,18 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_OUT_OF_MEMORY = re.compile(
+    r"""
+      MemoryError | Out\ [Oo]f\ [Mm]emory | (CUDA|HIP|[Ee]rror|[Ff]ailure).*[ ']out\ of\ memory
+    | CUDA_ERROR_OUT_OF_MEMORY | cudaErrorMemoryAllocation
+    | _ALLOC(ATION)?_FAILED                                      # cuBLAS, cuDNN, cuFFT, cuSPARSE, cuRAND
+    | Failed\ to\ (CUDA\ (host\ )?)?[cm]?alloc\ (async\ )?\d+\ bytes     # NCCL
+    | [Cc]an(no|')t\ allocate\ memory | bad_alloc | oom[-_]kill  # The host
+    | could\ not\ create\ a\ primitive$                          # oneDNN
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+
 
 class DsbatchError(Exception):
     """A failed check, a failed run, or sizes that cannot be met."""
@@ -47,8 +59,12 @@ def one_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """A CPU allocator's failure, and oneDNN's, is a plain `RuntimeError`."""
-    pattern = r"OutOfMemoryError|out of memory|can't allocate memory|could not create a primitive$|bad_alloc"
+    """Most libraries report a failed allocation as a plain `RuntimeError`, so the text decides."""
     if isinstance(error, DsbatchError):
         return False
-    return isinstance(error, MemoryError) or bool(re.search(pattern, one_line(error)))
+    return isinstance(error, MemoryError) or reports_out_of_memory(f"{type(error).__name__}: {error}")
+
+
+def reports_out_of_memory(text: str) -> bool:
+    """Whether an exception's text, or a line of a log, reports a failed allocation."""
+    return bool(_OUT_OF_MEMORY.search(text))

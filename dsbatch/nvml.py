@@ -1,47 +1,82 @@
-"""What NVIDIA's driver tells of this machine's GPUs. With no driver there are none."""
+"""What NVIDIA's driver reports about this machine's GPUs. This is the only module that calls NVML."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import pynvml
 
+_DEVICE_FILES = ("nvidia*", "nvhost*", "nvgpu", "kfd", "dxg")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Each method leaves out what the driver does not report, as under WSL or MIG."""
+
+    _handle: Any
+
+    def total_bytes(self) -> int | None:
+        with suppress(pynvml.NVMLError):
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).total)
+        return None
+
+    def used_bytes(self) -> int | None:
+        with suppress(pynvml.NVMLError):
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self._handle).used)
+        return None
+
+    def bytes_by_process(self) -> dict[int, int]:
+        """Inside a container, the process ids may be those of the host."""
+        with suppress(pynvml.NVMLError):
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
+            return {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory}
+        return {}
+
+    def state(self) -> dict[str, float]:
+        """The utilisation from 0 to 1, and the PCIe link beside the best that it could be."""
+        queries = {
+            "utilisation": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
+            "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
+            "pcie_width": pynvml.nvmlDeviceGetCurrPcieLinkWidth,
+            "most_pcie_generation": pynvml.nvmlDeviceGetMaxPcieLinkGeneration,
+            "most_pcie_width": pynvml.nvmlDeviceGetMaxPcieLinkWidth,
+        }
+        state = {}
+        for name, query in queries.items():
+            with suppress(pynvml.NVMLError):
+                state[name] = query(self._handle)
+        return state
+
 
 @cache
-def handles() -> list[Any]:
+def gpus() -> list[Gpu]:
+    """In NVML's order, whatever `CUDA_VISIBLE_DEVICES` says. With no driver there are none."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
-        return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [Gpu(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
     return []
 
 
-def smallest_memory_bytes() -> int | None:
-    with suppress(pynvml.NVMLError):
-        return min((int(pynvml.nvmlDeviceGetMemoryInfo(each).total) for each in handles()), default=None)
+def with_uuid(uuid: str) -> Gpu | None:
+    """`uuid` is as PyTorch gives it, with no prefix."""
+    for prefix in ("GPU", "MIG") if gpus() else ():
+        with suppress(pynvml.NVMLError):
+            return Gpu(pynvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}"))
     return None
 
 
-def bytes_by_process() -> dict[int, int]:
-    """On the GPU where each holds the most."""
-    held: dict[int, int] = {}
-    for handle in handles():
-        with suppress(pynvml.NVMLError):
-            for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
-                held[each.pid] = max(held.get(each.pid, 0), each.usedGpuMemory or 0)
-    return held
+def smallest_memory_bytes() -> int | None:
+    return min(filter(None, (gpu.total_bytes() for gpu in gpus())), default=None)
 
 
-def state_of(uuid: str) -> dict[str, float]:
-    """Without what the card does not tell."""
-    questions = {
-        "utilisation": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
-        "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
-        "pcie_width": pynvml.nvmlDeviceGetCurrPcieLinkWidth,
-        "most_pcie_generation": pynvml.nvmlDeviceGetMaxPcieLinkGeneration,
-        "most_pcie_width": pynvml.nvmlDeviceGetMaxPcieLinkWidth,
-    }
-    state = {}
-    for name, ask in questions.items() if handles() else ():
-        with suppress(pynvml.NVMLError):
-            state[name] = ask(pynvml.nvmlDeviceGetHandleByUUID(uuid))
-    return state
+def driver_version() -> str | None:
+    with suppress(pynvml.NVMLError):
+        return str(pynvml.nvmlSystemGetDriverVersion()) if gpus() else None
+    return None
+
+
+def has_gpu_device_files() -> bool:
+    """True for a GPU that NVML does not know too, such as AMD's."""
+    return any(next(Path("/dev").glob(name), None) for name in _DEVICE_FILES)

@@ -42,6 +42,10 @@ class Step:
     replays: int = 0
     """How often the step ran out of memory before it went through."""
     split_seconds: Split | None = None
+    split_estimated: bool | None = None
+    """True if its parts were not timed, so that its time is divided as that of the last timed step."""
+    skipped: bool | None = None
+    """True if its fp16 gradients overflowed, so that it made no update."""
 
     @property
     def fullest(self) -> tuple[int, int]:
@@ -87,6 +91,10 @@ class Candidate:
     """What it compares. Higher is better."""
     out_of_memory: bool | None = None
     log: str | None = None
+    logged_peak_bytes: list[int] | None = None
+    """The peak that a tuned program logged. It leaves out the CUDA context, so it is a lower bound."""
+    excluded: str | None = None
+    """Why it must not be recommended, whatever its speed."""
 
     @property
     def has_figures(self) -> bool:
@@ -108,13 +116,12 @@ class Candidate:
 
     @property
     def fits(self) -> bool:
-        return self.has_figures and self.has_room
+        return self.has_figures and self.has_room and not self.excluded
 
     @cached_property
     def has_room(self) -> bool:
-        ranks = zip(
-            self.peak_bytes or (), self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False
-        )
+        peaks = self.peak_bytes or self.logged_peak_bytes or ()
+        ranks = zip(peaks, self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False)
         return all(peak + spare <= budget for peak, budget, spare in ranks)
 
     def as_dict(self) -> dict[str, Any]:
@@ -123,11 +130,11 @@ class Candidate:
 
 
 def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
-    """The split leaves out the first step, which warms up."""
-    seconds = sum(step.seconds for step in steps)
+    """The split leaves out skipped steps, and the first of the others, which warms up."""
+    seconds, real = sum(step.seconds for step in steps), [step for step in steps if not step.skipped]
     return {
         "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
-        "split_seconds": mean_split(step.split_seconds for step in steps[1:] or steps),
+        "split_seconds": mean_split(step.split_seconds for step in real[1:] or steps),
     }
 
 
@@ -183,9 +190,10 @@ def append_step(directory: Path, step: Step) -> None:
     """Add a line to the run's steps. Step 0 starts the file anew."""
     path = directory / STEPS
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        with path.open("a" if step.step else "w") as file:
-            file.write(_line(step))
+        if not directory.is_dir():
+            directory.mkdir(parents=True, exist_ok=True)
+        with path.open("ab" if step.step else "wb") as file:
+            file.write(_line(step).encode())
     except OSError as error:
         raise cannot_write(path, error) from error
 

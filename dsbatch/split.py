@@ -1,5 +1,6 @@
 """Where each rank's time in a step goes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -70,3 +71,43 @@ def shares_of(split: Split) -> dict[str, float]:
     """Of all ranks' time."""
     total = sum(sum(split[part]) for part in PARTS) or 1
     return {part: sum(split[part]) / total for part in PARTS}
+
+
+class SplitSampler:
+    """Chooses the steps whose parts are timed, and estimates the others from the last that was.
+
+    It is given only what all ranks have gathered, so they choose the same steps.
+    """
+
+    _FIRST_STEPS = 3
+    _LEAST_FRACTION = 1 / 16
+    _GOLDEN_RATIO = 0.6180339887  # Its multiples fall into step with no period, such as the loader workers'.
+
+    def __init__(self, period_seconds: float) -> None:
+        """A step as long as `period_seconds` is always timed."""
+        self._period_seconds, self._steps = period_seconds, 0
+        self._last: Split = {}
+        self._last_seconds = 0.0
+        self.restart()
+
+    def restart(self) -> None:
+        """For new sizes."""
+        self._timed_steps, self._shortest_seconds = 0, math.inf
+
+    def is_due(self) -> bool:
+        self._steps += 1
+        if self._timed_steps < self._FIRST_STEPS or self._shortest_seconds >= self._period_seconds:
+            return True
+        fraction = max(self._LEAST_FRACTION, self._shortest_seconds / self._period_seconds)
+        return self._steps * self._GOLDEN_RATIO % 1 < fraction
+
+    def keep(self, split: Split, seconds: float) -> None:
+        self._last, self._last_seconds = split, seconds
+        self._timed_steps, self._shortest_seconds = (
+            self._timed_steps + 1,
+            min(seconds, self._shortest_seconds),
+        )
+
+    def estimate(self, seconds: float) -> Split:
+        micros = 1e6 * seconds / self._last_seconds
+        return {part: [int(each * micros) / 1e6 for each in by_rank] for part, by_rank in self._last.items()}

@@ -80,12 +80,13 @@ class Feeder:
 
     def shares(self, place: Place, sizes: Sizes) -> list[Share]:
         indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]
-        order = [int(index) for index in indices], sizes.micro_batch, sizes.data_parallel, self._data_rank
+        listed = list(indices) if isinstance(indices, range) else indices.tolist()
+        order = listed, sizes.micro_batch, sizes.data_parallel, self._data_rank
         return deal(*order) if self.group == 1 else deal_in_groups(*order, self.group)
 
-    def batches(self, place: Place, sizes: Sizes) -> Iterator[Any]:
+    def batches(self, place: Place, sizes: Sizes, shares: Sequence[Share] = ()) -> Iterator[Any]:
         """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""
-        shares = self.shares(place, sizes)
+        shares = shares or self.shares(place, sizes)
         if not isinstance(self._loader, DataLoader):
             made = (self._maker[place.epoch, share.indices] for share in shares)
             yield from (

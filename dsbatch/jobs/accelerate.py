@@ -7,6 +7,7 @@ from pathlib import Path
 from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.layout import count
+from dsbatch.jobs.rules import UNSCALED_FP16, has_unscaled_fp16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 
 SECTION = "deepspeed_config"
@@ -61,7 +62,16 @@ def linked_file(document: Document) -> str | None:
         return name
 
 
+def asks_for_fp16(document: Document) -> bool:
+    return bool(root_of(document)) and document.data.get("mixed_precision") == "fp16"
+
+
 def accelerate_findings(document: Document) -> Iterator[Finding]:
+    config = deepspeed_part(document).data
+    # Where the file gives no stage, accelerate takes 2.
+    states_stage = lookup(config, "zero_optimization", "stage") is not None and "fp16" not in config
+    if states_stage and has_unscaled_fp16(config, is_asked_for=asks_for_fp16(document)):
+        yield Finding("warning", ("zero_optimization", "stage"), UNSCALED_FP16, "Use zero_stage 1, or bf16.")
     for key in (GLOBAL_KEY, MICRO_KEY):
         if lookup(document.data, SECTION, key, default="auto") != "auto":
             cause = f"accelerate does not pass {key} on from here: it takes the size from the data loader."

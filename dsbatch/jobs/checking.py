@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dsbatch.batch import SizeError, Sizes, data_parallel, solve
+from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.jobs import accelerate, rules, saved_form
 from dsbatch.jobs.document import Document, dotted
 from dsbatch.jobs.findings import Finding
@@ -20,6 +20,7 @@ from dsbatch.jobs.sizes import (
 )
 from dsbatch.jobs.spelling import spelling_findings
 from dsbatch.jobs.trainer import TrainerFlags, auto_findings, auto_paths, flag_findings
+from dsbatch.units import counted
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def check_content(document: Document) -> tuple[dict[str, Any], list[Finding]]:
     findings += (each for each in saved_form.placeholder_findings(document) if each.path not in faulty)
     findings += saved_form.duplicate_findings(document)
     findings += rules.precision_findings(config)
+    findings += rules.fp16_findings(config)
+    findings += rules.optimizer_findings(config)
     findings += rules.zero_findings(config)
     return config, findings
 
@@ -107,9 +110,12 @@ def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> F
     fix = error.fix
     splits = [pair for name in PARALLEL_KEYS for pair in stated_splits(config, name).items() if pair[1] > 1]
     if splits and layout.gpus and layout.gpus % math.prod(layout.splits(config).values()):
-        return Finding(
-            "error", splits[0][0], error.cause, f"{fix} The file sets it in {dotted(splits[0][0])}."
-        )
+        path, size = splits[0]
+        fix += f" The file sets it in {dotted(path)}."
+        if path == ("dsbatch", "stages"):
+            stages = max(count for count in divisors(layout.gpus) if count < size)
+            fix += f" To train on {counted(layout.gpus, 'GPU')}, add --set dsbatch.stages={stages}."
+        return Finding("error", path, error.cause, fix)
     if layout.gpus == 1 and error.fitting_gpus:
         fix += f" If you launched {error.fitting_gpus} and DeepSpeed sees 1, the launcher is at fault."
     return Finding("error", first_size_key(config), error.cause, fix, error.nearest)

@@ -81,9 +81,12 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
     """A job file or template, with `key.path=value` overrides, checked as far as it can be with no GPUs."""
     document = read_document(source)
     config, places = copy.deepcopy(document.data), dict(document.places)
-    for override in overrides:
-        path = _override(config, override)
+    paths = [_override(config, override) for override in overrides]
+    for path in paths:
         places = {key: place for key, place in places.items() if key[: len(path)] != path}
+    has_other_stages = lookup(config, "dsbatch", "stages") != lookup(document.data, "dsbatch", "stages")
+    if has_other_stages and ("dsbatch", "stages") in paths and ("dsbatch", "cuts") not in paths:
+        config["dsbatch"].pop("cuts", None)  # They were written for the file's number of stages.
     return checked_job(replace(document, data=config, places=places))
 
 

@@ -17,15 +17,56 @@ from dsbatch.units import counted
 
 _ZERO = "zero_optimization"
 _MOST_IDLE = 1 / 3
+TORCH_ADAM_OPTIONS = frozenset({"fused", "foreach", "capturable", "maximize"})
 _REPLACED = {
     "cpu_offload": "offload_optimizer",
     "cpu_offload_param": "offload_param",
     "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
 }
+UNSCALED_FP16 = (
+    "With fp16 at ZeRO stage 0, DeepSpeed 0.19.3 to 0.20.3 divides the gradients by a loss scale that it "
+    "never applied, so the model barely learns."
+)
 
 
 def zero_stage(config: dict[str, Any]) -> int:
     return 1 if config.get(_ZERO) is True else count(lookup(config, _ZERO, "stage")) or 0
+
+
+def has_unscaled_fp16(config: dict[str, Any], *, is_asked_for: bool = False) -> bool:
+    """`is_asked_for` says that the Trainer or accelerate turns fp16 on, unless the config turns it off."""
+    enabled = lookup(config, "fp16", "enabled", default="auto")
+    is_fp16 = enabled is True or (enabled == "auto" and is_asked_for)
+    is_stage_0 = not zero_stage(config) and lookup(config, _ZERO, "stage") != "auto"
+    return is_fp16 and is_stage_0 and lookup(config, "fp16", "loss_scale") != 1
+
+
+def needs_zero_for_fp16(config: dict[str, Any]) -> bool:
+    """Whether dsbatch runs its own job at ZeRO 1, which makes the same update and scales the loss.
+
+    ZeRO would change LAMB, which works per tensor.
+    """
+    return has_unscaled_fp16(config) and str(lookup(config, "optimizer", "type")).lower() != "lamb"
+
+
+def fp16_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    path, fix = ("fp16", "enabled"), "Use ZeRO stage 1, which makes the same update, or bf16."
+    if "dsbatch" in config and needs_zero_for_fp16(config):
+        yield Finding("note", path, UNSCALED_FP16, "dsbatch runs this job at ZeRO stage 1 instead.")
+    elif has_unscaled_fp16(config):
+        yield Finding("warning", path, UNSCALED_FP16, fix)
+    elif lookup(config, *path) == "auto" and has_unscaled_fp16(config, is_asked_for=True):
+        yield Finding("note", path, UNSCALED_FP16, "Do not pass --fp16 with this file, or use ZeRO stage 1.")
+
+
+def optimizer_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    """dsbatch gives its own jobs PyTorch's Adam where they ask for its options."""
+    params = lookup(config, "optimizer", "params")
+    is_adam = str(lookup(config, "optimizer", "type")).lower() in ("adam", "adamw")
+    if is_adam and isinstance(params, dict) and not params.get("torch_adam") and "dsbatch" not in config:
+        for key in sorted(params.keys() & TORCH_ADAM_OPTIONS):
+            cause = f"\"{key}\" is an option of PyTorch's Adam, and DeepSpeed's own Adam refuses it."
+            yield Finding("warning", ("optimizer", "params", key), cause, 'Add "torch_adam": true.')
 
 
 def precision_findings(config: dict[str, Any]) -> Iterator[Finding]:

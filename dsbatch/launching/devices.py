@@ -1,16 +1,18 @@
 """Which devices the ranks get."""
 
 import os
+import re
 import sys
+import warnings
 from dataclasses import dataclass
 from enum import Enum
-from pathlib import Path
 
+from dsbatch import nvml
 from dsbatch.errors import DsbatchError
+from dsbatch.runtime.cluster import SHARE_GPU_VARIABLE
 from dsbatch.units import counted
 
 MAX_CPU_RANKS = 256
-_DEVICE_FILES = ("nvidia*", "nvhost*", "nvgpu", "kfd", "dxg")
 
 
 class Device(str, Enum):
@@ -31,27 +33,60 @@ class Placement:
 
 def place_ranks(ranks: int, device: Device) -> Placement:
     wants_cpu = device is Device.CPU or (device is Device.AUTO and os.environ.get("DS_ACCELERATOR") == "cpu")
-    gpus = [] if wants_cpu else visible_gpus()
+    gpus, obstacle = ([], "") if wants_cpu else _find_gpus()
+    if gpus and ranks > 1 and os.environ.get(SHARE_GPU_VARIABLE) == "1":
+        return Placement(
+            "cuda", gpus[:1] * ranks, f"{ranks} ranks share one GPU, so their times mean nothing."
+        )
     if gpus or device is Device.CUDA:
         if len(gpus) < ranks:
-            raise DsbatchError(
-                f"The job needs {counted(ranks, 'GPU')}, and PyTorch sees {len(gpus)}. "
-                "Lower --gpus, or run on CPU ranks with --device cpu."
-            )
+            raise DsbatchError(_too_few(ranks, len(gpus), obstacle))
         return Placement("cuda", gpus[:ranks])
     if ranks > MAX_CPU_RANKS:
         raise DsbatchError(f"{ranks} CPU ranks are past the limit of {MAX_CPU_RANKS}. Lower --gpus.")
-    note = "" if wants_cpu else f"No GPU found: using {counted(ranks, 'CPU rank')}."
+    found = f"No usable GPU found ({obstacle})" if obstacle else "No GPU found"
+    note = "" if wants_cpu else f"{found}: using {counted(ranks, 'CPU rank')}."
     return Placement("cpu", [str(rank) for rank in range(ranks)], note)
 
 
 def visible_gpus() -> list[str]:
-    has_device = any(next(Path("/dev").glob(name), None) for name in _DEVICE_FILES)
-    if not (has_device or "torch" in sys.modules or os.environ.get("CUDA_VISIBLE_DEVICES")):
-        return []  # Without the two seconds of the import.
-    import torch  # Only torch knows whether it can use what the driver lists.
+    """Those that PyTorch can compute on."""
+    return _find_gpus()[0]
 
-    count = torch.cuda.device_count()
-    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return [name.strip() for name in listed.split(",")][:count]
-    return [str(number) for number in range(count)]
+
+def _too_few(ranks: int, found: int, obstacle: str) -> str:
+    cause = f"The job needs {counted(ranks, 'GPU')}, and PyTorch can use {found}"
+    fewer = {0: "Run", 1: "Use --gpus 1 --set dsbatch.stages=1, or run"}.get(found, "Lower --gpus, or run")
+    return f"{cause}{f' ({obstacle})' * bool(obstacle)}. {fewer} on CPU ranks with --device cpu."
+
+
+def _find_gpus() -> tuple[list[str], str]:
+    """The usable GPUs, and why others that the driver lists are not."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not (nvml.has_gpu_device_files() or "torch" in sys.modules or listed):
+        return [], ""  # Without the two seconds of the import.
+    import torch
+
+    # device_count only asks the driver. is_available starts CUDA, and warns of what went wrong.
+    if not (count := torch.cuda.device_count()):
+        return [], "this is a CPU build of PyTorch" * bool(not torch.version.cuda and nvml.gpus())
+    names = [name.strip() for name in listed.split(",")] if listed else [str(n) for n in range(count)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if not torch.cuda.is_available():
+            said = str(caught[0].message).split(". ")[0] if caught else "PyTorch cannot start CUDA"
+            return [], " ".join(said.split())[:200]
+        capabilities = [torch.cuda.get_device_capability(index) for index in range(count)]
+    builds = torch.cuda.get_arch_list()
+    usable = [name for name, each in zip(names, capabilities, strict=False) if _has_kernels(builds, each)]
+    lacking = [f"{each[0]}.{each[1]}" for each in capabilities if not _has_kernels(builds, each)]
+    return usable, f"this PyTorch has no kernels for compute capability {lacking[0]}" if lacking else ""
+
+
+def _has_kernels(builds: list[str], capability: tuple[int, int]) -> bool:
+    """Machine code runs on later GPUs of its major version, and PTX on any later GPU. ROCm lists neither."""
+    found = [match for build in builds if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", build))]
+    return not found or any(
+        (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])
+        for kind, major, minor in (match.groups() for match in found)
+    )

@@ -24,6 +24,7 @@ from dsbatch.models.calling import call
 from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.losses import loss_of
 from dsbatch.models.normalisation import has_batch_norm
+from dsbatch.models.precision import use_exact_fp32
 from dsbatch.verification import LEARNING_RATE, ComparedStep, Difference, Verification
 
 # The share by which an update, and a loss, may differ.
@@ -46,7 +47,10 @@ def verify(job: Job, placement: Placement, steps: int) -> Verification:
             compared.append(plain.compare(record, before, after, run["clipping"] if number else 0))
     cuts, copies = run["cuts"], run["steps"][0]["data_parallel"]
     count = len(list(plain.model.parameters()))
-    return Verification(len(cuts) + 1, cuts, copies, count, compared, _notes(job, plain.model, compared))
+    notes = _notes(job, plain.model, compared)
+    if placement.kind == "cuda":
+        notes.append("TF32 is off on both sides, as its rounding depends on the kernel that a shape gets.")
+    return Verification(len(cuts) + 1, cuts, copies, count, compared, notes)
 
 
 def _for_comparison(config: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +83,7 @@ class _PlainRun:
         zero_rates(self.model)
         dataset = full_steps(load_datasets(job)[0], steps * job.sizes.global_batch, job.seed)
         self._feeder = Feeder(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
+        use_exact_fp32()
 
     def compare(
         self, record: dict[str, Any], before: _Weights, after: _Weights, clipping: float

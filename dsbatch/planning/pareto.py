@@ -31,8 +31,9 @@ def front_of(costs: Iterable[tuple[float, float]]) -> set[tuple[float, float]]:
 
 def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The candidates, with `pareto` set on each that no other beats in both speed and memory."""
-    front = front_of(_cost(candidate) for candidate in candidates if candidate.has_figures)
-    return [replace(each, pareto=each.has_figures and _cost(each) in front) for each in candidates]
+    costs = [_cost(each) if each.has_figures and not each.excluded else None for each in candidates]
+    front = front_of(filter(None, costs))
+    return [replace(each, pareto=cost in front) for each, cost in zip(candidates, costs, strict=True)]
 
 
 def choose(candidates: Sequence[Candidate]) -> Choices | None:

@@ -55,6 +55,8 @@ class TuningReport(SweepReport):
                 yield plain(
                     f"Trial {each.trial} failed, {describe(each)}. {each.error} See {each.log}.", "red"
                 )
+            elif each.excluded:
+                yield plain(f"Trial {each.trial} is excluded. {each.excluded}", "yellow")
         yield from (plain(note, "yellow") for note in self._notes())
         yield ""
         yield from self._conclusion()
@@ -66,7 +68,8 @@ class TuningReport(SweepReport):
             remarks = [
                 describe_options(each.options),
                 "yours" * (each.trial == 0),
-                "over budget" * (not each.fits),
+                "over budget" * (not each.has_room),
+                "excluded" * bool(each.excluded),
             ]
             remarks += [
                 name

@@ -1,24 +1,50 @@
 """The few things that all ranks do together."""
 
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
 from dsbatch.errors import DsbatchError
+from dsbatch.runtime.cluster import local_ranks
 
+LONGEST_WAIT = timedelta(hours=12)
 _Value = TypeVar("_Value")
 
 
 def gather(values: Sequence[float]) -> list[list[float]]:
-    """Every rank's `values`: for each value, a list by rank."""
+    """Every rank's `values`: for each value, a list by rank. On one machine, only hosts take part."""
+    if (world_size := distributed.get_world_size()) == 1:
+        return [[float(value)] for value in values]
+    if group := _host_group(distributed.group.WORLD):
+        table = np.empty((world_size, len(values)))
+        own = torch.from_numpy(np.array(values, dtype=np.float64))
+        group.allgather([[torch.from_numpy(row) for row in table]], [own]).wait()
+        by_value: list[list[float]] = table.T.tolist()
+        return by_value
     own = torch.tensor(values, dtype=torch.float64, device=get_accelerator().current_device_name())
-    rows = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
+    rows = [torch.empty_like(own) for _ in range(world_size)]
     distributed.all_gather(rows, own)
     return torch.stack(rows, dim=1).tolist()
+
+
+@lru_cache(1)
+def _host_group(world: Any) -> Any:
+    """A gloo group of all ranks, or None across machines, where gloo is slow and may not find the network."""
+    if "gloo" in distributed.get_backend():
+        return world
+    if local_ranks() != distributed.get_world_size() or not distributed.is_gloo_available():
+        return None
+    # The user may have raised the timeout, for work that only one rank does between steps.
+    timeout = world._get_backend(torch.device(get_accelerator().device_name())).options._timeout
+    return distributed.new_group(backend="gloo", timeout=timeout)
 
 
 def gather_objects(own: _Value) -> list[_Value]:
@@ -27,14 +53,30 @@ def gather_objects(own: _Value) -> list[_Value]:
     return found
 
 
+def barrier() -> None:
+    """PyTorch warns at a barrier under NCCL that does not name its device."""
+    is_cuda = get_accelerator().device_name() == "cuda"
+    distributed.barrier(device_ids=[torch.cuda.current_device()] if is_cuda else None)
+
+
 @contextmanager
-def together() -> Iterator[None]:
-    """Wait for all ranks to finish the block. If it fails on any, raise the first one's error on all."""
+def together(*, may_be_slow: bool = False) -> Iterator[None]:
+    """Wait for all ranks to finish the block. If it fails on any, raise the first one's error on all.
+
+    NCCL's watchdog ends a job in which a collective waits for ten minutes. So for a block that `may_be_slow`,
+    the ranks first wait for each other in the rendezvous store, for up to `LONGEST_WAIT`.
+    """
+    key = f"dsbatch/{gather_objects(uuid.uuid4().hex)[0]}" if may_be_slow else None
     failure = None
     try:
         yield
     except DsbatchError as error:
         failure = (str(error), error.exit_code)
+    if key:
+        store = distributed.distributed_c10d._get_default_store()
+        if store.add(f"{key}/arrived", 1) == distributed.get_world_size():
+            store.set(f"{key}/done", "1")
+        store.wait([f"{key}/done"], LONGEST_WAIT)
     if first := next(filter(None, gather_objects(failure)), None):
         shared = DsbatchError(first[0])
         shared.exit_code = first[1]

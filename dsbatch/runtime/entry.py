@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import logging
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,20 @@ from importlib import import_module
 from pathlib import Path
 
 from dsbatch.jobs.job import job_for, read_job
-from dsbatch.runtime.environment import world_size
+from dsbatch.runtime.cluster import export_rank_variables, world_size
 from dsbatch.runtime.lifetime import as_rank
 
 # Warnings that every rank of a sound job would print. The job's first line names the device.
 _NEEDLESS = re.compile("Setting accelerator to CPU|from scheduler before it has started")
+_NEEDLESS_WARNINGS = (
+    r".*torch\.distributed\.\w+.* is deprecated",  # ZeRO 3's calls.
+    r".*torch\.cuda\.\w*memory_cached.* has been renamed",  # DeepSpeed's memory log.
+    "This DataLoader will create",  # Workers that wait need no core.
+    # DeepSpeed's own barriers name no device. The current one is right, as join_ranks has set it.
+    r"barrier\(\): using the device under current context|No device id is provided via",
+    # Autograd's thread sets its CUDA context at its first kernel, which for a profiled layer may be cuBLAS.
+    r"Attempting to run cu\w+, but there was no current CUDA context",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -65,20 +75,22 @@ def main(argv: Sequence[str] | None = None) -> None:
 def joined() -> Iterator[None]:
     """Import DeepSpeed, and be one of the ranks for the length of the block."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: not _NEEDLESS.search(str(record.msg)))
-    warnings.filterwarnings(
-        "ignore", r".*torch\.distributed\.\w+.* is deprecated", FutureWarning
-    )  # ZeRO 3's calls.
-    warnings.filterwarnings("ignore", "This DataLoader will create")  # Workers that wait need no core.
+    for pattern in _NEEDLESS_WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
+    # DeepSpeed's pipeline schedule is made for sends that block, so it loses nothing by what this warns of.
+    os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
+    export_rank_variables()
     gc.disable()  # The imports make many objects and little garbage.
     from torch import distributed
 
     import_module("dsbatch.runtime.preparation")
+    from dsbatch.runtime.collectives import barrier
     from dsbatch.runtime.engine.startup import join_ranks
 
     gc.enable()
     join_ranks()
     yield
-    distributed.barrier()
+    barrier()
     distributed.destroy_process_group()
 
 

@@ -1,11 +1,11 @@
-"""What the launcher tells a rank through its environment. Free of torch, so it answers before the imports."""
+"""What a dsbatch command and its ranks tell each other through the environment. Free of torch."""
 
 import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from dsbatch.errors import UnreadableError
+from dsbatch.runtime.cluster import local_rank
 
 OWNER_VARIABLE = "DSBATCH_OWNER_PID"
 """The dsbatch command that started this job, and without which it must not go on."""
@@ -40,25 +40,3 @@ def _leave(name: str, text: str) -> None:
     if (folder := os.environ.get(STATUS_VARIABLE)) and local_rank() == 0:
         with suppress(OSError):
             Path(folder, name).write_text(text)
-
-
-def local_rank() -> int:
-    return _first("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID") or 0
-
-
-def local_ranks() -> int:
-    """Ranks on this machine."""
-    return _first("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS") or 1
-
-
-def world_size() -> int:
-    if size := _first("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"):
-        return size
-    raise UnreadableError(
-        "No launcher started this script. Use `deepspeed --num_gpus N launchers/train.py --config JOB`, "
-        "or `dsbatch train --config JOB --gpus N`."
-    )
-
-
-def _first(*names: str) -> int | None:
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), None)

@@ -13,7 +13,6 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
-from dsbatch import nvml
 from dsbatch.batch import Sizes, divisors
 from dsbatch.data.batches import ReadyMade
 from dsbatch.examination import Examination, Run
@@ -22,6 +21,7 @@ from dsbatch.jobs.settings import Settings
 from dsbatch.records import Step
 from dsbatch.runtime.assembly import assemble
 from dsbatch.runtime.collectives import gather, gather_objects
+from dsbatch.runtime.cuda_meter import nvml_gpu
 from dsbatch.runtime.engine.startup import stop_engine
 from dsbatch.runtime.machine import describe_machine
 from dsbatch.runtime.memory import make_meter
@@ -170,13 +170,13 @@ def _inner_seconds(step: Step) -> float:
 def _watching_gpu() -> Iterator[dict[str, Any]]:
     """Under load, as an idle card lowers its link. Empty without NVML."""
     found: dict[str, Any] = {}
-    if get_accelerator().device_name() != "cuda":
+    if get_accelerator().device_name() != "cuda" or not (gpu := nvml_gpu(torch.cuda.current_device())):
         yield found
         return
-    uuid, samples, done = torch.cuda.get_device_properties(None).uuid, [], threading.Event()
+    samples, done = [], threading.Event()
 
     def sample() -> None:
-        while not done.wait(0.1) and (state := nvml.state_of(f"GPU-{uuid}")):
+        while not done.wait(0.1) and (state := gpu.state()):
             samples.append(state)
 
     (thread := threading.Thread(target=sample, daemon=True)).start()

@@ -23,26 +23,46 @@ class Footprint:
     """The micro-batch whose peak comes from the first step alone, and gives way to a later one."""
     expected: Mapping[int, int] = field(default_factory=dict)
     """A profile's predictions. Only their differences are used."""
+    floors: Mapping[int, int] = field(default_factory=dict)
+    """The latest peak without the allocator's fragments, by micro-batch."""
+    resting_fragment_bytes: int = 0
 
-    def after_step(self, micro_batch: int, peak_bytes: int) -> "Footprint":
-        if micro_batch == self.provisional:
-            return replace(self, peaks={**self.peaks, micro_batch: peak_bytes}, provisional=None)
-        highest = max(peak_bytes, self.peaks.get(micro_batch, 0))
-        peaks = {**self.peaks, micro_batch: highest}
-        if self.provisional and min(peaks) < self.provisional < max(peaks):
-            del peaks[self.provisional]  # Whole steps on either side say more.
-            return replace(self, peaks=peaks, provisional=None)
-        return replace(self, peaks=peaks)
+    def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "Footprint":
+        floor_bytes, peaks, provisional = peak_bytes - fragment_bytes, self.peaks, self.provisional
+        if micro_batch == provisional:
+            peaks, provisional = {**peaks, micro_batch: peak_bytes}, None
+        elif peak_bytes > peaks.get(micro_batch, 0):
+            peaks = {**peaks, micro_batch: peak_bytes}
+        elif abs(floor_bytes - self.floors.get(micro_batch, 0)) < 0.001 * floor_bytes:
+            return self
+        if provisional and min(peaks) < provisional < max(peaks):  # Whole steps on either side say more.
+            peaks, provisional = {size: peak for size, peak in peaks.items() if size != provisional}, None
+        floors = {size: floor for size, floor in self.floors.items() if size in peaks}
+        return replace(self, peaks=peaks, provisional=provisional, floors=floors | {micro_batch: floor_bytes})
 
-    def at_rest(self, resting_bytes: int, current: int) -> "Footprint":
+    def at_rest(self, resting_bytes: int, current: int, fragment_bytes: int = 0) -> "Footprint":
         """What the process has gained or lost since it ran the other sizes, they gain or lose too."""
+
+        def moved(by_size: Mapping[int, int], drift: int) -> dict[int, int]:
+            return {size: amount + drift * (size != current) for size, amount in by_size.items()}
+
         drift = resting_bytes - self.resting_bytes
-        peaks = {size: peak if size == current else peak + drift for size, peak in self.peaks.items()}
-        return replace(self, resting_bytes=resting_bytes, peaks=peaks)
+        return replace(
+            self,
+            resting_bytes=resting_bytes,
+            resting_fragment_bytes=fragment_bytes,
+            peaks=moved(self.peaks, drift),
+            floors=moved(self.floors, drift - fragment_bytes + self.resting_fragment_bytes),
+        )
+
+    def floor_bytes(self, micro_batch: int) -> int:
+        """What this size is known to need now. An old peak or a fragmented cache must not end a job."""
+        resting = self.resting_bytes - self.resting_fragment_bytes
+        return self.floors.get(micro_batch, self.peaks.get(micro_batch, resting))
 
     def with_share(self, samples_per_step: int) -> "Footprint":
         """At another global batch, where more micro-batches may be held at once."""
-        other = replace(self, samples_per_step=samples_per_step, provisional=None, expected={})
+        other = replace(self, samples_per_step=samples_per_step, provisional=None, expected={}, floors={})
         peaks = {}
         for size, peak in self.peaks.items():
             more = 1.3 * self.sample_bytes * max(0, other._held(size) - self._held(size))

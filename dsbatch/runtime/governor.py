@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from functools import lru_cache
+from typing import Any, SupportsFloat
 
 from torch import distributed
 
@@ -16,21 +17,31 @@ from dsbatch.runtime import policy
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.forecast import Footprint
 from dsbatch.runtime.ladder import Move, Rung, next_move
-from dsbatch.runtime.memory import Meter
+from dsbatch.runtime.meter import POLL_SECONDS, Meter, Usage
 from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.survey import Survey, surveying
-from dsbatch.split import Seat, Split, Timing, split_of
+from dsbatch.split import Seat, Split, SplitSampler, Timing, split_of
 
 _FIRST_BAN = 50
-"""Steps for which a size that ran out of memory is not tried. Each further failure quadruples it."""
+"""Steps for which a size that ran out of memory is not tried. Each further failed step quadruples it."""
+_RELIEF = 1.1
+"""The ban ends early if the budget of the rank that failed grows by this factor."""
+_NEAR_BUDGET = 0.9
+_STEPS_BETWEEN_DOUBTS = 50
+"""A peak that comes back sooner after the cache was released is the job's own."""
+_SPLIT_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.1}
+"""Timing a step's parts takes thousands of CUDA events at ZeRO 3, and next to nothing on a CPU."""
 
 
 @dataclass
 class Reading:
+    own_loss: SupportsFloat = 0.0
+    """To be set during the step. The other fields are filled in after it."""
     loss: float = 0.0
-    """Set to this rank's loss during the step; the mean over ranks after it."""
     peak_bytes: list[int] = field(default_factory=list)
     split_seconds: Split | None = None
+    split_estimated: bool = False
+    skipped: bool = False
 
 
 class Governor:
@@ -40,43 +51,54 @@ class Governor:
         self, driver: Stepper, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
     ) -> None:
         """`ladder` has a rank's shares of the global batches that it may choose; none in `hold` mode."""
-        self._driver, self._meter, self._budget, self._least, self._ladder = (
-            driver,
-            meter,
-            budget,
-            least,
-            ladder,
-        )
+        self._driver, self._meter, self._budget = driver, meter, budget
+        self._least, self._unit, self._ladder = least, unit, ladder
+        self._rank = distributed.get_rank()
         self._rung = Rung(driver.sizes.per_rank, driver.sizes.micro_batch)
-        self._unit = unit
         self._visited: dict[int, Rung] = {}
         self._expected_peaks: dict[int, list[int]] = {}
+        self._settled_on: Any = None
         self._banned: float = math.inf
-        self._banned_until = self._failures = 0
+        self._banned_until = self._failed_steps = self._failed_rank = self._failed_budget = 0
+        self._step, self._failed_step, self._doubted_step = 0, -1, -_STEPS_BETWEEN_DOUBTS
+        self._is_cache_fresh = self._are_shapes_new = True
+        self.sampler = SplitSampler(_SPLIT_PERIOD_SECONDS.get(driver.device.type, 0))
         self.most: float = math.inf
         """The largest micro-batch that it may choose."""
         self.change: dict[str, str] | None = None
         """Why the sizes last changed."""
+        self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), time.perf_counter()
         self._device_bytes, self._reachable_bytes, *seats = gather(
-            [meter.device_bytes, meter.reachable_bytes(), *driver.seat]
+            [meter.device_bytes, self._own_reachable_bytes, *driver.seat]
         )
         self._seats = [Seat(*map(int, seat)) for seat in zip(*seats, strict=True)]
+        self._allowed = [int(each) for each in self._device_bytes]
+        self.budgets = self._allowed
+        """Each rank's budget in force: the lower of the configured one and what it can get."""
 
-    def before_step(self, step: int) -> list[int]:
-        """Resize if need be. Returns each rank's budget in force."""
-        allowed = [
-            int(self._budget.at(step, int(each)) if self._budget else each) for each in self._device_bytes
-        ]
-        budgets = [int(min(pair)) for pair in zip(allowed, self._reachable_bytes, strict=True)]
+    def before_step(self, step: int) -> None:
+        """Resize if need be."""
+        self._step, earlier = step, self._allowed[self._rank]
+        if self._budget:
+            self._allowed = [self._budget.at(step, int(each)) for each in self._device_bytes]
+        if self._allowed[self._rank] < earlier:
+            self._meter.release()  # A limit stops the allocator's growth, and not its use of what it has.
+        self._update_budgets()
+        if self._banned < math.inf and self.budgets[self._failed_rank] > _RELIEF * self._failed_budget:
+            self._banned, self._failed_steps = math.inf, 0
         if step >= self._banned_until:
             self._banned = math.inf
-        if self._rung.ranks:
-            move = self._decide(budgets, allowed)
-            if self._sizes_of(move.rung) != self._driver.sizes:
-                self._rest()  # The other sizes' peaks may be stale: bring them up to date, and ask again.
-                move = self._decide(budgets, allowed)
-            self._apply(move)
-        return budgets
+        if not self._rung.ranks or self._settled_on == self._grounds():
+            return
+        move = self._decide()
+        if self._sizes_of(move.rung) != self._driver.sizes:
+            self._rest()  # The other sizes' peaks may be stale: bring them up to date, and ask again.
+            move = self._decide()
+        is_steady = move.rung == self._rung and policy.fits(
+            move.rung.micro_batch, move.rung.ranks, self.budgets
+        )
+        self._apply(move)
+        self._settled_on = self._grounds() if is_steady else None
 
     def expect(self, predictions: Sequence[Candidate]) -> None:
         seconds = {each.micro_batch: each.seconds_per_step for each in predictions if each.seconds_per_step}
@@ -112,68 +134,134 @@ class Governor:
                 f"Rank {rank} runs out of memory in step {step} even at the smallest micro-batch, {failed}. "
                 "Use more stages, activation checkpointing or shorter samples."
             )
-        self._banned, self._banned_until = failed, step + _FIRST_BAN * 4**self._failures
-        self._failures += 1
+        self._failed_steps += step != self._failed_step
+        self._banned, self._failed_step, self._failed_rank = failed, step, rank
+        self._banned_until = step + _FIRST_BAN * 4 ** max(0, self._failed_steps - 1)
         message = f"rank {rank} ran out of memory at micro-batch {failed}; the step ran again"
         self.go_near(share, failed // 2, "out_of_memory", message)
         self._rung = replace(self._rung, search=replace(self._rung.search, steps=0, ceiling=None))
+        self._own_reachable_bytes = self._meter.reachable_bytes()  # Another process may be the cause.
+        [self._reachable_bytes] = gather([self._own_reachable_bytes])
+        self._update_budgets()
+        self._failed_budget = self.budgets[rank]
 
     @contextmanager
-    def measuring(self, samples: int, budgets: list[int], is_typical: bool) -> Iterator[Reading]:
+    def measuring(self, samples: int, is_typical: bool) -> Iterator[Reading]:
         """Measure the step in the block. A short one says nothing of its micro-batch, and is not kept."""
-        driver, meter, rung, reading = self._driver, self._meter, self._rung, Reading()
-        is_first = self._budget is not None and not rung.ranks
+        driver, meter, reading = self._driver, self._meter, Reading()
+        is_first, is_timed = self._budget is not None and not self._rung.ranks, self.sampler.is_due()
         start = time.perf_counter()
-        with self._care(budgets[distributed.get_rank()]):
+        with self._care():
             meter.start_step()
-            watch = surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext()
-            with watch as survey:
-                driver.stopwatch.start(driver.untimed_part)
-                yield reading
-                timing = driver.stopwatch.stop()
-        losses, seconds, peaks, self._reachable_bytes, *parts = gather(
-            [reading.loss, time.perf_counter() - start, meter.peak_bytes(), meter.reachable_bytes(), *timing]
+            driver.memory_limit = self._limit()
+            with surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext() as survey:
+                if is_timed:
+                    driver.stopwatch.start(driver.untimed_part)
+                try:
+                    yield reading
+                finally:
+                    driver.stopwatch.stop()
+        own_loss = float(reading.own_loss)  # The step's one wait for the device.
+        timing, end = driver.stopwatch.read() if is_timed else (), time.perf_counter()
+        if end - self._polled_at > POLL_SECONDS:
+            self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), end
+        is_autotuning = self._are_shapes_new and meter.autotunes
+        own = [
+            own_loss,
+            end - start,
+            *meter.peak(),
+            self._own_reachable_bytes,
+            driver.was_skipped,
+            is_autotuning,
+        ]
+        losses, times, peaks, fragments, self._reachable_bytes, skipped, autotuned, *parts = gather(
+            [*own, *timing]
         )
-        timings = [Timing(*own) for own in zip(*parts, strict=True)]
-        reading.split_seconds = split_of(timings, self._seats, max(seconds), driver.sizes.accumulation)
-        reading.loss, reading.peak_bytes = fmean(losses), [int(peak) for peak in peaks]
+        reading.loss, reading.peak_bytes = sum(losses) / len(losses), [int(peak) for peak in peaks]
+        reading.skipped, reading.split_estimated, seconds = any(skipped), not is_timed, max(times)
+        # A skipped step has no update, and early in a run no optimizer state, so it looks small and quick.
+        is_usual = not reading.skipped and not any(autotuned)
+        if is_timed:
+            timings = [Timing(*each) for each in zip(*parts, strict=True)]
+            reading.split_seconds = split_of(timings, self._seats, seconds, driver.sizes.accumulation)
+            if is_usual and is_typical:
+                self.sampler.keep(reading.split_seconds, seconds)
+        else:
+            reading.split_seconds = self.sampler.estimate(seconds)
 
-        if survey:
-            self._rung, self._visited = replace(rung, ranks=self._footprints(survey, samples)), {}
-        elif rung.ranks and is_typical:
-            pairs = zip(rung.ranks, reading.peak_bytes, strict=True)
-            ranks = [rank.after_step(rung.micro_batch, peak) for rank, peak in pairs]
-            self._rung = replace(
-                rung, ranks=ranks, search=rung.search.after_step(rung.micro_batch, max(seconds))
-            )
+        was_cache_fresh, self._is_cache_fresh, self._are_shapes_new = self._is_cache_fresh, False, False
+        if is_usual and survey:
+            ranks = self._footprints(survey, samples, int(fragments[self._rank]))
+            self._rung, self._visited = replace(self._rung, ranks=ranks), {}
+        elif is_usual and is_typical and self._rung.ranks:
+            usages = [Usage(int(peak), int(part)) for peak, part in zip(peaks, fragments, strict=True)]
+            self._learn(usages if was_cache_fresh else self._believed(usages), seconds)
+        elif any(autotuned):
+            self._release()
 
-    def _care(self, budget: int) -> AbstractContextManager[None]:
+    def _believed(self, usages: list[Usage]) -> list[Usage]:
+        """If an old cache may explain a new peak near the budget, release it and measure again."""
+        size = self._rung.micro_batch
+        if self._step - self._doubted_step < _STEPS_BETWEEN_DOUBTS or not any(
+            usage.fragment_bytes and usage.total_bytes > max(_NEAR_BUDGET * budget, rank.peaks.get(size, 0))
+            for usage, budget, rank in zip(usages, self.budgets, self._rung.ranks, strict=True)
+        ):
+            return usages
+        self._doubted_step = self._step
+        self._release()
+        return [Usage(usage.floor_bytes) for usage in usages]
+
+    def _learn(self, usages: list[Usage], seconds: float) -> None:
+        rung = self._rung
+        ranks = [
+            rank.after_step(rung.micro_batch, *usage) for rank, usage in zip(rung.ranks, usages, strict=True)
+        ]
+        self._rung = Rung(
+            rung.share, rung.micro_batch, ranks, rung.search.after_step(rung.micro_batch, seconds)
+        )
+
+    def _release(self) -> None:
+        self._meter.release()
+        self._is_cache_fresh = True
+
+    def _update_budgets(self) -> None:
+        self.budgets = [int(min(pair)) for pair in zip(self._allowed, self._reachable_bytes, strict=True)]
+
+    def _grounds(self) -> Any:
+        """All that a decision depends on while the size fits."""
+        rung = self._rung
+        peaks = [(rank.peaks, rank.provisional) for rank in rung.ranks]
+        return rung.share, rung.micro_batch, rung.search, peaks, self.budgets, self._banned, self.most
+
+    def _limit(self) -> AbstractContextManager[None]:
+        """Only if the step could be replayed at a smaller size. The smallest must show what it needs."""
+        rung = self._rung
+        if self._driver.recovers and min(self._choices(rung.share), default=math.inf) < rung.micro_batch:
+            return self._meter.limit(self._allowed[self._rank])
+        return nullcontext()
+
+    def _care(self) -> AbstractContextManager[None]:
         if not self._rung.ranks:
             return nullcontext()
-        own = self._rung.ranks[distributed.get_rank()]
+        own = self._rung.ranks[self._rank]
         peak = int(own.peak_bytes(self._rung.micro_batch))
-        return self._meter.keeping_within(self._driver.module, budget, peak, own.resting_bytes)
+        return self._meter.keeping_within(
+            self._driver.module, self.budgets[self._rank], peak, own.resting_bytes
+        )
 
     def _choices(self, share: int) -> list[int]:
-        return [
-            size
-            for size in divisors(share)
-            if min(self._least, share) <= size <= self.most
-            and size < self._banned
-            and size % self._unit == 0
-            and share // size % self._driver.accumulation_unit == 0
-        ]
+        valid = _valid_micro_batches(share, self._least, self._unit, self._driver.accumulation_unit)
+        return [size for size in valid if size <= self.most and size < self._banned]
 
-    def _decide(self, budgets: list[int], allowed: list[int]) -> Move:
+    def _decide(self) -> Move:
         rung = self._rung
         if not self._choices(rung.share):
             return Move(rung)  # A size that was set by hand.
         try:
-            return next_move(rung, self._ladder, self._visited, self._choices, budgets)
+            return next_move(rung, self._ladder, self._visited, self._choices, self.budgets)
         except policy.OutOfBudgetError:
-            next_move(
-                rung, self._ladder, self._visited, self._choices, allowed
-            )  # Raises, if the budget is at fault.
+            # This raises if the configured budget is at fault.
+            next_move(rung, self._ladder, self._visited, self._choices, self._allowed)
         # The pressure may pass, and stopping is the one sure way to lose the run.
         least = replace(
             rung, micro_batch=self._choices(rung.share)[0], search=replace(rung.search, ceiling=0)
@@ -190,43 +278,51 @@ class Governor:
         if (sizes := self._sizes_of(move.rung)) != self._driver.sizes:
             self._driver.resize(sizes)
             self._meter.start_afresh()
+            self._is_cache_fresh = self._are_shapes_new = True
+            self.sampler.restart()
             self.change = {"reason": move.reason, "message": move.message}
 
     def _rest(self) -> None:
-        self._meter.release()
-        [resting] = gather([self._meter.held_bytes()])
+        self._release()
+        resting = list(zip(*gather(self._meter.held()), strict=True))
 
         def rested(rung: Rung, running: int) -> Rung:
             pairs = zip(rung.ranks, resting, strict=True)
-            return replace(rung, ranks=[rank.at_rest(int(held), running) for rank, held in pairs])
+            ranks = [rank.at_rest(int(held), running, int(fragments)) for rank, (held, fragments) in pairs]
+            return replace(rung, ranks=ranks)
 
         self._rung = rested(self._rung, self._rung.micro_batch)
         self._visited = {share: rested(rung, 0) for share, rung in self._visited.items()}
 
-    def _footprints(self, survey: Survey, samples: int) -> list[Footprint]:
-        self._meter.release()
-        rung = self._rung
-        facts = gather(
-            [
-                self._driver.in_flight,
-                survey.saved_bytes / samples,
-                survey.gradient_bytes,
-                self._meter.held_bytes(),
-                survey.later_peak_bytes,
-            ]
-        )
-        return [
-            Footprint(
-                samples_per_step=rung.share,
-                in_flight=int(in_flight),
-                sample_bytes=sample_bytes,
-                gradient_bytes=int(gradient_bytes),
-                resting_bytes=int(resting_bytes),
-                peaks={rung.micro_batch: int(peak_bytes)},
-                provisional=rung.micro_batch,
-                expected={size: peaks[rank] for size, peaks in self._expected_peaks.items()},
+    def _footprints(self, survey: Survey, samples: int, fragment_bytes: int) -> list[Footprint]:
+        self._release()
+        rung, peak_bytes = self._rung, survey.later_peak_bytes
+        own = [self._driver.in_flight, survey.gradient_bytes, *self._meter.held(), peak_bytes]
+        sample_bytes, *facts = gather([survey.saved_bytes / samples, *own, peak_bytes - fragment_bytes])
+        footprints = []
+        for rank, row in enumerate(zip(*facts, strict=True)):
+            in_flight, gradient_bytes, resting_bytes, resting_fragment_bytes, peak, floor = map(int, row)
+            footprints.append(
+                Footprint(
+                    samples_per_step=rung.share,
+                    in_flight=in_flight,
+                    sample_bytes=sample_bytes[rank],
+                    gradient_bytes=gradient_bytes,
+                    resting_bytes=resting_bytes,
+                    resting_fragment_bytes=resting_fragment_bytes,
+                    peaks={rung.micro_batch: peak},
+                    floors={rung.micro_batch: floor},
+                    provisional=rung.micro_batch,
+                    expected={size: peaks[rank] for size, peaks in self._expected_peaks.items()},
+                )
             )
-            for rank, (in_flight, sample_bytes, gradient_bytes, resting_bytes, peak_bytes) in enumerate(
-                zip(*facts, strict=True)
-            )
-        ]
+        return footprints
+
+
+@lru_cache(64)
+def _valid_micro_batches(share: int, least: int, unit: int, accumulation_unit: int) -> list[int]:
+    return [
+        size
+        for size in divisors(share)
+        if min(least, share) <= size and size % unit == 0 and share // size % accumulation_unit == 0
+    ]

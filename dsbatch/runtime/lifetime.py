@@ -15,7 +15,8 @@ from typing import NoReturn
 import psutil
 
 from dsbatch.errors import DsbatchError, OutOfMemoryError, is_out_of_memory, one_line
-from dsbatch.runtime.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE, local_rank
+from dsbatch.runtime.cluster import local_rank
+from dsbatch.runtime.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 from dsbatch.terminal import say
 
 _GRACE_SECONDS = 4

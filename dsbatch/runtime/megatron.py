@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import tee
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from megatron.core import num_microbatches_calculator as calculator
@@ -107,11 +107,15 @@ class _MegatronStepper(Stepper):
             data_parallel_size=sizes.data_parallel,
         )
 
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
         data = list(tee(batches, len(self._chunks))) if len(self._chunks) > 1 else batches
         loss = self._train_step(data, self._sizes)
-        if self._later > 1:
-            return 0.0
-        if loss is None:
+        if self._later == 1 and loss is None:
             raise SettingError("On the last stage, train_step must return the step's mean loss.")
-        return float(loss) * self._stages
+        parts = getattr(self._groups_owner, "chained_optimizers", [self._groups_owner])
+        self.was_skipped = any(bool(part.found_inf) for part in parts if getattr(part, "grad_scaler", None))
+        # As a tensor on the device, so that reading it waits for the end of the step on every stage.
+        own = loss * self._stages if self._later == 1 else 0.0
+        if isinstance(own, torch.Tensor) and own.device == self.device:
+            return own.detach()
+        return torch.full((), float(own), dtype=torch.float64, device=self.device)

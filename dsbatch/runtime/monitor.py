@@ -3,10 +3,10 @@
 import math
 import os
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from dsbatch.data.feeding import Feeder, Place
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
+from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.models.normalisation import (
     group_batch_norm,
     group_size_of,
@@ -31,12 +32,13 @@ from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.drivers import LossFn, driver_for
 from dsbatch.runtime.engine.recovery import DroppedStep
 from dsbatch.runtime.environment import report_micro_batch
-from dsbatch.runtime.governor import Governor
+from dsbatch.runtime.governor import Governor, Reading
 from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.pacing import Pacer
-from dsbatch.runtime.rewind import bookmark
+from dsbatch.runtime.rewind import Snapshot
 from dsbatch.runtime.stepping import Stepper
 from dsbatch.runtime.weighing import Weigher
+from dsbatch.split import SplitSampler
 
 _SUMMARISED_STEPS = 100
 
@@ -80,6 +82,10 @@ def attach(
     if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
         raise SettingError("batch_norm_group must be a whole number from 2 up.")
     group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
+    if driver.leaves_fp16_unscaled and distributed.get_rank() == 0:
+        warnings.warn(
+            f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
+        )
     feeder = Feeder(
         dataset,
         collate_fn,
@@ -136,6 +142,7 @@ class Monitor:
         self._has_budget, self._pacer = budget is not None, pacer
         self._elasticity = elasticity = pacer and pacer.elasticity
         self._step, self._place = 0, Place()
+        self._snapshot = Snapshot(driver.module, driver.device) if driver.recovers else None
         self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
         sizes = self._last_sizes = self.sizes
         self._ladder = (
@@ -179,7 +186,7 @@ class Monitor:
         epoch = self._place.epoch
         while self._place.epoch == epoch:
             record = self._train()
-            self._step, self._place = self._step + 1, self._feeder.after(self._place, self.sizes)
+            self._step, self._place = self._step + 1, self._feeder.after(self._place, self._last_sizes)
             if self._output_dir:
                 records.append_step(self._output_dir, record)
             self._driver.announce(record)
@@ -221,6 +228,10 @@ class Monitor:
         """Start from a plan's predictions, which measured steps overrule, and keep to a limit."""
         self._governor.expect([each for each in predictions if each.global_batch == self.sizes.global_batch])
         self._governor.most = most_micro_batch or math.inf
+
+    def time_every_step(self) -> None:
+        """Measure the parts of each step, and not of a sample of them. That slows short steps on a GPU."""
+        self._governor.sampler = SplitSampler(period_seconds=0)
 
     def state_dict(self) -> dict[str, int]:
         """The position, counted in samples. It is the same on all ranks, and suits any sizes."""
@@ -271,34 +282,52 @@ class Monitor:
         ):
             self._place = Place(self._place.epoch + 1)  # The global batch has grown past what is left.
         start, governor, replays = time.perf_counter(), self._governor, 0
-        budgets = governor.before_step(self._step)
-        rewind = bookmark(self._driver.module) if self._driver.recovers else None
+        governor.before_step(self._step)
+        if self._snapshot:
+            self._snapshot.take()
         while True:
+            sizes = self.sizes
+            samples = self._feeder.samples(self._place, sizes)
             try:
-                record = self._attempt(budgets)
+                reading, lr = self._attempt(sizes, samples)
                 break
             except DroppedStep as dropped:
                 rank = dropped.rank
-            assert rewind
+            assert self._snapshot
             self._driver.forget_step()
-            rewind()
+            self._snapshot.restore()
             governor.after_failure(self._step, rank)
             replays += 1
-        changed, self._last_sizes = self.sizes != self._last_sizes, self.sizes
-        change = governor.change if changed and (self._step or replays) else None
-        return replace(record, seconds=time.perf_counter() - start, change=change, replays=replays)
+        changed, self._last_sizes = sizes != self._last_sizes, sizes
+        return Step(
+            step=self._step,
+            epoch=self._place.epoch,
+            loss=reading.loss if math.isfinite(reading.loss) else None,
+            lr=lr,
+            seconds=time.perf_counter() - start,
+            samples=samples,
+            **sizes.as_dict(),
+            peak_bytes=reading.peak_bytes,
+            budget_bytes=list(governor.budgets),
+            change=governor.change if changed and (self._step or replays) else None,
+            replays=replays,
+            split_seconds=reading.split_seconds,
+            split_estimated=reading.split_estimated,
+            skipped=reading.skipped,
+        )
 
-    def _attempt(self, budgets: list[int]) -> Step:
-        driver, feeder, place, sizes = self._driver, self._feeder, self._place, self.sizes
-        samples, shares = feeder.samples(place, sizes), feeder.shares(place, sizes)
+    def _attempt(self, sizes: Sizes, samples: int) -> tuple[Reading, float]:
+        """The step's measurements, and the learning rate that it used."""
+        driver, feeder, place = self._driver, self._feeder, self._place
+        shares = feeder.shares(place, sizes)
         is_typical = samples == min(sizes.global_batch, feeder.length)
         report_micro_batch(sizes.micro_batch)
         with ExitStack() as stack:
             own_samples = sum(len(share.indices) for share in shares)
-            reading = stack.enter_context(self._governor.measuring(own_samples, budgets, is_typical))
+            reading = stack.enter_context(self._governor.measuring(own_samples, is_typical))
             if self._pacer:
                 stack.enter_context(self._pacer.step(sizes.global_batch, samples))
-            batches, weights = feeder.batches(place, sizes), None
+            batches, weights = feeder.batches(place, sizes, shares), None
             if samples < sizes.global_batch:
                 weights = [share.weight for share in shares]
                 if sizes.micro_batch > 1:
@@ -307,18 +336,5 @@ class Monitor:
                 made, weights = driver.stopwatch.run("data", self._weigher.weigh, batches, shares)
                 batches = iter(made)
             lr, moved = driver.lr, (on_device(each, driver.device, driver.dtype) for each in batches)
-            reading.loss = driver.step(driver.stopwatch.each("data", moved), weights, samples)
-        return Step(
-            step=self._step,
-            epoch=place.epoch,
-            loss=reading.loss if math.isfinite(reading.loss) else None,
-            lr=lr,
-            seconds=0.0,
-            samples=samples,
-            **sizes.as_dict(),
-            peak_bytes=reading.peak_bytes,
-            budget_bytes=budgets,
-            change=None,
-            replays=0,
-            split_seconds=reading.split_seconds,
-        )
+            reading.own_loss = driver.step(driver.stopwatch.each("data", moved), weights, samples)
+        return reading, lr

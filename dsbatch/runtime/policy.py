@@ -103,7 +103,7 @@ def _last_resort(
     """With no size predicted to fit, the smallest, unless that is known not to."""
     smallest = min(sizes[0], current)
     pairs = list(zip(ranks, budgets, strict=True))
-    if any(rank.peaks.get(smallest, rank.resting_bytes) > budget for rank, budget in pairs):
+    if any(rank.floor_bytes(smallest) > budget for rank, budget in pairs):
         number = _tightest(smallest, ranks, budgets)
         rank = ranks[number]
         known = "measured" if smallest in rank.peaks and smallest != rank.provisional else "predicted"

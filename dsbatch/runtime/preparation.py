@@ -16,10 +16,10 @@ from dsbatch.models.losses import loss_of
 from dsbatch.models.normalisation import has_batch_norm
 from dsbatch.models.rehearsal import Rehearsal, rehearse
 from dsbatch.planning.cuts import check_cuts, check_stages
+from dsbatch.runtime.cluster import local_rank
 from dsbatch.runtime.collectives import together
 from dsbatch.runtime.engine.drivers import LossFn
 from dsbatch.runtime.engine.startup import check_precision
-from dsbatch.runtime.environment import local_rank
 from dsbatch.runtime.memory import make_meter
 from dsbatch.terminal import say
 
@@ -60,7 +60,7 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> Prepared:
     idle_bytes = meter.held_bytes()
     is_profiled = for_any_layout or job.has_auto_stages or job.monitor is not None
     is_split = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
-    with together():
+    with together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
         blueprint = Blueprint.of(job, example, is_split=is_split)
@@ -81,7 +81,7 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
     """Rank 0 goes first, then one rank of each other machine, so that no two download to one place."""
     turn = 0 if distributed.get_rank() == 0 else 1 if local_rank() == 0 else 2
     for now in range(3):
-        with together():
+        with together(may_be_slow=True):
             if now == turn:
                 datasets = load_datasets(job, say)
     return datasets

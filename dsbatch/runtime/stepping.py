@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import nn
@@ -28,6 +29,10 @@ class Stepper(ABC):
     accumulation_unit = 1
     recovers = False
     """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
+    memory_limit: AbstractContextManager[None] = nullcontext()
+    """Set by the monitor. It is entered only around work whose OOM error ends in `DroppedStep`."""
+    was_skipped = False
+    """Whether the last step made no update, because its fp16 gradients overflowed."""
     seat = Seat()
     untimed_part = "compute"
     """What a step's time counts as, where the stopwatch is told nothing else."""
@@ -48,8 +53,10 @@ class Stepper(ABC):
     def resize(self, sizes: Sizes) -> None: ...
 
     @abstractmethod
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
         """One optimizer step. The mean of the results over all ranks is the step's loss.
+
+        The result may be a tensor on the device. By the time that it has been read, the step is complete.
 
         With `weights` for their losses, the micro-batches are that many, and may differ in size.
         """

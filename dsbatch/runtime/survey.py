@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from dsbatch.runtime.memory import Meter
+from dsbatch.runtime.meter import Meter
 
 
 @dataclass
@@ -51,8 +51,10 @@ def watching_saved(
     seen = {StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()}
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
-        is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        if tensor.layout is torch.strided and not is_weight:
+        if isinstance(tensor, nn.Parameter):
+            # ZeRO 3 frees a gathered weight by replacing the parameter's data. A detached copy would keep it.
+            return tensor
+        if tensor.layout is torch.strided and not isinstance(tensor._base, nn.Parameter):
             storage = tensor.untyped_storage()
             if (key := StorageWeakRef(storage)) not in seen:
                 seen.add(key)

@@ -10,14 +10,15 @@ from torch import distributed
 
 from dsbatch import checkpoints, records
 from dsbatch.checkpoints import Manifest
+from dsbatch.errors import DsbatchError
 from dsbatch.files import replacing
 from dsbatch.jobs.job import Job
+from dsbatch.jobs.rules import needs_zero_for_fp16
 from dsbatch.jobs.sizes import stage_choices
 from dsbatch.runtime import checkpointing
 from dsbatch.runtime.assembly import Assembly, assemble
 from dsbatch.runtime.collectives import gather_objects, together
 from dsbatch.runtime.engine.drivers import driver_for
-from dsbatch.runtime.engine.startup import needs_zero_for_fp16
 from dsbatch.runtime.engine.weights import gather_state_dict, share_buffers
 from dsbatch.runtime.environment import report_start
 from dsbatch.runtime.machine import describe_machine
@@ -27,6 +28,7 @@ from dsbatch.runtime.policy import OutOfBudgetError
 from dsbatch.runtime.preparation import prepare
 from dsbatch.runtime.progress import showing_progress
 from dsbatch.runtime.scoring import accuracy
+from dsbatch.runtime.shared_folder import rank_without
 from dsbatch.runtime.stopping import hearing_sigterm
 from dsbatch.terminal import say
 from dsbatch.units import counted
@@ -35,6 +37,7 @@ from dsbatch.units import counted
 def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None = None) -> None:
     is_first = distributed.get_rank() == 0
     saved = _newest_checkpoint(given, overwrite)
+    _check_output_is_shared(given, saved)
     prepared = prepare(given)
     outset = plan_outset(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
     job = outset.job
@@ -103,6 +106,18 @@ def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
             if saved:
                 checkpointing.check_same_job(job, saved)
     return gather_objects(saved)[0]
+
+
+def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
+    """Rank 0 alone writes the records and the model, but every rank has its part of a checkpoint."""
+    if not (rank := rank_without(job.output_dir)):
+        return
+    cause = f"{rank} does not see the {job.output_dir} that rank 0 writes to"
+    fix = "Set dsbatch.output_dir to a folder that all nodes share."
+    if job.checkpoint_every or saved:
+        raise DsbatchError(f"{cause}, so checkpoints cannot work. {fix}")
+    if distributed.get_rank() == 0:
+        say(f"warning: {cause}, so this run could not be resumed after a SIGTERM. {fix}", "yellow")
 
 
 def _as_saved(job: Job, saved: Manifest | None) -> Job:

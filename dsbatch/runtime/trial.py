@@ -1,6 +1,7 @@
 """A few timed steps at fixed sizes, as every rank runs them for a sweep or a plan."""
 
 import gc
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -9,6 +10,7 @@ from torch import distributed
 
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps
+from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.records import Step
@@ -20,11 +22,13 @@ from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.monitor import attach
 from dsbatch.runtime.outset import plan_outset
 from dsbatch.runtime.preparation import prepare
+from dsbatch.runtime.training import take_steps
 from dsbatch.split import mean_split
 from dsbatch.storage import write_json
 
 # The first step chooses kernels and makes the optimizer's state. The second grows the heap to hold both.
 WARM_UP_STEPS = 2
+_MOST_SKIPPED_STEPS = 100
 
 
 def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
@@ -50,13 +54,22 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
 def timed_steps(
     assembly: Assembly, dataset: Any, sizes: Sizes, steps: int, warm_up: int, **loading: Any
 ) -> list[Step]:
-    """Full steps at `sizes`."""
+    """Full steps at `sizes`, without those that fp16 skipped."""
     driver_for(assembly.engine, assembly.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
-    timed = list(attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading).epoch())[warm_up:]
+    monitor = attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading)
+    monitor.time_every_step()
+    taken = take_steps(monitor, warm_up + steps + _MOST_SKIPPED_STEPS)
+    real = list(islice((step for step in taken if not step.skipped), warm_up + steps))
+    del monitor, taken
     if loading.get("num_workers"):
         gc.collect()  # Ends the workers now, and not inside a later step.
-    return timed
+    if len(real) < warm_up + steps:
+        raise DsbatchError(
+            f"More than {_MOST_SKIPPED_STEPS} steps overflowed in fp16, and such steps cannot be timed. "
+            "Use a dynamic loss scale, a lower one, or bf16."
+        )
+    return real[warm_up:]
 
 
 def time_and_peaks(steps: list[Step]) -> tuple[float, list[int]]:

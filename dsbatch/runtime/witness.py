@@ -12,6 +12,7 @@ from dsbatch.data.batches import full_steps
 from dsbatch.jobs.job import Job
 from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.layers import layers_of
+from dsbatch.models.precision import use_exact_fp32
 from dsbatch.runtime.assembly import assemble
 from dsbatch.runtime.engine.drivers import clipping_off
 from dsbatch.runtime.engine.state import EngineState
@@ -28,6 +29,7 @@ def witness(job: Job, steps: int, folder: Path) -> None:
     assembly = assemble(job, prepared, is_real=False)
     engine, rank = assembly.engine, distributed.get_rank()
     zero_rates(engine.module)
+    use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
     monitor = attach(engine, dataset, loss_fn=assembly.loss_fn, shuffle=False, seed=job.seed)
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)

@@ -1,47 +1,83 @@
-"""The peak memory of a command's ranks, as far as its process tree shows it."""
+"""The peak memory of a command's ranks: what NVML reports on GPUs, or the resident size on CPU ranks."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from dsbatch import nvml
+from dsbatch.units import MIB
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _REMOTE = {"srun", "sbatch", "ssh", "pdsh", "docker", "podman", "kubectl"}
+_SMALLEST_CONTEXT_BYTES = 64 * MIB
 
 
 class Peaks:
-    def __init__(self, root: int) -> None:
-        self._root = psutil.Process(root)
+    """Make it before the command starts, so that it knows what the GPUs held already."""
+
+    def __init__(self, environment: Mapping[str, str], world_size: int) -> None:
+        self._world_size = world_size
+        has_gpus = bool(nvml.gpus()) or nvml.has_gpu_device_files()
+        self._is_on_cpu = environment.get("DS_ACCELERATOR") == "cpu" or not has_gpus
+        self._gpus = [] if self._is_on_cpu else [_GpuGrowth(gpu) for gpu in nvml.gpus()]
         self._resident: dict[int | None, int] = {}
         self._on_gpus: dict[int | None, int] = {}
         self._is_remote = False
 
-    def sample(self) -> None:
-        on_gpus = nvml.bytes_by_process()
+    def sample(self, root_pid: int) -> None:
+        on_gpus = [gpu.sample() for gpu in self._gpus]
         with suppress(psutil.Error):
-            for process in self._root.children(recursive=True):
+            for process in psutil.Process(root_pid).children(recursive=True):
                 with suppress(psutil.Error, OSError):
                     rank = _rank_of(process)
                     self._is_remote |= process.name() in _REMOTE
-                    amounts = _resident_peak(process), on_gpus.get(process.pid, 0)
-                    for peaks, amount in zip((self._resident, self._on_gpus), amounts, strict=True):
+                    on_gpu = max((by_process.get(process.pid, 0) for by_process in on_gpus), default=0)
+                    for peaks, amount in ((self._resident, _resident_peak(process)), (self._on_gpus, on_gpu)):
                         peaks[rank] = max(peaks.get(rank, 0), amount)
 
     def by_rank(self, logged: list[int]) -> list[int] | None:
-        """`logged` is the program's own word. On a CPU that is less than its real peak."""
-        if nvml.handles():
-            return logged or self._listed(self._on_gpus) or self._listed(self._resident)
-        resident = self._listed(self._resident) or []
-        return max(logged, resident, key=lambda peaks: max(peaks, default=0)) or None
+        """None where the real use is not known. `logged`, the program's own figure, is a lower bound."""
+        if self._is_on_cpu:
+            resident = self._listed(self._resident)
+            return max(logged, resident, key=lambda peaks: max(peaks, default=0)) if resident else None
+        peaks = self._listed(self._on_gpus) or self._by_gpu()
+        # Below the program's own figure, the samples have missed the peak or belong to another job.
+        return peaks if peaks and max(peaks) >= max(logged, default=0) else None
 
-    def _listed(self, peaks: dict[int | None, int]) -> list[int] | None:
+    def _by_gpu(self) -> list[int]:
+        """For a container that hides process ids. More busy GPUs than ranks mean that another job started."""
+        peaks = [gpu.peak_bytes for gpu in self._gpus if gpu.peak_bytes >= _SMALLEST_CONTEXT_BYTES]
+        return peaks if len(peaks) <= self._world_size else []
+
+    def _listed(self, peaks: dict[int | None, int]) -> list[int]:
         """With no ranks in sight, the largest process, unless that only waits for work done elsewhere."""
         ranks = sorted(rank for rank in peaks if rank is not None)
         listed = [peaks[rank] for rank in ranks] or [peaks.get(None, 0) * (not self._is_remote)]
-        return listed if any(listed) else None
+        return listed if any(listed) else []
+
+
+class _GpuGrowth:
+    """The most that one GPU has held for processes that were not on it at the start."""
+
+    def __init__(self, gpu: nvml.Gpu) -> None:
+        self._gpu, self._earlier_pids = gpu, set(gpu.bytes_by_process())
+        self._least_used_bytes = gpu.used_bytes() or 0
+        self.peak_bytes = 0
+
+    def sample(self) -> dict[int, int]:
+        """Returns the bytes by process id."""
+        by_process = self._gpu.bytes_by_process()
+        if by_process:
+            held = sum(amount for pid, amount in by_process.items() if pid not in self._earlier_pids)
+        else:
+            used = self._gpu.used_bytes() or 0
+            self._least_used_bytes = min(self._least_used_bytes, used)
+            held = used - self._least_used_bytes
+        self.peak_bytes = max(self.peak_bytes, held)
+        return by_process
 
 
 def _rank_of(process: psutil.Process) -> int | None:

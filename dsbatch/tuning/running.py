@@ -13,13 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from dsbatch.errors import reports_out_of_memory
 from dsbatch.tuning.logs import Reader, Reading
 from dsbatch.tuning.peaks import Peaks
 
-_OUT_OF_MEMORY = re.compile(
-    r"MemoryError|(CUDA|HIP|[Ee]rror).* out of memory|Out [Oo]f [Mm]emory|can(no|')t allocate memory"
-    r"|bad_alloc|oom[-_]kill|_ALLOC_FAILED|could not create a primitive$"
-)
 _KILLED = re.compile(r"Signal 9 \(SIGKILL\)|exited on signal 9")
 _EXCEPTION = re.compile(r"(?:^|: )[\w.]*(Error|Exception)(: |$)|: error: ")
 _KILLED_CODES = (128 + signal.SIGKILL, 256 - signal.SIGKILL)
@@ -35,6 +32,7 @@ class Outcome:
     peak_bytes: list[int] | None
     error: str | None = None
     is_out_of_memory: bool = False
+    logged_peak_bytes: list[int] | None = None
 
 
 def run_trial(
@@ -44,9 +42,11 @@ def run_trial(
     reader: Reader,
     timeout: float | None,
     lock: int,
+    world_size: int,
 ) -> Outcome:
     """The file descriptor `lock` stays open until the last process has gone."""
     environment = {"PYTHONUNBUFFERED": "1", "TRANSFORMERS_VERBOSITY": "info", **os.environ, **variables}
+    peaks = Peaks(environment, world_size)
     with log.open("wb") as output, log.open("rb") as written:
         keeper = subprocess.Popen(
             [sys.executable, "-m", "dsbatch.launching.keeper", *command],
@@ -58,9 +58,8 @@ def run_trial(
             pass_fds=[lock],
         )
         with keeper:
-            peaks, follower = Peaks(keeper.pid), _Follower(written, reader)
+            follower = _Follower(written, reader)
             code = follower.follow(keeper, peaks, timeout)
-    peak_bytes = peaks.by_rank([amount for _, amount in sorted(reader.peak_bytes.items())])
     reading = reader.reading()
     if code != 0 and not reader.has_enough:
         ending = "It was ended, as it hung" if code is None else f"It ended with exit code {code}"
@@ -79,7 +78,8 @@ def run_trial(
     if not reading:
         cause = follower.shortage or follower.exception or reader.missing
         return Outcome(None, None, f"Its log has no figure. {cause}", bool(follower.shortage))
-    return Outcome(reading, peak_bytes)
+    logged = [amount for _, amount in sorted(reader.peak_bytes.items())]
+    return Outcome(reading, peaks.by_rank(logged), logged_peak_bytes=logged or None)
 
 
 class _Follower:
@@ -95,7 +95,7 @@ class _Follower:
         start = heard = time.monotonic()
         while True:
             code = keeper.poll()
-            peaks.sample()
+            peaks.sample(keeper.pid)
             for line in self._lines(is_last=code is not None):
                 heard = time.monotonic()
                 self._read(line)
@@ -119,7 +119,7 @@ class _Follower:
             self._reader.read(line)
         short = line.strip()[:300]
         self.last.append(short)
-        if _OUT_OF_MEMORY.search(short) and not re.search(r"(?i)warn|\bINFO\b|\bexcept\b|\bif\b.*:$", short):
+        if reports_out_of_memory(short) and not re.search(r"(?i)warn|\bINFO\b|\bexcept\b|\bif\b.*:$", short):
             self.shortage = self.shortage or short
         elif _EXCEPTION.search(short) and "ChildFailedError" not in short:
             self.exception = self.exception or short

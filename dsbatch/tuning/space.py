@@ -44,6 +44,8 @@ class Space:
     least_split_first: bool = False
     may_fit: Callable[[Point], bool] = lambda _: True
     """By an estimate."""
+    exclusion: Callable[[Point], str | None] = lambda _: None
+    """Why a point must not be recommended. Only the user's own is launched despite that."""
 
     def micro_batches(self, global_batch: int) -> list[int]:
         listed = self.listed_micro_batches

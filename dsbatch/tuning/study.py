@@ -114,7 +114,9 @@ class Study:
                 name: value for name, value in self.subject.request.environment.items() if name.isidentifier()
             }
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
-            outcome = run_trial(words, variables, log, reader, self.timeout, self._lock)
+            world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
+            world_size = self.subject.request.layout.gpus or world_size
+            outcome = run_trial(words, variables, log, reader, self.timeout, self._lock, world_size)
         value, rate = outcome.reading or (None, None)
         trial = Candidate(
             stages=setup.stages,
@@ -128,6 +130,8 @@ class Study:
             score=None if value is None else self._score(point, value, rate),
             seconds_per_step=point.global_batch / rate if rate else None,
             peak_bytes=outcome.peak_bytes,
+            logged_peak_bytes=outcome.logged_peak_bytes,
+            excluded=self.space.exclusion(point),
             error=outcome.error,
             out_of_memory=outcome.is_out_of_memory,
         )
@@ -148,8 +152,8 @@ class Study:
         return setup.command.filled(fills_of(self.subject, self.space.axes, point) | fills)
 
     def _budgeted(self, trial: Candidate) -> Candidate:
-        budgets = [self.budget_bytes] * len(trial.peak_bytes or ()) if self.budget_bytes else None
-        return replace(trial, budget_bytes=budgets)
+        ranks = len(trial.peak_bytes or trial.logged_peak_bytes or ())
+        return replace(trial, budget_bytes=[self.budget_bytes] * ranks if self.budget_bytes else None)
 
     def _best(self) -> Candidate | None:
         choices = choose(self.trials)
@@ -211,7 +215,9 @@ class Study:
                 each.error and not each.out_of_memory for each in trials[:1]
             ):
                 return  # The command itself was at fault, and there is nothing to lose.
-            self.trials = list(map(self._budgeted, trials))
+            self.trials = [
+                replace(self._budgeted(each), excluded=self.space.exclusion(_point(each))) for each in trials
+            ]
             self._again = records.candidates_of(about.get("again", []), self.directory)
         if not is_ours:
             raise DsbatchError(

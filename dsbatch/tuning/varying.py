@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -13,6 +13,7 @@ from dsbatch.batch import MAX_SIZE
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SEQUENCE, TP
 from dsbatch.jobs.reading import is_script
+from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import spelt
 from dsbatch.tuning.space import Axis, Point, Space
@@ -69,11 +70,18 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
         raise UnreadableError(f"--vary gives over {_MOST_COMBINATIONS:,} combinations. Shorten the lists.")
     subject.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
 
+    exclusion = _fp16_exclusion(subject, axes, own)
+
+    def validate(point: Point) -> None:
+        if cause := exclusion(point):
+            raise DsbatchError(cause)
+        setup_of(subject, axes, point, is_trial=False)
+
     @cache
     def accepted(given: Point) -> Point | None:
         point = subject.without_idle_settings(given)
         try:
-            setup_of(subject, axes, point, is_trial=False)
+            validate(point)
         except DsbatchError:
             return None
         return point
@@ -86,15 +94,30 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
         accepted,
         subject.least_split_first,
         lambda point: not budget_bytes or subject.may_fit(point, budget_bytes),
+        exclusion,
     )
     for name, point in asked[:_MOST_EXPLAINED]:
         sizes = [] if point.micro_batch != own.micro_batch else space.micro_batches(point.global_batch)
         try:
             if not any(accepted(replace(point, micro_batch=size)) for size in sizes):
-                setup_of(subject, axes, point, is_trial=False)
+                validate(point)
         except DsbatchError as error:
             subject.notes.append(f"{name} is not valid with your other settings. {error}")
     return space
+
+
+def _fp16_exclusion(subject: Subject, axes: Sequence[Axis], own: Point) -> Callable[[Point], str | None]:
+    """Excludes fp16 at ZeRO 0. Where the user has it and varies nothing that avoids it, there is a note."""
+
+    def is_unscaled(point: Point) -> bool:
+        with suppress(DsbatchError):  # Such a point is not valid, which `setup` will say.
+            return subject.leaves_fp16_unscaled(point, fills_of(subject, axes, point))
+        return False
+
+    if is_unscaled(own) and all(is_unscaled(own.at(axis, value)) for axis in axes for value in axis.values):
+        subject.notes.append(f"{UNSCALED_FP16} Use ZeRO stage 1 or bf16, or add --vary zero_stage.")
+        return lambda _: None
+    return lambda point: UNSCALED_FP16 if is_unscaled(point) else None
 
 
 def _parsed(text: str) -> tuple[str, str, list[Any]]:

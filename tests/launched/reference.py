@@ -7,12 +7,12 @@ from torch.utils.data import default_collate
 from dsbatch.data.batches import on_device
 from dsbatch.data.sampling import epoch_order
 from dsbatch.models.calling import call
+from dsbatch.models.precision import use_exact_fp32
 
 
 def make_exact():
     torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.deterministic = True
+    use_exact_fp32()
 
 
 def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu"):

@@ -1,3 +1,4 @@
+import mmap
 import subprocess
 import sys
 import time
@@ -6,7 +7,8 @@ import pytest
 import torch
 
 from dsbatch.runtime import heap
-from dsbatch.runtime.memory import CpuMeter, CudaMeter, SampledHighWater
+from dsbatch.runtime.cpu_meter import CpuMeter, SampledHighWater
+from dsbatch.runtime.cuda_meter import CudaMeter
 from dsbatch.runtime.survey import surveying
 from dsbatch.units import MIB
 
@@ -38,9 +40,9 @@ def test_ranks_of_one_machine_divide_it(monkeypatch):
 def test_the_sampler_sees_a_peak_that_lasts():
     sampler = SampledHighWater()
     before = sampler.read()
-    block = torch.ones(300 * MIB, dtype=torch.uint8)
-    time.sleep(0.2)
-    del block
+    with mmap.mmap(-1, 300 * MIB) as block:  # A tensor might reuse what earlier tests left in the heap.
+        block[:: mmap.PAGESIZE] = bytes(300 * MIB // mmap.PAGESIZE)
+        time.sleep(0.2)
     assert sampler.read() - before > 280 * MIB
     sampler.reset()
     assert sampler.read() - before < 20 * MIB
@@ -61,7 +63,7 @@ def test_the_survey_counts_each_activation_once_and_no_weight():
 def test_a_fresh_start_keeps_new_tensors_out_of_the_holes_and_holds_no_memory():
     script = """
 import torch
-from dsbatch.runtime.memory import CpuMeter
+from dsbatch.runtime.cpu_meter import CpuMeter
 torch.empty(30 << 20, dtype=torch.uint8)  # Once it is freed, glibc takes smaller ones from the heap.
 tensors = [torch.ones(4 << 20, dtype=torch.uint8) for _ in range(40)]
 holes = [tensor.data_ptr() for tensor in tensors[1:-2:2]]

@@ -12,6 +12,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
+from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.records import Step
 from dsbatch.runtime.collectives import gather
 from dsbatch.runtime.engine.recovery import PipelineGuard, drop_gradients, runs_out, vote
@@ -33,6 +34,7 @@ class Driver(Stepper):
         self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
         self.dtype = engine.get_data_types()[0]
         self.data_rank: int = comm.get_rank(engine.data_parallel_group)
+        self._autocast_scale = self._read_autocast_scale()
 
     @property
     def sizes(self) -> Sizes:
@@ -47,6 +49,10 @@ class Driver(Stepper):
     def lr(self) -> float:
         return float(self.engine.get_lr()[0])
 
+    @property
+    def leaves_fp16_unscaled(self) -> bool:
+        return has_unscaled_fp16(self.engine._config._param_dict)
+
     def resize(self, sizes: Sizes) -> None:
         # In this order: the first alone would change the global batch.
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
@@ -56,13 +62,14 @@ class Driver(Stepper):
     def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
         self.recovers = recovers and not any(gather([talks_within_a_pass(self.engine)])[0])
 
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> float:
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
         seen, self._micro_steps = engine.global_samples, engine.micro_steps
-        if weights and len(weights) != nominal.accumulation:
+        skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
+        if weights and is_short:
             self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         try:
-            with timing(engine, self.stopwatch):
+            with timing(engine, self.stopwatch) if self.stopwatch.is_running else nullcontext():
                 loss = self._step(batches, weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -72,9 +79,10 @@ class Driver(Stepper):
                 f"where the step cannot be taken again ({one_line(error)})."
             ) from error
         finally:
-            if self.sizes != nominal:
+            if is_short:
                 self.resize(nominal)
         engine.global_samples = seen + samples  # It counted full micro-batches.
+        self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
         return loss
 
     def forget_step(self) -> None:
@@ -92,12 +100,21 @@ class Driver(Stepper):
             ]
             engine.monitor.write_events(events)
 
+    def _has_autocast_scale_fallen(self) -> bool:
+        """Under `torch_autocast` at ZeRO 0, a GradScaler skips updates that DeepSpeed does not count."""
+        before, self._autocast_scale = self._autocast_scale, self._read_autocast_scale()
+        return self._autocast_scale < before
+
+    def _read_autocast_scale(self) -> float:
+        scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
+        return float(scaler.get_scale()) if scaler else 1.0
+
     @abstractmethod
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
         """Run `count` micro-batches of (input, target) forward in evaluation mode."""
 
     @abstractmethod
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> float: ...
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor: ...
 
 
 class PlainDriver(Driver):
@@ -118,11 +135,11 @@ class PlainDriver(Driver):
                 False  # It reduces during the last pass, and so before the vote.
             )
 
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> float:
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
         engine, count = self.engine, self.sizes.accumulation
         if not engine.module.training:
             engine.train()
-        total = torch.zeros((), device=engine.device)
+        losses: list[torch.Tensor] = []
 
         def passes() -> None:
             for number, batch in enumerate(batches, start=1):
@@ -134,13 +151,15 @@ class PlainDriver(Driver):
                         "loss_fn must return the batch's mean loss, as a tensor of one number."
                     )
                 loss = _weighted(loss, weights[number - 1]) if weights else loss
-                total.add_(loss.detach().sum())
+                losses.append(loss.detach())
                 engine.backward(loss)
                 if number < count:
                     engine.step()
 
         if self.recovers:
-            if has_failed := runs_out(passes):
+            with self.memory_limit:
+                has_failed = runs_out(passes)
+            if has_failed:
                 drop_gradients(engine)  # The vote needs a little memory too.
             self.stopwatch.run("idle", vote, has_failed)
             engine.set_gradient_accumulation_boundary(True)
@@ -149,7 +168,11 @@ class PlainDriver(Driver):
         else:
             passes()
         engine.step()
-        return total.item() / count
+        return (
+            losses[0]
+            if count == 1
+            else torch.stack([each.view(()) for each in losses]).mean(dtype=torch.float32)
+        )
 
 
 class PipelineDriver(Driver):
@@ -162,6 +185,7 @@ class PipelineDriver(Driver):
         self.seat = Seat(engine.stage_id, following)
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._guard = PipelineGuard(engine)
         # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
         if engine.grid.get_slice_parallel_rank() == 0:
             for parameter in engine.module.parameters():
@@ -195,7 +219,7 @@ class PipelineDriver(Driver):
         with self._uneven(observed):
             self.engine.eval_batch(batches, num_micro_batches=count)
 
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> float:
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
         engine = self.engine
         self._micro_offset = engine.module.micro_offset
         loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
@@ -203,11 +227,13 @@ class PipelineDriver(Driver):
         def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
             return _weighted(loss_fn(output, target) if loss_fn else output, next(upcoming))
 
-        if self.recovers:
+        # Announcing shapes makes the host wait for the device, so a settled step keeps those of the last.
+        if self.recovers and not self._guard.knows_the_shapes:
             self._forget_shapes()
-        guard = PipelineGuard(engine).installed() if self.recovers else nullcontext()
+        guard = self._guard.installed(self.memory_limit) if self.recovers else nullcontext()
         with guard, self._uneven(weighted) if weights else nullcontext():
-            return float(engine.train_batch(batches))
+            loss: torch.Tensor = engine.train_batch(batches)
+        return loss
 
     def _buffer(self, place: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         """To receive into. DeepSpeed reuses the one at that place even if it has another dtype."""

@@ -2,13 +2,12 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from deepspeed.runtime.pipe import p2p, schedule
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dsbatch.errors import is_out_of_memory
 from dsbatch.runtime.collectives import gather
@@ -55,7 +54,7 @@ def drop_gradients(engine: Any) -> None:
 
 
 class PipelineGuard:
-    """One training step of one stage.
+    """Lets one stage's training steps be dropped.
 
     A stage that has failed computes nothing more, but makes every send and receive of the schedule, so that
     its neighbours come to the vote too. Where shapes are announced, it sends a lone int8 in place of its
@@ -63,16 +62,24 @@ class PipelineGuard:
     """
 
     def __init__(self, engine: Any) -> None:
-        """The engine must have announced no shapes yet."""
         self._engine = engine
         self._announced: Any = None
+        self._outputs_of_last_step: Any = None
+        self._limit: AbstractContextManager[None] = nullcontext()
         self._has_failed = self._is_idle = False
-        # By buffer, and as tensors without storage: what went to the next stage, and came from the previous.
+        # By buffer, the shapes and types of what went to the next stage, and came from the previous.
         self._sent: dict[int, Any] = {}
         self._received: dict[int, Any] = {}
 
+    @property
+    def knows_the_shapes(self) -> bool:
+        """False after any other schedule, such as an evaluation, as each makes a new `fwd_outputs`."""
+        return self._outputs_of_last_step is getattr(self._engine, "fwd_outputs", ())
+
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, memory_limit: AbstractContextManager[None]) -> Iterator[None]:
+        """For one step. Unless it `knows_the_shapes`, the engine must be about to announce them again."""
+        self._limit, self._has_failed, self._is_idle = memory_limit, False, False
         wrappers: dict[Any, _Handler] = {
             schedule.LoadMicroBatch: self._compute,
             schedule.ForwardPass: self._compute,
@@ -89,12 +96,16 @@ class PipelineGuard:
         }
         try:
             yield
+            self._outputs_of_last_step = self._engine.fwd_outputs
         finally:
             self._engine._INSTRUCTION_MAP = stock
 
     def _compute(self, stock: _Handler, engine: Any, buffer_id: int) -> None:
-        if not self._is_idle and runs_out(lambda: stock(engine, buffer_id)):
-            self._has_failed = True
+        if self._is_idle:
+            return
+        with self._limit:
+            self._has_failed = runs_out(lambda: stock(engine, buffer_id))
+        if self._has_failed:
             self._go_idle()
 
     def _go_idle(self) -> None:
@@ -109,7 +120,7 @@ class PipelineGuard:
         if self._is_idle and (engine.dynamic_shape or engine.first_output_send):
             outputs[buffer_id] = torch.zeros((), dtype=torch.int8, device=engine.device)
         elif self._is_idle:
-            outputs[buffer_id] = tree_map_only(torch.Tensor, self._zeros, self._announced)
+            outputs[buffer_id] = self._zeros_like(self._announced)
         self._announced = self._sent[buffer_id] = _outline(outputs[buffer_id])
         stock(engine, buffer_id)
         if self._is_idle:
@@ -120,7 +131,7 @@ class PipelineGuard:
         came = self._received[buffer_id] = _outline(engine.pipe_buffers["inputs"][buffer_id])
         if self._is_idle:
             engine.pipe_buffers["inputs"][buffer_id] = None
-        elif _is_signal(came):
+        elif came == _SIGNAL:
             self._go_idle()
 
     def _send_gradient(self, stock: _Handler, engine: Any, buffer_id: int) -> None:
@@ -141,17 +152,32 @@ class PipelineGuard:
         vote(self._has_failed)
         stock(engine)
 
-    def _zeros(self, like: torch.Tensor) -> torch.Tensor:
+    def _zeros(self, like: "_Form") -> torch.Tensor:
         return torch.zeros(like.shape, dtype=like.dtype, device=self._engine.device)
 
-
-def _outline(value: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), value)
-
-
-def _floats(value: Any) -> list[torch.Tensor]:
-    return [tensor for tensor in tree_leaves(value) if tensor.is_floating_point()]
+    def _zeros_like(self, outline: "_Outline") -> Any:
+        return self._zeros(outline) if isinstance(outline, _Form) else tuple(map(self._zeros, outline))
 
 
-def _is_signal(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() == 0 and value.dtype == torch.int8
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+_Outline = _Form | list[_Form]
+"""Of what stages exchange, which is a tensor or a tuple of them."""
+_SIGNAL = _Form((), torch.int8)
+
+
+def _outline(value: Any) -> _Outline:
+    if isinstance(value, torch.Tensor):
+        return _Form(value.shape, value.dtype)
+    return [_Form(each.shape, each.dtype) for each in value if isinstance(each, torch.Tensor)]
+
+
+def _floats(outline: _Outline) -> list[_Form]:
+    return [
+        each
+        for each in ([outline] if isinstance(outline, _Form) else outline)
+        if each.dtype.is_floating_point
+    ]

@@ -18,9 +18,10 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.jobs.document import lookup
-from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.rules import needs_zero_for_fp16, zero_stage
 from dsbatch.jobs.sizes import MICRO_KEY
-from dsbatch.runtime.environment import local_rank, local_ranks
+from dsbatch.runtime.cluster import local_ranks
+from dsbatch.runtime.engine.optimizers import build_failure, usable_optimizer
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _REPORTING = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "steps_per_print")
@@ -32,13 +33,13 @@ def join_ranks() -> None:
     if accelerator.device_name() == "cpu":
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
-    elif local_rank() >= accelerator.device_count():
+    elif (index := int(os.environ["LOCAL_RANK"])) >= accelerator.device_count():
         raise DsbatchError(
             f"{local_ranks()} ranks were started on a machine with {accelerator.device_count()} GPUs. "
-            "Start fewer, or set DS_ACCELERATOR=cpu."
+            "Start fewer (on one GPU, with --set dsbatch.stages=1), or set DS_ACCELERATOR=cpu."
         )
     else:
-        accelerator.set_device(local_rank())
+        accelerator.set_device(index)
     # Training does not use this operator, and compiling it takes a minute and a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()
@@ -48,15 +49,6 @@ def join_ranks() -> None:
 def check_precision(config: dict[str, Any]) -> None:
     if lookup(config, "fp16", "enabled") and not get_accelerator().is_fp16_supported():
         raise DsbatchError('This device cannot train in fp16. Use "bf16": {"enabled": true}, or a GPU.')
-
-
-def needs_zero_for_fp16(config: dict[str, Any]) -> bool:
-    """At ZeRO 0, DeepSpeed 0.20.3 divides fp16 gradients by a loss scale that it never applied.
-
-    ZeRO 1 makes the same update, and scales rightly. It would change LAMB, which works per tensor.
-    """
-    is_lamb = config["optimizer"]["type"].lower() == "lamb"
-    return bool(lookup(config, "fp16", "enabled")) and not zero_stage(config) and not is_lamb
 
 
 def start_engine(build: Callable[[], nn.Module], config: dict[str, Any], *, is_real: bool = True) -> Any:
@@ -123,12 +115,7 @@ def _torch_scheduler(config: dict[str, Any]) -> Callable[[Any], Any] | None:
 def _adapted(config: dict[str, Any]) -> dict[str, Any]:
     """The config with settings that give the same updates, where DeepSpeed's own way would fail."""
     config = copy.deepcopy(config)
-    is_adam = config["optimizer"]["type"].lower() in ("adam", "adamw")
-    params = config["optimizer"].setdefault("params", {})
-    is_plain = params.keys() <= {"lr", "betas", "eps", "weight_decay", "adam_w_mode", "fused"}
-    if is_adam and is_plain and get_accelerator().device_name() == "cpu":
-        params |= {"torch_adam": True, "weight_decay": params.get("weight_decay", 0.0)}  # No compiler.
-        params.setdefault("fused", True)  # One pass over the weights, in place of seven.
+    config["optimizer"] = usable_optimizer(config, get_accelerator().device_name(), build_failure)
     if needs_zero_for_fp16(config):
         config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 50_000_000}
         config["zero_allow_untested_optimizer"] = True

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from deepspeed.comm import comm
 from deepspeed.runtime.pipe import schedule
+from torch import cuda
 
 from dsbatch.runtime.stopwatch import Stopwatch
 
@@ -31,10 +33,12 @@ _FEW = 16
 @contextmanager
 def timing(engine: Any, watch: Stopwatch) -> Iterator[None]:
     with ExitStack() as stack:
+        side_streams = stack.enter_context(SideStreamWaits(watch))
         for name, part in _METHODS.items():
             stack.enter_context(_replaced(engine, name, watch.timed(part, getattr(engine, name))))
         for name in (name for name in _COLLECTIVES if hasattr(comm.cdb, name)):
-            stack.enter_context(_replaced(comm.cdb, name, _collective(watch, getattr(comm.cdb, name))))
+            timed_call = _collective(watch, side_streams, getattr(comm.cdb, name))
+            stack.enter_context(_replaced(comm.cdb, name, timed_call))
         if stock := getattr(engine, "_INSTRUCTION_MAP", None):
             timed = {kind: watch.timed(part, stock[kind]) for kind, part in _INSTRUCTIONS.items()}
             stack.enter_context(_replaced(engine, "_INSTRUCTION_MAP", stock | timed))
@@ -53,8 +57,41 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         own.update(usual)
 
 
-def _collective(watch: Stopwatch, stock: Callable[..., Any]) -> Callable[..., Any]:
+class SideStreamWaits(ExitStack):
+    """With `overlap_comm`, ZeRO runs collectives on streams of its own, and waits for them inside the passes.
+
+    The stopwatch sees only the training's stream, where such a collective takes no time and the wait looks
+    like compute. So from the first collective on a side stream, each wait counts as communication. That is
+    the time for which the training's stream stands still: what overlaps with compute costs the step nothing.
+    """
+
+    def __init__(self, watch: Stopwatch) -> None:
+        super().__init__()
+        self._watch, self._is_needless = watch, not watch.is_cuda
+
+    def note_collective(self) -> None:
+        if self._is_needless or cuda.current_stream() == self._watch.stream:
+            return
+        self._is_needless = True
+        for owner in (cuda, cuda.Stream, cuda.Event):
+            self.enter_context(patch.object(owner, "synchronize", self._timed(owner.synchronize)))
+        # wait_stream ends in this. Where a side stream waits, no time passes on the training's.
+        self.enter_context(patch.object(cuda.Stream, "wait_event", self._timed(cuda.Stream.wait_event)))
+
+    def _timed(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        watch = self._watch
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            return watch.run("collectives" if watch.part == "compute" else watch.part, wait, *args, **kwargs)
+
+        return timed
+
+
+def _collective(
+    watch: Stopwatch, side_streams: SideStreamWaits, stock: Callable[..., Any]
+) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
+        side_streams.note_collective()
         first = next(iter((*args, *kwargs.values())))
         part = "idle" if hasattr(first, "numel") and first.numel() <= _FEW else "collectives"
         handle = watch.run(part, stock, *args, **kwargs)

@@ -41,6 +41,8 @@ def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequenc
     counts = [max(1, round(count * scale)) for count in counts]
     config = with_options(config, settings.options(config)) | {MICRO_KEY: 1, ACCUMULATION_KEY: 2}
     config.pop(GLOBAL_KEY, None)
+    if settings.precision == "fp16":
+        config["fp16"]["loss_scale"] = 2  # No step may overflow, as it would skip the update that is timed.
     meter = make_meter()
     meter.release()
     before = meter.held_bytes()

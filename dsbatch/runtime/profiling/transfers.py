@@ -7,7 +7,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
 from dsbatch.planning.profile import Transfer
-from dsbatch.runtime.collectives import gather
+from dsbatch.runtime.collectives import barrier, gather
 from dsbatch.runtime.profiling.clock import seconds_of
 from dsbatch.units import MIB
 
@@ -41,11 +41,11 @@ def _transfer(size_bytes: int) -> Transfer:
     for _ in range(4 if size_bytes > 4 * MIB else 10):
         slowest = 0.0
         for parity in range(min(2, ranks - 1)):  # The links that start at even ranks, then the others.
-            distributed.barrier()
+            barrier()
             partner = rank + 1 if rank % 2 == parity else rank - 1
             slowest = max(slowest, seconds_of(lambda: trade(partner)) / 2)  # noqa: B023
         sends.append(slowest)
-        distributed.barrier()
+        barrier()
         reductions.append(seconds_of(reduce))
     send_seconds, reduce_seconds = map(max, gather([median(sends[1:]), median(reductions[1:])]))
     return Transfer(size_bytes, send_seconds, reduce_seconds)

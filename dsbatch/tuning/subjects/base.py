@@ -67,6 +67,10 @@ class Subject(ABC):
     def without_idle_settings(self, point: Point) -> Point:
         return point
 
+    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+        """Whether DeepSpeed would run fp16 at ZeRO 0, which is fast and barely learns."""
+        return False
+
     def may_fit(self, point: Point, budget_bytes: int) -> bool:
         return True
 

@@ -13,7 +13,7 @@ from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.generating import Origin, resized_config
 from dsbatch.jobs.layout import count, stated_splits
 from dsbatch.jobs.reading import read_document
-from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
 from dsbatch.jobs.trainer import TrainerFlags, auto_paths
 from dsbatch.tuning.space import Axis, Point
@@ -87,6 +87,17 @@ class DeepSpeedConfig(Subject):
         stage = dict(point.settings).get(f"{_ZERO}.stage", zero_stage(self._config))
         idle = {0: ("overlap_comm", "_bucket_size"), 3: ("allgather_bucket_size",)}.get(stage, ())
         return replace(point, settings=tuple(pair for pair in point.settings if not pair[0].endswith(idle)))
+
+    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+        settings = dict(point.settings)
+        in_file = [key for key in settings if not key.startswith("--") and key not in fills]
+        document = self._with(self._document, {tuple(key.split(".")): settings[key] for key in in_file})
+        config = accelerate.deepspeed_part(document).data
+        if "zero_stage" in fills:
+            config = config | {_ZERO: {"stage": fills["zero_stage"]}}
+        flag = settings.get("--fp16", self.request.command.value("--fp16"))
+        has_flag = flag is not None and str(flag).lower() not in ("false", "0", "no")
+        return has_unscaled_fp16(config, is_asked_for=has_flag or accelerate.asks_for_fp16(document))
 
     def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
         command, settings = self.request.command, dict(point.settings)

@@ -27,6 +27,7 @@ from dsbatch.jobs.megatron.embedded import configs_of
 from dsbatch.jobs.megatron.generating import batch_flags, rewritten, unknown_size
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script, parse_script, read_script
+from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.planning.layouts import most_tensor_parallel
 from dsbatch.planning.transformer import Transformer
 from dsbatch.tuning.space import Axis, Point
@@ -109,6 +110,12 @@ class MegatronScript(Subject):
         return replace(
             point, settings=tuple(p for p in point.settings if not (is_idle and p[0] == "ddp-bucket-size"))
         )
+
+    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+        stage = fills.get("zero_stage", dict(point.settings).get("zero_optimization.stage"))
+        varied = {} if stage is None else {"zero_optimization": {"stage": stage}}
+        documents = (config.document for config in configs_of(self._script))
+        return any(has_unscaled_fp16(document.data | varied) for document in documents if document)
 
     def may_fit(self, point: Point, budget_bytes: int) -> bool:
         with suppress(UnknownError):

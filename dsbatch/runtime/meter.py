@@ -1,0 +1,69 @@
+"""What the monitor needs to know about a rank's memory, on any device."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+from torch import nn
+
+POLL_SECONDS = 0.1
+"""Asking the driver or the kernel what is free would slow a short step, so an answer is kept this long."""
+
+
+class Usage(NamedTuple):
+    total_bytes: int
+    fragment_bytes: int = 0
+    """The part of the total that the allocator could not reuse. It depends on what was cached before."""
+
+    @property
+    def floor_bytes(self) -> int:
+        """What the rank needs whatever the allocator does."""
+        return self.total_bytes - self.fragment_bytes
+
+
+class Meter(ABC):
+    device_bytes: int
+    """This rank's part of its device."""
+
+    @abstractmethod
+    def start_step(self) -> None: ...
+
+    @abstractmethod
+    def peak(self) -> Usage:
+        """The most that the rank has needed since `start_step`."""
+
+    @abstractmethod
+    def held(self) -> Usage: ...
+
+    @abstractmethod
+    def reachable_bytes(self) -> int:
+        """What the rank holds, and its part of what is free."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give back what the allocator keeps for reuse."""
+
+    def peak_bytes(self) -> int:
+        return self.peak().total_bytes
+
+    def held_bytes(self) -> int:
+        return self.held().total_bytes
+
+    @property
+    def autotunes(self) -> bool:
+        """Whether the first step at new shapes tries out kernels, which takes time and memory only once."""
+        return False
+
+    def start_afresh(self) -> None:
+        """Release, and let the steps that follow peak as they would in a new process."""
+        self.release()
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, peak: int, resting: int
+    ) -> AbstractContextManager[None]:
+        """For a step that is expected to rise from `resting` to `peak`."""
+        return nullcontext()
+
+    def limit(self, budget: int) -> AbstractContextManager[None]:
+        """A reusable context in which an allocation past `budget` fails, if the device allows that."""
+        return nullcontext()

@@ -1,0 +1,57 @@
+"""Finding out at start-up whether all ranks see the same `output_dir`."""
+
+import os
+import socket
+import time
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from torch import distributed
+
+from dsbatch.files import cannot_write
+from dsbatch.runtime.collectives import gather_objects, together
+
+_WAIT_SECONDS = 5  # For a network file system to show another machine's new file.
+
+
+def rank_without(folder: Path) -> str | None:
+    """Names the first rank that cannot see what rank 0 writes in `folder`. Call it on all ranks.
+
+    It leaves nothing behind, not even the folder.
+    """
+    probe = folder / gather_objects(f".dsbatch-{uuid.uuid4().hex}")[0]
+    with ExitStack() as cleanup:
+        with together():
+            if distributed.get_rank() == 0:
+                _create(probe, cleanup)
+        own = None if _appears(probe) else f"Rank {distributed.get_rank()} on {socket.gethostname()}"
+        return next(filter(None, gather_objects(own)), None)
+
+
+def _create(probe: Path, cleanup: ExitStack) -> None:
+    try:
+        for folder in reversed([each for each in probe.parents if not each.exists()]):
+            folder.mkdir(exist_ok=True)
+            cleanup.callback(_remove_if_empty, folder)
+        probe.touch()
+        cleanup.callback(probe.unlink)
+    except OSError as error:
+        raise cannot_write(probe.parent, error) from error
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _appears(probe: Path) -> bool:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not os.access(probe, os.F_OK):
+        if time.monotonic() > deadline:
+            return False
+        for folder in reversed(probe.parents):  # Opening a folder makes NFS check its cached entries.
+            with suppress(OSError):
+                os.close(os.open(folder, os.O_RDONLY))
+        time.sleep(0.1)
+    return True
