@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint
+.PHONY: demo gpu-check test lint
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
+
+# With no GPU, or with ARGS="--device cpu", it runs a short form on CPU ranks.
+gpu-check: $(READY)
+	@$(BIN)/python -m scripts.gpu_check $(ARGS)
 
 test: $(READY) .venv/oldest
 	$(BIN)/python -m pytest -n 2 --dist loadfile

@@ -10,7 +10,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from statistics import median, quantiles
 from typing import Any
@@ -41,11 +41,18 @@ class Case:
     micro_batch: int
     accumulation: int = 1
     stages: int = 1
+    plain_reduces: bool = True
+    """On one rank `attach` leaves out the gradient reduction, which would hide its own cost."""
 
     def layers(self) -> list[nn.Module]:
         torch.manual_seed(0)
         first = self.widths[0]
-        stem = nn.Conv2d(3, first, 7, 2, 3, bias=False), nn.BatchNorm2d(first), nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+        stem = (
+            nn.Conv2d(3, first, 7, 2, 3, bias=False),
+            nn.BatchNorm2d(first),
+            nn.ReLU(),
+            nn.MaxPool2d(3, 2, 1),
+        )
         blocks = [_block(*pair) for pair in zip((first, *self.widths), self.widths, strict=False)]
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(self.widths[-1], 10)
         return [nn.Sequential(*stem), *blocks, nn.Sequential(*head)]
@@ -75,7 +82,9 @@ def both_ways(case: Case) -> Iterator[tuple[Step, Step]]:
         groups.mpu = None
         model: Any = nn.Sequential(*case.layers())
         if case.stages > 1:
-            model = PipelineModule(case.layers(), case.stages, loss_fn=cross_entropy, partition_method="uniform")
+            model = PipelineModule(
+                case.layers(), case.stages, loss_fn=cross_entropy, partition_method="uniform"
+            )
         config = {
             "train_micro_batch_size_per_gpu": case.micro_batch,
             "gradient_accumulation_steps": case.accumulation,
@@ -88,6 +97,7 @@ def both_ways(case: Case) -> Iterator[tuple[Step, Step]]:
         return cross_entropy(engine(batch[0]), batch[1])
 
     plain, engine = start(), start()
+    plain.enable_backward_allreduce &= case.plain_reduces
     images = torch.randn(case.micro_batch, 3, case.side, case.side, device=engine.device)
     batch = images, torch.randint(10, (case.micro_batch,), device=engine.device)
 
@@ -171,7 +181,8 @@ def _report(name: str, case: Case, rounds: int) -> None:
         added = median(ours - theirs for theirs, ours in times)
         print(
             f"{name}: plain {1000 * median(theirs for theirs, _ in times):.2f} ms a step, "
-            f"{1000 * added:.2f} ms more under attach, {ratio:.3f} times (quartiles {low:.3f} to {high:.3f}); "
+            f"{1000 * added:.2f} ms more under attach, {ratio:.3f} times "
+            f"(quartiles {low:.3f} to {high:.3f}); "
             f"{counts['waits']} more waits, {counts['operations']} more operations",
             flush=True,
         )
@@ -195,6 +206,8 @@ def main() -> None:
         device = get_accelerator().device_name()
         if distributed.get_world_size() == 1:
             _report("one rank", resnet18(device), arguments.rounds)
+            same_work = replace(resnet18(device), plain_reduces=False)
+            _report("one rank, neither reducing", same_work, arguments.rounds)
         else:
             _report("two data-parallel ranks", resnet18(device), arguments.rounds)
             _report("two stages, accumulation 4", resnet18(device, 4, 2), arguments.rounds)

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dsbatch import checkpoints
 from dsbatch.errors import DsbatchError
@@ -175,27 +176,44 @@ def start_run(directory: Path, steps_done: int) -> None:
         (directory / name).unlink(missing_ok=True)
 
 
-def keep_steps(directory: Path, count: int) -> None:
-    """Drop the records from step `count` on."""
-    if (directory / STEPS).exists():
-        kept = (_line(step) for step in read_steps(directory) if step.step < count)
-        write_atomically(directory / STEPS, "".join(kept).encode())
-
-
 def _line(step: Step) -> str:
     return json.dumps({"format": FORMAT, **vars(step)}) + "\n"
 
 
-def append_step(directory: Path, step: Step) -> None:
-    """Add a line to the run's steps. Step 0 starts the file anew."""
-    path = directory / STEPS
-    try:
-        if not directory.is_dir():
-            directory.mkdir(parents=True, exist_ok=True)
-        with path.open("ab" if step.step else "wb") as file:
-            file.write(_line(step).encode())
-    except OSError as error:
-        raise cannot_write(path, error) from error
+class StepLog:
+    """Adds lines to a run's steps. The file stays open, as opening it can take longer than a short step."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._file: BinaryIO | None = None
+
+    def append(self, step: Step) -> None:
+        """Step 0 starts the file from scratch."""
+        try:
+            if not self._file or not step.step:
+                self.close()
+                self._directory.mkdir(parents=True, exist_ok=True)
+                self._file = (self._directory / STEPS).open("ab" if step.step else "wb")
+            self._file.write(_line(step).encode())
+            self._file.flush()
+        except OSError as error:
+            raise cannot_write(self._directory / STEPS, error) from error
+
+    def keep(self, count: int) -> None:
+        """Drop the records from step `count` on."""
+        self.close()
+        if (self._directory / STEPS).exists():
+            kept = (_line(step) for step in read_steps(self._directory) if step.step < count)
+            write_atomically(self._directory / STEPS, "".join(kept).encode())
+
+    def close(self) -> None:
+        """The next `append` opens the file again."""
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
+                file.close()
+
+    __del__ = close
 
 
 def read_steps(directory: Path) -> list[Step]:

@@ -17,9 +17,9 @@ STEP = (
 def test_a_step_is_written_as_it_is_read(tmp_path):
     (tmp_path / "steps.jsonl").write_text(STEP)
     [step] = records.read_steps(tmp_path)
-    records.append_step(tmp_path / "copy", step)
+    records.StepLog(tmp_path / "copy").append(step)
     assert (tmp_path / "copy/steps.jsonl").read_text() == STEP.replace(
-        "}", ', "replays": 0, "split_seconds": null}'
+        "}", ', "replays": 0, "split_seconds": null, "split_estimated": null, "skipped": null}'
     )
 
 

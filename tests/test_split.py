@@ -1,7 +1,7 @@
 import pytest
 
 from dsbatch.reports.diagnosis import gpu_line
-from dsbatch.split import Seat, Timing, mean_split, split_of
+from dsbatch.split import Seat, SplitSampler, Timing, mean_split, split_of
 
 
 def test_the_wait_for_a_slower_copy_is_not_communication():
@@ -33,3 +33,17 @@ def test_a_link_below_its_best_is_shown_beside_it():
         str(gpu_line({"rank": 1, "utilisation": 0.4, **link}))
         == "Rank 1's GPU: 40% busy, PCIe 3 x4 of 4 x16."
     )
+
+
+@pytest.mark.parametrize(("seconds", "fraction"), [(0.01, 1 / 16), (2, 1 / 4), (9, 1)])
+def test_short_steps_are_timed_now_and_then_and_the_others_estimated(seconds, fraction):
+    sampler, timed = SplitSampler(period_seconds=8), []
+    for step in range(1600):
+        if sampler.is_due():
+            timed.append(step)
+            sampler.keep({"compute": [0.75 * seconds], "idle": [0.25 * seconds]}, seconds)
+    assert timed[:3] == [0, 1, 2] and len(timed) == pytest.approx(1600 * fraction, abs=5)
+    assert {step % 4 for step in timed[3:]} == {0, 1, 2, 3}  # As four loader workers deliver in turn.
+    assert sampler.estimate(4) == {"compute": [pytest.approx(3)], "idle": [pytest.approx(1)]}
+    sampler.restart()
+    assert sampler.is_due()

@@ -70,6 +70,8 @@ def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=is_cuda)
 
+    if type(batch) in (tuple, list) and all(type(each) is torch.Tensor for each in batch):
+        return type(batch)(map(move, batch))  # The usual batch, without the time that a tree's walk takes.
     if isinstance(batch, Mapping) and not isinstance(batch, dict):  # Such as a tokenizer's output.
         batch = dict(batch)
     return tree_map_only(torch.Tensor, move, batch)

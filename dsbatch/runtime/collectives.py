@@ -7,44 +7,36 @@ from datetime import timedelta
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
 from dsbatch.errors import DsbatchError
-from dsbatch.runtime.cluster import local_ranks
+from dsbatch.runtime.local_mesh import MAX_RANKS, LocalMesh
 
 LONGEST_WAIT = timedelta(hours=12)
 _Value = TypeVar("_Value")
 
 
 def gather(values: Sequence[float]) -> list[list[float]]:
-    """Every rank's `values`: for each value, a list by rank. On one machine, only hosts take part."""
-    if (world_size := distributed.get_world_size()) == 1:
-        return [[float(value)] for value in values]
-    if group := _host_group(distributed.group.WORLD):
-        table = np.empty((world_size, len(values)))
-        own = torch.from_numpy(np.array(values, dtype=np.float64))
-        group.allgather([[torch.from_numpy(row) for row in table]], [own]).wait()
-        by_value: list[list[float]] = table.T.tolist()
-        return by_value
+    """Every rank's `values`: for each value, a list by rank. On one machine, no device takes part."""
+    if mesh := _local_mesh(distributed.group.WORLD):
+        return mesh.gather(values)
     own = torch.tensor(values, dtype=torch.float64, device=get_accelerator().current_device_name())
-    rows = [torch.empty_like(own) for _ in range(world_size)]
+    rows = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
     distributed.all_gather(rows, own)
     return torch.stack(rows, dim=1).tolist()
 
 
 @lru_cache(1)
-def _host_group(world: Any) -> Any:
-    """A gloo group of all ranks, or None across machines, where gloo is slow and may not find the network."""
-    if "gloo" in distributed.get_backend():
-        return world
-    if local_ranks() != distributed.get_world_size() or not distributed.is_gloo_available():
+def _local_mesh(world: Any) -> LocalMesh | None:
+    if distributed.get_world_size() == 1:
+        return LocalMesh({}, 0, 0)
+    if distributed.get_world_size() > MAX_RANKS:
         return None
     # The user may have raised the timeout, for work that only one rank does between steps.
     timeout = world._get_backend(torch.device(get_accelerator().device_name())).options._timeout
-    return distributed.new_group(backend="gloo", timeout=timeout)
+    return LocalMesh.connect(distributed.get_rank(), gather_objects, timeout.total_seconds())
 
 
 def gather_objects(own: _Value) -> list[_Value]:

@@ -54,7 +54,7 @@ class CpuMeter(Meter):
         self, model: nn.Module, budget: int, peak: int, resting: int
     ) -> AbstractContextManager[None]:
         working_bytes = peak - resting
-        if budget - peak >= working_bytes * (1 / 16 if heap.can_plug() else 1):
+        if budget - peak >= working_bytes or (budget - peak >= working_bytes / 16 and heap.can_plug()):
             return nullcontext()
         return heap.trimming(model, self.held_bytes, budget, working_bytes)
 

@@ -27,9 +27,11 @@ _FIRST_BAN = 50
 _RELIEF = 1.1
 """The ban ends early if the budget of the rank that failed grows by this factor."""
 _NEAR_BUDGET = 0.9
+_UNNOTICED = 0.002
+"""A change of a peak or a budget, as a fraction of the budget, that is well inside the policy's margins."""
 _STEPS_BETWEEN_DOUBTS = 50
 """A peak that comes back sooner after the cache was released is the job's own."""
-_SPLIT_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.1}
+_SPLIT_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.25}
 """Timing a step's parts takes thousands of CUDA events at ZeRO 3, and next to nothing on a CPU."""
 
 
@@ -88,17 +90,15 @@ class Governor:
             self._banned, self._failed_steps = math.inf, 0
         if step >= self._banned_until:
             self._banned = math.inf
-        if not self._rung.ranks or self._settled_on == self._grounds():
+        if not self._rung.ranks or self._is_still_settled():
             return
         move = self._decide()
         if self._sizes_of(move.rung) != self._driver.sizes:
             self._rest()  # The other sizes' peaks may be stale: bring them up to date, and ask again.
             move = self._decide()
-        is_steady = move.rung == self._rung and policy.fits(
-            move.rung.micro_batch, move.rung.ranks, self.budgets
-        )
+        is_steady = move.rung == self._rung
         self._apply(move)
-        self._settled_on = self._grounds() if is_steady else None
+        self._settled_on = (self._grounds(), self._amounts()) if is_steady else None
 
     def expect(self, predictions: Sequence[Candidate]) -> None:
         seconds = {each.micro_batch: each.seconds_per_step for each in predictions if each.seconds_per_step}
@@ -227,11 +227,26 @@ class Governor:
     def _update_budgets(self) -> None:
         self.budgets = [int(min(pair)) for pair in zip(self._allowed, self._reachable_bytes, strict=True)]
 
+    def _is_still_settled(self) -> bool:
+        """Whether the last decision stands, as the size fits and nothing has moved by more than noise."""
+        if not self._settled_on or self._settled_on[0] != self._grounds():
+            return False
+        return all(
+            peak <= budget and max(abs(peak - then[0]), abs(budget - then[1])) < _UNNOTICED * budget
+            for (peak, budget), then in zip(self._amounts(), self._settled_on[1], strict=True)
+        )
+
     def _grounds(self) -> Any:
-        """All that a decision depends on while the size fits."""
         rung = self._rung
-        peaks = [(rank.peaks, rank.provisional) for rank in rung.ranks]
-        return rung.share, rung.micro_batch, rung.search, peaks, self.budgets, self._banned, self.most
+        return rung.share, rung.micro_batch, rung.search, self._banned, self.most
+
+    def _amounts(self) -> list[tuple[float, int]]:
+        """Each rank's peak and budget."""
+        size = self._rung.micro_batch
+        return [
+            (rank.peak_bytes(size), budget)
+            for rank, budget in zip(self._rung.ranks, self.budgets, strict=True)
+        ]
 
     def _limit(self) -> AbstractContextManager[None]:
         """Only if the step could be replayed at a smaller size. The smallest must show what it needs."""

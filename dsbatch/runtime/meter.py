@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 """Asking the driver or the kernel what is free would slow a short step, so an answer is kept this long."""
 
 

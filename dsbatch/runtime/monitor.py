@@ -138,7 +138,8 @@ class Monitor:
         budget: Budget | None,
         pacer: Pacer | None,
     ) -> None:
-        self._driver, self._feeder, self._weigher, self._output_dir = driver, feeder, weigher, output_dir
+        self._driver, self._feeder, self._weigher = driver, feeder, weigher
+        self._log = records.StepLog(output_dir) if output_dir else None
         self._has_budget, self._pacer = budget is not None, pacer
         self._elasticity = elasticity = pacer and pacer.elasticity
         self._step, self._place = 0, Place()
@@ -187,8 +188,8 @@ class Monitor:
         while self._place.epoch == epoch:
             record = self._train()
             self._step, self._place = self._step + 1, self._feeder.after(self._place, self._last_sizes)
-            if self._output_dir:
-                records.append_step(self._output_dir, record)
+            if self._log:
+                self._log.append(record)
             self._driver.announce(record)
             self._recent.append(record)
             yield record
@@ -267,8 +268,8 @@ class Monitor:
             total = last.global_batch if self._pacer else self.sizes.global_batch
             self._go_near(total, last.micro_batch, "resume", message)
         self._governor.change = {"reason": "resume", "message": message}
-        if self._output_dir:
-            records.keep_steps(self._output_dir, self._step)
+        if self._log:
+            self._log.keep(self._step)
 
     def _go_near(self, global_batch: int, micro_batch: int, reason: str, message: str) -> None:
         share = max(1, global_batch // self.sizes.data_parallel)

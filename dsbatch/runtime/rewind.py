@@ -1,6 +1,8 @@
 """What a step changes before its update: random state and buffers."""
 
+import ctypes
 import random
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,7 @@ from torch import nn
 
 def random_state() -> dict[str, Any]:
     """In types that `torch.load` takes with `weights_only`."""
-    name, key, *rest = np.random.get_state()
-    state = {
-        "cpu": torch.get_rng_state(),
-        "python": random.getstate(),
-        "numpy": (name, torch.from_numpy(np.asarray(key, dtype=np.int64)), *rest),
-    }
+    state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": _NUMPY_STATE.read()}
     if get_accelerator().device_name() == "cuda":
         state["cuda"] = torch.cuda.get_rng_state()
     return state
@@ -31,6 +28,32 @@ def set_random_state(state: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"].clone())
 
 
+class _NumpyState:
+    """`numpy.random.get_state` takes 1% of a short step, and few steps change the state. So it is cached."""
+
+    _BYTES = 625 * 4  # The Mersenne Twister's words, and its position in them.
+
+    def __init__(self) -> None:
+        self._memory = b""
+        self._state: tuple[Any, ...] = ()
+
+    def read(self) -> tuple[Any, ...]:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
+        is_usual = type(generator) is np.random.MT19937
+        memory = ctypes.string_at(generator.ctypes.state_address, self._BYTES) if is_usual else b""
+        # A normal draw keeps a second one for the next call, which lies outside that memory.
+        if not memory or memory != self._memory or self._state[3]:
+            name, key, *rest = np.random.get_state()
+            self._memory, self._state = (
+                memory,
+                (name, torch.from_numpy(np.asarray(key, dtype=np.int64)), *rest),
+            )
+        return self._state
+
+
+_NUMPY_STATE = _NumpyState()
+
+
 class Snapshot:
     """The random state and a model's buffers, as they were at the last `take`.
 
@@ -40,19 +63,11 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._tables, self._device = [module._buffers for module in model.modules()], torch.device(device)
-        self._identity: list[Any] | None = None
+        self._find_buffers()
 
     def take(self) -> None:
         self._random = random_state()
-        identity = [
-            (id(buffer), buffer.data_ptr(), buffer.shape) if buffer.layout is torch.strided else id(buffer)
-            for table in self._tables
-            if table
-            for buffer in table.values()
-            if buffer is not None
-        ]
-        if identity != self._identity:
-            self._identity = identity
+        if self._identity() != self._known_identity:
             self._find_buffers()
         if self._views:
             torch.cat(self._views, out=self._bytes)
@@ -69,8 +84,13 @@ class Snapshot:
                 other.copy_(saved)
         for table, name, buffer, data in self._buffers:  # The step may have replaced or resized it.
             table[name] = buffer
-            if buffer is not None and data is not None and type(buffer) is torch.Tensor:
+            if buffer is not None and data is not None and _is_dense(buffer):
                 buffer.data = data
+
+    def _identity(self) -> tuple[list[int], list[int], list[int]]:
+        """It changes when a buffer is added, replaced, or given other data."""
+        ids = list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables)))))
+        return ids, list(map(torch.Tensor.data_ptr, self._dense)), list(map(torch.Tensor.numel, self._dense))
 
     def _find_buffers(self) -> None:
         self._buffers = [
@@ -78,6 +98,10 @@ class Snapshot:
             for table in self._tables
             for name, buffer in table.items()
         ]
+        self._dense = [
+            buffer for _, _, buffer, _ in self._buffers if buffer is not None and _is_dense(buffer)
+        ]
+        self._known_identity = self._identity()
         tensors = [data for *_, data in self._buffers if data is not None and data.numel()]
         self._views = [data.view(-1).view(torch.uint8) for data in tensors if self._is_plain(data)]
         self._others = [data for data in tensors if not self._is_plain(data)]
@@ -85,6 +109,9 @@ class Snapshot:
         self._bytes = torch.empty(sum(self._lengths), dtype=torch.uint8, device=self._device)
 
     def _is_plain(self, data: torch.Tensor) -> bool:
-        is_dense = type(data) is torch.Tensor and data.layout is torch.strided and not data.is_quantized
-        is_in_order = is_dense and data.is_contiguous() and data.view(-1).stride() == (1,)
+        is_in_order = _is_dense(data) and data.is_contiguous() and data.view(-1).stride() == (1,)
         return is_in_order and data.device.type == self._device.type
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized

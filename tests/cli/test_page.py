@@ -51,7 +51,7 @@ def directories(tmp_path):
             0,
             SPLIT,
         )
-        records.append_step(tmp_path / "run", step)
+        records.StepLog(tmp_path / "run").append(step)
     return "<b>one", FORMULA, "run"
 
 

@@ -27,7 +27,7 @@ def run(tmp_path):
         change = {"reason": "memory", "message": ""} if number == 100 else None
         peaks = [(peak + 500 * (number == 250)) * MIB]
         step = Step(number, 0, 1.0, 0.1, 0.5, 256, 256, micro, 256 // micro, 1, peaks, [budget * MIB], change)
-        records.append_step(tmp_path / "run", step)
+        records.StepLog(tmp_path / "run").append(step)
     return "run"
 
 

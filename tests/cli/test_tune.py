@@ -25,6 +25,7 @@ RUN = ["--", sys.executable, str(PROGRAM), *SIZES]
 
 @pytest.fixture(autouse=True)
 def job(write, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return write({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2})
 
@@ -131,3 +132,11 @@ def test_a_start_that_does_not_fit_is_no_reason_to_stop(cli):
     memory = ["--fits", "1", "--tensor-model-parallel-size", "2"]
     found = json.loads(cli(*TUNE, "--json", *RUN, *memory).stdout)
     assert [each["micro_batch"] for each in found["candidates"]] == [2, 1] and found["gain"] is None
+
+
+def test_fp16_at_zero_0_is_never_the_best_though_it_is_the_users_own(cli, write, tmp_path):
+    write({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 8, "fp16": {"enabled": True}})
+    result = cli(*TUNE, "--vary", "zero_stage=0,1", "--trials", 3, *RUN)
+    assert "Trial 0 is excluded" in result.stdout and "barely learns" in " ".join(result.stdout.split())
+    assert [each["options"] for each in trials(tmp_path)] == [{}, *[{"zero_optimization.stage": 1}] * 2]
+    assert json.loads((tmp_path / "out/best.json").read_text())["zero_optimization"] == {"stage": 1}

@@ -261,3 +261,32 @@ sections = [
 @given(st.dictionaries(st.sampled_from(sections), values), st.none() | st.integers(1, 4))
 def test_any_shape_of_file_gets_findings_and_no_exception(config, gpus):
     assert all(finding.cause and finding.fix for finding in verdict(config, gpus).findings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "level"),
+    [
+        ({"fp16": {"enabled": True}}, "warning"),
+        ({"fp16": {"enabled": True, "loss_scale": 128}, "zero_optimization": {"stage": 0}}, "warning"),
+        ({"fp16": {"enabled": "auto"}}, "note"),
+        ({"fp16": {"enabled": True}, "dsbatch": {}}, "note"),
+        ({"fp16": {"enabled": True}, "dsbatch": {}, "optimizer": {"type": "Lamb"}}, "warning"),
+        ({"fp16": {"enabled": True, "loss_scale": 1}}, None),
+        ({"fp16": {"enabled": True}, "zero_optimization": {"stage": 1}}, None),
+        ({"bf16": {"enabled": True}}, None),
+    ],
+)
+def test_fp16_at_zero_0_barely_learns(settings, level):
+    findings = verdict({G: 8, **settings}, 2).findings
+    assert [each.level for each in findings if "barely learns" in each.cause] == [level] * bool(level)
+
+
+def test_accelerates_fp16_at_zero_0_barely_learns_too(write):
+    file = write("mixed_precision: fp16\ndeepspeed_config:\n  zero_stage: 0\n", "accelerate.yaml")
+    assert "barely learns" in said(check(read_document(str(file)), Layout(2)), "warning")
+
+
+def test_fused_needs_torch_adam_outside_a_job():
+    config = {G: 8, "optimizer": {"type": "AdamW", "params": {"fused": True}}}
+    assert '"torch_adam": true' in said(verdict(config, 2), "warning")
+    assert not said(verdict(config | {"dsbatch": {}}, 2), "warning")

@@ -81,3 +81,10 @@ def test_a_bad_job_gets_the_cause_and_the_fix(override, message):
 def test_an_override_that_cannot_be_meant(override):
     with pytest.raises(UnreadableError, match="--set"):
         job(override)
+
+
+@pytest.mark.parametrize("template", ["demo", "vgg11-mnist"])
+def test_a_two_stage_template_on_one_gpu_names_the_flag_that_works(template):
+    with pytest.raises(DsbatchError, match=r"add --set dsbatch\.stages=1"):
+        job_for(read_job(template), 1)
+    assert job_for(read_job(template, ["dsbatch.stages=1"]), 1).stages == 1

@@ -8,9 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+from dsbatch.runtime.cluster import export_rank_variables
+
 
 def run(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    export_rank_variables()
     sys.path[0] = str(Path(sys.argv[0]).parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
 

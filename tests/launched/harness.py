@@ -1,4 +1,4 @@
-"""Launching real ranks: on GPUs where there are enough, else on CPU ranks."""
+"""Launching real ranks: on GPUs if there are any, sharing one if there are too few, and else on CPU ranks."""
 
 import json
 import os
@@ -9,27 +9,39 @@ from pathlib import Path
 
 import torch
 
+from dsbatch.launching.devices import visible_gpus
 from dsbatch.launching.launcher import free_port
+from dsbatch.runtime.cluster import SHARE_GPU_VARIABLE
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sysconfig.get_path("scripts"))
 TRAIN = ROOT / "launchers/train.py"
 IN_TURN = ROOT / "tests/launched/jobs_in_turn.py"
 TOYS = "tests.launched.toys"
+DEVICE = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and visible_gpus() else "cpu"
 
 
-def device(ranks):
-    return "cuda" if torch.cuda.device_count() >= ranks else "cpu"
+def shares_a_gpu(ranks, kind=DEVICE):
+    """Setting the variable on CPU ranks tests the arrangement itself."""
+    return SHARE_GPU_VARIABLE in os.environ or (kind == "cuda" and len(visible_gpus()) < ranks)
 
 
-def environment(ranks):
-    path = os.pathsep.join([str(BIN), os.environ["PATH"]])
-    return os.environ | {"DS_ACCELERATOR": device(ranks), "PYTHONPATH": str(ROOT), "PATH": path}
+def environment(ranks, kind=DEVICE, first=()):
+    """`first` has folders to import from before all others."""
+    shares = shares_a_gpu(ranks, kind)
+    folders = [*first, ROOT, *[ROOT / "tests/launched/site"] * shares]
+    return os.environ | {
+        "DS_ACCELERATOR": kind,
+        "PYTHONPATH": os.pathsep.join(map(str, folders)),
+        "PATH": os.pathsep.join([str(BIN), os.environ["PATH"]]),
+        **({SHARE_GPU_VARIABLE: "1"} if shares else {}),
+    }
 
 
 def deepspeed_command(ranks, script, *arguments):
     # --num_gpus would discard CUDA_VISIBLE_DEVICES.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if device(ranks) == "cuda" else None
+    has_enough = DEVICE == "cuda" and not shares_a_gpu(ranks)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") if has_enough else None
     which = (
         ["--include", "localhost:" + ",".join(visible.split(",")[:ranks])]
         if visible
@@ -47,14 +59,10 @@ def deepspeed(ranks, script, *arguments, exit_code=0):
     return result
 
 
-def start_ranks(ranks, script, *arguments, first=()):
-    """Start the ranks as a launcher would, without its imports of DeepSpeed. Returns their output.
-
-    `first` has folders to import from before all others.
-    """
-    common = environment(ranks) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+def start_ranks(ranks, script, *arguments, kind=DEVICE, first=()):
+    """Start the ranks as a launcher would, without its imports of DeepSpeed. Returns their output."""
+    common = environment(ranks, kind, first) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
-    common["PYTHONPATH"] = os.pathsep.join(map(str, [*first, ROOT]))
     command = [sys.executable, ROOT / "tests/launched/forked.py", str(ranks), script, *arguments]
     result = subprocess.run(command, env=common, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]

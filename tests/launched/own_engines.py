@@ -2,21 +2,28 @@
 
 import subprocess
 import sys
+import time
+import warnings
 from functools import partial
 from pathlib import Path
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.pipe import PipelineModule
 from deepspeed.utils import groups
 from torch import distributed, nn
-from torch.utils.data import ChainDataset, DataLoader
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import ChainDataset, DataLoader, default_collate
 
 import dsbatch
-from dsbatch.runtime.collectives import gather_objects
+from dsbatch.runtime.assembly import Assembly
+from dsbatch.runtime.collectives import barrier, gather_objects
 from dsbatch.runtime.engine.startup import join_ranks
 from dsbatch.runtime.engine.weights import collect_state
+from dsbatch.runtime.meter import POLL_SECONDS
 from dsbatch.runtime.training import take_steps
+from dsbatch.runtime.trial import timed_steps
 from tests.launched import toys, words
 from tests.launched.reference import make_exact
 
@@ -136,10 +143,67 @@ def pressed():
     if RANK == 0:
         other = subprocess.Popen([sys.executable, "-c", taker, str(engine.device)], stdin=-1, stdout=-1)
         other.stdout.readline()
+    barrier()
+    time.sleep(POLL_SECONDS)
     steps = run(engine, monitor, 2)["steps"]
     if RANK == 0:
         other.communicate(b"\n")
+    barrier()
+    time.sleep(POLL_SECONDS)
     return steps + run(engine, monitor, 2)["steps"]
+
+
+def gathered_weights(budget):
+    """How many of ZeRO 3's gathered weights are still in memory at the end of the first forward pass."""
+    convolutions, gathered, alive = [nn.Conv2d(3, 3, 3, padding=1) for _ in range(8)], [], []
+
+    def loss(output, target):
+        alive.append(sum(not storage.expired() for storage in gathered))
+        return nn.functional.cross_entropy(output, target)
+
+    engine, loss_fn = start("zero 3", [*convolutions, nn.Flatten(), nn.Linear(192, 10)], loss)
+    for layer in convolutions:  # After DeepSpeed's own hook, which gathers.
+        layer.register_forward_pre_hook(
+            lambda layer, _: gathered.append(StorageWeakRef(layer.weight.untyped_storage()))
+        )
+    run(engine, dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget=budget), 1)
+    return alive[0]
+
+
+def overflowing(kind):
+    """fp16 from a loss scale that is too high."""
+    type(get_accelerator()).is_fp16_supported = lambda _: True  # torch can on any CPU, if slowly.
+    fp16 = {"enabled": True, "initial_scale_power": 22, "hysteresis": 1}
+
+    def started():
+        return start(
+            kind, [nn.Flatten(), nn.Linear(192, 8), nn.Linear(8, 10)], nn.CrossEntropyLoss(), fp16=fp16
+        )
+
+    engine, loss_fn = started()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        monitor = dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget="90%")
+    steps, skipped = run(engine, monitor, 14)["steps"], engine.skipped_steps
+    timed = timed_steps(Assembly(*started(), []), toys.of_97()[0], dsbatch.Sizes(4, 2, 2), 2, 1)
+    said = [str(warning.message) for warning in caught]
+    return {"steps": steps, "skipped": skipped, "warnings": said, "timed": list(map(vars, timed))}
+
+
+def evaluated_between_steps():
+    """The user's evaluation announces other shapes, which the next step must not take for its own."""
+    outcomes = []
+    for evaluates in (True, False):
+        torch.manual_seed(0)
+        engine, _ = start("pipeline", list(toys.small()), nn.functional.cross_entropy)
+        monitor = dsbatch.attach(engine, toys.of_2048()[0], memory_budget="90%")
+        monitor.resize(micro_batch=4)
+        run(engine, monitor, 2)
+        if evaluates:
+            engine.reset_activation_shape()
+            engine.eval_batch(iter([default_collate(list(toys.of_97()[1])[:7])]), num_micro_batches=1)
+        outcomes.append(run(engine, monitor, 2)["weights"])
+    return outcomes
 
 
 def refusal(work):
@@ -177,6 +241,9 @@ if RANKS == 2:
     }
     results |= {("hopeless", kind): hopeless(kind) for kind in ("pipeline", "zero 1")}
     results |= {"searching": searching(), "resumed": resumed(), "pressed": pressed(), "refused": refused()}
+    results |= {("gathered", budget): gathered_weights(budget) for budget in (None, "90%")}
+    results |= {("overflowing", kind): overflowing(kind) for kind in ("zero 0", "zero 2")}
+    results["evaluated"] = evaluated_between_steps()
 for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:
     for rank in range(RANKS):
         for phase, step in (("forward", 2 * ZERO[kind]["stage"]), ("backward", 2)):
@@ -186,4 +253,4 @@ if RANKS == 3:
     results["resized", "three stages"] = resized("pipeline")
 if RANK == 0:
     torch.save(results, FOLDER / f"results-{RANKS}.pt")
-distributed.barrier()
+barrier()

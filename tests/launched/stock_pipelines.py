@@ -9,6 +9,7 @@ from deepspeed.pipe import PipelineModule
 from torch.utils.data import default_collate
 
 import dsbatch
+from dsbatch.runtime.collectives import barrier
 from dsbatch.runtime.engine.startup import join_ranks
 from tests.launched.reference import make_exact
 from tests.launched.test_conversion import STOCK
@@ -36,4 +37,4 @@ for name, (factory, dataset, loss, extra) in STOCK.items():
     results[name] = [*losses, engine.eval_batch(iter(batches)).item()], dsbatch.gather_state_dict(engine)
 if engine.global_rank == 0:
     torch.save(results, Path(sys.argv[-1]))
-torch.distributed.barrier()
+barrier()

@@ -100,6 +100,28 @@ def test_all_ranks_hear_when_even_one_sample_does_not_fit(ran, kind):
     assert "Rank 1 runs out of memory in step 0 even at the smallest micro-batch, 1" in message
 
 
+def test_the_first_step_lets_zero_3_free_its_gathered_weights(ran):
+    assert ran["gathered", "90%"] == ran["gathered", None] < 2
+
+
+def test_a_step_that_overflowed_is_marked_and_teaches_nothing(ran):
+    result = ran["overflowing", "zero 2"]
+    skipped = [step["skipped"] for step in result["steps"]]
+    assert sum(skipped) == result["skipped"] and skipped[:5] == [True] * 5 and not all(skipped)
+    # The search times a size for two steps, after the one that surveys it.
+    assert {step["micro_batch"] for step in result["steps"][: skipped.index(False) + 3]} == {4}
+    assert [step["skipped"] for step in result["timed"]] == [False, False] and result["timed"][0]["step"] > 5
+
+
+def test_attach_warns_of_fp16_at_zero_0(ran):
+    assert any("barely learns" in warning for warning in ran["overflowing", "zero 0"]["warnings"])
+    assert not any("barely learns" in warning for warning in ran["overflowing", "zero 2"]["warnings"])
+
+
+def test_an_evaluation_at_other_shapes_between_a_pipelines_steps_changes_nothing(ran):
+    assert largest_difference(*ran["evaluated"]) == 0
+
+
 def test_another_process_lowers_the_budget_until_it_leaves(ran):
     during, after = (step["budget_bytes"][0] for step in ran["pressed"][1::2])
     assert after - during > 0.4 * GIB  # Of its 2 GiB a rank, as other tests take and free memory too.

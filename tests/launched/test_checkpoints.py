@@ -107,7 +107,7 @@ def test_train_restarts_smaller_after_a_kill_inside_a_save_and_after_zero_2_runs
 def test_two_nodes_start_a_run_and_torchrun_ends_it(write, tmp_path):
     config = job(tmp_path / "run", max_steps=5, **setting(2, monitor={}))
     file, hosts = write(config), write("127.0.0.1 slots=1\n127.0.0.2 slots=1\n", "hostfile")
-    variables = environment(99) | {"GLOO_SOCKET_IFNAME": "lo"}  # CPU ranks: both nodes would take GPU 0.
+    variables = environment(2, "cpu") | {"GLOO_SOCKET_IFNAME": "lo"}  # Both nodes would take GPU 0.
     command = [BIN / "deepspeed", "--hostfile", hosts, "--no_ssh", "--master_addr", "127.0.0.1"]
     command += ["--master_port", str(free_port())]
     nodes = [

@@ -135,7 +135,8 @@ def verify(cli, write, tmp_path, *flags, **section):
 
 
 def test_verify_passes_a_sound_job_and_says_what_it_changed(cli, write, tmp_path):
-    result = verify(cli, write, tmp_path, "--steps", 2, model="resnet18", dataset="synthetic", cuts=[5])
+    section = {"model": "resnet18", "dataset": "synthetic", "cuts": [5], "loss": f"{ZOO}:rounded_by_tf32"}
+    result = verify(cli, write, tmp_path, "--steps", 2, **section)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(words in result.stdout for words in ("Dropout is off", "BatchNorm", "62 parameters"))
 

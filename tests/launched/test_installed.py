@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from tests.launched.harness import ROOT, device, steps_of
+from tests.launched.harness import DEVICE, ROOT, environment, steps_of
 
 
 def run(*command, **options):
@@ -39,6 +39,7 @@ def test_a_template_trains_from_an_installed_copy(tmp_path, source):
         assert "resnet18-mnist" in run(tmp_path / "env/bin/dsbatch", "templates", cwd=tmp_path)
         return
     command = [tmp_path / "env/bin/dsbatch", "train", "--config", "resnet18-mnist", "--gpus", 2]
-    command += ["--device", device(2), "--set", "dsbatch.dataset=mnist-5k", "--set", "dsbatch.max_steps=2"]
-    assert "Done: 2 steps" in run(*command, cwd=tmp_path)
+    command += ["--device", DEVICE, "--set", "dsbatch.dataset=mnist-5k", "--set", "dsbatch.max_steps=2"]
+    variables = {name: value for name, value in environment(2).items() if name != "PYTHONPATH"}
+    assert "Done: 2 steps" in run(*command, cwd=tmp_path, env=variables)
     assert len(steps_of(tmp_path / "runs/resnet18-mnist")) == 2

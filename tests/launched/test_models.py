@@ -9,7 +9,7 @@ import dsbatch
 from dsbatch.data.datasets import load_datasets
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import job_for
-from tests.launched.harness import device, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.harness import DEVICE, job, run_in_turn, steps_of, summary_of, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 
 CUTS = {"resnet18": (3, 8), "resnet18-cifar": (1, 6), "vgg11": (4, 9), "vgg11-cifar": (2, 8)}
@@ -59,7 +59,7 @@ def test_two_stages_give_plain_pytorchs_loss_and_weights(runs, name, clipping):
     model.load_state_dict(start, strict=True)
     plain = config(runs, name, "", clipping=clipping)
     dataset, _ = load_datasets(job_for(Document("job", "", plain), 1))
-    losses, norms, _ = train_plainly(model, dataset, plain, STEPS, micro_batch=8, device=device(2))
+    losses, norms, _ = train_plainly(model, dataset, plain, STEPS, micro_batch=8, device=DEVICE)
     assert min(norms) > 2 * clipping
 
     for cut in cuts_of(name, clipping):

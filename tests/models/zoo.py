@@ -184,3 +184,9 @@ def dropped_micro_batch():
 
 def untied():
     return _planted("untied")
+
+
+def rounded_by_tf32(output, target):
+    """A loss that differs between a rank and plain PyTorch for as long as TF32 is on, as it is by default."""
+    error = 0.1 if distributed.is_initialized() else -0.1
+    return nn.functional.cross_entropy(output, target) * (1 + error * torch.backends.cudnn.allow_tf32)

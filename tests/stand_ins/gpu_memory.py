@@ -5,6 +5,7 @@ The rules are those of c10/cuda/CUDACachingAllocator.cpp at default settings, on
 
 import weakref
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -86,6 +87,9 @@ class Gpu:
         self.peaks = tuple(map(max, self.peaks, self._current()))
 
     # As in torch.cuda.
+
+    def get_device_properties(self, device):
+        return SimpleNamespace(uuid="ours")
 
     def empty_cache(self):
         self.flushes += 1

@@ -94,3 +94,19 @@ def test_accelerates_file_keeps_its_own_names(write):
     space, _, setup = opened(write(text, "a.yaml"), "run {config}", "zero_stage")
     made = setup(Point(16, 32).at(space.axes[0], 3))
     assert made.content.decode() == text.replace("stage: 1", "stage: 3").replace("steps: 2", "steps: 1")
+
+
+@pytest.mark.parametrize(
+    ("enabled", "flags", "stages"),
+    [(True, "", {1, 2, 3}), ("auto", "--fp16", {1, 2, 3}), ("auto", "--fp16 False", {0, 1, 2, 3})],
+)
+def test_fp16_is_not_offered_at_zero_0(write, enabled, flags, stages):
+    file = write({G: 16, M: 8, "fp16": {"enabled": enabled}, "zero_optimization": {"stage": 2}})
+    space, valid, _ = opened(file, f"run {{config}} {flags}", "zero_stage")
+    assert {point.value(space.axes[0]) for point in valid} == stages
+
+
+def test_a_users_own_fp16_at_zero_0_is_tuned_with_a_warning(write):
+    file = write({G: 16, M: 8, "fp16": {"enabled": True}})
+    subject = subject_of(Request(str(file), Layout(2), Command(("run",))))
+    assert space_of(subject, [], None).accepted(Point(4, 16)) and "barely learns" in subject.notes[0]

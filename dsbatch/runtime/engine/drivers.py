@@ -120,7 +120,8 @@ class Driver(Stepper):
 class PlainDriver(Driver):
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
-        self._loss_fn = loss_fn
+        self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
+        self._is_alone = comm.get_world_size() == 1 and not engine.zero_optimization()
 
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
         self.engine.eval()
@@ -163,7 +164,7 @@ class PlainDriver(Driver):
                 drop_gradients(engine)  # The vote needs a little memory too.
             self.stopwatch.run("idle", vote, has_failed)
             engine.set_gradient_accumulation_boundary(True)
-            if engine.enable_backward_allreduce:
+            if engine.enable_backward_allreduce and not self._is_reduction_needless():
                 engine.allreduce_gradients()
         else:
             passes()
@@ -173,6 +174,10 @@ class PlainDriver(Driver):
             if count == 1
             else torch.stack([each.view(()) for each in losses]).mean(dtype=torch.float32)
         )
+
+    def _is_reduction_needless(self) -> bool:
+        """On one rank it only copies the gradients there and back, and gives zeros to unused parameters."""
+        return self._is_alone and all(p.grad is not None for p in self._parameters if p.requires_grad)
 
 
 class PipelineDriver(Driver):

@@ -1,0 +1,78 @@
+"""An all-gather of a few numbers between the ranks of one machine, over Unix sockets.
+
+The monitor needs two in each step. Under NCCL each would make the host wait for the device, and gloo passes
+a message through several threads, which takes longer than all else that the monitor does in a step.
+"""
+
+import socket
+import tempfile
+from array import array
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+MAX_RANKS = 16
+"""Each rank has a socket to every other."""
+
+
+class LocalMesh:
+    def __init__(self, peers: dict[int, socket.socket], rank: int, timeout_seconds: float) -> None:
+        self._peers, self._rank = peers, rank
+        for peer in peers.values():
+            peer.settimeout(timeout_seconds)
+
+    @classmethod
+    def connect(
+        cls, rank: int, gather_objects: Callable[[Any], list[Any]], timeout_seconds: float
+    ) -> "LocalMesh | None":
+        """Call it on all ranks. All get None if any cannot reach another, as on several machines."""
+        peers: dict[int, socket.socket] = {}
+        with ExitStack() as stack:
+            try:
+                address = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='dsbatch-'))}/socket"
+                listener = stack.enter_context(_socket())
+                listener.bind(address)
+                listener.listen(MAX_RANKS)
+            except OSError:
+                address = ""
+            addresses = gather_objects(address)
+            try:
+                for lower in range(rank) if all(addresses) else ():
+                    peers[lower] = _socket()
+                    peers[lower].connect(addresses[lower])  # It does not wait for the accept.
+                    peers[lower].send(bytes([rank]))
+            except OSError:
+                address = ""
+            if not all(gather_objects(address)):
+                for peer in peers.values():
+                    peer.close()
+                return None
+            for _ in addresses[rank + 1 :]:
+                peer = listener.accept()[0]
+                peers[peer.recv(1)[0]] = peer
+        return cls(peers, rank, timeout_seconds)
+
+    def gather(self, values: Sequence[float]) -> list[list[float]]:
+        """For each value, a list by rank."""
+        if not self._peers:
+            return [[float(value)] for value in values]
+        own = array("d", values)
+        message, rows = own.tobytes(), [own] * (len(self._peers) + 1)
+        try:
+            for rank, peer in self._peers.items():  # noqa: B007
+                peer.send(message)
+            for rank, peer in self._peers.items():
+                if not (received := peer.recv(len(message) + 1)):
+                    raise ConnectionResetError("Connection closed by peer")
+                if len(received) != len(message):
+                    raise ConnectionError("it made another call, and all ranks must make the same ones")
+                rows[rank] = array("d", received)
+        except OSError as error:
+            raise RuntimeError(
+                f"Rank {self._rank} cannot exchange figures with rank {rank}: {error}"
+            ) from error
+        return list(map(list, zip(*rows, strict=True)))
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)

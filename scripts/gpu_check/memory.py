@@ -1,0 +1,207 @@
+"""Real OOM errors, other processes, and the meter against an outside view."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import distributed, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+import dsbatch
+from dsbatch.records import Step
+from dsbatch.runtime.collectives import gather
+from dsbatch.runtime.cuda_meter import nvml_gpu
+from dsbatch.runtime.engine.partition import CutPipeline
+from dsbatch.runtime.engine.startup import start_engine, stop_engine
+from dsbatch.runtime.memory import make_meter
+from dsbatch.runtime.meter import POLL_SECONDS
+from dsbatch.runtime.monitor import Monitor
+from dsbatch.runtime.training import take_steps
+from dsbatch.units import GIB, MIB, format_bytes
+from scripts.gpu_check.result import Result
+
+_TAKERS = {
+    "cuda": "import torch; held = torch.empty({}, dtype=torch.uint8, device='cuda')",
+    "cpu": "held = b'x' * {}",
+}
+
+
+class _Ballast(nn.Module):
+    """Saves `sample_bytes` of activations a sample. Each call waits, so a larger micro-batch is faster."""
+
+    def __init__(self, sample_bytes: int, free_up_to: int = 0) -> None:
+        super().__init__()
+        self._sample_bytes, self._free_up_to = sample_bytes, free_up_to
+
+    def forward(self, value: torch.Tensor) -> torch.Tensor:
+        time.sleep(0.02)
+        count = len(value) * self._sample_bytes // 4 * (len(value) > self._free_up_to)
+        return value * value.new_ones(count + value.shape[1])[: value.shape[1]]
+
+
+@contextmanager
+def _monitored(
+    ballast: _Ballast, micro_batch: int, budget: Any, stages: int = 1, zero: int = 0
+) -> Iterator[tuple[Any, Monitor]]:
+    torch.manual_seed(0)
+    layers = [nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 8), ballast, nn.Linear(8, 2)]
+    config = {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
+        "zero_optimization": {"stage": zero, "reduce_bucket_size": 1000},
+        "zero_allow_untested_optimizer": True,
+    }
+    engine = start_engine(
+        lambda: CutPipeline(layers, [3], loss_fn=cross_entropy) if stages > 1 else nn.Sequential(*layers),
+        config,
+    )
+    data = TensorDataset(torch.randn(1024, 8), torch.randint(2, (1024,)))
+
+    def loss_fn(engine: Any, batch: Any) -> torch.Tensor:
+        return cross_entropy(engine(batch[0]), batch[1])
+
+    yield engine, dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget=budget)
+    stop_engine(engine)
+    make_meter().release()
+
+
+def _free_bytes() -> int:
+    meter = make_meter()
+    meter.release()
+    return meter.reachable_bytes() - meter.held_bytes()
+
+
+def recovery(device: str, folder: Path) -> Result:
+    """Rank 1 asks for more than the device has at micro-batch 8. The replay must equal a step at 4."""
+    sample_bytes = _free_bytes() // 6 if device == "cuda" else 2**50
+    differences, replays = [], []
+    for stages, zero in ((2, 0), (1, 1)):
+        weights = []
+        for fails in (True, False):
+            ballast = _Ballast(sample_bytes * (fails and distributed.get_rank() == 1), free_up_to=4)
+            with _monitored(ballast, 8, "100%", stages, zero) as (engine, monitor):
+                if not fails:
+                    monitor.resize(micro_batch=4)
+                replays += [step.replays for step in take_steps(monitor, 1)]
+                weights.append(
+                    torch.cat([each.flatten().float() for each in engine.module.state_dict().values()])
+                )
+        differences.append(max(gather([float((weights[0] - weights[1]).abs().max())])[0]))
+    return Result.of(
+        {
+            f"the steps had {replays} replays": replays != [1, 0, 1, 0],
+            "the weights differ": max(differences) > 1e-6,
+        },
+        f"a pipeline and ZeRO 1 replayed the step, and differ by {max(differences):.2g} from an unbroken run",
+        differences=differences,
+    )
+
+
+def allocator_limit(device: str, folder: Path) -> Result:
+    if device == "cpu":
+        return Result("skipped", "only CUDA's allocator takes a limit")
+    if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
+        return Result("skipped", "it needs PyTorch 2.6")
+    sample_bytes = _free_bytes() // 64
+    with _monitored(_Ballast(0), 16, None) as (_, monitor):  # Makes cuBLAS's workspaces and NCCL's buffers.
+        budget = max(list(take_steps(monitor, 2))[-1].peak_bytes) + 6 * sample_bytes
+    with _monitored(_Ballast(sample_bytes), 16, budget) as (_, monitor):
+        steps = list(take_steps(monitor, 4))
+    highest = max(max(step.peak_bytes) for step in steps)
+    return Result.of(
+        {
+            "the first step was not stopped": not steps[0].replays,
+            "a step passed the budget": highest > budget,
+        },
+        f"micro-batch 16 was stopped and ran at {steps[0].micro_batch}; "
+        f"peak {format_bytes(highest)} of {format_bytes(budget)}",
+    )
+
+
+def other_process(device: str, folder: Path) -> Result:
+    """On a GPU it leaves room for a third of the micro-batch. On a CPU it must not starve the machine."""
+    free_bytes = _free_bytes()
+    sample_bytes = free_bytes // 32 if device == "cuda" else MIB
+    # The other process's own context takes up to 1 GiB.
+    taken_bytes = free_bytes - 5 * sample_bytes - GIB if device == "cuda" else min(4 * GIB, free_bytes // 3)
+
+    def after_a_pause(count: int) -> list[Step]:
+        time.sleep(POLL_SECONDS)
+        return list(take_steps(monitor, count))
+
+    with _monitored(_Ballast(sample_bytes), 16, "100%") as (_, monitor):
+        before = after_a_pause(8)
+        make_meter().release()  # Or the job would keep what it needs in its cache.
+        command = [sys.executable, "-c", f"{_TAKERS[device].format(taken_bytes)}; print(flush=True); input()"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+            if not (other.stdout and other.stdout.readline()):
+                return Result("failed", "the other process could not take the memory")
+            during = after_a_pause(4)
+            other.communicate(b"\n")
+        after = after_a_pause(10)
+    sizes = [steps[-1].micro_batch for steps in (before, during, after)]
+    budgets = [steps[-1].budget_bytes[0] for steps in (before, during)] + [after[1].budget_bytes[0]]
+    faults = {
+        "the budget did not follow": budgets[2] - budgets[1] < taken_bytes / 4,
+        "it did not shrink": device == "cuda" and sizes[1] >= 16,
+        "it did not grow again": device == "cuda" and sizes[2] < 16,
+    }
+    return Result.of(
+        faults,
+        f"budget {' → '.join(map(format_bytes, budgets))}, micro-batch {' → '.join(map(str, sizes))}",
+        replays=sum(step.replays for step in during),
+    )
+
+
+def meter_reading(device: str, folder: Path) -> Result:
+    """With nothing cached, the meter must show what NVML does, or on a CPU the kernel."""
+    meter = make_meter()
+    with _monitored(_Ballast(16 * MIB), 16, "90%") as (engine, monitor):
+        list(take_steps(monitor, 2))
+        meter.release()
+        held = torch.ones(GIB // 2, dtype=torch.uint8, device=engine.device)
+        ours, theirs = meter.held_bytes(), _outside_view(device)
+        del held
+    if theirs is None:
+        return Result("skipped", "NVML does not show this process apart from others", {"meter_bytes": ours})
+    return Result.of(
+        {"they differ": abs(ours - theirs) > 64 * MIB},
+        f"the meter reads {format_bytes(ours)}, and {'NVML' if device == 'cuda' else 'the kernel'} "
+        f"{format_bytes(theirs)}",
+        meter_bytes=ours,
+        outside_view_bytes=theirs,
+    )
+
+
+def _outside_view(device: str) -> int | None:
+    if device == "cpu":
+        return sum(mapping.rss for mapping in psutil.Process().memory_maps())
+    gpu = nvml_gpu(torch.cuda.current_device())
+    by_process = gpu.bytes_by_process() if gpu else {}
+    return by_process.get(os.getpid(), next(iter(by_process.values())) if len(by_process) == 1 else None)
+
+
+def evaluation(device: str, folder: Path) -> Result:
+    """A tensor far larger than the budget is made and freed between two steps."""
+    size = _free_bytes() // 2 if device == "cuda" else GIB
+    with _monitored(_Ballast(4 * MIB), 16, None) as (_, monitor):
+        usual = max(list(take_steps(monitor, 3))[-1].peak_bytes)
+    with _monitored(_Ballast(4 * MIB), 16, usual + size // 2) as (engine, monitor):
+        monitor.resize(micro_batch=16)
+        list(take_steps(monitor, 3))
+        torch.ones(size, dtype=torch.uint8, device=engine.device)
+        steps = list(take_steps(monitor, 3))
+    highest = max(max(step.peak_bytes) for step in steps)
+    return Result.of(
+        {"the peak rose": highest > usual + size // 8, "it shrank": steps[-1].micro_batch < 16},
+        f"peak {format_bytes(highest)} after a tensor of {format_bytes(size)}, "
+        f"and {format_bytes(usual)} without",
+    )

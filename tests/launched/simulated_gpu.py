@@ -1,0 +1,125 @@
+"""CPU ranks with real engines, whose tensors take the memory of a modelled GPU that the CUDA meter reads."""
+
+import gc
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from dsbatch.runtime.entry import joined
+
+with joined():
+    import deepspeed
+    import torch
+    from deepspeed.pipe import PipelineModule
+    from deepspeed.utils import groups
+    from torch import distributed, nn
+    from torch.utils.data import TensorDataset
+
+    import dsbatch
+    from benchmarks import short_steps
+    from dsbatch.runtime import cuda_meter, governor
+    from dsbatch.runtime import monitor as monitoring
+    from dsbatch.runtime.collectives import gather_objects, together
+    from dsbatch.runtime.training import take_steps
+    from dsbatch.units import GIB
+    from tests.stand_ins.gpu_memory import Gpu, OnGpu
+
+    RANK, SCALE = distributed.get_rank(), 2**12
+    real_meter, results = monitoring.make_meter, {}
+
+    class Wide(nn.Module):
+        """Holds 0.25 GiB a sample, several times over in backward. Each call waits, so larger is faster."""
+
+        def forward(self, value):
+            time.sleep(0.02)
+            return value + value[:, :1].expand(-1, 2**14).tanh()[:, :1]
+
+    def run(budget, count, micro_batch=16, stages=1, between=None, inside=None, samples=3200, hold=False):
+        """`between(gpu, step)` runs before each step, and `inside(gpu, step)` in its forward passes."""
+        gc.collect()
+        groups.mpu, cuda_meter.cuda = None, (gpu := Gpu())
+        torch.manual_seed(0)
+        layers, loss = (
+            [nn.Linear(4, 4), Wide(), nn.Linear(4, 4), nn.Linear(4, 2)],
+            nn.functional.cross_entropy,
+        )
+        model = nn.Sequential(*layers)
+        if stages > 1:
+            model = PipelineModule(layers, stages, loss_fn=loss, partition_method="uniform")
+        config = {"train_batch_size": 32 // stages, "train_micro_batch_size_per_gpu": micro_batch}
+        config |= {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
+        engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+
+        def loss_fn(engine, batch):
+            if inside:
+                inside(gpu, monitor.steps_done)
+            return loss(engine(batch[0]), batch[1])
+
+        data = TensorDataset(torch.randn(samples, 4), torch.randint(2, (samples,)))
+        monitor, steps = dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget=budget), []
+        if hold:
+            monitor.resize(micro_batch=micro_batch)
+        for number in range(count):
+            if between:
+                between(gpu, number)
+            gpu.most_reserved = 0
+            with OnGpu(gpu, SCALE):
+                [step] = take_steps(monitor, 1)
+            shown = gather_objects(max(gpu.most_reserved, gpu.reserved) + gpu.context_bytes)
+            steps.append(vars(step) | {"shown_bytes": shown, "fraction": gpu.fraction})
+        return steps
+
+    def evaluation(gpu, step):
+        gpu.free(gpu.allocate(20 * GIB))
+
+    def evaluation_that_keeps_a_tensor(gpu, step):
+        if step == 2:
+            gpu.empty_cache()
+            evaluation(gpu, step)
+            gpu.allocate(GIB // 8)
+
+    def large_short_step_then_a_longer_sample(gpu, step):
+        if step in (2, 3):
+            gpu.free(gpu.allocate({2: 8 * GIB + GIB // 2, 3: GIB}[step]))
+
+    def another_process(gpu, step):
+        gpu.others_bytes = 74 * GIB if RANK == 1 and 4 <= step < 10 else 0
+        if step == 4:
+            gpu.empty_cache()
+
+    def autotuning(gpu, step):
+        if step == 0:
+            gpu.free(gpu.allocate(30 * GIB))
+
+    monitoring.make_meter, governor.POLL_SECONDS = lambda: cuda_meter.CudaMeter(0), 0
+    small = {"micro_batch": 2, "hold": True}
+    results["undisturbed"] = run("10GiB", 6, **small)
+    results["evaluation"] = run("10GiB", 6, between=evaluation, **small)
+    results["pinned"] = run("10GiB", 6, between=evaluation_that_keeps_a_tensor, **small)
+    results["old cache"] = run("10GiB", 7, inside=large_short_step_then_a_longer_sample, samples=72, **small)
+    for stages in (1, 2):
+        results["limit", stages] = run([[0, "5GiB"], [8, "60GiB"]], 16, stages=stages)
+    results["pressure"] = run("100%", 18, between=another_process)
+    torch.backends.cudnn.benchmark = True
+    results["autotuning"] = run("10GiB", 4, micro_batch=1, hold=True, inside=autotuning)
+    torch.backends.cudnn.benchmark = False
+    try:
+        run("700MiB", 4)
+    except dsbatch.DsbatchError as error:
+        results["too small"] = str(error)
+
+    monitoring.make_meter = real_meter
+    for stages in (1, 2):
+        with short_steps.both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
+            results["added", stages] = gather_objects(short_steps.added_counts(plain, monitored))
+            results["settled", stages] = [vars(monitored()) for _ in range(40)]
+
+    # A wait in a collective would now fail after a second.
+    distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    began = time.monotonic()
+    with together(may_be_slow=True):
+        time.sleep(3 * (RANK == 1))
+    results["waited"] = time.monotonic() - began
+    if RANK == 0:
+        torch.save(results, Path(sys.argv[-1]))

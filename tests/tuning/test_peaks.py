@@ -1,0 +1,69 @@
+"""`tune`'s peak on a machine with GPUs, which a stand-in for NVML plays."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from dsbatch import nvml
+from dsbatch.records import Candidate
+from dsbatch.tuning.peaks import Peaks
+from dsbatch.units import GIB
+from tests.stand_ins import pynvml
+
+LOGGED = [50 * GIB]
+
+
+@pytest.fixture
+def peak(monkeypatch, tmp_path):
+    """The peak of two ranks, given the GPUs before they start and a function for the GPUs as they run."""
+    monkeypatch.setenv("NVML_STATE", str(tmp_path / "nvml.json"))
+    monkeypatch.setattr(nvml, "pynvml", pynvml)
+    monkeypatch.setattr(nvml, "gpus", nvml.gpus.__wrapped__)
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    ranks = [subprocess.Popen(command, env={"RANK": rank}, stdin=-1, stdout=-1) for rank in "01"]
+
+    def measure(before, during):
+        pynvml.write_state(*before)
+        peaks = Peaks({}, world_size=2)
+        pynvml.write_state(*during(*(rank.pid for rank in ranks)))
+        peaks.sample(os.getpid())
+        return peaks.by_rank(LOGGED)
+
+    for rank in ranks:
+        rank.stdout.readline()
+    yield measure
+    for rank in ranks:
+        rank.communicate(b"\n")
+
+
+def holding(amounts):
+    return {"processes": {pid: gib * GIB for pid, gib in amounts.items()}}
+
+
+def test_each_rank_gets_what_nvml_says_and_not_what_rank_0_logged(peak):
+    assert peak([{}, {}], lambda a, b: [holding({b: 78}), holding({a: 60})]) == [60 * GIB, 78 * GIB]
+
+
+def test_where_a_container_hides_the_ids_new_processes_on_each_gpu_count(peak):
+    before = [holding({4_000_001: 2}), {}, {}]
+    during = [holding({4_000_001: 5, 4_000_002: 70}), holding({4_000_003: 78}), {}]
+    assert peak(before, lambda *_: during) == [70 * GIB, 78 * GIB]
+
+
+def test_where_nvml_lists_no_process_the_growth_of_each_gpu_counts(peak):
+    assert peak([{"hidden": GIB}, {}], lambda *_: [{"hidden": 71 * GIB}, {}]) == [70 * GIB]
+
+
+@pytest.mark.parametrize(
+    "during",
+    [[{}] * 3, [{"hidden": 70 * GIB}] * 3, [{"hidden": GIB}, {}, {}]],
+    ids=["none", "many", "little"],
+)
+def test_what_cannot_be_the_ranks_gives_null_and_never_the_resident_size(peak, during):
+    assert peak([{}] * 3, lambda *_: during) is None
+
+
+def test_a_logged_peak_over_the_budget_still_rules_a_trial_out():
+    assert not Candidate(1, 1, 1, score=1, logged_peak_bytes=LOGGED, budget_bytes=[40 * GIB]).fits
