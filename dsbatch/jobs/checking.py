@@ -106,6 +106,11 @@ def _check_on_any_gpus(stated: dict[str, int]) -> None:
         )
 
 
+def fewer_stages_fix(stages: int, gpus: int) -> str:
+    fitting = max(count for count in divisors(gpus) if count < stages)
+    return f"To run on {counted(gpus, 'GPU')}, add --set dsbatch.stages={fitting}."
+
+
 def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> Finding:
     fix = error.fix
     splits = [pair for name in PARALLEL_KEYS for pair in stated_splits(config, name).items() if pair[1] > 1]
@@ -113,8 +118,7 @@ def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> F
         path, size = splits[0]
         fix += f" The file sets it in {dotted(path)}."
         if path == ("dsbatch", "stages"):
-            stages = max(count for count in divisors(layout.gpus) if count < size)
-            fix += f" To train on {counted(layout.gpus, 'GPU')}, add --set dsbatch.stages={stages}."
+            fix += f" {fewer_stages_fix(size, layout.gpus)}"
         return Finding("error", path, error.cause, fix)
     if layout.gpus == 1 and error.fitting_gpus:
         fix += f" If you launched {error.fitting_gpus} and DeepSpeed sees 1, the launcher is at fault."

@@ -15,6 +15,7 @@ from typing import Any
 
 from dsbatch.batch import data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
+from dsbatch.jobs.checking import fewer_stages_fix
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import job_for
 from dsbatch.jobs.layout import Layout, has_auto_stages
@@ -23,6 +24,7 @@ from dsbatch.jobs.sizes import launched_sizes, stated_sizes
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
 from dsbatch.records import Candidate
+from dsbatch.units import counted
 
 MAX_CANDIDATES = 1000
 
@@ -42,6 +44,11 @@ def grid(config: dict[str, Any], gpus: int, lists: Lists, most_halvings: int) ->
     stages = lists.stages or (
         divisors(gpus) if has_auto_stages(config) else [config["dsbatch"].get("stages", 1)]
     )
+    if not lists.stages and gpus % stages[0]:
+        raise DsbatchError(
+            f"The job's {stages[0]} stages do not divide {counted(gpus, 'GPU')}. "
+            f"{fewer_stages_fix(stages[0], gpus)}"
+        )
     combinations: dict[tuple[int, int, int], None] = {}
     for count, total in product(stages, totals):
         group = config["dsbatch"].get("batch_norm_group", 1)

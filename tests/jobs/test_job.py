@@ -9,6 +9,7 @@ from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.jobs.reading import templates
 from dsbatch.jobs.schema import schema
+from dsbatch.measuring.candidates import Lists, grid
 from dsbatch.models import builtin
 from tests.oracle import deepspeed_sizes, triple
 
@@ -87,4 +88,6 @@ def test_an_override_that_cannot_be_meant(override):
 def test_a_two_stage_template_on_one_gpu_names_the_flag_that_works(template):
     with pytest.raises(DsbatchError, match=r"add --set dsbatch\.stages=1"):
         job_for(read_job(template), 1)
+    with pytest.raises(DsbatchError, match=r"add --set dsbatch\.stages=1"):
+        grid(read_job(template).data, 1, Lists(), 6)
     assert job_for(read_job(template, ["dsbatch.stages=1"]), 1).stages == 1

@@ -68,3 +68,7 @@ def with_mmengine(path, _, *options):
 
 
 globals()[f"with_{sys.argv[1]}"](*sys.argv[2:])
+# gloo's threads now and then abort the interpreter's shutdown, which `tune` would report as a failed trial.
+torch.distributed.barrier()
+sys.stdout.flush()
+os._exit(0)

@@ -43,9 +43,13 @@ def usable_optimizer(
         if not (failure := builder and failure_of(builder)):
             return section
         if not is_portable:
-            needs = "a C++ compiler" if device == "cpu" else "the CUDA toolkit that PyTorch was built with"
+            fix = (
+                "Run it on a GPU"
+                if device == "cpu"
+                else "Install the CUDA toolkit that PyTorch was built with"
+            )
             raise DsbatchError(
-                f"DeepSpeed cannot build its {section['type']} optimizer ({failure}). Install {needs}, "
+                f"DeepSpeed cannot build its {section['type']} optimizer ({failure}). {fix}, "
                 'or use one of PyTorch\'s optimizers, such as AdamW with "torch_adam": true.'
             )
     defaults = {"weight_decay": 0.0}  # As in DeepSpeed's Adam.
