@@ -76,6 +76,8 @@ def _find_gpus() -> tuple[list[str], str]:
         if not torch.cuda.is_available():
             said = str(caught[0].message).split(". ")[0] if caught else "PyTorch cannot start CUDA"
             return [], " ".join(said.split())[:200]
+        torch.cuda.init()
+        count = torch.cuda.device_count()  # From now on it is CUDA's own count, which may be lower.
         capabilities = [torch.cuda.get_device_capability(index) for index in range(count)]
     builds = torch.cuda.get_arch_list()
     usable = [name for name, each in zip(names, capabilities, strict=False) if _has_kernels(builds, each)]

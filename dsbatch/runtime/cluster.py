@@ -22,7 +22,8 @@ _RANK = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _WORLD_SIZE = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _LOCAL_SIZE = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-_JOB_ID = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_MPIRUN_JOB_ID = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_SRUN_JOB_ID = ("SLURM_JOB_ID", "SLURM_STEP_ID")
 _PORTS = range(20_000, 30_000)  # Below those that Linux hands out by itself.
 
 
@@ -100,7 +101,7 @@ def _master_address(variables: Mapping[str, str], position: RankPosition) -> str
     """None where DeepSpeed can ask mpi4py for it."""
     if position.local_size == position.world_size:
         return "127.0.0.1"
-    is_mpirun = _first(variables, "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID") is not None
+    is_mpirun = _is_mpirun(variables)
     if is_mpirun and find_spec("mpi4py"):
         return None
     names = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
@@ -113,9 +114,15 @@ def _master_address(variables: Mapping[str, str], position: RankPosition) -> str
     )
 
 
+def _is_mpirun(variables: Mapping[str, str]) -> bool:
+    return _first(variables, "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID") is not None
+
+
 def _port(variables: Mapping[str, str]) -> int:
     """The same on all ranks of a job, and most likely another for other jobs on the same machine."""
-    job = " ".join(variables.get(name, "") for name in _JOB_ID)
+    # Under mpirun inside a Slurm job, only the ranks of some nodes have Slurm's ids.
+    names = _MPIRUN_JOB_ID if _is_mpirun(variables) else _SRUN_JOB_ID
+    job = " ".join(variables.get(name, "") for name in names)
     return _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
 
 

@@ -35,7 +35,9 @@ def _local_mesh(world: Any) -> LocalMesh | None:
     if distributed.get_world_size() > MAX_RANKS:
         return None
     # The user may have raised the timeout, for work that only one rank does between steps.
-    timeout = world._get_backend(torch.device(get_accelerator().device_name())).options._timeout
+    backend = world._get_backend(torch.device(get_accelerator().device_name()))
+    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)  # Wrapped in debug mode.
+    timeout = getattr(options, "_timeout", LONGEST_WAIT)
     return LocalMesh.connect(distributed.get_rank(), gather_objects, timeout.total_seconds())
 
 
@@ -59,13 +61,16 @@ def together(*, may_be_slow: bool = False) -> Iterator[None]:
     the ranks first wait for each other in the rendezvous store, for up to `LONGEST_WAIT`.
     """
     key = f"dsbatch/{gather_objects(uuid.uuid4().hex)[0]}" if may_be_slow else None
-    failure = None
+    store, failure = distributed.distributed_c10d._get_default_store(), None
     try:
         yield
     except DsbatchError as error:
         failure = (str(error), error.exit_code)
+    except BaseException:
+        if key:  # The others go on to the collective, where they find this rank gone.
+            store.set(f"{key}/done", "1")
+        raise
     if key:
-        store = distributed.distributed_c10d._get_default_store()
         if store.add(f"{key}/arrived", 1) == distributed.get_world_size():
             store.set(f"{key}/done", "1")
         store.wait([f"{key}/done"], LONGEST_WAIT)

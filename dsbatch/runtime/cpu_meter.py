@@ -1,5 +1,6 @@
 """A CPU rank's memory: the resident size of its process."""
 
+import math
 import os
 import re
 import threading
@@ -30,7 +31,7 @@ class CpuMeter(Meter):
         except OSError:
             self._high_water = SampledHighWater()
 
-    def start_step(self) -> None:
+    def start_step(self, near_bytes: float = math.inf) -> None:
         self._high_water.reset()
 
     def peak(self) -> Usage:

@@ -5,7 +5,8 @@ the process, as nvidia-smi shows it
 └── reserved by PyTorch's caching allocator
     ├── tensors                                                     counted
     ├── free parts of segments that still hold a tensor             counted, as fragments
-    └── free segments, which the allocator gives up on demand       not counted
+    ├── free segments in the pools of CUDA graphs                   counted, as fragments
+    └── other free segments, which it gives up on demand            not counted
 """
 
 import math
@@ -19,9 +20,11 @@ from torch.backends import cudnn
 
 from dsbatch import nvml
 from dsbatch.runtime.meter import POLL_SECONDS, Meter, Usage
-from dsbatch.units import MIB
+from dsbatch.units import GIB, MIB
 
 _SLACK_BYTES = 64 * MIB  # A few of the allocator's 20 MiB segments.
+_RARE_STEPS = 10
+_LARGEST_CONTEXT_BYTES = 4 * GIB  # With NCCL's buffers for a few groups.
 
 
 def nvml_gpu(device: int) -> nvml.Gpu | None:
@@ -38,7 +41,8 @@ class CudaMeter(Meter):
     def __init__(self, device: int) -> None:
         self._device, self._gpu = device, nvml_gpu(device)
         self.device_bytes = cuda.mem_get_info(device)[1]
-        self._outside_bytes = 0
+        self._outside_bytes = self._guessed_bytes = self._pooled_bytes = 0
+        self._steps_since_growth = _RARE_STEPS
         self._unreserved_bytes, self._least_unreserved_bytes = -1, self.device_bytes
         self._polled_at = -math.inf
         self._reserved_after_step = self._reserved_after_release = 0
@@ -47,11 +51,15 @@ class CudaMeter(Meter):
     def autotunes(self) -> bool:
         return bool(cudnn.benchmark)
 
-    def start_step(self) -> None:
+    def start_step(self, near_bytes: float = math.inf) -> None:
         # Work between steps, such as an evaluation, can leave large free segments behind. The step would
-        # split them for its own tensors, and their rest would then count as its fragments.
-        if self._statistics("current")[2] > self._reserved_after_step + _SLACK_BYTES:
-            self.release()
+        # split them for its own tensors, and their rest would then count as its fragments. But where that
+        # work comes after every step, a release each time would make both allocate everything again.
+        reserved, self._steps_since_growth = self._statistics("current")[2], self._steps_since_growth + 1
+        if reserved > self._reserved_after_step + _SLACK_BYTES:
+            if self._steps_since_growth >= _RARE_STEPS or reserved + self._outside_bytes > near_bytes:
+                self.release()
+            self._steps_since_growth = 0
         cuda.reset_peak_memory_stats(self._device)
 
     def peak(self) -> Usage:
@@ -67,7 +75,9 @@ class CudaMeter(Meter):
 
     def release(self) -> None:
         cuda.empty_cache()
-        self._reserved_after_step = self._reserved_after_release = self._statistics("current")[2]
+        active, split, reserved = self._statistics("current")
+        self._reserved_after_step = self._reserved_after_release = reserved
+        self._pooled_bytes = max(0, reserved - active - split)  # Free segments in the pools of CUDA graphs.
         self._polled_at = -math.inf
 
     def limit(self, budget: int) -> AbstractContextManager[None]:
@@ -87,8 +97,8 @@ class CudaMeter(Meter):
         if time.monotonic() - self._polled_at > POLL_SECONDS:
             self._poll(reserved_now)
         # Tensors and fragments may peak at different times, but together never above what was reserved.
-        fragments = max(0, min(split, reserved - active))
-        return Usage(active + fragments + self._outside_bytes, fragments)
+        fragments = max(0, min(split + self._pooled_bytes, reserved - active))
+        return Usage(active + fragments + self._outside_bytes, fragments + self._guessed_bytes)
 
     def _statistics(self, moment: str) -> tuple[int, int, int]:
         return _figures(cuda.memory_stats_as_nested_dict(self._device), moment)
@@ -105,12 +115,17 @@ class CudaMeter(Meter):
             self._unreserved_bytes = unreserved
             self._least_unreserved_bytes = min(self._least_unreserved_bytes, unreserved)
             by_process = self._gpu.bytes_by_process() if self._gpu else {}
-            if 0 < (outside := by_process.get(os.getpid(), 0) - reserved) <= unreserved + _SLACK_BYTES:
-                self._outside_bytes = outside
-            elif len(by_process) == 1:  # A container hides our process id, but we are alone on the device.
-                self._outside_bytes = unreserved
+            # Where a container hides our process id, ours is one of those that hold more than we reserve.
+            own = (
+                [by_process[os.getpid()]]
+                if by_process.get(os.getpid(), 0) > reserved
+                else by_process.values()
+            )
+            if outside := min((amount - reserved for amount in own if amount > reserved), default=0):
+                self._outside_bytes, self._guessed_bytes = min(outside, unreserved), 0
             else:
-                self._outside_bytes = self._least_unreserved_bytes
+                self._outside_bytes = min(self._least_unreserved_bytes, _LARGEST_CONTEXT_BYTES)
+                self._guessed_bytes = self._outside_bytes
         return int(free)
 
 

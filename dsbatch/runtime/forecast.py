@@ -25,34 +25,73 @@ class Footprint:
     """A profile's predictions. Only their differences are used."""
     floors: Mapping[int, int] = field(default_factory=dict)
     """The latest peak without the allocator's fragments, by micro-batch."""
+    fragments: Mapping[int, int] = field(default_factory=dict)
+    """How much of each of `peaks` is fragments."""
     resting_fragment_bytes: int = 0
 
     def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "Footprint":
-        floor_bytes, peaks, provisional = peak_bytes - fragment_bytes, self.peaks, self.provisional
+        known = self._without_stale_fragments(peak_bytes - fragment_bytes, fragment_bytes)
+        floor_bytes, provisional = peak_bytes - fragment_bytes, known.provisional
+        highest = 0 if micro_batch == provisional else known.peaks.get(micro_batch, 0)
+        highest_floor = highest and highest - known.fragments.get(micro_batch, 0)
+        is_as_before = abs(floor_bytes - known.floors.get(micro_batch, 0)) < 0.001 * floor_bytes
+        if peak_bytes <= highest and is_as_before:
+            return known
+        peaks = {**known.peaks, micro_batch: max(highest, peak_bytes)}
         if micro_batch == provisional:
-            peaks, provisional = {**peaks, micro_batch: peak_bytes}, None
-        elif peak_bytes > peaks.get(micro_batch, 0):
-            peaks = {**peaks, micro_batch: peak_bytes}
-        elif abs(floor_bytes - self.floors.get(micro_batch, 0)) < 0.001 * floor_bytes:
+            provisional = None
+        elif provisional and min(peaks) < provisional < max(peaks):
+            del peaks[provisional]  # Whole steps on either side say more.
+            provisional = None
+        floors = {**known.floors, micro_batch: floor_bytes}
+        fragments = {**known.fragments, micro_batch: peaks[micro_batch] - max(highest_floor, floor_bytes)}
+        return replace(
+            known,
+            peaks=peaks,
+            provisional=provisional,
+            floors={size: floors[size] for size in floors.keys() & peaks.keys()},
+            fragments={size: fragments[size] for size in fragments.keys() & peaks.keys()},
+        )
+
+    def _without_stale_fragments(self, floor_bytes: int, fragment_bytes: int) -> "Footprint":
+        """The tensors' peak stands for ever, as the sample that caused it may come again.
+
+        Fragments of over half of it come from a large segment that a stray tensor had pinned. They stand only
+        while the latest step, which is given, still has them.
+        """
+        stale = {
+            size: self.peaks[size] - amount
+            for size, amount in self.fragments.items()
+            if amount > max(2 * fragment_bytes, (self.peaks[size] - amount) / 2)
+        }
+        if not stale:
             return self
-        if provisional and min(peaks) < provisional < max(peaks):  # Whole steps on either side say more.
-            peaks, provisional = {size: peak for size, peak in peaks.items() if size != provisional}, None
-        floors = {size: floor for size, floor in self.floors.items() if size in peaks}
-        return replace(self, peaks=peaks, provisional=provisional, floors=floors | {micro_batch: floor_bytes})
+        usual = {size: int(floor * min(0.5, fragment_bytes / floor_bytes)) for size, floor in stale.items()}
+        resting = min(self.resting_fragment_bytes, fragment_bytes)
+        return replace(
+            self,
+            peaks={**self.peaks, **{size: floor + usual[size] for size, floor in stale.items()}},
+            fragments={**self.fragments, **usual},
+            resting_bytes=self.resting_bytes - self.resting_fragment_bytes + resting,
+            resting_fragment_bytes=resting,
+        )
 
     def at_rest(self, resting_bytes: int, current: int, fragment_bytes: int = 0) -> "Footprint":
-        """What the process has gained or lost since it ran the other sizes, they gain or lose too."""
+        """What the process has gained or lost since it ran the other sizes, they gain or lose too.
 
-        def moved(by_size: Mapping[int, int], drift: int) -> dict[int, int]:
+        That leaves out the fragments, in which a step puts its own tensors.
+        """
+        drift = resting_bytes - fragment_bytes - (self.resting_bytes - self.resting_fragment_bytes)
+
+        def moved(by_size: Mapping[int, int]) -> dict[int, int]:
             return {size: amount + drift * (size != current) for size, amount in by_size.items()}
 
-        drift = resting_bytes - self.resting_bytes
         return replace(
             self,
             resting_bytes=resting_bytes,
             resting_fragment_bytes=fragment_bytes,
-            peaks=moved(self.peaks, drift),
-            floors=moved(self.floors, drift - fragment_bytes + self.resting_fragment_bytes),
+            peaks=moved(self.peaks),
+            floors=moved(self.floors),
         )
 
     def floor_bytes(self, micro_batch: int) -> int:

@@ -152,7 +152,7 @@ class Governor:
         is_first, is_timed = self._budget is not None and not self._rung.ranks, self.sampler.is_due()
         start = time.perf_counter()
         with self._care():
-            meter.start_step()
+            meter.start_step(_NEAR_BUDGET * self.budgets[self._rank])
             driver.memory_limit = self._limit()
             with surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext() as survey:
                 if is_timed:
@@ -200,10 +200,11 @@ class Governor:
             self._release()
 
     def _believed(self, usages: list[Usage]) -> list[Usage]:
-        """If an old cache may explain a new peak near the budget, release it and measure again."""
+        """An old cache may explain a peak over the budget, or a new one near it. Then measure again."""
         size = self._rung.micro_batch
         if self._step - self._doubted_step < _STEPS_BETWEEN_DOUBTS or not any(
-            usage.fragment_bytes and usage.total_bytes > max(_NEAR_BUDGET * budget, rank.peaks.get(size, 0))
+            usage.fragment_bytes
+            and usage.total_bytes > max(_NEAR_BUDGET * budget, min(budget, rank.peaks.get(size, 0)))
             for usage, budget, rank in zip(usages, self.budgets, self._rung.ranks, strict=True)
         ):
             return usages
@@ -327,6 +328,7 @@ class Governor:
                     resting_fragment_bytes=resting_fragment_bytes,
                     peaks={rung.micro_batch: peak},
                     floors={rung.micro_batch: floor},
+                    fragments={rung.micro_batch: peak - floor},
                     provisional=rung.micro_batch,
                     expected={size: peaks[rank] for size, peaks in self._expected_peaks.items()},
                 )

@@ -1,5 +1,6 @@
 """What the monitor needs to know about a rank's memory, on any device."""
 
+import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -13,7 +14,7 @@ POLL_SECONDS = 0.25
 class Usage(NamedTuple):
     total_bytes: int
     fragment_bytes: int = 0
-    """The part of the total that the allocator could not reuse. It depends on what was cached before."""
+    """What the allocator could not reuse. It depends on what was cached, and is no reason to end a job."""
 
     @property
     def floor_bytes(self) -> int:
@@ -26,7 +27,8 @@ class Meter(ABC):
     """This rank's part of its device."""
 
     @abstractmethod
-    def start_step(self) -> None: ...
+    def start_step(self, near_bytes: float = math.inf) -> None:
+        """From `near_bytes` on, a peak would bear on the sizes, and so is worth time to get right."""
 
     @abstractmethod
     def peak(self) -> Usage:

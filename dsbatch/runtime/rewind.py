@@ -89,7 +89,7 @@ class Snapshot:
 
     def _identity(self) -> tuple[list[int], list[int], list[int]]:
         """It changes when a buffer is added, replaced, or given other data."""
-        ids = list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables)))))
+        ids = list(map(id, chain.from_iterable([table.values() for table in self._tables])))
         return ids, list(map(torch.Tensor.data_ptr, self._dense)), list(map(torch.Tensor.numel, self._dense))
 
     def _find_buffers(self) -> None:

@@ -1,10 +1,12 @@
 """CPU ranks with real engines, whose tensors take the memory of a modelled GPU that the CUDA meter reads."""
 
 import gc
+import os
 import sys
 import time
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 from dsbatch.runtime.entry import joined
 
@@ -32,13 +34,15 @@ with joined():
         """Holds 0.25 GiB a sample, several times over in backward. Each call waits, so larger is faster."""
 
         def forward(self, value):
-            time.sleep(0.02)
+            time.sleep(0.02 if len(value) > 1 else 0.005)
             return value + value[:, :1].expand(-1, 2**14).tanh()[:, :1]
 
     def run(budget, count, micro_batch=16, stages=1, between=None, inside=None, samples=3200, hold=False):
         """`between(gpu, step)` runs before each step, and `inside(gpu, step)` in its forward passes."""
         gc.collect()
         groups.mpu, cuda_meter.cuda = None, (gpu := Gpu())
+        listed = SimpleNamespace(bytes_by_process=lambda: {os.getpid(): gpu.reserved + gpu.context_bytes})
+        cuda_meter.nvml_gpu = lambda _: listed
         torch.manual_seed(0)
         layers, loss = (
             [nn.Linear(4, 4), Wide(), nn.Linear(4, 4), nn.Linear(4, 2)],
@@ -77,7 +81,9 @@ with joined():
         if step == 2:
             gpu.empty_cache()
             evaluation(gpu, step)
-            gpu.allocate(GIB // 8)
+            gpu.kept = gpu.allocate(GIB // 8)
+        if step == 8:
+            gpu.free(gpu.kept)
 
     def large_short_step_then_a_longer_sample(gpu, step):
         if step in (2, 3):
@@ -96,7 +102,7 @@ with joined():
     small = {"micro_batch": 2, "hold": True}
     results["undisturbed"] = run("10GiB", 6, **small)
     results["evaluation"] = run("10GiB", 6, between=evaluation, **small)
-    results["pinned"] = run("10GiB", 6, between=evaluation_that_keeps_a_tensor, **small)
+    results["pinned"] = run("15GiB", 62, between=evaluation_that_keeps_a_tensor)
     results["old cache"] = run("10GiB", 7, inside=large_short_step_then_a_longer_sample, samples=72, **small)
     for stages in (1, 2):
         results["limit", stages] = run([[0, "5GiB"], [8, "60GiB"]], 16, stages=stages)

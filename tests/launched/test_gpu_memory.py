@@ -26,8 +26,10 @@ def test_an_evaluation_twice_the_size_of_the_budget_changes_nothing(ran):
     assert column(steps, "peak_bytes") == pytest.approx(column(ran["undisturbed"], "peak_bytes"), rel=0.05)
 
 
-def test_a_segment_that_cannot_be_released_is_reported_and_does_not_end_the_job(ran):
-    assert len(ran["pinned"]) == 6 and max(ran["pinned"][-1]["peak_bytes"]) > 20 * GIB
+def test_a_segment_that_a_stray_tensor_pins_neither_ends_the_job_nor_slows_it_for_good(ran):
+    steps = ran["pinned"]
+    assert max(steps[7]["peak_bytes"]) > 20 * GIB and steps[7]["micro_batch"] < 16
+    assert max(steps[-1]["peak_bytes"]) < 15 * GIB and steps[-1]["micro_batch"] == 16
 
 
 def test_a_peak_from_an_old_cache_is_measured_again_before_it_is_believed(ran):

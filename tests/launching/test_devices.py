@@ -15,6 +15,7 @@ def machine(monkeypatch):
                 warnings.warn("CUDA initialization: The NVIDIA driver is too old. Update it.", stacklevel=1)
             return starts
 
+        monkeypatch.setattr(torch.cuda, "init", lambda: None)
         monkeypatch.setattr(torch.cuda, "is_available", is_available)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80", "sm_90a", "compute_100"])
@@ -66,3 +67,12 @@ def test_ranks_share_the_first_gpu_when_asked_to(machine, monkeypatch):
     machine(1, "3")
     monkeypatch.setenv("DSBATCH_SHARE_GPU", "1")
     assert place_ranks(2, Device.AUTO).slots == ["3", "3"]
+
+
+def test_a_gpu_that_the_driver_lists_and_cuda_cannot_start_is_left_out(machine, monkeypatch):
+    machine(2)
+    monkeypatch.setattr(
+        torch.cuda, "init", lambda: monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    )
+    with pytest.raises(DsbatchError, match="PyTorch can use 1"):
+        place_ranks(2, Device.AUTO)

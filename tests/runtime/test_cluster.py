@@ -54,6 +54,11 @@ def test_mpirun_on_several_machines_needs_an_address_or_mpi4py(monkeypatch):
     assert "MASTER_ADDR" not in exported(MPIRUN)
 
 
+def test_mpirun_inside_a_slurm_job_has_one_port_although_only_some_nodes_are_in_a_step():
+    first = MPIRUN | {"MASTER_ADDR": "first", "PMIX_NAMESPACE": "9", "SLURM_JOB_ID": "77"}
+    assert exported(first)["MASTER_PORT"] == exported(first | {"SLURM_STEP_ID": "0"})["MASTER_PORT"]
+
+
 def test_ranks_that_share_a_gpu_look_like_separate_hosts_to_nccl():
     common = {"DSBATCH_SHARE_GPU": "1", "WORLD_SIZE": "2", "LOCAL_SIZE": "2", "CUDA_VISIBLE_DEVICES": "3,3"}
     first, second = (exported(common | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01")

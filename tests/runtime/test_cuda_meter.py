@@ -26,7 +26,7 @@ def gpu(monkeypatch, tmp_path):
     return gpu
 
 
-def training(gpu, lengths):
+def training(gpu, lengths, near_bytes=9 * GIB):
     """Steps of a small Transformer layer at these lengths. Yields the meter and its peak for each."""
     torch.manual_seed(0)
     meter = CudaMeter(0)
@@ -34,7 +34,7 @@ def training(gpu, lengths):
         model = torch.nn.TransformerEncoderLayer(32, 2, 128, batch_first=True)
         optimizer = torch.optim.Adam(model.parameters())
     for length in lengths:
-        meter.start_step()
+        meter.start_step(near_bytes)
         with OnGpu(gpu, scale=2000):
             model(torch.ones(4, length, 32)).sum().backward()
             optimizer.step()
@@ -51,11 +51,9 @@ def test_with_changing_shapes_the_peak_follows_the_tensors_and_not_the_cache(gpu
     lengths = sorted(lognormal_lengths(40))
     peaks = []
     for _, peak in training(gpu, lengths):
-        assert peak.floor_bytes == gpu.peaks[0] + gpu.context_bytes
+        assert peak.floor_bytes == gpu.peaks[0]  # With no word from NVML, the context is a guess.
         peaks.append(peak)
-    allocated, need = (
-        amount - gpu.context_bytes for amount in (peaks[-1].floor_bytes, peaks[-1].total_bytes)
-    )
+    allocated, need = peaks[-1].floor_bytes, peaks[-1].total_bytes - gpu.context_bytes
     assert gpu.reserved > 2 * allocated
     assert allocated < need < 1.5 * allocated
 
@@ -82,6 +80,29 @@ def test_an_evaluation_between_steps_leaves_the_peak_as_it_was(gpu):
 def test_steady_steps_keep_their_cache(gpu):
     flushes = [gpu.flushes for _ in training(gpu, [60] * 5)]
     assert flushes[0] == flushes[-1]
+
+
+def test_work_after_every_step_does_not_cost_a_release_each_time(gpu):
+    for _ in training(gpu, [60] * 20, near_bytes=70 * GIB):
+        gpu.free(gpu.allocate(5 * GIB))
+    assert gpu.flushes <= 2
+
+
+def test_free_segments_that_cannot_be_released_count(gpu):
+    meter = CudaMeter(0)
+    gpu.reserved += 3 * GIB  # As the pool of a CUDA graph does.
+    meter.release()
+    assert meter.held_bytes() == 3 * GIB + gpu.context_bytes
+
+
+@pytest.mark.parametrize("listed", [{}, {1: 30 * GIB}, None], ids=["unlisted", "listed", "nothing listed"])
+def test_a_neighbour_that_was_there_first_is_not_taken_for_us_in_a_container(gpu, listed):
+    gpu.allocate(GIB)
+    gpu.others_bytes = 30 * GIB
+    processes = {} if listed is None else {4_000_000: GIB + gpu.context_bytes, **listed}
+    pynvml.write_state({"uuid": "GPU-ours", "processes": processes})
+    held = CudaMeter(0).held()
+    assert held == ((5 * GIB, 4 * GIB) if listed is None else (GIB + gpu.context_bytes, 0))
 
 
 def test_a_limit_holds_only_inside_its_block_and_keeps_the_users_own(gpu):

@@ -23,7 +23,7 @@ def test_the_random_state_comes_back_whatever_was_drawn_before():
 
 
 def test_buffers_of_any_form_come_back_however_a_step_changed_them():
-    model = nn.Sequential(nn.BatchNorm1d(3), holder := nn.Module())
+    model = nn.Sequential(nn.BatchNorm1d(3), holder := nn.Module(), torch.jit.script(nn.BatchNorm1d(3)))
     forms = {
         "flags": torch.tensor([True, False, True]),
         "narrow": torch.ones(3, dtype=torch.bfloat16),
@@ -38,7 +38,7 @@ def test_buffers_of_any_form_come_back_however_a_step_changed_them():
         holder.register_buffer(name, buffer)
 
     def step(size):
-        model[0](torch.randn(4, 3))
+        model[2](model[0](torch.randn(4, 3)))
         holder.flags.logical_not_(), holder.transposed.add_(1), holder.narrow.add_(1)
         holder.replaced, holder.unset = torch.zeros(size), torch.zeros(size)
         holder.swapped.data = torch.zeros(size)

@@ -152,7 +152,8 @@ class PlainDriver(Driver):
                         "loss_fn must return the batch's mean loss, as a tensor of one number."
                     )
                 loss = _weighted(loss, weights[number - 1]) if weights else loss
-                losses.append(loss.detach())
+                # A CUDA graph returns the same tensor for each micro-batch.
+                losses.append(loss.detach().clone() if count > 1 else loss.detach())
                 engine.backward(loss)
                 if number < count:
                     engine.step()

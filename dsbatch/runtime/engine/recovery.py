@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from deepspeed.runtime.pipe import p2p, schedule
 
-from dsbatch.errors import is_out_of_memory
+from dsbatch.errors import SettingError, is_out_of_memory
 from dsbatch.runtime.collectives import gather
 
 _Handler = Callable[..., None]
@@ -121,7 +121,13 @@ class PipelineGuard:
             outputs[buffer_id] = torch.zeros((), dtype=torch.int8, device=engine.device)
         elif self._is_idle:
             outputs[buffer_id] = self._zeros_like(self._announced)
-        self._announced = self._sent[buffer_id] = _outline(outputs[buffer_id])
+        outline = _outline(outputs[buffer_id])
+        if outline != self._announced and not (engine.dynamic_shape or engine.first_output_send):
+            raise SettingError(
+                f"The output of stage {engine.stage_id} has a shape that the next stage does not expect. "
+                "Call engine.reset_activation_shape() first, or give PipelineModule dynamic_shape=True."
+            )
+        self._announced = self._sent[buffer_id] = outline
         stock(engine, buffer_id)
         if self._is_idle:
             outputs[buffer_id] = None
