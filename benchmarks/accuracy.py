@@ -18,8 +18,8 @@ from dsbatch.data.sampling import epoch_order
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch_job
-from dsbatch.models.blueprint import Blueprint
-from dsbatch.records import read_steps, read_summary
+from dsbatch.models.lazy_model import Blueprint
+from dsbatch.records.run import read_steps, read_summary
 
 EPOCHS = {"resnet18-mnist": 1, "resnet18-cifar10": 5, "vgg11-cifar10": 2}
 

@@ -20,7 +20,7 @@ def speed(rounds: int, device: str) -> None:
     import torch
 
     import dsbatch
-    from dsbatch.models.normalisation import group_batch_norm
+    from dsbatch.models.batch_norm import group_batch_norm
 
     torch.set_num_threads(1)
     plain, images = (
@@ -47,9 +47,8 @@ def speed(rounds: int, device: str) -> None:
 
 
 def holding() -> None:
-    from dsbatch.runtime.assembly import assemble
-    from dsbatch.runtime.cpu_meter import CpuMeter
-    from dsbatch.runtime.preparation import prepare
+    from dsbatch.device.cpu_meter import CpuMeter
+    from dsbatch.runtime.setup import assemble, prepare
 
     job, meter = (
         job_for(read_job("vgg11-cifar10", ["dsbatch.dataset=synthetic", "dsbatch.cuts=[8]"]), 2),

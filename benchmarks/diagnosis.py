@@ -62,9 +62,8 @@ def slowed_resnet(num_classes):
 def take_turns(sides: list[list[str]], result: Path) -> None:
     from torch import distributed
 
-    from dsbatch.runtime.assembly import assemble
-    from dsbatch.runtime.preparation import prepare
-    from dsbatch.runtime.trial import timed_steps
+    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.timed_steps import timed_steps
 
     jobs = [job_for(read_job("resnet18-mnist", side), 2) for side in sides]
     parts = [(job, prepared := prepare(job), assemble(job, prepared)) for job in jobs]

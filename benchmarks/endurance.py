@@ -17,9 +17,9 @@ def run() -> None:
     from torch.utils.data import TensorDataset
 
     from dsbatch import attach
-    from dsbatch.runtime.engine.partition import CutPipeline
-    from dsbatch.runtime.engine.startup import start_engine
-    from dsbatch.runtime.training import take_steps
+    from dsbatch.integrations.deepspeed.pipeline import CutPipeline
+    from dsbatch.integrations.deepspeed.startup import start_engine
+    from dsbatch.runtime.timed_steps import take_steps
 
     layers = [nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.Flatten()]
     layers.append(nn.Linear(16 * 7 * 7, 10))

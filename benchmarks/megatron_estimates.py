@@ -17,7 +17,7 @@ from dsbatch.batch import SizeError
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, MICRO, PP, TP, Arguments, UnknownError
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
-from dsbatch.planning.transformer import Memory, Transformer
+from dsbatch.planning.transformer_memory import Memory, Transformer
 from dsbatch.units import GIB
 
 # Korthikanti et al. 2022, table 3 and figure 1. Heads, hidden size, layers, stages, virtual stages, micro-

@@ -25,10 +25,9 @@ def compare(pairs: int, output_dir: str) -> None:
     from torch import distributed
 
     from dsbatch import attach
-    from dsbatch.runtime.assembly import assemble
-    from dsbatch.runtime.preparation import prepare
     from dsbatch.runtime.progress import showing_progress
-    from dsbatch.runtime.training import take_steps
+    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.timed_steps import take_steps
 
     plain, data = plain_deepspeed.start(MICRO_BATCH, CUT), plain_deepspeed.batches(MICRO_BATCH)
     overrides = [

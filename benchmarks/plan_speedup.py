@@ -13,8 +13,9 @@ from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import job_for
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.measuring.candidates import Lists, config_of
+from dsbatch.measuring.candidates import config_of
 from dsbatch.measuring.plan import Plan
+from dsbatch.planning.grid import Lists
 from dsbatch.planning.pareto import choose
 from dsbatch.planning.profile import read_profile
 from dsbatch.reports.sweep import describe
@@ -28,9 +29,8 @@ def compare(config: dict, sizes: list[int], rounds: int) -> None:
     from torch import distributed
 
     from dsbatch import attach
-    from dsbatch.runtime.assembly import assemble
-    from dsbatch.runtime.preparation import prepare
-    from dsbatch.runtime.training import take_steps
+    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.timed_steps import take_steps
 
     job = job_for(Document("the pick", "", config), 2)
     prepared, total = prepare(job), job.sizes.global_batch

@@ -9,12 +9,13 @@ from statistics import fmean, median
 from dsbatch.batch import Sizes, divisors
 from dsbatch.jobs.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.candidates import Lists, grid, measure
+from dsbatch.measuring.candidates import measure
 from dsbatch.measuring.plan import Plan, take_profile
+from dsbatch.planning.grid import Lists, grid
 from dsbatch.planning.pareto import choose
 from dsbatch.planning.planner import Planner
 from dsbatch.planning.profile import write_profile
-from dsbatch.records import Candidate, write_candidates
+from dsbatch.records.candidates import Candidate, write_candidates
 from dsbatch.reports.sweep import describe
 
 GPUS = 2

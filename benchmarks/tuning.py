@@ -22,7 +22,7 @@ from dsbatch.runtime.entry import joined
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
-from dsbatch.tuning.subjects.base import Request
+from dsbatch.tuning.targets.base import Request
 from dsbatch.tuning.varying import space_of, subject_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -45,7 +45,7 @@ def measure_table(result: Path) -> None:
     from language_model import LONGEST, LanguageModel, next_byte_loss
 
     from dsbatch import attach
-    from dsbatch.runtime.engine.startup import start_engine
+    from dsbatch.integrations.deepspeed.startup import start_engine
 
     configs, monitors = the_space()[1], {}
     for point, config in configs.items():

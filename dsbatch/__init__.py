@@ -7,11 +7,11 @@ from dsbatch.batch import SizeError, Sizes, solve
 from dsbatch.errors import DsbatchError, OutOfMemoryError
 
 if TYPE_CHECKING:
+    from dsbatch.integrations.deepspeed.attach import attach
+    from dsbatch.integrations.deepspeed.weights import gather_state_dict
+    from dsbatch.integrations.megatron import attach_megatron
     from dsbatch.models.builtin import build_model
     from dsbatch.models.specs import layer_specs
-    from dsbatch.runtime.engine.weights import gather_state_dict
-    from dsbatch.runtime.megatron import attach_megatron
-    from dsbatch.runtime.monitor import attach
 
 __all__ = [
     "DsbatchError",
@@ -27,10 +27,10 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "attach": "dsbatch.runtime.monitor",
-    "attach_megatron": "dsbatch.runtime.megatron",
+    "attach": "dsbatch.integrations.deepspeed.attach",
+    "attach_megatron": "dsbatch.integrations.megatron",
     "build_model": "dsbatch.models.builtin",
-    "gather_state_dict": "dsbatch.runtime.engine.weights",
+    "gather_state_dict": "dsbatch.integrations.deepspeed.weights",
     "layer_specs": "dsbatch.models.specs",
 }
 

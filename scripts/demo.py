@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from dsbatch.launching.devices import visible_gpus
-from dsbatch.records import read_candidates
+from dsbatch.records.candidates import read_candidates
 from dsbatch.terminal import say
 from dsbatch.units import MIB
 

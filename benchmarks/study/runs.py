@@ -13,7 +13,7 @@ from typing import Any
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.records import Step, read_steps, read_summary
+from dsbatch.records.run import Step, read_steps, read_summary
 
 MODELS = {"ResNet18": ("resnet18", 1e-3), "VGG11": ("vgg11-cifar", 3e-4)}
 DATASETS = {"MNIST": "mnist", "CIFAR-10": "cifar10"}
@@ -52,7 +52,7 @@ def cuts_by_parameters(model: str) -> list[int]:
     import torch
     from deepspeed.runtime.utils import partition_balanced
 
-    from dsbatch.models.blueprint import Blueprint
+    from dsbatch.models.lazy_model import Blueprint
 
     job = job_for(read_job("resnet18-mnist", [f"dsbatch.model={model}"]), 2)
     counts = Blueprint.of(job, torch.zeros(2, 3, 32, 32), is_split=True).parameter_counts()

@@ -82,7 +82,7 @@ def _check_config(
         document = read_document(linked)
     verdict = checking.check(document, layout, flags)
     if deep:
-        from dsbatch.runtime.engine.opinion import with_deepspeeds_opinion
+        from dsbatch.integrations.deepspeed.config_check import with_deepspeeds_opinion
 
         verdict = with_deepspeeds_opinion(verdict)
     if not is_quiet:

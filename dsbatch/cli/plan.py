@@ -5,7 +5,6 @@ from typing import Annotated, NoReturn
 
 from typer import Exit, Option
 
-from dsbatch import records
 from dsbatch.cli.options import (
     AnyGpus,
     AsJson,
@@ -28,9 +27,10 @@ from dsbatch.jobs.job import read_job
 from dsbatch.jobs.reading import is_script
 from dsbatch.jobs.settings import PRECISIONS
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.candidates import Lists
-from dsbatch.measuring.plan import MAX_GPUS, Plan, take_profile
+from dsbatch.measuring.plan import Plan, take_profile
+from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.profile import PROFILE, read_profile, write_profile
+from dsbatch.records.candidates import BEST_FILE, CANDIDATES_FILE, best_name
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.resize import print_warnings
 from dsbatch.reports.sweep import SweepReport, describe, figures
@@ -78,7 +78,7 @@ def plan(
                 "A script's plan launches nothing. Drop --confirm and --precisions, or use tune."
             )
         if output:
-            _check_output(output, [records.CANDIDATES, records.best_name(config)], overwrite)
+            _check_output(output, [CANDIDATES_FILE, best_name(config)], overwrite)
         facts = {
             name.lstrip("-").replace("_", "-"): value
             for name, value in pairs("--set", overrides, r"[\w-]+").items()
@@ -94,7 +94,7 @@ def plan(
         raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
     budgets, allowed = _budgets(memory, gpus), _precisions(precisions)
     if output:
-        _check_output(output, [records.CANDIDATES, records.BEST, *[PROFILE] * (not profile)], overwrite)
+        _check_output(output, [CANDIDATES_FILE, BEST_FILE, *[PROFILE] * (not profile)], overwrite)
 
     if profile:
         taken = read_profile(profile)
@@ -122,7 +122,7 @@ def plan(
     else:
         show(summary)
         if summary.choices:
-            best = output and f"The fastest is ready to launch: {output / records.BEST}"
+            best = output and f"The fastest is ready to launch: {output / BEST_FILE}"
             say(best or "Add -o DIR to get the fastest as a job file.")
     raise Exit(0 if summary.choices else 1)
 

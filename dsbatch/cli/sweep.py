@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from dsbatch import records
 from dsbatch.cli.options import (
     AsJson,
     Config,
@@ -22,8 +21,9 @@ from dsbatch.cli.options import (
 from dsbatch.cli.report import show
 from dsbatch.jobs.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.candidates import Lists, grid
 from dsbatch.measuring.sweep import DEFAULT_HALVINGS, Sweep
+from dsbatch.planning.grid import Lists, grid
+from dsbatch.records.candidates import BEST_FILE, read_candidates
 from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
 
@@ -64,11 +64,11 @@ def sweep(
     for number, candidate in enumerate(work.run(), start=1):
         say(f"{number}/{pending} {describe(candidate)}: {figures(candidate)}", stderr=True)
 
-    summary = SweepReport.of(output, *records.read_candidates(output))
+    summary = SweepReport.of(output, *read_candidates(output))
     if as_json:
         print_json(summary.as_dict())
     else:
         show(summary)
         if summary.choices:
-            say(f"The fastest is ready to launch: {output / records.BEST}")
+            say(f"The fastest is ready to launch: {output / BEST_FILE}")
     raise Exit(0 if summary.choices else 1)

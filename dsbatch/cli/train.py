@@ -6,11 +6,11 @@ from functools import partial
 
 from typer import Exit
 
-from dsbatch import records
 from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, Overwrite, print_json
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.supervisor import supervise
+from dsbatch.records.run import SUMMARY_FILE, check_run_directory, read_summary
 from dsbatch.terminal import say
 
 
@@ -24,14 +24,14 @@ def train(
 ) -> None:
     """Train a job through DeepSpeed's launcher, with live progress. Run it again to resume."""
     job = job_for(read_job(config, overrides or ()), gpus)
-    records.check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
+    check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
     placement = place_ranks(gpus, device)
     if placement.note:
         say(placement.note, stderr=True)
     warn = partial(say, style="yellow", stderr=True)
     supervise(job, placement, sys.stderr if as_json else None, warn, overwrite=overwrite)
-    if not (job.output_dir / records.SUMMARY).exists():
+    if not (job.output_dir / SUMMARY_FILE).exists():
         raise Exit(128 + signal.SIGTERM)  # A rank was told to stop, and all have saved.
     if as_json:
-        summary = records.read_summary(job.output_dir) or {}
+        summary = read_summary(job.output_dir) or {}
         print_json({"ok": True, "output_dir": str(job.output_dir), **summary})

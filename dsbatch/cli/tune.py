@@ -5,20 +5,20 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from dsbatch import nvml, records
 from dsbatch.cli import options
 from dsbatch.cli.options import size_option
 from dsbatch.cli.report import show
+from dsbatch.device import nvml
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.layout import Layout
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate, read_candidates
 from dsbatch.reports.tables import speed
 from dsbatch.reports.tuning import TuningReport, describe
 from dsbatch.terminal import say
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.logs import Metric
 from dsbatch.tuning.study import DEFAULT_TRIALS, Study
-from dsbatch.tuning.subjects.base import Request
+from dsbatch.tuning.targets.base import Request
 from dsbatch.tuning.varying import ROLES, space_of, subject_of
 from dsbatch.units import counted, parse_bytes
 
@@ -100,7 +100,7 @@ def tune(
             say(f"Going on from the {counted(len(study.trials), 'trial')} in {output}.", stderr=True)
         study.search(trials, seed)
         study.confirm()
-    summary = TuningReport.of(output, *records.read_candidates(output))
+    summary = TuningReport.of(output, *read_candidates(output))
     if as_json:
         options.print_json(summary.as_dict())
     else:

@@ -7,9 +7,9 @@ import warnings
 from dataclasses import dataclass
 from enum import Enum
 
-from dsbatch import nvml
+from dsbatch.device import nvml
+from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.errors import DsbatchError
-from dsbatch.runtime.cluster import SHARE_GPU_VARIABLE
 from dsbatch.units import counted
 
 MAX_CPU_RANKS = 256

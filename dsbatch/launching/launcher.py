@@ -16,9 +16,9 @@ from typing import IO, Any
 
 import psutil
 
+from dsbatch.device.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 from dsbatch.errors import DsbatchError, OutOfMemoryError
 from dsbatch.launching.devices import Placement
-from dsbatch.runtime.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 
 
 def launch_job(

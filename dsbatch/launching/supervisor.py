@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from dsbatch import checkpoints
+from dsbatch.device.environment import STATUS_VARIABLE, read_status
 from dsbatch.errors import OutOfMemoryError
 from dsbatch.jobs.job import Job
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.runtime.environment import STATUS_VARIABLE, read_status
+from dsbatch.records import checkpoints
 
 
 def supervise(

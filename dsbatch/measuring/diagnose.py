@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch import storage
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, OutOfMemoryError
-from dsbatch.examination import Examination
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import with_layout, with_options
 from dsbatch.jobs.sizes import stated_sizes
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.planning.causes import causes
+from dsbatch.planning.bottlenecks import causes
 from dsbatch.planning.diagnosis import Diagnosis
+from dsbatch.records import json_io
+from dsbatch.records.diagnosis import Examination
 
 
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
@@ -59,4 +59,4 @@ def _examined(
             if not result.exists():
                 raise
             notes.append("A variant ran out of memory, so the later ones are missing.")
-        return storage.build(Examination, storage.parse(storage.read_text(result), result.name), result.name)
+        return json_io.build(Examination, json_io.parse(json_io.read_text(result), result.name), result.name)

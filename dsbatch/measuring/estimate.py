@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsbatch import records
 from dsbatch.batch import SizeError, Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.files import write_atomically
@@ -16,11 +15,10 @@ from dsbatch.jobs.megatron.generating import rewritten, unknown_size
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
-from dsbatch.measuring.candidates import Lists
-from dsbatch.measuring.plan import MAX_GPUS
-from dsbatch.planning.layouts import layouts, recommended
-from dsbatch.planning.transformer import GPT2_VOCABULARY, vocabulary
-from dsbatch.records import Candidate
+from dsbatch.planning.grid import MAX_GPUS, Lists
+from dsbatch.planning.megatron_layouts import layouts, recommended
+from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary
+from dsbatch.records.candidates import Candidate, best_name, write_candidates
 
 _NOT_COUNTED = (
     "offload",
@@ -42,8 +40,8 @@ class Estimate:
 
     def write(self, directory: Path) -> tuple[Path | None, list[str]]:
         """The recommended script, if one fits, and what its user should know."""
-        path = directory / records.best_name(self.script.name)
-        records.write_candidates(directory, self.candidates, self.about)
+        path = directory / best_name(self.script.name)
+        write_candidates(directory, self.candidates, self.about)
         path.unlink(missing_ok=True)
         if not (best := recommended(self.candidates)):
             return None, []

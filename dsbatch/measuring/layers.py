@@ -10,10 +10,10 @@ from dsbatch.data.batches import first_samples
 from dsbatch.data.datasets import load_datasets
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.job import Job
-from dsbatch.models.blueprint import Blueprint
 from dsbatch.models.calling import tensors_of
+from dsbatch.models.dry_run import rehearse
 from dsbatch.models.layers import Layer
-from dsbatch.models.rehearsal import rehearse
+from dsbatch.models.lazy_model import Blueprint
 from dsbatch.planning.cuts import check_cuts, check_stages, even_cuts
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch import records
 from dsbatch.batch import Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
@@ -17,13 +16,13 @@ from dsbatch.jobs.job import job_for
 from dsbatch.jobs.settings import with_layout
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.measuring.candidates import MAX_CANDIDATES, Lists, config_of, grid, halvings, measure
+from dsbatch.measuring.candidates import config_of, measure
+from dsbatch.planning.grid import MAX_CANDIDATES, Lists, grid, halvings
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.planning.profile import Profile, read_profile
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate, write_best, write_candidates
 
-MAX_GPUS = 16_384
 _PROFILED_SIZES = 4
 
 
@@ -118,8 +117,8 @@ class Plan:
 
     def write(self, directory: Path) -> None:
         choices = choose(self.candidates)
-        records.write_best(directory, self._job(choices.fastest) if choices else None)
-        records.write_candidates(directory, self.candidates, self.about)
+        write_best(directory, self._job(choices.fastest) if choices else None)
+        write_candidates(directory, self.candidates, self.about)
 
     def _job(self, candidate: Candidate) -> dict[str, Any]:
         config = config_of(self.profile.job, candidate, self.gpus)

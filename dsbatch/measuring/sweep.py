@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsbatch import records
 from dsbatch.errors import DsbatchError
 from dsbatch.files import check_writable
 from dsbatch.jobs.document import Document
 from dsbatch.launching.devices import Placement
 from dsbatch.measuring.candidates import config_of, measure
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import (
+    CANDIDATES_FILE,
+    Candidate,
+    read_candidates,
+    write_best,
+    write_candidates,
+)
 
 DEFAULT_HALVINGS = 6
 
@@ -38,9 +43,9 @@ class Sweep:
 
     def resume(self) -> None:
         """Take up what the directory holds, if the same job made it."""
-        if not (self.directory / records.CANDIDATES).exists():
+        if not (self.directory / CANDIDATES_FILE).exists():
             return
-        self.done, about = records.read_candidates(self.directory)
+        self.done, about = read_candidates(self.directory)
         if all(candidate.error for candidate in self.done):
             self.done = []  # The fault was the job's, such as missing data, and there is nothing to lose.
             return
@@ -69,8 +74,8 @@ class Sweep:
         choices = choose(self.done)
         best = config_of(self.job.data, choices.fastest, len(self.placement.slots)) if choices else None
         about = {"kind": "sweep", **self._identity(), "machine": self._machine, "pending": len(self.pending)}
-        records.write_best(self.directory, best)
-        records.write_candidates(self.directory, self.done, about)
+        write_best(self.directory, best)
+        write_candidates(self.directory, self.done, about)
 
 
 def _key(candidate: Candidate) -> tuple[int, int, int]:

@@ -14,18 +14,18 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps, on_device
 from dsbatch.data.datasets import load_datasets
-from dsbatch.data.feeding import Feeder, Place
+from dsbatch.data.loader import Feeder, Place
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.models.blueprint import make_model
+from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.calling import call
 from dsbatch.models.dropout import WithoutDropout, zero_rates
+from dsbatch.models.lazy_model import make_model
 from dsbatch.models.losses import loss_of
-from dsbatch.models.normalisation import has_batch_norm
 from dsbatch.models.precision import use_exact_fp32
-from dsbatch.verification import LEARNING_RATE, ComparedStep, Difference, Verification
+from dsbatch.records.verification import LEARNING_RATE, ComparedStep, Difference, Verification
 
 # The share by which an update, and a loss, may differ.
 _TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}

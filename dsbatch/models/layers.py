@@ -14,7 +14,7 @@ from dsbatch.jobs.settings import Settings
 from dsbatch.models import wire
 from dsbatch.models.calling import tensors_of
 from dsbatch.models.recomputation import recomputed
-from dsbatch.models.slicing import Program, parameters_of
+from dsbatch.models.tracing.partition import Program, parameters_of
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from deepspeed.pipe import LayerSpec, TiedLayerSpec
 from torch import nn
 
 from dsbatch.errors import SettingError
-from dsbatch.models.conversion import convert
 from dsbatch.models.layers import Layer, LayerPlan, TiedLayers, run_tied
+from dsbatch.models.tracing.convert import convert
 
 Builder = Callable[[int, dict[int, Any]], Layer]
 """Builds the layer of that index. Calls with the same dict share what their layers share."""

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from dsbatch.batch import Sizes
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.settings import Settings
+from dsbatch.planning.optimizer_costs import POOLED_BYTES, update_costs
 from dsbatch.planning.profile import Profile
 from dsbatch.planning.schedule import Floats, finish_seconds, ticks
-from dsbatch.planning.updates import POOLED_BYTES, update_costs
 
 Bounds = NDArray[np.int64]
 """Where each stage starts, and where the last one stops. A column for each pipeline."""

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dsbatch.examination import Examination, Run
-from dsbatch.planning.causes import Cause
+from dsbatch.planning.bottlenecks import Cause
+from dsbatch.records.diagnosis import Examination, Run
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate
 
 NEARLY_AS_FAST = 0.95
 

@@ -14,7 +14,7 @@ from dsbatch.planning.costs import Costs, interpolate
 from dsbatch.planning.cuts import Cuts, best_cuts, check_stages
 from dsbatch.planning.pareto import mark_front
 from dsbatch.planning.profile import Profile
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate
 
 _EFFORT = 1e8
 """Array elements to spend on the cuts of all candidates together: about half a second."""

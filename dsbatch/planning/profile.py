@@ -4,11 +4,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch import storage
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import checked_job
 from dsbatch.jobs.settings import Settings
+from dsbatch.records import json_io
 from dsbatch.units import MIB
 
 PROFILE = "profile.json"
@@ -156,7 +156,7 @@ class Profile:
 
 
 def write_profile(path: Path, profile: Profile) -> None:
-    storage.write_json(path, {"format": storage.FORMAT, **asdict(profile)})
+    json_io.write_json(path, {"format": json_io.FORMAT, **asdict(profile)})
 
 
 def read_profile(path: Path) -> Profile:
@@ -164,13 +164,13 @@ def read_profile(path: Path) -> Profile:
     path = path / PROFILE if path.is_dir() else path
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise UnreadableError(f"{path} is over 32 MiB, the limit for a profile. Is it the right file?")
-    profile = storage.build(Profile, storage.parse(storage.read_text(path), str(path)), str(path))
+    profile = json_io.build(Profile, json_io.parse(json_io.read_text(path), str(path)), str(path))
     try:
         checked_job(Document("its job", "", profile.job))
     except DsbatchError as error:
-        raise storage.damaged(str(path), str(error).rstrip(".")) from error
+        raise json_io.damaged(str(path), str(error).rstrip(".")) from error
     if fault := _fault(profile):
-        raise storage.damaged(str(path), fault)
+        raise json_io.damaged(str(path), fault)
     return profile
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.examination import Run
 from dsbatch.planning.diagnosis import Diagnosis
+from dsbatch.records.diagnosis import Run
 from dsbatch.reports.split import split_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from dsbatch import records
 from dsbatch.errors import UnreadableError
+from dsbatch.records.candidates import CANDIDATES_FILE, read_candidates
+from dsbatch.records.run import STEPS_FILE, SUMMARY_FILE
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tuning import TuningReport
 
 Report = SweepReport | LayoutReport | RunReport
-RECORDS = (records.CANDIDATES, records.STEPS, records.SUMMARY)
+RECORDS = (CANDIDATES_FILE, STEPS_FILE, SUMMARY_FILE)
 _KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport, "tuning": TuningReport}
 
 
@@ -19,17 +20,17 @@ def reports_of(directory: Path) -> list[Report]:
         directory = directory.parent
     found: list[Report] = []
     try:
-        if (directory / records.CANDIDATES).exists():
-            candidates, about = records.read_candidates(directory)
+        if (directory / CANDIDATES_FILE).exists():
+            candidates, about = read_candidates(directory)
             kind = _KINDS.get(str(about.get("kind")), SweepReport)
             found.append(kind.of(directory, candidates, about))
-        if (directory / records.STEPS).exists():
+        if (directory / STEPS_FILE).exists():
             found.append(RunReport.read(directory))
     except OSError as error:
         raise UnreadableError(f"Cannot read {directory}: {error.strerror}.") from error
     if not found:
         raise UnreadableError(
-            f"{directory} has no {records.CANDIDATES} and no {records.STEPS}. "
+            f"{directory} has no {CANDIDATES_FILE} and no {STEPS_FILE}. "
             "Give the -o of a sweep, or the output_dir of a run."
         )
     return found

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.planning.layouts import by_preference, mark_front, recommended
-from dsbatch.records import Candidate, notes_of
+from dsbatch.planning.megatron_layouts import by_preference, mark_front, recommended
+from dsbatch.records.candidates import Candidate, notes_of
 from dsbatch.reports.tables import table
 from dsbatch.terminal import plain
 from dsbatch.units import GIB, format_bytes

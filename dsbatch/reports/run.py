@@ -10,9 +10,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.table import Table
 
-from dsbatch import records
 from dsbatch.jobs.document import lookup
-from dsbatch.records import Step
+from dsbatch.records.run import Step, read_steps, read_summary, summary_of
 from dsbatch.reports.plot import Mark, scatter
 from dsbatch.reports.split import split_table
 from dsbatch.reports.tables import speed, table
@@ -31,7 +30,7 @@ class RunReport:
 
     @classmethod
     def read(cls, directory: Path) -> "RunReport":
-        return cls(directory, records.read_steps(directory), records.read_summary(directory))
+        return cls(directory, read_steps(directory), read_summary(directory))
 
     def as_dict(self) -> dict[str, Any]:
         steps = [vars(step) for step in self.steps]
@@ -50,7 +49,7 @@ class RunReport:
             "",
             self._table(),
         )
-        if split := records.summary_of(self.steps)["split_seconds"]:
+        if split := summary_of(self.steps)["split_seconds"]:
             yield from ("", "where a step's time goes", split_table(split, self.steps[-1].data_parallel), "")
         if over := [step.step for step in self.steps if _peak(step) > _budget(step)]:
             listed = ", ".join(map(str, over[:8])) + (", …" if len(over) > 8 else "")

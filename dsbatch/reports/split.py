@@ -2,8 +2,8 @@
 
 from rich.table import Table
 
+from dsbatch.records.step_breakdown import PARTS, Split
 from dsbatch.reports.tables import table
-from dsbatch.split import PARTS, Split
 
 _MOST_RANKS = 32
 

@@ -11,7 +11,7 @@ from rich.console import RenderableType
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records import Candidate, notes_of
+from dsbatch.records.candidates import Candidate, notes_of
 from dsbatch.reports.plot import Mark, scatter
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain

@@ -7,9 +7,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch import records
 from dsbatch.jobs.settings import describe_options
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate, candidates_of
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
@@ -110,7 +109,7 @@ class TuningReport(SweepReport):
         return shlex.join(map(str, words)) if isinstance(words, list) else ""
 
     def _again(self) -> list[Candidate]:
-        return records.candidates_of(self.about.get("again", []), self.directory)
+        return candidates_of(self.about.get("again", []), self.directory)
 
     def _gain(self, runs: list[Candidate]) -> float | None:
         """Above 1 is better, for a figure that is minimised too."""

@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
+from dsbatch.device.cluster import export_rank_variables, world_size
 from dsbatch.jobs.job import job_for, read_job
-from dsbatch.runtime.cluster import export_rank_variables, world_size
-from dsbatch.runtime.lifetime import as_rank
+from dsbatch.runtime.shutdown import as_rank
 
 # Warnings that every rank of a sound job would print. The job's first line names the device.
 _NEEDLESS = re.compile("Setting accelerator to CPU|from scheduler before it has started")
@@ -50,23 +50,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         job = job_for(read_job(arguments.config, arguments.set), world_size())
         with joined():
             if orders := arguments.trial:
-                from dsbatch.runtime.trial import measure
+                from dsbatch.runtime.tasks.sweep import measure
 
                 measure(job, orders["steps"], orders["memory_budget"], Path(orders["result"]))
             elif orders := arguments.profile:
-                from dsbatch.runtime.profiling.whole import profile_job
+                from dsbatch.runtime.tasks.plan import profile_job
 
                 profile_job(job, orders["sizes"], orders["precisions"], Path(orders["result"]))
             elif orders := arguments.witness:
-                from dsbatch.runtime.witness import witness
+                from dsbatch.runtime.tasks.verify import witness
 
                 witness(job, orders["steps"], Path(orders["folder"]))
             elif orders := arguments.examine:
-                from dsbatch.runtime.examiner import examine
+                from dsbatch.runtime.tasks.diagnose import examine
 
                 examine(job, **orders | {"result": Path(orders["result"])})
             else:
-                from dsbatch.runtime.training import train
+                from dsbatch.runtime.tasks.train import train
 
                 train(job, overwrite=arguments.overwrite, most_micro_batch=arguments.most_micro_batch)
 
@@ -83,9 +83,9 @@ def joined() -> Iterator[None]:
     gc.disable()  # The imports make many objects and little garbage.
     from torch import distributed
 
-    import_module("dsbatch.runtime.preparation")
-    from dsbatch.runtime.collectives import barrier
-    from dsbatch.runtime.engine.startup import join_ranks
+    import_module("dsbatch.runtime.setup")
+    from dsbatch.device.collectives import barrier
+    from dsbatch.integrations.deepspeed.startup import join_ranks
 
     gc.enable()
     join_ranks()

@@ -10,7 +10,7 @@ from rich.console import Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from dsbatch.records import Step
+from dsbatch.records.run import Step
 from dsbatch.terminal import console, plain
 from dsbatch.units import format_bytes
 

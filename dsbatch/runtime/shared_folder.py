@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torch import distributed
 
+from dsbatch.device.collectives import gather_objects, together
 from dsbatch.files import cannot_write
-from dsbatch.runtime.collectives import gather_objects, together
 
 _WAIT_SECONDS = 5  # For a network file system to show another machine's new file.
 

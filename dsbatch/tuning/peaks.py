@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from dsbatch import nvml
+from dsbatch.device import nvml
 from dsbatch.units import MIB
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")

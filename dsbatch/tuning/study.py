@@ -13,16 +13,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch import records
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.files import cannot_write, write_atomically
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import (
+    CANDIDATES_FILE,
+    Candidate,
+    candidates_of,
+    read_candidates,
+    write_candidates,
+)
 from dsbatch.tuning.logs import READERS, Metric
 from dsbatch.tuning.running import run_trial
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
-from dsbatch.tuning.subjects.base import Setup, Subject
+from dsbatch.tuning.targets.base import Setup, Subject
 from dsbatch.tuning.varying import fills_of, setup_of
 
 DEFAULT_TRIALS = 20
@@ -183,7 +188,7 @@ class Study:
     def _check_paths(self) -> None:
         file, place = self.subject.path.resolve(), self.directory.resolve()
         name = file.relative_to(place).parts[0] if place in file.parents else ""
-        if name in (self._best_file.name, records.CANDIDATES) or _FOLDER.fullmatch(name):
+        if name in (self._best_file.name, CANDIDATES_FILE) or _FOLDER.fullmatch(name):
             raise UnreadableError(
                 f"The results in {self.directory} would replace {file.name}. Choose another -o."
             )
@@ -208,8 +213,8 @@ class Study:
         is_ours = not any(
             _FOLDER.fullmatch(each.name) or each == self._best_file for each in self.directory.iterdir()
         )
-        if (self.directory / records.CANDIDATES).exists():
-            trials, about = records.read_candidates(self.directory)
+        if (self.directory / CANDIDATES_FILE).exists():
+            trials, about = read_candidates(self.directory)
             is_ours = all(about.get(key) == value for key, value in self._identity().items())
             if about.get("kind") == "tuning" and all(
                 each.error and not each.out_of_memory for each in trials[:1]
@@ -218,7 +223,7 @@ class Study:
             self.trials = [
                 replace(self._budgeted(each), excluded=self.space.exclusion(_point(each))) for each in trials
             ]
-            self._again = records.candidates_of(about.get("again", []), self.directory)
+            self._again = candidates_of(about.get("again", []), self.directory)
         if not is_ours:
             raise DsbatchError(
                 f"{self.directory} holds results for another file, command or setting. "
@@ -253,7 +258,7 @@ class Study:
             write_atomically(self._best_file, content, like=self.subject.path)
         else:
             self._best_file.unlink(missing_ok=True)
-        records.write_candidates(self.directory, self.trials, about)
+        write_candidates(self.directory, self.trials, about)
 
 
 def _point(trial: Candidate) -> Point:

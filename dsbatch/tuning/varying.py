@@ -17,7 +17,7 @@ from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import spelt
 from dsbatch.tuning.space import Axis, Point, Space
-from dsbatch.tuning.subjects.base import Request, Setup, Subject
+from dsbatch.tuning.targets.base import Request, Setup, Subject
 
 ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "overlap", "workers")
 _ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
@@ -28,14 +28,14 @@ _MOST_COMBINATIONS, _MOST_EXPLAINED = 20_000, 30
 
 def subject_of(request: Request) -> Subject:
     if is_script(request.file) and not request.file.endswith(".py"):
-        from dsbatch.tuning.subjects.megatron_script import MegatronScript
+        from dsbatch.tuning.targets.megatron_script import MegatronScript
 
         return MegatronScript(request)
     if request.file.endswith(".py") or request.metric == "mmengine":
-        from dsbatch.tuning.subjects.mmengine_config import MMEngineConfig
+        from dsbatch.tuning.targets.mmengine_config import MMEngineConfig
 
         return MMEngineConfig(request)
-    from dsbatch.tuning.subjects.deepspeed_config import DeepSpeedConfig
+    from dsbatch.tuning.targets.deepspeed_config import DeepSpeedConfig
 
     return DeepSpeedConfig(request)
 

@@ -14,14 +14,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dsbatch import nvml
+from dsbatch.device import nvml
+from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.errors import DsbatchError
 from dsbatch.files import check_writable
 from dsbatch.launching.devices import Device, Placement, place_ranks, visible_gpus
 from dsbatch.launching.launcher import launch
+from dsbatch.records.json_io import write_json
 from dsbatch.reports.tables import table
-from dsbatch.runtime.cluster import SHARE_GPU_VARIABLE
-from dsbatch.storage import write_json
 from dsbatch.terminal import console, plain, say
 from dsbatch.units import counted
 from scripts.gpu_check import commands

@@ -7,16 +7,15 @@ from typing import Any
 
 from torch import distributed
 
-from dsbatch import records
 from dsbatch.batch import Sizes
+from dsbatch.device.collectives import barrier, gather
+from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job, job_for, read_job
-from dsbatch.runtime.assembly import assemble
-from dsbatch.runtime.collectives import barrier, gather
-from dsbatch.runtime.engine.startup import stop_engine
-from dsbatch.runtime.memory import make_meter
-from dsbatch.runtime.preparation import prepare
-from dsbatch.runtime.training import train
-from dsbatch.runtime.trial import time_and_peaks, timed_steps
+from dsbatch.records.run import read_steps, summary_of
+from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.tasks.train import train
+from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 from dsbatch.units import GIB, format_bytes
 from scripts.gpu_check.result import Result
 
@@ -50,7 +49,7 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
     schedule = [[0, "90%"], [1, tight], [return_step, "90%"]]
     train(replace(job, monitor={"memory_budget": schedule}))
     barrier()
-    steps = records.read_steps(job.output_dir)
+    steps = read_steps(job.output_dir)
     sizes, losses = [step.micro_batch for step in steps], [step.loss for step in steps]
     over = [step.step for step in steps if step.fullest[0] > step.fullest[1]]
     finite = [loss for loss in losses if loss is not None]
@@ -68,7 +67,7 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
         micro_batches=sizes,
         peak_bytes=[max(step.peak_bytes) for step in steps],
         replays=sum(step.replays for step in steps),
-        samples_per_second=records.summary_of(steps)["samples_per_second"],
+        samples_per_second=summary_of(steps)["samples_per_second"],
         backend=distributed.get_backend(),
     )
 

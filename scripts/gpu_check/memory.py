@@ -16,15 +16,15 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import dsbatch
-from dsbatch.records import Step
-from dsbatch.runtime.collectives import gather
-from dsbatch.runtime.cuda_meter import nvml_gpu
-from dsbatch.runtime.engine.partition import CutPipeline
-from dsbatch.runtime.engine.startup import start_engine, stop_engine
-from dsbatch.runtime.memory import make_meter
-from dsbatch.runtime.meter import POLL_SECONDS
-from dsbatch.runtime.monitor import Monitor
-from dsbatch.runtime.training import take_steps
+from dsbatch.device.collectives import gather
+from dsbatch.device.cuda_meter import nvml_gpu
+from dsbatch.device.memory import make_meter
+from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.integrations.deepspeed.pipeline import CutPipeline
+from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
+from dsbatch.monitor.loop import Monitor
+from dsbatch.records.run import Step
+from dsbatch.runtime.timed_steps import take_steps
 from dsbatch.units import GIB, MIB, format_bytes
 from scripts.gpu_check.result import Result
 

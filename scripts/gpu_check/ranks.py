@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 from dsbatch.runtime.entry import joined
-from dsbatch.runtime.lifetime import as_rank
+from dsbatch.runtime.shutdown import as_rank
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
         from deepspeed.utils import groups
         from torch import distributed
 
-        from dsbatch.runtime.machine import describe_machine
+        from dsbatch.device.machine import describe_machine
 
         machine = describe_machine()
         for function in arguments.functions:

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from dsbatch import records
-from dsbatch.records import Candidate, Step
-from dsbatch.split import PARTS
+from dsbatch.records.candidates import Candidate, write_candidates
+from dsbatch.records.run import Step, StepLog
+from dsbatch.records.step_breakdown import PARTS
 from dsbatch.units import MIB
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--$script"
@@ -28,10 +28,8 @@ def directories(tmp_path):
         measured(256, 2, 1000),
         Candidate(2, 7, 256, error=MARKUP),
     ]
-    records.write_candidates(
-        tmp_path / "<b>one", candidates, {"job": {"dsbatch": {"model": MARKUP}}, "gpus": 2}
-    )
-    records.write_candidates(tmp_path / FORMULA, [measured(32, 0.5, 950)], {})
+    write_candidates(tmp_path / "<b>one", candidates, {"job": {"dsbatch": {"model": MARKUP}}, "gpus": 2})
+    write_candidates(tmp_path / FORMULA, [measured(32, 0.5, 950)], {})
     for number, size in enumerate((64, 64, 8)):
         change = {"reason": "memory", "message": MARKUP} if size == 8 else None
         memory = [(800 + size) * MIB] * 2, [900 * MIB] * 2
@@ -51,7 +49,7 @@ def directories(tmp_path):
             0,
             SPLIT,
         )
-        records.StepLog(tmp_path / "run").append(step)
+        StepLog(tmp_path / "run").append(step)
     return "<b>one", FORMULA, "run"
 
 

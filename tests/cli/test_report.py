@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from dsbatch import records
-from dsbatch.records import Candidate, Step
+from dsbatch.records.candidates import Candidate, write_candidates
+from dsbatch.records.run import Step, StepLog
 from dsbatch.units import MIB
 
 
@@ -16,7 +16,7 @@ def sweep(tmp_path):
         for micro, seconds, peak in figures
     ]
     candidates.append(Candidate(2, 7, 256, error="[bold]no[/oops] \x1b[2J"))
-    records.write_candidates(tmp_path / "sweep", candidates, {})
+    write_candidates(tmp_path / "sweep", candidates, {})
     return "sweep"
 
 
@@ -27,7 +27,7 @@ def run(tmp_path):
         change = {"reason": "memory", "message": ""} if number == 100 else None
         peaks = [(peak + 500 * (number == 250)) * MIB]
         step = Step(number, 0, 1.0, 0.1, 0.5, 256, 256, micro, 256 // micro, 1, peaks, [budget * MIB], change)
-        records.StepLog(tmp_path / "run").append(step)
+        StepLog(tmp_path / "run").append(step)
     return "run"
 
 

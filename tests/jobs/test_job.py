@@ -9,8 +9,8 @@ from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.jobs.reading import templates
 from dsbatch.jobs.schema import schema
-from dsbatch.measuring.candidates import Lists, grid
 from dsbatch.models import builtin
+from dsbatch.planning.grid import Lists, grid
 from tests.oracle import deepspeed_sizes, triple
 
 

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from dsbatch.runtime.cluster import export_rank_variables
+from dsbatch.device.cluster import export_rank_variables
 
 
 def run(rank):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
+from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.launching.devices import visible_gpus
 from dsbatch.launching.launcher import free_port
-from dsbatch.runtime.cluster import SHARE_GPU_VARIABLE
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sysconfig.get_path("scripts"))

@@ -12,10 +12,10 @@ with joined():
     import torch
     from deepspeed.accelerator import get_accelerator
 
+    from dsbatch.integrations.deepspeed.startup import stop_engine
     from dsbatch.jobs.document import Document
     from dsbatch.jobs.job import job_for
-    from dsbatch.runtime import training
-    from dsbatch.runtime.engine.startup import stop_engine
+    from dsbatch.runtime.tasks import train as training
     from tests.launched.reference import make_exact
 
     make_exact()

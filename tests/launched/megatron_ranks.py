@@ -15,7 +15,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 
 import dsbatch
 from dsbatch.jobs.megatron.arguments import Arguments
-from dsbatch.planning.transformer import Transformer
+from dsbatch.planning.transformer_memory import Transformer
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import train_megatron as example

@@ -17,13 +17,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import ChainDataset, DataLoader, default_collate
 
 import dsbatch
-from dsbatch.runtime.assembly import Assembly
-from dsbatch.runtime.collectives import barrier, gather_objects
-from dsbatch.runtime.engine.startup import join_ranks
-from dsbatch.runtime.engine.weights import collect_state
-from dsbatch.runtime.meter import POLL_SECONDS
-from dsbatch.runtime.training import take_steps
-from dsbatch.runtime.trial import timed_steps
+from dsbatch.device.collectives import barrier, gather_objects
+from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.integrations.deepspeed.startup import join_ranks
+from dsbatch.integrations.deepspeed.weights import collect_state
+from dsbatch.runtime.setup import Assembly
+from dsbatch.runtime.timed_steps import take_steps, timed_steps
 from tests.launched import toys, words
 from tests.launched.reference import make_exact
 

@@ -20,15 +20,15 @@ with joined():
 
     import dsbatch
     from benchmarks import short_steps
-    from dsbatch.runtime import cuda_meter, governor
-    from dsbatch.runtime import monitor as monitoring
-    from dsbatch.runtime.collectives import gather_objects, together
-    from dsbatch.runtime.training import take_steps
+    from dsbatch.device import cuda_meter
+    from dsbatch.device.collectives import gather_objects, together
+    from dsbatch.monitor import controller, loop
+    from dsbatch.runtime.timed_steps import take_steps
     from dsbatch.units import GIB
     from tests.stand_ins.gpu_memory import Gpu, OnGpu
 
     RANK, SCALE = distributed.get_rank(), 2**12
-    real_meter, results = monitoring.make_meter, {}
+    real_meter, results = loop.make_meter, {}
 
     class Wide(nn.Module):
         """Holds 0.25 GiB a sample, several times over in backward. Each call waits, so larger is faster."""
@@ -98,7 +98,7 @@ with joined():
         if step == 0:
             gpu.free(gpu.allocate(30 * GIB))
 
-    monitoring.make_meter, governor.POLL_SECONDS = lambda: cuda_meter.CudaMeter(0), 0
+    loop.make_meter, controller.POLL_SECONDS = lambda: cuda_meter.CudaMeter(0), 0
     small = {"micro_batch": 2, "hold": True}
     results["undisturbed"] = run("10GiB", 6, **small)
     results["evaluation"] = run("10GiB", 6, between=evaluation, **small)
@@ -115,7 +115,7 @@ with joined():
     except dsbatch.DsbatchError as error:
         results["too small"] = str(error)
 
-    monitoring.make_meter = real_meter
+    loop.make_meter = real_meter
     for stages in (1, 2):
         with short_steps.both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
             results["added", stages] = gather_objects(short_steps.added_counts(plain, monitored))

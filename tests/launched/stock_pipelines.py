@@ -9,8 +9,8 @@ from deepspeed.pipe import PipelineModule
 from torch.utils.data import default_collate
 
 import dsbatch
-from dsbatch.runtime.collectives import barrier
-from dsbatch.runtime.engine.startup import join_ranks
+from dsbatch.device.collectives import barrier
+from dsbatch.integrations.deepspeed.startup import join_ranks
 from tests.launched.reference import make_exact
 from tests.launched.test_conversion import STOCK
 

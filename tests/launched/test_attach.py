@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dsbatch.runtime.engine.support import OLDEST
+from dsbatch.integrations.deepspeed.compat import OLDEST
 from dsbatch.units import GIB
 from tests.launched import words
 from tests.launched.harness import ROOT, start_ranks, steps_of

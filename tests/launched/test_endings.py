@@ -10,8 +10,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from dsbatch import checkpoints
-from dsbatch.runtime.lifetime import is_alive
+from dsbatch.records import checkpoints
+from dsbatch.runtime.shutdown import is_alive
 from tests.launched.harness import TRAIN, deepspeed, deepspeed_command, environment, job, steps_of
 
 

@@ -1,5 +1,5 @@
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate
 
 
 def candidate(speed, *peaks, global_batch=100, budget=None):

@@ -7,7 +7,7 @@ from dsbatch.planning.costs import interpolate
 from dsbatch.planning.pareto import choose
 from dsbatch.planning.planner import Planner
 from dsbatch.planning.profile import Run
-from dsbatch.records import Candidate
+from dsbatch.records.candidates import Candidate
 from dsbatch.units import GIB, MIB
 from tests.planning.profiles import SIZES, made_up
 

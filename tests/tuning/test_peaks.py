@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from dsbatch import nvml
-from dsbatch.records import Candidate
+from dsbatch.device import nvml
+from dsbatch.records.candidates import Candidate
 from dsbatch.tuning.peaks import Peaks
 from dsbatch.units import GIB
 from tests.stand_ins import pynvml

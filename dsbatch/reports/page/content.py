@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dsbatch import records
 from dsbatch.jobs.settings import describe_options
-from dsbatch.planning.layouts import by_preference
-from dsbatch.records import Candidate
+from dsbatch.planning.megatron_layouts import by_preference
+from dsbatch.records.candidates import Candidate
+from dsbatch.records.run import summary_of
+from dsbatch.records.step_breakdown import PARTS, Split, mean_split
 from dsbatch.reports.directories import Report
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport, source_of
-from dsbatch.split import PARTS, Split, mean_split
 
 _MOST_STEPS, _MOST_RANKS = 2000, 64
 
@@ -95,7 +95,7 @@ def _run(report: RunReport) -> dict[str, Any]:
             | {"why": (step.change or {}).get("message")}
             for step in kept
         ],
-        "ranks": _ranks(records.summary_of(steps)["split_seconds"], steps[-1].data_parallel if steps else 1),
+        "ranks": _ranks(summary_of(steps)["split_seconds"], steps[-1].data_parallel if steps else 1),
     }
 
 

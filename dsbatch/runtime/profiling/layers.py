@@ -11,20 +11,20 @@ from deepspeed.accelerator import get_accelerator
 from torch import distributed
 from torch.utils._pytree import tree_map_only
 
+from dsbatch.device.activations import state_bytes, watching_saved
+from dsbatch.device.collectives import gather, gather_objects
+from dsbatch.device.environment import report_micro_batch
+from dsbatch.device.memory import make_meter
 from dsbatch.errors import is_out_of_memory, one_line
+from dsbatch.integrations.deepspeed.startup import DTYPES
 from dsbatch.jobs.settings import Settings
-from dsbatch.models.blueprint import Blueprint
 from dsbatch.models.calling import tensors_of
+from dsbatch.models.dry_run import Rehearsal
 from dsbatch.models.layers import Layer
-from dsbatch.models.rehearsal import Rehearsal
+from dsbatch.models.lazy_model import Blueprint
+from dsbatch.monitor.oom import runs_out
 from dsbatch.planning.profile import Passes, Weights
-from dsbatch.runtime.collectives import gather, gather_objects
-from dsbatch.runtime.engine.recovery import runs_out
-from dsbatch.runtime.engine.startup import DTYPES
-from dsbatch.runtime.environment import report_micro_batch
-from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
-from dsbatch.runtime.survey import state_bytes, watching_saved
 
 _MAX_ROUNDS = 9
 _Key = tuple[Settings, int, int]

@@ -5,12 +5,12 @@ from torch import distributed, nn
 from torch.utils.data import TensorDataset
 
 from dsbatch.batch import Sizes
+from dsbatch.integrations.deepspeed.pipeline import CutPipeline
+from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
 from dsbatch.jobs.sizes import MICRO_KEY
 from dsbatch.planning.profile import Overhead
-from dsbatch.runtime.assembly import Assembly
-from dsbatch.runtime.engine.partition import CutPipeline
-from dsbatch.runtime.engine.startup import start_engine, stop_engine
-from dsbatch.runtime.trial import time_and_peaks, timed_steps
+from dsbatch.runtime.setup import Assembly
+from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 
 _FEW, _MANY = 2, 18
 

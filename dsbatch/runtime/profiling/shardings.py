@@ -12,12 +12,12 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 
+from dsbatch.device.collectives import gather
+from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.startup import bucket_bytes, start_engine, stop_engine
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.planning.profile import Sharding
-from dsbatch.runtime.collectives import gather
-from dsbatch.runtime.engine.startup import bucket_bytes, start_engine, stop_engine
-from dsbatch.runtime.memory import make_meter
 from dsbatch.runtime.profiling.clock import now
 
 _PARAMETERS = {"cpu": (4_000_000, 12_000_000), "cuda": (40_000_000, 120_000_000)}

@@ -6,8 +6,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
+from dsbatch.device.collectives import barrier, gather
 from dsbatch.planning.profile import Transfer
-from dsbatch.runtime.collectives import barrier, gather
 from dsbatch.runtime.profiling.clock import seconds_of
 from dsbatch.units import MIB
 

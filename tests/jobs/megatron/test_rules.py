@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dsbatch.jobs.megatron.arguments import END_LAYERS, GLOBAL, GPUS, HEADS, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
-from dsbatch.planning.transformer import Transformer
+from dsbatch.planning.transformer_memory import Transformer
 
 SPLIT = st.sampled_from([1, 1, 2, 3, 4, 8])
 COUNT = st.sampled_from([1, 2, 4, 6, 8, 12, 16, 24, 48])

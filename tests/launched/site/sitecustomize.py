@@ -3,6 +3,6 @@
 import os
 
 if "RANK" in os.environ:
-    from dsbatch.runtime.cluster import export_rank_variables
+    from dsbatch.device.cluster import export_rank_variables
 
     export_rank_variables()

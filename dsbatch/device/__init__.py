@@ -1,0 +1,1 @@
+"""Memory meters, timers and collectives, and what a rank knows of its machine. Free of DeepSpeed."""

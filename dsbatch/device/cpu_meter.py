@@ -1,0 +1,111 @@
+"""A CPU rank's memory: the resident size of its process."""
+
+import math
+import os
+import re
+import threading
+import time
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+
+import psutil
+from torch import nn
+
+from dsbatch.device import glibc_heap
+from dsbatch.device.cgroup import Cgroups
+from dsbatch.device.cluster import local_ranks
+from dsbatch.device.meter import Meter, Usage
+
+
+class CpuMeter(Meter):
+    """The peak resident size. The CPU accelerator's own figure is a sample, and misses the peak."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._sharers = local_ranks()
+        self._cgroups = Cgroups.own()
+        self.device_bytes = self._room()[0] // self._sharers
+        self._high_water: _KernelHighWater | SampledHighWater
+        try:
+            self._high_water = _KernelHighWater()
+        except OSError:
+            self._high_water = SampledHighWater()
+
+    def start_step(self, near_bytes: float = math.inf) -> None:
+        self._high_water.reset()
+
+    def peak(self) -> Usage:
+        return Usage(self._high_water.read())
+
+    def held(self) -> Usage:
+        return Usage(self._process.memory_info().rss)
+
+    def reachable_bytes(self) -> int:
+        return self.held_bytes() + self._room()[1] // self._sharers
+
+    def release(self) -> None:
+        glibc_heap.trim()
+
+    def start_afresh(self) -> None:
+        glibc_heap.unplug()
+        glibc_heap.trim()
+        glibc_heap.plug(self.device_bytes)
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, peak: int, resting: int
+    ) -> AbstractContextManager[None]:
+        working_bytes = peak - resting
+        if budget - peak >= working_bytes or (budget - peak >= working_bytes / 16 and glibc_heap.can_plug()):
+            return nullcontext()
+        return glibc_heap.trimming(model, self.held_bytes, budget, working_bytes)
+
+    def _room(self) -> tuple[int, int]:
+        machine = psutil.virtual_memory()
+        return self._cgroups.room(machine.total, machine.available)
+
+
+class _KernelHighWater:
+    """Linux's own exact record. The files stay open, as opening them takes longer than reading them."""
+
+    def __init__(self) -> None:
+        self._clear_refs = self._open("/proc/self/clear_refs", os.O_WRONLY)
+        self._status = self._open("/proc/self/status", os.O_RDONLY)
+        self.reset()
+        self.read()
+
+    def reset(self) -> None:
+        os.write(self._clear_refs, b"5")
+
+    def read(self) -> int:
+        if not (match := re.search(rb"VmHWM:\s*(\d+) kB", os.pread(self._status, 2**16, 0))):
+            raise OSError("the kernel keeps no peak")
+        return int(match[1]) * 1024
+
+    def _open(self, path: str, flags: int) -> int:
+        descriptor = os.open(path, flags)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+
+class SampledHighWater:
+    """Where the kernel's record cannot be reset. It can miss a peak shorter than its 2 ms interval."""
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._lock = threading.Lock()
+        self._peak = 0
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def reset(self) -> None:
+        with self._lock:
+            self._peak = 0
+
+    def read(self) -> int:
+        with self._lock:
+            self._peak = max(self._peak, self._process.memory_info().rss)
+            return self._peak
+
+    def _sample(self) -> None:
+        while True:
+            self.read()
+            time.sleep(0.002)

@@ -1,0 +1,151 @@
+"""A rank's memory on a CUDA device.
+
+the process, as nvidia-smi shows it
+├── outside the allocator: the context, kernels, NCCL's buffers     counted
+└── reserved by PyTorch's caching allocator
+    ├── tensors                                                     counted
+    ├── free parts of segments that still hold a tensor             counted, as fragments
+    ├── free segments in the pools of CUDA graphs                   counted, as fragments
+    └── other free segments, which it gives up on demand            not counted
+"""
+
+import math
+import os
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import cuda
+from torch.backends import cudnn
+
+from dsbatch.device import nvml
+from dsbatch.device.meter import POLL_SECONDS, Meter, Usage
+from dsbatch.units import GIB, MIB
+
+_SLACK_BYTES = 64 * MIB  # A few of the allocator's 20 MiB segments.
+_RARE_STEPS = 10
+_LARGEST_CONTEXT_BYTES = 4 * GIB  # With NCCL's buffers for a few groups.
+
+
+def nvml_gpu(device: int) -> nvml.Gpu | None:
+    """NVML numbers the GPUs in its own order, so the UUID is the safer way. PyTorch 2.4 does not have it."""
+    if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
+        return nvml.with_uuid(str(uuid))
+    try:
+        return nvml.gpus()[cuda._get_nvml_device_index(device)]
+    except (IndexError, RuntimeError):
+        return None
+
+
+class CudaMeter(Meter):
+    def __init__(self, device: int) -> None:
+        self._device, self._gpu = device, nvml_gpu(device)
+        self.device_bytes = cuda.mem_get_info(device)[1]
+        self._outside_bytes = self._guessed_bytes = self._pooled_bytes = 0
+        self._steps_since_growth = _RARE_STEPS
+        self._unreserved_bytes, self._least_unreserved_bytes = -1, self.device_bytes
+        self._polled_at = -math.inf
+        self._reserved_after_step = self._reserved_after_release = 0
+
+    @property
+    def autotunes(self) -> bool:
+        return bool(cudnn.benchmark)
+
+    def start_step(self, near_bytes: float = math.inf) -> None:
+        # Work between steps, such as an evaluation, can leave large free segments behind. The step would
+        # split them for its own tensors, and their rest would then count as its fragments. But where that
+        # work comes after every step, a release each time would make both allocate everything again.
+        reserved, self._steps_since_growth = self._statistics("current")[2], self._steps_since_growth + 1
+        if reserved > self._reserved_after_step + _SLACK_BYTES:
+            if self._steps_since_growth >= _RARE_STEPS or reserved + self._outside_bytes > near_bytes:
+                self.release()
+            self._steps_since_growth = 0
+        cuda.reset_peak_memory_stats(self._device)
+
+    def peak(self) -> Usage:
+        return self._usage("peak")
+
+    def held(self) -> Usage:
+        return self._usage("current")
+
+    def reachable_bytes(self) -> int:
+        reserved = self._statistics("current")[2]
+        free = self._poll(reserved)  # Not DeepSpeed's available_memory, which can ignore other processes.
+        return self._outside_bytes + min(reserved + free, int(self._fraction() * self.device_bytes))
+
+    def release(self) -> None:
+        cuda.empty_cache()
+        active, split, reserved = self._statistics("current")
+        self._reserved_after_step = self._reserved_after_release = reserved
+        self._pooled_bytes = max(0, reserved - active - split)  # Free segments in the pools of CUDA graphs.
+        self._polled_at = -math.inf
+
+    def limit(self, budget: int) -> AbstractContextManager[None]:
+        if not hasattr(cuda, "get_per_process_memory_fraction"):
+            return nullcontext()  # Before PyTorch 2.6, a limit of the user's own could not be put back.
+        # A limit below what cannot be released would fail even the smallest new segment.
+        allowed = max(budget - self._outside_bytes, self._reserved_after_release + _SLACK_BYTES)
+        usual = self._fraction()
+        return _Limit(self._device, min(usual, allowed / self.device_bytes), usual)
+
+    def _usage(self, moment: str) -> Usage:
+        statistics = cuda.memory_stats_as_nested_dict(self._device)
+        active, split, reserved = _figures(statistics, moment)
+        reserved_now = statistics["reserved_bytes"]["all"]["current"]
+        if moment == "peak":
+            self._reserved_after_step = reserved_now
+        if time.monotonic() - self._polled_at > POLL_SECONDS:
+            self._poll(reserved_now)
+        # Tensors and fragments may peak at different times, but together never above what was reserved.
+        fragments = max(0, min(split + self._pooled_bytes, reserved - active))
+        return Usage(active + fragments + self._outside_bytes, fragments + self._guessed_bytes)
+
+    def _statistics(self, moment: str) -> tuple[int, int, int]:
+        return _figures(cuda.memory_stats_as_nested_dict(self._device), moment)
+
+    def _fraction(self) -> float:
+        read = getattr(cuda, "get_per_process_memory_fraction", None)
+        return float(read(self._device)) if read else 1.0
+
+    def _poll(self, reserved: int) -> int:
+        """Update what lies outside the allocator, and return the device's free bytes."""
+        free, total = cuda.mem_get_info(self._device)
+        self._polled_at, unreserved = time.monotonic(), max(0, total - free - reserved)
+        if unreserved != self._unreserved_bytes:  # Otherwise nothing has changed, and NVML is slow.
+            self._unreserved_bytes = unreserved
+            self._least_unreserved_bytes = min(self._least_unreserved_bytes, unreserved)
+            by_process = self._gpu.bytes_by_process() if self._gpu else {}
+            # Where a container hides our process id, ours is one of those that hold more than we reserve.
+            own = (
+                [by_process[os.getpid()]]
+                if by_process.get(os.getpid(), 0) > reserved
+                else by_process.values()
+            )
+            if outside := min((amount - reserved for amount in own if amount > reserved), default=0):
+                self._outside_bytes, self._guessed_bytes = min(outside, unreserved), 0
+            else:
+                self._outside_bytes = min(self._least_unreserved_bytes, _LARGEST_CONTEXT_BYTES)
+                self._guessed_bytes = self._outside_bytes
+        return int(free)
+
+
+def _figures(statistics: dict[str, Any], moment: str) -> tuple[int, int, int]:
+    """Active bytes are the allocated ones, and those that are freed but still in use on another stream."""
+    return (
+        max(statistics["active_bytes"]["all"][moment], statistics["allocated_bytes"]["all"][moment]),
+        statistics["inactive_split_bytes"]["all"][moment],
+        statistics["reserved_bytes"]["all"][moment],
+    )
+
+
+class _Limit:
+    """At the limit the allocator frees its cached segments and tries again, before it raises."""
+
+    def __init__(self, device: int, fraction: float, usual: float) -> None:
+        self._device, self._fraction, self._usual = device, fraction, usual
+
+    def __enter__(self) -> None:
+        cuda.set_per_process_memory_fraction(self._fraction, self._device)
+
+    def __exit__(self, *_: object) -> None:
+        cuda.set_per_process_memory_fraction(self._usual, self._device)

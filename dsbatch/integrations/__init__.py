@@ -1,0 +1,1 @@
+"""One adapter for each training framework. Only these touch a framework's internals."""

@@ -1,0 +1,90 @@
+"""`dsbatch.attach`: the monitor around a DeepSpeed engine."""
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import distributed
+
+from dsbatch.data.batches import is_uniform
+from dsbatch.data.datasets import check_map_style
+from dsbatch.data.loader import Feeder
+from dsbatch.device.collectives import gather
+from dsbatch.errors import SettingError
+from dsbatch.integrations.deepspeed.backends import LossFn, driver_for
+from dsbatch.integrations.deepspeed.lr_scaling import Pacer
+from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.elasticity import Elasticity
+from dsbatch.jobs.rules import UNSCALED_FP16
+from dsbatch.models.batch_norm import group_batch_norm, group_size_of
+from dsbatch.monitor.loop import Monitor, check_sizes
+from dsbatch.monitor.loss_weights import Weigher
+
+
+def attach(
+    engine: Any,
+    dataset: Any,
+    *,
+    loss_fn: LossFn | None = None,
+    weight_fn: Callable[[Any], Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    num_workers: int = 0,
+    prefetch_factor: int = 2,
+    pin_memory: bool = False,
+    shuffle: bool = True,
+    seed: int = 0,
+    output_dir: str | os.PathLike[str] | None = None,
+    mode: str = "hold",
+    memory_budget: Any = None,
+    global_batch: Sequence[int] | None = None,
+    lr_scaling: str = "sqrt",
+    batch_norm_group: int | None = None,
+) -> "Monitor":
+    """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
+
+    Args:
+        dataset: has `__len__` and `__getitem__`. For a pipeline, a batch is (input, target).
+        loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss. A pipeline
+            has its own, and needs none.
+        weight_fn: how much a batch counts, such as its tokens that are not padding. By default, its samples.
+        output_dir: where rank 0 writes `steps.jsonl`.
+        mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
+            and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
+        memory_budget: a size, a share or a schedule, per rank. With none, sizes change only by hand.
+        batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
+    """
+    elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
+    budget = None if memory_budget is None else Budget.parse(memory_budget)
+    check_map_style(dataset)
+    driver = driver_for(engine, loss_fn)
+    if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
+        raise SettingError("batch_norm_group must be a whole number from 2 up.")
+    group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
+    if driver.leaves_fp16_unscaled and distributed.get_rank() == 0:
+        warnings.warn(
+            f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
+        )
+    feeder = Feeder(
+        dataset,
+        collate_fn,
+        workers=num_workers,
+        prefetch=prefetch_factor,
+        pins=pin_memory,
+        shuffle=shuffle,
+        seed=seed,
+        data_rank=driver.data_rank,
+        group=group,
+    )
+    check_sizes(driver.sizes, driver, feeder)
+    group_batch_norm(engine.module, batch_norm_group)
+    driver.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
+    return Monitor(
+        driver,
+        feeder,
+        Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
+        Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
+        budget,
+        Pacer(engine, elasticity, driver.sizes.global_batch) if elasticity else None,
+    )

@@ -1,0 +1,300 @@
+"""Stepping and resizing DeepSpeed's two engines. Their public setters alone do not make a resize safe."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from deepspeed import comm
+from deepspeed.runtime.pipe.engine import PipelineEngine
+
+from dsbatch.batch import Sizes
+from dsbatch.device.collectives import gather
+from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
+from dsbatch.integrations.deepspeed.compat import check_engine, talks_within_a_pass
+from dsbatch.integrations.deepspeed.oom import PipelineGuard, drop_gradients
+from dsbatch.integrations.deepspeed.timing import timing
+from dsbatch.jobs.rules import has_unscaled_fp16
+from dsbatch.monitor.backend import Stepper
+from dsbatch.monitor.oom import runs_out, vote
+from dsbatch.records.run import Step
+from dsbatch.records.step_breakdown import Seat
+
+LossFn = Callable[[Any, Any], torch.Tensor]
+Observer = Callable[[Any, Any], None]
+"""Called with the output and the target of each test micro-batch, on the ranks that have both."""
+
+
+class Driver(Stepper):
+    takes_data = True
+
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
+        self.dtype = engine.get_data_types()[0]
+        self.data_rank: int = comm.get_rank(engine.data_parallel_group)
+        self._autocast_scale = self._read_autocast_scale()
+
+    @property
+    def sizes(self) -> Sizes:
+        engine = self.engine
+        return Sizes(
+            engine.train_micro_batch_size_per_gpu(),
+            engine.gradient_accumulation_steps(),
+            engine.dp_world_size,
+        )
+
+    @property
+    def lr(self) -> float:
+        return float(self.engine.get_lr()[0])
+
+    @property
+    def leaves_fp16_unscaled(self) -> bool:
+        return has_unscaled_fp16(self.engine._config._param_dict)
+
+    def resize(self, sizes: Sizes) -> None:
+        # In this order: the first alone would change the global batch.
+        self.engine.set_train_micro_batch_size(sizes.micro_batch)
+        self.engine.set_train_batch_size(sizes.global_batch)
+        self.engine.tput_timer.batch_size = sizes.global_batch
+
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        self.recovers = recovers and not any(gather([talks_within_a_pass(self.engine)])[0])
+
+    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
+        engine, nominal = self.engine, self.sizes
+        seen, self._micro_steps = engine.global_samples, engine.micro_steps
+        skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
+        if weights and is_short:
+            self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
+        try:
+            with timing(engine, self.stopwatch) if self.stopwatch.is_running else nullcontext():
+                loss = self._step(batches, weights)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemoryError(
+                f"Rank {comm.get_rank()} ran out of memory at micro-batch {nominal.micro_batch}, "
+                f"where the step cannot be taken again ({one_line(error)})."
+            ) from error
+        finally:
+            if is_short:
+                self.resize(nominal)
+        engine.global_samples = seen + samples  # It counted full micro-batches.
+        self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
+        return loss
+
+    def forget_step(self) -> None:
+        drop_gradients(self.engine)
+        self.engine.micro_steps = self._micro_steps
+
+    def announce(self, step: Step) -> None:
+        """To the TensorBoard, W&B, Comet and CSV monitors that the config turns on."""
+        engine = self.engine
+        if engine.monitor.enabled and engine.global_rank == 0:
+            figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "global_batch")}
+            figures |= dict(zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True))
+            events = [
+                (f"Train/dsbatch/{name}", value, engine.global_samples) for name, value in figures.items()
+            ]
+            engine.monitor.write_events(events)
+
+    def _has_autocast_scale_fallen(self) -> bool:
+        """Under `torch_autocast` at ZeRO 0, a GradScaler skips updates that DeepSpeed does not count."""
+        before, self._autocast_scale = self._autocast_scale, self._read_autocast_scale()
+        return self._autocast_scale < before
+
+    def _read_autocast_scale(self) -> float:
+        scaler = getattr(self.engine, "torch_autocast_z0_gradscaler", None)
+        return float(scaler.get_scale()) if scaler else 1.0
+
+    @abstractmethod
+    def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
+        """Run `count` micro-batches of (input, target) forward in evaluation mode."""
+
+    @abstractmethod
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor: ...
+
+
+class PlainDriver(Driver):
+    def __init__(self, engine: Any, loss_fn: LossFn) -> None:
+        super().__init__(engine)
+        self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
+        self._is_alone = comm.get_world_size() == 1 and not engine.zero_optimization()
+
+    def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
+        self.engine.eval()
+        with torch.no_grad():
+            for inputs, target in batches:
+                observe(self.engine(inputs), target)
+
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
+        if self.recovers and getattr(self.engine.optimizer, "overlap_comm", False):
+            self.engine.optimizer.overlap_comm = (
+                False  # It reduces during the last pass, and so before the vote.
+            )
+
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
+        engine, count = self.engine, self.sizes.accumulation
+        if not engine.module.training:
+            engine.train()
+        losses: list[torch.Tensor] = []
+
+        def passes() -> None:
+            for number, batch in enumerate(batches, start=1):
+                # The engine finds the boundary from all micro-batches so far, which is wrong after a resize.
+                engine.set_gradient_accumulation_boundary(number == count and not self.recovers)
+                loss = self._loss_fn(engine, batch)
+                if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                    raise SettingError(
+                        "loss_fn must return the batch's mean loss, as a tensor of one number."
+                    )
+                loss = _weighted(loss, weights[number - 1]) if weights else loss
+                # A CUDA graph returns the same tensor for each micro-batch.
+                losses.append(loss.detach().clone() if count > 1 else loss.detach())
+                engine.backward(loss)
+                if number < count:
+                    engine.step()
+
+        if self.recovers:
+            with self.memory_limit:
+                has_failed = runs_out(passes)
+            if has_failed:
+                drop_gradients(engine)  # The vote needs a little memory too.
+            self.stopwatch.run("idle", vote, has_failed)
+            engine.set_gradient_accumulation_boundary(True)
+            if engine.enable_backward_allreduce and not self._is_reduction_needless():
+                engine.allreduce_gradients()
+        else:
+            passes()
+        engine.step()
+        return (
+            losses[0]
+            if count == 1
+            else torch.stack([each.view(()) for each in losses]).mean(dtype=torch.float32)
+        )
+
+    def _is_reduction_needless(self) -> bool:
+        """On one rank it only copies the gradients there and back, and gives zeros to unused parameters."""
+        return self._is_alone and all(p.grad is not None for p in self._parameters if p.requires_grad)
+
+
+class PipelineDriver(Driver):
+    untimed_part = "idle"
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self.in_flight = engine.num_stages - engine.stage_id
+        following = -1 if engine.is_last_stage() else engine.grid.stage_to_global(engine.next_stage)
+        self.seat = Seat(engine.stage_id, following)
+        self.takes_data = engine.is_first_stage() or engine.is_last_stage()
+        self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._guard = PipelineGuard(engine)
+        # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
+        if engine.grid.get_slice_parallel_rank() == 0:
+            for parameter in engine.module.parameters():
+                if not getattr(parameter, "ds_pipe_replicated", False):
+                    parameter.model_parallel = True
+
+    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
+        self.engine.dynamic_shape = self.engine.dynamic_shape or shapes_vary
+        self.engine._allocate_or_extend_buffers = self._buffer
+        self._forget_shapes()
+
+    def forget_step(self) -> None:
+        self._forget_shapes()
+        self.engine.loss = torch.zeros((), device=self.engine.device)
+        self.engine.module.micro_offset = self._micro_offset  # With `seed_layers`, the seeds come from it.
+        super().forget_step()
+
+    def resize(self, sizes: Sizes) -> None:
+        super().resize(sizes)
+        self.engine.micro_batch_size = sizes.micro_batch
+        self._forget_shapes()
+
+    def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
+        loss_fn = self.engine.module.loss_fn
+
+        def observed(output: Any, target: Any) -> Any:
+            observe(output, target)
+            return loss_fn(output, target)
+
+        with self._uneven(observed):
+            self.engine.eval_batch(batches, num_micro_batches=count)
+
+    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
+        engine = self.engine
+        self._micro_offset = engine.module.micro_offset
+        loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
+
+        def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
+            return _weighted(loss_fn(output, target) if loss_fn else output, next(upcoming))
+
+        # Announcing shapes makes the host wait for the device, so a settled step keeps those of the last.
+        if self.recovers and not self._guard.knows_the_shapes:
+            self._forget_shapes()
+        guard = self._guard.installed(self.memory_limit) if self.recovers else nullcontext()
+        with guard, self._uneven(weighted) if weights else nullcontext():
+            loss: torch.Tensor = engine.train_batch(batches)
+        return loss
+
+    def _buffer(self, place: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        """To receive into. DeepSpeed reuses the one at that place even if it has another dtype."""
+        count, kept = math.prod(shape), self._buffers.get((place, dtype))
+        if kept is None or len(kept) < count:
+            kept = self._buffers[place, dtype] = torch.zeros(count, dtype=dtype, device=self.engine.device)
+        return kept[:count].view(shape)
+
+    @contextmanager
+    def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
+        """For micro-batches of several sizes: the stages announce each tensor's shape before they send it."""
+        engine = self.engine
+        # Not by assignment, which torch refuses where the usual loss is a module.
+        own, was_dynamic = vars(engine.module), engine.dynamic_shape
+        usual = {key: own[key] for key in own.keys() & {"loss_fn"}}
+        engine.dynamic_shape, own["loss_fn"] = True, loss_fn
+        self._forget_shapes()
+        try:
+            yield
+        finally:
+            engine.dynamic_shape = was_dynamic
+            del own["loss_fn"]
+            own.update(usual)
+            self._forget_shapes()
+
+    def _forget_shapes(self) -> None:
+        self.engine.reset_activation_shape()
+        self._buffers.clear()
+        for slots in self.engine.pipe_buffers.values():
+            slots[:] = [None] * len(slots)
+
+
+@contextmanager
+def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
+    """ZeRO and half precision keep their own copy of the setting."""
+    owners = [(engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")]
+    usual = [(owner, name, getattr(owner, name)) for owner, name in owners if is_off and hasattr(owner, name)]
+    for owner, name, _ in usual:
+        setattr(owner, name, 0.0)
+    try:
+        yield
+    finally:
+        for owner, name, value in usual:
+            setattr(owner, name, value)
+
+
+def _weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
+    return loss.float() * weight if weight else loss.float().nan_to_num() * 0
+
+
+def driver_for(engine: Any, loss_fn: LossFn | None) -> Driver:
+    check_engine(engine)
+    if isinstance(engine, PipelineEngine):
+        return PipelineDriver(engine)
+    if loss_fn is None:
+        raise SettingError("A plain engine needs loss_fn(engine, batch), which returns a batch's mean loss.")
+    return PlainDriver(engine, loss_fn)

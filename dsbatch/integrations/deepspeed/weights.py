@@ -1,0 +1,58 @@
+"""One copy of the model's state, from wherever its parts live."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from deepspeed import comm, zero
+from torch import distributed
+
+from dsbatch.device.collectives import gather_objects
+from dsbatch.models.layers import unsplit_state
+
+
+def share_buffers(engine: Any) -> None:
+    """Give every data-parallel copy the first one's running statistics, which are the ones saved."""
+    group = engine.data_parallel_group
+    if engine.dp_world_size > 1:
+        for buffer in engine.module.buffers():
+            comm.broadcast(buffer, comm.get_global_rank(group, 0), group=group)
+
+
+def gather_state_dict(engine: Any) -> dict[str, Any]:
+    """The weights of an engine made from `layer_specs`, under the unsplit model's names.
+
+    Call it on every rank. Rank 0 gets them, on the CPU, and the others get an empty dict.
+    """
+    return collect_state(engine, unsplit_state(engine.module))
+
+
+def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
+    """On rank 0, every stage's `state` on the CPU with half-precision floats widened; elsewhere nothing."""
+    rank, is_first_copy = distributed.get_rank(), comm.get_rank(engine.data_parallel_group) == 0
+    own = {}
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            with zero.GatheredParameters([value]):  # Does nothing below ZeRO 3.
+                if is_first_copy:
+                    dtype = torch.float32 if value.dtype in (torch.float16, torch.bfloat16) else value.dtype
+                    own[name] = value.detach().to("cpu", dtype, copy=True).contiguous()
+        elif is_first_copy:
+            own[name] = value
+
+    # Tensors go one at a time, as the whole model need not fit on one device.
+    outline = {name: v.to("meta") if isinstance(v, torch.Tensor) else v for name, v in own.items()}
+    outlines = gather_objects(outline)
+    if rank > 0:
+        for value in own.values():
+            if isinstance(value, torch.Tensor):
+                distributed.send(value.to(engine.device), 0)
+        return {}
+    for sender, outline in enumerate(outlines[1:], start=1):
+        for name, value in outline.items():
+            if isinstance(value, torch.Tensor):
+                value = torch.empty_like(value, device=engine.device)
+                distributed.recv(value, sender)
+                value = value.cpu()
+            own[name] = value
+    return own

@@ -1,0 +1,127 @@
+"""A job's model, as layers that no rank has built yet."""
+
+import copy
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from dsbatch.errors import DsbatchError
+from dsbatch.factories import call_factory
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.settings import Settings
+from dsbatch.models import builtin
+from dsbatch.models.batch_norm import group_batch_norm
+from dsbatch.models.layers import Layer, LayerPlan
+from dsbatch.models.tracing.convert import as_one_layer, convert
+from dsbatch.models.tracing.trace import UntraceableError
+from dsbatch.models.weights import read_weights
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    layers: list[LayerPlan]
+    """A built-in model's parts are on the meta device, where they take no memory."""
+    whole: list[LayerPlan]
+    """The model as one layer, which runs as it was written."""
+    seed: int
+    settings: Settings
+    batch_norm_group: int | None
+    weights: dict[str, Any]
+    """For a built-in model, from the job's file."""
+    obstacle: str | None = None
+    """Why the model is one layer, if it was to be several."""
+
+    @classmethod
+    def of(cls, job: Job, example: Any, *, is_split: bool) -> "Blueprint":
+        """A model that is not built in is traced only if `is_split`."""
+        is_builtin, obstacle = job.model in builtin.NAMES, None
+        with torch.device("meta") if is_builtin else nullcontext():
+            model = make_model(job)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise DsbatchError(f"{job.model} has no trainable parameter. Unfreeze some.")
+        weights = read_weights(job.weights, model, job.model) if job.weights else {}
+        if is_builtin:
+            example = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), example)
+        elif weights:
+            model.load_state_dict(weights, strict=False)
+            weights = {}
+        layers = whole = as_one_layer(model)
+        try:
+            if is_split or is_builtin:
+                layers = convert(model, example, job.model, keeps_children=True)
+        except UntraceableError as error:
+            obstacle = str(error)
+        settings = Settings.of(job.config)
+        return cls(job.model, layers, whole, job.seed, settings, job.batch_norm_group, weights, obstacle)
+
+    def for_one_stage(self) -> "Blueprint":
+        """Whole, unless it is built or set up layer by layer."""
+        by_layer = self.is_builtin or self.settings.checkpointing or type(self.settings.channels_last) is int
+        return self if by_layer else replace(self, layers=self.whole)
+
+    def release(self) -> None:
+        """Let go of the parts that this rank has not built. A pipeline's specs would keep them."""
+        for held in (self.layers, self.whole, self.weights):
+            held.clear()
+        gc.collect()
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name in builtin.NAMES
+
+    def build(self, index: int, *, as_copy: bool = False) -> Layer:
+        """A built-in layer's weights depend on the seed and its index, not on who builds it or when."""
+        plan = self.layers[index]
+        parts = copy.deepcopy(plan.parts) if as_copy or self.is_builtin else plan.parts
+        if self.is_builtin:
+            with _seeded(self.seed, index):
+                builtin.initialise(self.name, nn.ModuleList(parts.values()).to_empty(device="cpu"))
+            for name, tensor in plan.state(parts).items():
+                tensor.data.copy_(self.weights.get(name, tensor.data))
+        layer = Layer(plan, parts, self.settings, index=index)
+        group_batch_norm(layer, self.batch_norm_group)
+        return layer
+
+    def modules(self) -> Iterator[nn.Module]:
+        parts = (part for plan in self.layers for part in plan.parts.values() if isinstance(part, nn.Module))
+        return (module for part in parts for module in part.modules())
+
+    def parameter_counts(self) -> list[list[int]]:
+        """By layer, the elements of each trainable tensor. A frozen layer has its anchor."""
+        return [
+            [p.numel() for p in plan.parameters if p.requires_grad] + [1] * plan.is_frozen
+            for plan in self.layers
+        ]
+
+    def trainable(self) -> list[bool]:
+        return [bool(counts) for counts in self.parameter_counts()]
+
+
+def make_model(job: Job) -> nn.Module:
+    """The unsplit model, in training mode."""
+    with _seeded(job.seed):
+        if ":" in job.model:
+            model = call_factory(job.model, num_classes=job.num_classes)
+        else:
+            model = builtin.build_model(job.model, job.num_classes, job.image_size)
+    if not isinstance(model, nn.Module):
+        raise DsbatchError(f"{job.model} returned a {type(model).__name__}. It must return an nn.Module.")
+    model.train()
+    return model
+
+
+@contextmanager
+def _seeded(seed: int, *index: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        if index:
+            seed = int(np.random.SeedSequence(seed, spawn_key=index).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,0 +1,1 @@
+"""Turning a model's forward pass into pipeline layers."""

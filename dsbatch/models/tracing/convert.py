@@ -1,0 +1,120 @@
+"""From an unmodified model to the plans of its layers."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsbatch.errors import SettingError, one_line
+from dsbatch.models.calling import batch_of, call, shape_text, tensors_of, undisturbed
+from dsbatch.models.layers import Layer, LayerPlan
+from dsbatch.models.tracing.partition import Program, slice_trace
+from dsbatch.models.tracing.trace import UntraceableError, is_chain, trace
+
+MAX_MODULES = 50_000
+
+
+def convert(model: nn.Module, example: Any, name: str, *, keeps_children: bool = False) -> list[LayerPlan]:
+    """With `keeps_children`, the children of an `nn.Sequential` are its layers, unless they are large."""
+    if not tensors_of(example) or any(tensor.dim() == 0 or not len(tensor) for tensor in tensors_of(example)):
+        raise SettingError(
+            "The example must be a batch: a tensor, or a tuple of them, with samples along the first axis."
+        )
+    if sum(1 for _ in model.modules()) > MAX_MODULES:
+        raise SettingError(
+            f"{name} has over {MAX_MODULES:,} modules, the limit for a trace. List its layers by hand."
+        )
+    keeps_children = keeps_children and is_chain(model)
+    with undisturbed(model):
+        # The first pass also fills whatever the model caches.
+        expected = try_out(model.eval(), example, name)
+        traced = trace(model, example, trusts_children=keeps_children)
+    plans = _plans(model, slice_trace(traced, list(model.children()) * keeps_children), traced.parts)
+    with undisturbed(model):
+        _check(plans, example, expected, name)
+    return plans
+
+
+def as_one_layer(model: nn.Module) -> list[LayerPlan]:
+    program = Program(lambda layer, inputs: call(layer.model, inputs), None, None, ["model"])
+    return _plans(model, [{True: program, False: program}], {"model": model}, is_traced=False)
+
+
+def try_out(model: nn.Module, example: Any, name: str) -> Any:
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return call(model, batch_of(example, 2))
+    except Exception as error:
+        raise SettingError(
+            f"{name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
+            "Change the samples' size, or the model."
+        ) from error
+
+
+def _plans(
+    model: nn.Module, layers: list[dict[bool, Program]], parts: Mapping[str, Any], *, is_traced: bool = True
+) -> list[LayerPlan]:
+    state = model.state_dict(keep_vars=True)
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, value in (*model.named_modules(remove_duplicate=False), *state.items()):
+        names[id(value)].append(name)
+    with undisturbed(model):
+        held_in_eval = {module for module in model.train().modules() if not module.training}
+
+    plans = []
+    covered: set[str] = set()
+    for programs in layers:
+        own = {key: parts[key] for program in programs.values() for key in program.parts}
+        modules = [(key, part) for key, part in own.items() if isinstance(part, nn.Module)]
+        resting = [
+            name
+            for key, part in modules
+            for name, each in part.named_modules(prefix=key)
+            if each in held_in_eval
+        ]
+        plans.append(
+            LayerPlan(
+                programs,
+                own,
+                {key: names[id(part)] for key, part in own.items()},
+                resting,
+                model.training,
+                is_traced,
+            )
+        )
+        covered |= plans[-1].state(own).keys()
+    # A tensor may be used under one of its names alone. What no layer uses goes in and comes out unchanged.
+    for key in state.keys() - covered:
+        owner = next(
+            (plan for plan in plans for name in names[id(state[key])] if name in plan.state(plan.parts)), None
+        )
+        if owner:
+            owner.aliases[key] = next(
+                name for name in names[id(state[key])] if name in owner.state(owner.parts)
+            )
+        else:
+            plans[0].unused[key] = state[key].detach() if isinstance(state[key], torch.Tensor) else state[key]
+    return plans
+
+
+def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> None:
+    """At a batch size that was not traced."""
+    advice = "Set `keep_whole = True` on any module that keeps state in Python or leaves PyTorch."
+    device = tensors_of(example)[0].device
+    try:
+        with torch.no_grad():
+            found = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in plans)).eval()(
+                batch_of(example, 2)
+            )
+    except Exception as error:
+        raise UntraceableError(
+            f"The layers of {name} fail where it does not ({one_line(error)}). {advice}"
+        ) from error
+    for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=False):
+        scale = 0.0 if theirs.is_meta else float(theirs.float().nan_to_num(0, 0, 0).abs().max())
+        if ours.shape != theirs.shape or not (
+            theirs.is_meta or torch.allclose(ours.float(), theirs.float(), 0.01, 0.01 * scale, equal_nan=True)
+        ):
+            raise UntraceableError(f"The layers of {name} do not compute what it does. {advice}")

@@ -1,0 +1,1 @@
+"""Carries out the policy around each optimizer step. Free of DeepSpeed."""

@@ -1,0 +1,31 @@
+"""How the ranks agree to drop a step in which one of them ran out of memory."""
+
+from collections.abc import Callable
+
+from dsbatch.device.collectives import gather
+from dsbatch.errors import is_out_of_memory
+
+
+class DroppedStep(Exception):
+    """Raised on all ranks at once."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        """The first that ran out of memory."""
+
+
+def runs_out(work: Callable[[], object]) -> bool:
+    """Do the work. By the return, the error is gone, and with it the tensors that its frames held."""
+    try:
+        work()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return True
+    return False
+
+
+def vote(has_failed: bool) -> None:
+    [failures] = gather([has_failed])
+    if any(failures):
+        raise DroppedStep(failures.index(1))

@@ -1,0 +1,201 @@
+"""From an examination to one verdict: the cause that loses the largest share of a step."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean, median_low
+from typing import Any
+
+from dsbatch.jobs.sizes import size_keys
+from dsbatch.records.diagnosis import Examination, Run
+from dsbatch.records.step_breakdown import PARTS, shares_of
+
+_LEAST_LOSS = 0.15
+_SLOWER = 1.3
+"""How much longer than its peers a straggler takes."""
+_WORTHWHILE = 1.05
+_RATE = "That changes what a step learns, so check the learning rate."
+
+
+@dataclass(frozen=True)
+class Advice:
+    change: str
+    gain: float = 1.0
+    """Samples per second after it, over those before."""
+    measured: bool = False
+    settings: list[str] = field(default_factory=list)
+    """As `--set` takes them."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    verdict: str
+    loss: float
+    """The share of a step."""
+    evidence: str
+    advice: Advice
+
+
+def causes(found: Examination) -> list[Cause]:
+    """The verdict comes first, and then the others by their loss."""
+    judge = _Judge(found)
+    ranked = sorted(judge.all(), key=lambda cause: -cause.loss)
+    return ranked if ranked and ranked[0].loss >= _LEAST_LOSS else [judge.compute(), *ranked]
+
+
+class _Judge:
+    def __init__(self, found: Examination) -> None:
+        self._found, self._own = found, found.runs[0]
+        self._split, self._shares = self._own.split_seconds, shares_of(self._own.split_seconds)
+        self._seconds = sum(self._split[part][0] for part in PARTS)
+        copies = self._own.data_parallel
+        self._stages = [range(start, start + copies) for start in range(0, len(self._split["data"]), copies)]
+
+    def all(self) -> Iterator[Cause]:
+        data, straggler = self._data(), self._straggler()
+        yield from filter(None, (data, straggler, self._small_batch()))
+        if self._split["data"][1:]:
+            yield self._communication()
+        if self._own.cuts:  # The other stages wait for a late one, whatever makes it late.
+            yield self._pipeline(straggler.loss if straggler else 0)
+
+    def compute(self) -> Cause:
+        evidence = (
+            f"The passes take {self._shares['compute']:.0%} of a step, "
+            f"and no other cause loses {_LEAST_LOSS:.0%}."
+        )
+        advice = self._best("larger", "smaller", "recut", "workers", same_batch=True) or Advice(
+            "No change of sizes gains much. Add ranks, "
+            "or let `dsbatch plan --precisions bf16` try other settings."
+        )
+        return Cause("compute", self._shares["compute"], evidence, advice)
+
+    def _data(self) -> Cause:
+        loss = (
+            max(median_low(self._split["data"][rank] for rank in ranks) for ranks in self._stages)
+            / self._seconds
+        )
+        evidence, ceiling = f"A rank waits for its data for {loss:.0%} of a step.", 1 / max(0.01, 1 - loss)
+        for run in self._runs("synthetic"):
+            ceiling = self._gain(run)
+            evidence += f" On synthetic data the job is {ceiling:.2f} times as fast."
+        other = Advice(
+            "Make the samples cheaper: decode and resize them once, and keep them on a local disk.", ceiling
+        )
+        return Cause("data", loss, evidence, self._best("workers") or other)
+
+    def _straggler(self) -> Cause | None:
+        split, paces, found = self._split, self._found.same_work_seconds, []
+        work = [data + compute for data, compute in zip(split["data"], split["compute"], strict=True)]
+        for ranks in self._stages:
+            for rank in ranks:
+                times = paces or work
+                usual = median_low(times[peer] for peer in (range(len(paces)) if paces else ranks))
+                ratio = times[rank] / max(usual, 1e-9)
+                found.append(
+                    ((split["compute"] if paces else work)[rank] * (1 - 1 / max(ratio, 1e-9)), ratio, rank)
+                )
+        excess, ratio, rank = max(found)
+        if ratio < _SLOWER:
+            return None
+        others = max(seconds for peer, seconds in enumerate(work) if peer != rank)
+        loss = min(excess, max(0, work[rank] - others)) / self._seconds
+        change = f"Find what slows rank {rank}: another process on its device, throttling, or its disk."
+        evidence = f"Rank {rank} takes {ratio:.2f} times as long as the others for the same work."
+        return Cause("straggler", loss, evidence, Advice(change, 1 / (1 - loss)))
+
+    def _small_batch(self) -> Cause | None:
+        larger = max(self._runs("larger"), key=self._gain, default=None)
+        updating = self._shares["optimizer"]
+        if updating >= 2 * _LEAST_LOSS and self._shares["communication"] < _LEAST_LOSS > self._saving(larger):
+            change = self._best("larger", "accumulated") or Advice(
+                "Raise the global batch, or fuse the optimizer."
+            )
+            return Cause("small-batch", _LEAST_LOSS, f"The optimizer takes {updating:.0%} of a step.", change)
+        if not larger:
+            return None
+        evidence = f"At micro-batch {larger.micro_batch} the job is {self._gain(larger):.2f} times as fast."
+        advice = self._best("larger")
+        return Cause(
+            "small-batch", self._saving(larger) if advice else 0, evidence, advice or Advice("Keep it.")
+        )
+
+    def _saving(self, larger: Run | None) -> float:
+        """In the passes alone. It counts half with a larger global batch, which spreads other costs too."""
+        if not larger:
+            return 0
+        own, new = (
+            max(min(run.split_seconds["compute"][rank] for rank in ranks) for ranks in self._stages)
+            for run in (self._own, larger)
+        )
+        growth = larger.sizes.global_batch / self._own.sizes.global_batch
+        return max(0, own - new / growth) / self._seconds / (1 if growth == 1 else 2)
+
+    def _communication(self) -> Cause:
+        loss = self._shares["communication"]
+        evidence = f"Exchanging {'tensors' if self._own.cuts else 'gradients'} takes {loss:.0%} of a step."
+        other = Advice(
+            "Use a faster link, bf16, or a lower ZeRO stage. The gain is an upper bound.", 1 / (1 - loss)
+        )
+        advice = self._best("larger", same_batch=True, least=1 + loss / 2) or self._best(
+            "accumulated", "larger"
+        )
+        return Cause("communication", loss, evidence, advice or other)
+
+    def _pipeline(self, explained: float) -> Cause:
+        busy = [
+            fmean(self._split["compute"][rank] + self._split["optimizer"][rank] for rank in ranks)
+            / self._seconds
+            for ranks in self._stages
+        ]
+        idle, own = self._shares["idle"], self._own
+        evidence = (
+            f"The stages are idle for {idle:.0%} of a step. "
+            f"At accumulation {own.accumulation} and cuts {own.cuts}, "
+            f"the busiest works for {max(busy):.0%} of it, and the least busy for {min(busy):.0%}."
+        )
+        advice = self._best("recut", "smaller")
+        if not advice and idle <= 1 / 3:  # Some filling and draining is the price of any pipeline.
+            return Cause("pipeline", 0, evidence, Advice("Keep the layout."))
+        other = Advice(
+            "Use fewer stages, and more data-parallel copies. The gain is an upper bound.", 1 / (1 - idle)
+        )
+        return Cause(
+            "pipeline", max(0, idle - explained), evidence, advice or self._best("accumulated") or other
+        )
+
+    def _runs(self, *kinds: str) -> list[Run]:
+        return [run for run in self._found.runs if run.kind in kinds]
+
+    def _gain(self, run: Run) -> float:
+        return run.samples_per_second / self._own.samples_per_second
+
+    def _best(self, *kinds: str, same_batch: bool = False, least: float = _WORTHWHILE) -> Advice | None:
+        own = self._own
+        runs = [
+            run for run in self._runs(*kinds) if not same_batch or run.sizes.per_rank == own.sizes.per_rank
+        ]
+        run = max(runs, key=self._gain, default=None)
+        if not run or self._gain(run) < least:
+            return None
+        settings: dict[str, Any]
+        if run.cuts != own.cuts:
+            change, settings = f"Cut at {run.cuts}.", {"dsbatch.cuts": run.cuts}
+        elif run.num_workers != own.num_workers:
+            change, settings = (
+                f"Use {run.num_workers} loader workers.",
+                {"dsbatch.num_workers": run.num_workers},
+            )
+        else:
+            change, settings = (
+                f"Use micro-batch {run.micro_batch} and accumulation {run.accumulation}",
+                size_keys(run.sizes),
+            )
+            is_kept = run.sizes.per_rank == own.sizes.per_rank
+            change += (
+                ", which keeps the global batch."
+                if is_kept
+                else f": global batch {run.sizes.global_batch}. {_RATE}"
+            )
+        spelt = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in settings.items()]
+        return Advice(change, self._gain(run), True, spelt)

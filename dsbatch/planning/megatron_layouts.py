@@ -1,0 +1,100 @@
+"""The valid layouts of a Megatron job, with estimates of their memory and idleness."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+from dsbatch.batch import Sizes, divisors
+from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, PP, TP, Arguments
+from dsbatch.jobs.megatron.generating import batch_flags
+from dsbatch.jobs.megatron.rules import layout_errors
+from dsbatch.planning.pareto import front_of
+from dsbatch.planning.transformer_memory import Transformer, idle_share
+from dsbatch.records.candidates import Candidate
+
+_GPUS_ON_A_NODE = 8
+_LARGEST_MICRO_BATCH = 64
+
+
+def layouts(
+    arguments: Arguments,
+    global_batches: Sequence[int],
+    budget_bytes: int | None,
+    *,
+    zero_stage: int = 0,
+    stages: Sequence[int] = (),
+    micro_batches: Sequence[int] = (),
+) -> list[Candidate]:
+    gpus = arguments.number(GPUS) // arguments.cp
+    most_tp = most_tensor_parallel(arguments)
+    splits = [
+        (tp, pp)
+        for tp in divisors(math.gcd(gpus, arguments.needed(HEADS)))
+        for pp in divisors(gpus // tp)
+        if tp <= most_tp
+        and pp <= arguments.needed(LAYERS)
+        and pp in (stages or [pp])
+        and (pp == 1 or zero_stage < 2)
+    ]
+    found = [
+        candidate
+        for (tp, pp), total in product(splits, global_batches)
+        for candidate in _at(arguments.changed({TP: tp, PP: pp}), total, micro_batches, zero_stage)
+    ]
+    budgets = [budget_bytes] * arguments.number(GPUS) if budget_bytes else None
+    return mark_front([replace(candidate, budget_bytes=budgets) for candidate in found])
+
+
+def most_tensor_parallel(arguments: Arguments) -> int:
+    """It stays inside a node, unless the script's own does not."""
+    return max(_GPUS_ON_A_NODE, arguments.number(TP, 1))
+
+
+def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The front of memory and idleness."""
+    costs = [(each.idle_share or 0, each.highest_peak_bytes) for each in candidates]
+    front = front_of(costs)
+    return [replace(each, pareto=cost in front) for each, cost in zip(candidates, costs, strict=True)]
+
+
+def by_preference(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The least splitting first, as each split costs communication; then the largest micro-batch."""
+    return sorted(
+        candidates,
+        key=lambda each: (
+            each.stages * (each.tensor_parallel or 1),
+            -each.micro_batch,
+            each.idle_share,
+            each.highest_peak_bytes,
+        ),
+    )
+
+
+def recommended(candidates: Sequence[Candidate]) -> Candidate | None:
+    return next((each for each in by_preference(candidates) if each.has_room), None)
+
+
+def _at(
+    arguments: Arguments, total: int, micro_batches: Sequence[int], zero_stage: int
+) -> Iterator[Candidate]:
+    gpus, pp = arguments.number(GPUS), arguments.pp
+    ranks = gpus // (arguments.tp * pp * arguments.cp)
+    for size in divisors(total // ranks) if ranks and not total % ranks else ():
+        sizes = Sizes(size, total // ranks // size, ranks)
+        trial = arguments.changed(batch_flags(arguments, sizes))
+        if (size in micro_batches if micro_batches else size <= _LARGEST_MICRO_BATCH) and not layout_errors(
+            trial
+        ):
+            memory = list(Transformer(trial, sizes.accumulation, zero_stage).stages())
+            yield Candidate(
+                stages=pp,
+                micro_batch=size,
+                global_batch=total,
+                data_parallel=ranks,
+                accumulation=sizes.accumulation,
+                tensor_parallel=arguments.tp,
+                peak_bytes=[peak for stage in memory for peak in [stage.total] * (gpus // pp)],
+                parts_bytes=vars(max(memory, key=lambda stage: stage.total)),
+                idle_share=idle_share(pp, sizes.accumulation, trial.virtual_stages),
+            )

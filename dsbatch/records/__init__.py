@@ -1,0 +1,1 @@
+"""What dsbatch stores on disk. Free of torch."""

@@ -1,0 +1,124 @@
+"""What sweeps, plans and tunings leave on disk. docs/records.md describes each field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
+from dsbatch.records.step_breakdown import Split
+
+CANDIDATES_FILE = "candidates.json"
+BEST_FILE = "best.json"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One layout and set of sizes in a sweep or a plan. What is not known is None."""
+
+    stages: int
+    micro_batch: int
+    global_batch: int
+    data_parallel: int | None = None
+    accumulation: int | None = None
+    cuts: list[int] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    seconds_per_step: float | None = None
+    peak_bytes: list[int] | None = None
+    idle_bytes: list[int] | None = None
+    budget_bytes: list[int] | None = None
+    measured: bool = False
+    pareto: bool = False
+    error: str | None = None
+    headroom_bytes: list[int] | None = None
+    """What predicted peaks must have to spare."""
+    extrapolated: bool | None = None
+    cut_gap: float | None = None
+    """The share by which other cuts might be quicker; 0 where none can."""
+    predicted_seconds_per_step: float | None = None
+    predicted_peak_bytes: list[int] | None = None
+    tensor_parallel: int | None = None
+    idle_share: float | None = None
+    parts_bytes: dict[str, int] | None = None
+    """What the highest of an estimate's peaks is made of."""
+    split_seconds: Split | None = None
+    trial: int | None = None
+    metric: float | None = None
+    """What a tuning read from the log."""
+    score: float | None = None
+    """What it compares. Higher is better."""
+    out_of_memory: bool | None = None
+    log: str | None = None
+    logged_peak_bytes: list[int] | None = None
+    """The peak that a tuned program logged. It leaves out the CUDA context, so it is a lower bound."""
+    excluded: str | None = None
+    """Why it must not be recommended, whatever its speed."""
+
+    @property
+    def has_figures(self) -> bool:
+        return not self.error and (self.score is not None or bool(self.seconds_per_step and self.peak_bytes))
+
+    @property
+    def samples_per_second(self) -> float:
+        assert self.seconds_per_step
+        return self.global_batch / self.seconds_per_step
+
+    @property
+    def merit(self) -> float:
+        return self.samples_per_second if self.score is None else self.score
+
+    @property
+    def highest_peak_bytes(self) -> int:
+        assert self.peak_bytes
+        return max(self.peak_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.has_figures and self.has_room and not self.excluded
+
+    @cached_property
+    def has_room(self) -> bool:
+        peaks = self.peak_bytes or self.logged_peak_bytes or ()
+        ranks = zip(peaks, self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False)
+        return all(peak + spare <= budget for peak, budget, spare in ranks)
+
+    def as_dict(self) -> dict[str, Any]:
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return {key: value for key, value in values.items() if key != "error" or value}
+
+
+def best_name(source: str) -> str:
+    """For the best version of a user's own file."""
+    return f"best{Path(source).suffix or '.sh'}"
+
+
+def write_best(directory: Path, job: Mapping[str, Any] | None) -> None:
+    if job:
+        write_json(directory / BEST_FILE, job)
+    else:
+        (directory / BEST_FILE).unlink(missing_ok=True)
+
+
+def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any]) -> None:
+    listed = [candidate.as_dict() for candidate in candidates]
+    write_json(directory / CANDIDATES_FILE, {"format": FORMAT, **about, "candidates": listed})
+
+
+def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
+    """The candidates, and whatever else the file says about their sweep."""
+    path = directory / CANDIDATES_FILE
+    about = parse(read_text(path), str(path))
+    return candidates_of(about.pop("candidates", None), path), about
+
+
+def notes_of(about: Mapping[str, Any]) -> list[str]:
+    listed = about.get("notes")
+    return [str(note) for note in listed] if isinstance(listed, list) else []
+
+
+def candidates_of(listed: Any, path: Path) -> list[Candidate]:
+    if not has_type(listed, list[dict[str, Any]]):
+        raise damaged(str(path), 'it has no list of "candidates"')
+    return [build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)]

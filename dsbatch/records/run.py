@@ -1,0 +1,168 @@
+"""What runs and sweeps leave on disk. docs/records.md describes each field."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from dsbatch.errors import DsbatchError
+from dsbatch.files import cannot_write, check_writable, write_atomically
+from dsbatch.records import checkpoints
+from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
+from dsbatch.records.step_breakdown import Split, mean_split
+
+STEPS_FILE = "steps.jsonl"
+SUMMARY_FILE = "summary.json"
+MODEL_FILE = "model.pt"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step."""
+
+    step: int
+    epoch: int
+    loss: float | None
+    """The mean over the step's samples; None if it was not finite."""
+    lr: float
+    seconds: float
+    samples: int
+    global_batch: int
+    micro_batch: int
+    accumulation: int
+    data_parallel: int
+    peak_bytes: list[int]
+    budget_bytes: list[int]
+    change: dict[str, str] | None = None
+    replays: int = 0
+    """How often the step ran out of memory before it went through."""
+    split_seconds: Split | None = None
+    split_estimated: bool | None = None
+    """True if its parts were not timed, so that its time is divided as that of the last timed step."""
+    skipped: bool | None = None
+    """True if its fp16 gradients overflowed, so that it made no update."""
+
+    @property
+    def fullest(self) -> tuple[int, int]:
+        """The peak and the budget of the rank that has the least room."""
+        ranks = zip(self.peak_bytes, self.budget_bytes, strict=False)
+        return max(ranks, key=lambda rank: rank[0] - rank[1], default=(0, 0))
+
+
+def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
+    """The split leaves out skipped steps, and the first of the others, which warms up."""
+    seconds, real = sum(step.seconds for step in steps), [step for step in steps if not step.skipped]
+    return {
+        "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
+        "split_seconds": mean_split(step.split_seconds for step in real[1:] or steps),
+    }
+
+
+def check_run_directory(
+    directory: Path, outlasts: Callable[[dict[str, Any]], bool], *, overwrite: bool
+) -> None:
+    """Refuse, before any work is done, a directory that cannot be written or holds a finished run.
+
+    One that has a checkpoint goes on, if the new job `outlasts` the old.
+    """
+    try:
+        is_finished = (directory / SUMMARY_FILE).exists() and not overwrite
+        if is_finished and not (checkpoints.listed(directory) and outlasts(_job_of(directory))):
+            raise DsbatchError(
+                f"{directory} holds a finished run. Replace it with --overwrite, or choose another "
+                "place with --set dsbatch.output_dir=DIR."
+            )
+    except OSError as error:
+        raise cannot_write(directory, error) from error
+    check_writable(directory)
+
+
+def _job_of(directory: Path) -> Any:
+    return (read_summary(directory) or {}).get("job")
+
+
+def start_run(directory: Path, steps_done: int) -> None:
+    """Clear what an earlier run left beyond that, so that it is never taken for this one's."""
+    if not steps_done:
+        checkpoints.clear(directory)
+        write_atomically(directory / STEPS_FILE, b"")
+    for name in (SUMMARY_FILE, MODEL_FILE):
+        (directory / name).unlink(missing_ok=True)
+
+
+def _line(step: Step) -> str:
+    return json.dumps({"format": FORMAT, **vars(step)}) + "\n"
+
+
+class StepLog:
+    """Adds lines to a run's steps. The file stays open, as opening it can take longer than a short step."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._file: BinaryIO | None = None
+
+    def append(self, step: Step) -> None:
+        """Step 0 starts the file from scratch."""
+        try:
+            if not self._file or not step.step:
+                self.close()
+                self._directory.mkdir(parents=True, exist_ok=True)
+                self._file = (self._directory / STEPS_FILE).open("ab" if step.step else "wb")
+            self._file.write(_line(step).encode())
+            self._file.flush()
+        except OSError as error:
+            raise cannot_write(self._directory / STEPS_FILE, error) from error
+
+    def keep(self, count: int) -> None:
+        """Drop the records from step `count` on."""
+        self.close()
+        if (self._directory / STEPS_FILE).exists():
+            kept = (_line(step) for step in read_steps(self._directory) if step.step < count)
+            write_atomically(self._directory / STEPS_FILE, "".join(kept).encode())
+
+    def close(self) -> None:
+        """The next `append` opens the file again."""
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
+                file.close()
+
+    __del__ = close
+
+
+def read_steps(directory: Path) -> list[Step]:
+    path = directory / STEPS_FILE
+    lines = read_text(path).split("\n")
+    steps = []
+    for number, line in enumerate(lines, start=1):
+        cut_short = number == len(lines) and line.startswith("{") and not _is_json(line)  # By a kill.
+        if line.strip() and not cut_short:
+            where = f"{path}:{number}"
+            steps.append(build(Step, parse(line, where), where))
+    return steps
+
+
+def write_summary(directory: Path, summary: Mapping[str, Any]) -> None:
+    write_json(directory / SUMMARY_FILE, {"format": FORMAT, **summary})
+
+
+def read_summary(directory: Path) -> dict[str, Any] | None:
+    """The run's summary, or None if the run has not finished."""
+    path = directory / SUMMARY_FILE
+    if not path.exists():
+        return None
+    summary = parse(read_text(path), str(path))
+    for name, kind in (("test_accuracy", float | None), ("notes", list[str] | None)):
+        if not has_type(summary.get(name), kind):
+            raise damaged(str(path), f'"{name}" has a wrong value')
+    return summary
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,0 +1,92 @@
+"""What a job leaves open at start-up, settled from a short profile: stages, cuts and first sizes."""
+
+import math
+from dataclasses import dataclass, replace
+
+from torch import distributed
+
+from dsbatch.batch import Sizes, divisors
+from dsbatch.device.collectives import gather
+from dsbatch.device.memory import make_meter
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.sizes import stage_choices
+from dsbatch.planning.planner import Planner, profile_sizes
+from dsbatch.records.candidates import Candidate
+from dsbatch.runtime.profiling.quick import profile_parts
+from dsbatch.runtime.setup import Prepared
+
+_TIMING_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class Outset:
+    job: Job
+    """With its stages, cuts and first sizes."""
+    expected: list[Candidate]
+    """For the monitor: the prediction at each micro-batch, with these cuts."""
+
+
+def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: int | None = None) -> Outset:
+    """`step` is the first that the job will take."""
+    is_monitored, least = job.monitor is not None, prepared.least_micro_batch
+
+    def resizes(sizes: Sizes) -> list[Sizes]:
+        allowed = [
+            each
+            for each in _resizes(sizes, least)
+            if each.micro_batch % (job.batch_norm_group or 1) == 0
+            and each.micro_batch <= (most_micro_batch or math.inf)
+        ]
+        if not allowed:
+            raise DsbatchError(
+                "The job ran out of memory even at its smallest micro-batch. "
+                "Use more stages, activation checkpointing or shorter samples."
+            )
+        return allowed
+
+    def capped(sizes: Sizes) -> Sizes:
+        return sizes if sizes in resizes(sizes) else resizes(sizes)[-1]
+
+    # One layer leaves no cuts to choose, and measuring it would take a whole copy of the model and its state.
+    is_open = is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)
+    if not is_open or len(prepared.blueprint.layers) == 1:
+        return Outset(job.laid_out(capped(job.sizes), job.cuts or []), [])
+    layouts = {job.stages: job.sizes}
+    if job.has_auto_stages:
+        choices = stage_choices(job.config, distributed.get_world_size()).items()
+        layouts |= {stages: sizes for stages, sizes in choices if stages <= prepared.most_stages(job)}
+    layouts = {stages: capped(sizes) for stages, sizes in layouts.items()}
+    options = {stages: resizes(sizes) if is_monitored else [sizes] for stages, sizes in layouts.items()}
+
+    meter, budget = make_meter(), Budget.parse(job.memory_budget or "100%")
+    own = min(budget.at(step, meter.device_bytes), meter.reachable_bytes())
+    budgets = [int(amount) for amount in gather([own])[0]]
+    sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
+    planner = Planner(profile_parts(job, prepared, sizes, [], _TIMING_SECONDS, own), budgets)
+
+    found = [
+        planner.predict(stages, each, cuts=job.cuts) for stages, listed in options.items() for each in listed
+    ]
+    fitting = [candidate for candidate in found if candidate.fits]
+    best = min(fitting, key=_seconds) if fitting else min(found, key=lambda each: each.highest_peak_bytes)
+    cuts = best.cuts or []
+    expected = [planner.predict(best.stages, each, cuts=cuts) for each in options[best.stages]]
+    # The job's own micro-batch takes the first step, unless it is the planner's to choose or will not fit.
+    start = layouts[best.stages]
+    too_large = any(
+        each.micro_batch == start.micro_batch > best.micro_batch and not each.fits for each in expected
+    )
+    if job.has_auto_stages or too_large:
+        start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
+    return Outset(job.laid_out(start, cuts), expected if is_monitored else [])
+
+
+def _resizes(sizes: Sizes, least: int) -> list[Sizes]:
+    choices = [size for size in divisors(sizes.per_rank) if size >= least or size == sizes.micro_batch]
+    return [replace(sizes, micro_batch=size, accumulation=sizes.per_rank // size) for size in choices]
+
+
+def _seconds(candidate: Candidate) -> float:
+    return candidate.seconds_per_step or 0.0

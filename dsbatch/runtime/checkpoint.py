@@ -1,0 +1,137 @@
+"""Saving a job's state by the unsplit model's names, and loading it into any layout."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed import comm
+from torch import distributed
+from torch.utils._pytree import tree_leaves
+
+from dsbatch.device.collectives import gather_objects, together
+from dsbatch.device.memory import make_meter
+from dsbatch.errors import DsbatchError, SettingError, UnreadableError, one_line
+from dsbatch.files import cannot_write
+from dsbatch.integrations.deepspeed.lr_scaling import advance
+from dsbatch.integrations.deepspeed.state import EngineState, shape_of
+from dsbatch.jobs.document import dotted, lookup
+from dsbatch.jobs.job import Job
+from dsbatch.models.layers import unsplit_state
+from dsbatch.monitor.loop import Monitor
+from dsbatch.monitor.snapshot import random_state, set_random_state
+from dsbatch.records import checkpoints
+from dsbatch.records.checkpoints import Manifest
+from dsbatch.units import MIB
+
+_SHARD_BYTES = 256 * MIB
+_FIXED_KEYS = (("dsbatch", "model"), ("dsbatch", "dataset"), ("optimizer", "type"))
+_OR_ANEW = "Restore the job, choose another output_dir, or start anew with --overwrite."
+
+
+def check_same_job(job: Job, saved: Manifest) -> None:
+    for path in _FIXED_KEYS:
+        then, now = (str(lookup(config, *path)) for config in (saved.job, job.config))
+        if then.lower() != now.lower():
+            raise DsbatchError(
+                f"{job.output_dir} has a checkpoint with {dotted(path)} {then}, not {now}. {_OR_ANEW}"
+            )
+
+
+def save(job: Job, engine: Any, monitor: Monitor) -> None:
+    """Call it on all ranks, between steps."""
+    rank, state, tensors = distributed.get_rank(), EngineState(engine), unsplit_state(engine.module)
+    with together():
+        if rank == 0:
+            checkpoints.begin(job.output_dir)
+    writer = _Writer(checkpoints.scratch_of(job.output_dir))
+    is_first_copy = comm.get_rank(engine.data_parallel_group) == 0
+    shard: dict[str, Any] = {}
+    held_bytes = 0
+    for number, (name, tensor) in enumerate(tensors.items(), start=1):
+        entry = state.read(tensor) if isinstance(tensor, torch.Tensor) else None
+        if entry and is_first_copy:
+            shard[name] = entry
+            held_bytes += sum(leaf.nbytes for leaf in tree_leaves(entry) if isinstance(leaf, torch.Tensor))
+        if shard and (held_bytes > _SHARD_BYTES or number == len(tensors)):
+            writer.write(f"state-{rank}-{len(writer.sizes)}.pt", shard)
+            shard, held_bytes = {}, 0
+    writer.write(
+        f"rank-{rank}.pt", {"random": random_state(), "buffers": dict(engine.module.named_buffers())}
+    )
+    with together():
+        if writer.failure:
+            raise writer.failure
+    files = {name: size for sizes in gather_objects(writer.sizes) for name, size in sizes.items()}
+    with together():
+        if rank == 0:
+            about = job.config, distributed.get_world_size(), job.cuts or []
+            manifest = Manifest(monitor.steps_done, *about, monitor.state_dict(), state.counters, files)
+            checkpoints.commit(job.output_dir, manifest)
+    make_meter().release()
+
+
+def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
+    """Into an engine that has taken no step. Call it on all ranks."""
+    folder = checkpoints.folder_of(job.output_dir, saved.step)
+    tensors = {name: t for name, t in unsplit_state(engine.module).items() if isinstance(t, torch.Tensor)}
+    is_same_layout = (saved.gpus, saved.cuts) == (distributed.get_world_size(), job.cuts or [])
+    with together():
+        shards = [_read(folder / name) for name in saved.files if name.startswith("state-")]
+        entries = {name: entry for shard in shards for name, entry in shard.items()}
+        own = _read(folder / f"rank-{distributed.get_rank()}.pt") if is_same_layout else None
+        for name, tensor in tensors.items():
+            if name not in entries or entries[name]["value"].shape != shape_of(tensor):
+                raise DsbatchError(f"{folder} has no {name} of the model's shape. {_OR_ANEW}")
+    with together():
+        try:
+            monitor.load_state_dict(saved.monitor)
+        except SettingError as error:
+            raise DsbatchError(f"{folder}: {error} Or start anew with --overwrite.") from error
+
+    state = EngineState(engine)
+    for name, tensor in tensors.items():
+        state.write(tensor, entries[name])
+    state.set_counters(saved.engine)
+    updates = int(engine.global_steps - engine.skipped_steps)
+    advance(engine.lr_scheduler, updates if monitor.paced_steps is None else monitor.paced_steps)
+    if own:
+        for name, buffer in engine.module.named_buffers():
+            if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
+                buffer.copy_(own["buffers"][name])
+        set_random_state(own["random"])
+    else:  # Not the masks of the first steps again.
+        torch.manual_seed(hash((job.seed, saved.step, distributed.get_rank())) % 2**32)
+
+
+class _Writer:
+    """Keeps a failure for later, as the other ranks still expect this one in their collectives."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.sizes: dict[str, int] = {}
+        self.failure: DsbatchError | None = None
+
+    def write(self, name: str, content: dict[str, Any]) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with (self._folder / name).open("wb") as file:
+                torch.save(content, file)
+                file.flush()
+                os.fsync(file.fileno())
+                self.sizes[name] = file.tell()
+        except (OSError, RuntimeError) as error:  # torch turns a full disk into the latter.
+            self.failure = cannot_write(
+                self._folder / name, error if isinstance(error, OSError) else OSError(error)
+            )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    except Exception as error:
+        raise UnreadableError(
+            f"Cannot read {path} ({one_line(error)}). All nodes must share the output_dir; "
+            "if the file is damaged, delete its folder to resume from the checkpoint before."
+        ) from error
+    return content

@@ -1,0 +1,39 @@
+"""The test pass."""
+
+from typing import Any
+
+import torch
+
+from dsbatch.data.batches import fetch, on_device
+from dsbatch.data.sampling import deal
+from dsbatch.device.collectives import gather
+from dsbatch.integrations.deepspeed.backends import Driver
+
+
+def accuracy(driver: Driver, dataset: Any) -> float | None:
+    """The share of all of `dataset` that is classed right; None if its targets are not classes."""
+    if dataset is None or len(dataset) == 0:
+        return None
+    sizes = driver.sizes
+    shares = deal(range(len(dataset)), sizes.micro_batch, sizes.data_parallel, driver.data_rank)
+    upcoming = iter(shares)
+    right = scored = 0
+
+    def score(output: Any, target: Any) -> None:
+        nonlocal right, scored
+        if next(upcoming).weight and _is_classification(output, target):
+            right += int((output.argmax(dim=1) == target).sum())
+            scored += target.numel()
+
+    batches = (
+        on_device(fetch(dataset, share.indices), driver.engine.device, driver.dtype) for share in shares
+    )
+    driver.evaluate(batches, len(shares), score)
+    all_right, all_scored = map(sum, gather([right, scored]))
+    return all_right / all_scored if all_scored else None
+
+
+def _is_classification(output: Any, target: Any) -> bool:
+    if not isinstance(output, torch.Tensor) or not isinstance(target, torch.Tensor) or output.dim() < 2:
+        return False
+    return not target.is_floating_point() and target.shape == output.shape[:1] + output.shape[2:]

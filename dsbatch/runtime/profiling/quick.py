@@ -1,0 +1,102 @@
+"""A profile from a job's parts alone, with no engine: quick enough for the start of a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import distributed
+
+from dsbatch.data.batches import fetch, on_device
+from dsbatch.device.collectives import gather
+from dsbatch.device.machine import describe_machine
+from dsbatch.device.memory import make_meter
+from dsbatch.errors import DsbatchError
+from dsbatch.integrations.deepspeed.startup import optimizer_maker
+from dsbatch.jobs.document import lookup
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.settings import Settings, describe_options, with_options
+from dsbatch.planning.profile import Profile
+from dsbatch.runtime.profiling.clock import seconds_of
+from dsbatch.runtime.profiling.layers import LayerProfiler
+from dsbatch.runtime.profiling.transfers import measure_transfers
+from dsbatch.runtime.setup import Prepared
+
+
+def profile_parts(
+    job: Job,
+    prepared: Prepared,
+    sizes: Sequence[int],
+    others: Sequence[Settings],
+    seconds: float,
+    budget: int,
+) -> Profile:
+    """The layers under the job's own settings and `others`, at those `sizes` that `budget` has room for."""
+    own, meter = Settings.of(job.config), make_meter()
+    device = get_accelerator().current_device_name()
+    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]):
+        profiler = LayerProfiler(prepared.blueprint, prepared.rehearsal)
+        clips = bool(lookup(job.config, "gradient_clipping", default=1))
+        make_optimizer = optimizer_maker(job.config)
+        weights = profiler.weights(make_optimizer, clips)
+        make_fused = _fused_maker(job.config, make_optimizer, device) if others else None
+        fused = profiler.weights(make_fused, clips) if make_fused else []
+        reached = profiler.weigh([own, *others], sizes, budget)
+        if not reached:
+            raise DsbatchError(
+                f"A layer of {job.model} runs out of memory at micro-batch {sizes[0]}. "
+                "Use more ranks, or smaller samples."
+            )
+        if failure := profiler.failures.get(own):
+            raise DsbatchError(f"{job.model} fails in training ({failure}). Mend the model or its settings.")
+        passes = profiler.passes([own, *others], reached, seconds)
+        fetches = [
+            _fetch_seconds(prepared.train_set, size, torch.device(device)) / max(1, job.num_workers)
+            for size in reached
+        ]
+    notes = [
+        f"Left out {describe_options(replace(each, zero_stage=own.zero_stage).options(job.config))}: {cause}."
+        for each, cause in profiler.failures.items()
+    ]
+    del profiler
+    idle, device_bytes, *waits = gather([prepared.idle_bytes, meter.device_bytes, *fetches])
+    profile = Profile(
+        job=job.config,
+        gpus=distributed.get_world_size(),
+        device=get_accelerator().device_name(),
+        device_bytes=int(min(device_bytes)),
+        idle_bytes=int(max(idle)),
+        least_micro_batch=prepared.least_micro_batch,
+        most_stages=prepared.most_stages(job),
+        micro_batches=reached,
+        input_bytes=prepared.rehearsal.input_bytes,
+        fetch_seconds=[max(by_rank) for by_rank in waits],
+        weights=weights,
+        fused_weights=fused,
+        passes=passes,
+        transfers=measure_transfers(sum(layer.gradient_bytes for layer in weights)),
+        notes=notes,
+        machine=describe_machine(),
+    )
+    meter.release()
+    return profile
+
+
+def _fused_maker(
+    config: dict[str, Any], make_plain: Callable[..., Any], device: str
+) -> Callable[..., Any] | None:
+    """If the job has one of torch's optimizers, which could update in one pass and does not."""
+    plain = make_plain([torch.nn.Parameter(torch.zeros(1, device=device))])
+    is_open = plain.defaults.get("fused", True) is None and not plain.defaults.get("foreach")
+    if not is_open or type(plain) not in (torch.optim.Adam, torch.optim.AdamW):
+        return None
+    return optimizer_maker(with_options(config, replace(Settings.of(config), fused=True).options(config)))
+
+
+def _fetch_seconds(dataset: Any, size: int, device: torch.device) -> float:
+    def make(first: int) -> None:
+        on_device(fetch(dataset, [(first + n) % len(dataset) for n in range(size)]), device, torch.float32)
+
+    return median(seconds_of(lambda: make(turn * size)) for turn in range(3))  # noqa: B023

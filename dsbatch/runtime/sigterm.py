@@ -1,0 +1,44 @@
+"""SIGTERM as a request to save and stop, which all ranks grant between the same two steps."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from dsbatch.device.collectives import gather, gather_objects
+from dsbatch.runtime.shutdown import is_alive
+
+_PEER_GRACE_SECONDS = 2  # For the launcher to see which rank ended first.
+
+
+@contextmanager
+def hearing_sigterm() -> Iterator[Callable[[], bool]]:
+    """Yield a function for all ranks to call: whether any of them has had the signal."""
+    asked, done = threading.Event(), threading.Event()
+    threading.Thread(target=_end_with, args=(_local_peers(), done), daemon=True).start()
+    usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    try:
+        yield lambda: any(gather([asked.is_set()])[0])
+    finally:
+        done.set()
+        signal.signal(signal.SIGTERM, usual)
+
+
+def _local_peers() -> list[psutil.Process]:
+    host, peers = socket.gethostname(), []
+    for other, pid, born in gather_objects((host, os.getpid(), psutil.Process().create_time())):
+        with suppress(psutil.Error):
+            if other == host and abs(psutil.Process(pid).create_time() - born) < 2:
+                peers.append(psutil.Process(pid))
+    return peers
+
+
+def _end_with(peers: list[psutil.Process], done: threading.Event) -> None:
+    """When a rank dies, the launcher's SIGTERM would no longer end one that waits for it in a collective."""
+    while not done.wait(0.5):
+        if not all(map(is_alive, peers)) and not done.wait(_PEER_GRACE_SECONDS):
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""What the ranks do for each command, in a module named after it."""

@@ -1,0 +1,106 @@
+"""The full profile that `dsbatch plan` launches: the parts, other settings, and a few real steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from torch import distributed
+
+from dsbatch.batch import Sizes, divisors
+from dsbatch.device.collectives import gather
+from dsbatch.device.memory import make_meter
+from dsbatch.errors import DsbatchError
+from dsbatch.integrations.deepspeed.startup import stop_engine
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.settings import Settings, can_change_zero, describe_options
+from dsbatch.planning.cuts import even_cuts
+from dsbatch.planning.profile import Run, Sharding, write_profile
+from dsbatch.runtime.profiling.overheads import measure_overheads
+from dsbatch.runtime.profiling.quick import profile_parts
+from dsbatch.runtime.profiling.shardings import measure_sharding
+from dsbatch.runtime.setup import Prepared, assemble, prepare
+from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
+
+_TIMING_SECONDS = 9
+_BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, with room to spare.
+
+
+def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], result: Path) -> None:
+    prepared = prepare(job, for_any_layout=True)
+    sizes = sorted(
+        {max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch) for size in sizes}
+    )
+    own = Settings.of(job.config)
+    precisions = list(dict.fromkeys([own.precision, *precisions]))
+    runs = _runs(job, prepared, sizes)  # First, while the heap is as in a fresh job.
+    prepared = prepared.again(job)
+    shardings, notes = _shardings(job, prepared, precisions)
+    notes += [f"One stage only. {prepared.blueprint.obstacle}"] * bool(prepared.blueprint.obstacle)
+    overheads = measure_overheads()
+    variants = []
+    for precision in precisions:
+        plain = replace(own, precision=precision)
+        variants += [plain, replace(plain, checkpointing=not own.checkpointing)]
+        if prepared.rehearsal.has_images:
+            variants.append(replace(plain, channels_last=not own.channels_last))
+    others = variants[1:]
+    profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, make_meter().device_bytes)
+    if distributed.get_rank() == 0:
+        write_profile(
+            result,
+            replace(
+                profile,
+                runs=runs,
+                overheads=overheads,
+                shardings=shardings,
+                precisions=precisions,
+                notes=[*profile.notes, *notes],
+            ),
+        )
+
+
+def _runs(job: Job, prepared: Prepared, sizes: Sequence[int]) -> list[Run]:
+    """Real steps at a small and a larger micro-batch, on the layout that needs the least memory."""
+    ranks, blueprint, meter = distributed.get_world_size(), prepared.blueprint, make_meter()
+    stages = max(count for count in divisors(ranks) if count <= prepared.most_stages(job))
+    counts = [sum(layer) for layer in blueprint.parameter_counts()]
+    cuts = even_cuts(counts, blueprint.trainable(), stages)
+    largest = max(
+        sum(counts[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(counts)], strict=True)
+    )
+    room = min(gather([meter.reachable_bytes() - meter.held_bytes()])[0]) - _BYTES_PER_PARAMETER * largest
+    fitting = [size for size in sizes if size * stages * prepared.rehearsal.sample_bytes * 2 < room]
+    if not fitting:
+        return []
+    small, large = fitting[0], fitting[-2] if len(fitting) > 2 else fitting[-1]
+    accumulation = max(2, stages)
+    first = Sizes(small, accumulation, ranks // stages)
+    assembly = assemble(job.laid_out(first, cuts), prepared, is_real=False)
+    runs: list[Run] = []
+    for size in sorted({small, large}):
+        is_quick = bool(runs) and runs[0].seconds_per_step < 1
+        steps = (3, 2) if is_quick else (2, 1) if size == large else (1, 1)
+        seconds, peaks = time_and_peaks(
+            timed_steps(assembly, prepared.train_set, replace(first, micro_batch=size), *steps)
+        )
+        runs.append(Run(cuts, size, accumulation, seconds, peaks))
+    stop_engine(assembly.engine)
+    return runs
+
+
+def _shardings(job: Job, prepared: Prepared, precisions: Sequence[str]) -> tuple[list[Sharding], list[str]]:
+    own = Settings.of(job.config)
+    counts = [count for layer in prepared.blueprint.parameter_counts() for count in layer]
+    stages = range(4) if can_change_zero(job.config) else [own.zero_stage]
+    wanted = dict.fromkeys([("fp32", 0), *product(precisions, stages)])
+    shardings, notes = [], []
+    for precision, stage in wanted:
+        settings = replace(own, precision=precision, zero_stage=stage)
+        try:
+            shardings.append(measure_sharding(job.config, settings, counts))
+        except DsbatchError as error:
+            if settings == own:
+                raise
+            notes.append(f"Left out {describe_options(settings.options(job.config))}: {error}")
+    return shardings, notes

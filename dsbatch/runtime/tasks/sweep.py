@@ -1,0 +1,37 @@
+"""The ranks' part of `dsbatch sweep`: measure one candidate."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import distributed
+
+from dsbatch.device.collectives import gather
+from dsbatch.device.machine import describe_machine
+from dsbatch.device.memory import make_meter
+from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.job import Job
+from dsbatch.records.json_io import write_json
+from dsbatch.records.step_breakdown import mean_split
+from dsbatch.runtime.auto_layout import plan_outset
+from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.timed_steps import WARM_UP_STEPS, time_and_peaks, timed_steps
+
+
+def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
+    prepared = prepare(job)
+    job = plan_outset(job, prepared).job
+    assembly = assemble(job, prepared, is_real=False)
+    timed = timed_steps(assembly, prepared.train_set, job.sizes, steps, WARM_UP_STEPS, **job.loading)
+    seconds, peaks = time_and_peaks(timed)
+    allowed = Budget.parse(memory_budget or "100%").at(0, make_meter().device_bytes)
+    idle, budgets = gather([prepared.idle_bytes, allowed])
+    if distributed.get_rank() == 0:
+        figures = {
+            "cuts": job.cuts or [],
+            "seconds_per_step": seconds,
+            "peak_bytes": peaks,
+            "split_seconds": mean_split(step.split_seconds for step in timed),
+            "idle_bytes": [int(amount) for amount in idle],
+            "budget_bytes": [int(amount) for amount in budgets],
+        }
+        write_json(result, {"figures": figures, "machine": describe_machine()})

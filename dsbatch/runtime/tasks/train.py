@@ -1,0 +1,199 @@
+"""The main job, as every rank runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from torch import distributed
+
+from dsbatch.device.collectives import gather_objects, together
+from dsbatch.device.environment import report_start
+from dsbatch.device.machine import describe_machine
+from dsbatch.errors import DsbatchError
+from dsbatch.files import replacing
+from dsbatch.integrations.deepspeed.attach import attach
+from dsbatch.integrations.deepspeed.backends import driver_for
+from dsbatch.integrations.deepspeed.weights import gather_state_dict, share_buffers
+from dsbatch.jobs.job import Job
+from dsbatch.jobs.rules import needs_zero_for_fp16
+from dsbatch.jobs.sizes import stage_choices
+from dsbatch.monitor.loop import Monitor
+from dsbatch.policy.micro_batch import OutOfBudgetError
+from dsbatch.records import checkpoints
+from dsbatch.records.checkpoints import Manifest
+from dsbatch.records.run import (
+    MODEL_FILE,
+    check_run_directory,
+    read_steps,
+    start_run,
+    summary_of,
+    write_summary,
+)
+from dsbatch.runtime import checkpoint
+from dsbatch.runtime.auto_layout import plan_outset
+from dsbatch.runtime.evaluate import accuracy
+from dsbatch.runtime.progress import showing_progress
+from dsbatch.runtime.setup import Assembly, assemble, prepare
+from dsbatch.runtime.shared_folder import rank_without
+from dsbatch.runtime.sigterm import hearing_sigterm
+from dsbatch.runtime.timed_steps import take_steps
+from dsbatch.terminal import say
+from dsbatch.units import counted
+
+
+def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None = None) -> None:
+    is_first = distributed.get_rank() == 0
+    saved = _newest_checkpoint(given, overwrite)
+    _check_output_is_shared(given, saved)
+    prepared = prepare(given)
+    outset = plan_outset(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
+    job = outset.job
+    assembly = assemble(job, prepared)
+    engine, watching = assembly.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
+    monitor = attach(
+        engine,
+        prepared.train_set,
+        loss_fn=assembly.loss_fn,
+        seed=job.seed,
+        output_dir=job.output_dir,
+        **watching,
+        **job.loading,
+    )
+    monitor.expect(outset.expected, most_micro_batch)
+    if saved:
+        checkpoint.load(job, saved, engine, monitor)
+    notes = assembly.notes
+    with hearing_sigterm() as is_told_to_stop:
+        if is_first:
+            start_run(job.output_dir, monitor.steps_done)
+            report_start()
+            _introduce(job, given, monitor, notes)
+        is_done = _take_all_steps(job, engine, monitor, is_told_to_stop)
+    if not is_done:
+        if is_first:
+            say(
+                f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.",
+                "bold",
+            )
+        return
+
+    share_buffers(engine)
+    _save_model(job, assembly)
+    is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
+    score = accuracy(driver_for(engine, assembly.loss_fn), prepared.test_set) if is_complete else None
+    with together():
+        if is_first:
+            summary = {
+                "test_accuracy": score,
+                **summary_of(read_steps(job.output_dir)),
+                "steps": monitor.steps_done,
+                "stages": job.stages,
+                "cuts": job.cuts or [],
+                "notes": notes,
+                "job": given.config,
+                "machine": describe_machine(),
+            }
+            write_summary(job.output_dir, summary)
+            _conclude(job, summary)
+
+
+def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
+    saved = None
+    with together():
+        if distributed.get_rank() == 0:
+            check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
+            saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
+            for fault in faults:
+                say(f"warning: {fault} Taking the checkpoint before.", "yellow")
+            if saved:
+                checkpoint.check_same_job(job, saved)
+    return gather_objects(saved)[0]
+
+
+def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
+    """Rank 0 alone writes the records and the model, but every rank has its part of a checkpoint."""
+    if not (rank := rank_without(job.output_dir)):
+        return
+    cause = f"{rank} does not see the {job.output_dir} that rank 0 writes to"
+    fix = "Set dsbatch.output_dir to a folder that all nodes share."
+    if job.checkpoint_every or saved:
+        raise DsbatchError(f"{cause}, so checkpoints cannot work. {fix}")
+    if distributed.get_rank() == 0:
+        say(f"warning: {cause}, so this run could not be resumed after a SIGTERM. {fix}", "yellow")
+
+
+def _as_saved(job: Job, saved: Manifest | None) -> Job:
+    """What the job leaves open stays as it was, since other cuts would give dropout other masks."""
+    if saved and not job.cuts and saved.gpus == distributed.get_world_size():
+        stages = len(saved.cuts) + 1
+        choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
+        if stages in choices:
+            return job.laid_out(choices[stages], saved.cuts)
+    return job
+
+
+def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Callable[[], bool]) -> bool:
+    """Whether the run came to its end."""
+    saved_at = monitor.steps_done
+
+    def total() -> int:
+        limits = (job.epochs and monitor.steps_until(job.epochs), job.max_steps)
+        return min(limit for limit in limits if limit is not None)
+
+    def save() -> None:
+        nonlocal saved_at
+        if saved_at != monitor.steps_done:
+            checkpoint.save(job, engine, monitor)
+            saved_at = monitor.steps_done
+
+    try:
+        with showing_progress(total, enabled=distributed.get_rank() == 0) as show:
+            while monitor.steps_done < total():
+                if is_told_to_stop():
+                    save()
+                    return False
+                show(*take_steps(monitor, 1))
+                if job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0:
+                    save()
+    except OutOfBudgetError:  # Raised on all ranks, with the state of the last whole step.
+        save()
+        raise
+    if job.checkpoint_every:
+        save()
+    return True
+
+
+def _save_model(job: Job, assembly: Assembly) -> None:
+    state = gather_state_dict(assembly.engine)
+    if distributed.get_rank() == 0:
+        with replacing(job.output_dir / MODEL_FILE) as scratch, scratch.open("wb") as file:
+            torch.save(state, file)
+
+
+def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None:
+    ranks = counted(distributed.get_world_size(), f"{get_accelerator().device_name().upper()} rank")
+    layout = counted(job.stages, "stage")
+    if job.cuts:
+        layout += f", cuts {job.cuts}"
+    if given.has_auto_stages or (job.cuts and not given.cuts):
+        layout += ", planned from a profile"
+    say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
+    say(str(monitor.sizes))
+    if monitor.steps_done:
+        say(f"Resuming from the checkpoint at step {monitor.steps_done}.")
+    for warning in job.warnings:
+        say(f"warning: {warning}", "yellow")
+    if needs_zero_for_fp16(job.config):
+        say("fp16 runs at ZeRO 1, as DeepSpeed leaves the loss unscaled at ZeRO 0.", "dim")
+    for note in notes if job.monitor is not None else ():
+        say(note, "dim")
+
+
+def _conclude(job: Job, summary: dict[str, Any]) -> None:
+    facts = [counted(summary["steps"], "step")]
+    if summary["samples_per_second"]:
+        facts.append(f"{summary['samples_per_second']:.0f} samples/s")
+    if summary["test_accuracy"] is not None:
+        facts.append(f"test accuracy {summary['test_accuracy']:.2%}")
+    say(f"Done: {', '.join(facts)}. The records are in {job.output_dir}.", "bold green")

@@ -1,0 +1,69 @@
+"""The ranks' half of `dsbatch verify`: a few real steps across a resize, with the weights after each."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed import comm
+from torch import distributed
+
+from dsbatch.batch import divisors
+from dsbatch.data.batches import full_steps
+from dsbatch.integrations.deepspeed.attach import attach
+from dsbatch.integrations.deepspeed.backends import clipping_off
+from dsbatch.integrations.deepspeed.state import EngineState
+from dsbatch.jobs.job import Job
+from dsbatch.models.dropout import WithoutDropout, zero_rates
+from dsbatch.models.layers import layers_of
+from dsbatch.models.precision import use_exact_fp32
+from dsbatch.runtime.auto_layout import plan_outset
+from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.timed_steps import take_steps
+
+
+def witness(job: Job, steps: int, folder: Path) -> None:
+    """Writes `weights-STEP-RANK.pt` from each stage, and `run.pt`."""
+    prepared = prepare(job)
+    job = plan_outset(job, prepared).job
+    assembly = assemble(job, prepared, is_real=False)
+    engine, rank = assembly.engine, distributed.get_rank()
+    zero_rates(engine.module)
+    use_exact_fp32()
+    dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
+    monitor = attach(engine, dataset, loss_fn=assembly.loss_fn, shuffle=False, seed=job.seed)
+    state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
+
+    def save(done: int) -> None:
+        found: dict[str, Any] = {}
+        for index, layer in enumerate(layers_of(engine.module), start=first):
+            tensors = {
+                name: each for name, each in layer.unsplit_state().items() if isinstance(each, torch.Tensor)
+            }
+            found |= {f"{index}:{name}": state.read(tensor)["value"] for name, tensor in tensors.items()}
+        if comm.get_rank(engine.data_parallel_group) == 0:
+            torch.save(found, folder / f"weights-{done}-{rank}.pt")
+
+    save(0)
+    records = []
+    for number in range(steps):
+        if number == 1:
+            monitor.resize(micro_batch=_another_size(job, prepared.least_micro_batch))
+        with WithoutDropout(), clipping_off(engine, number == 0):
+            records += [vars(step) for step in take_steps(monitor, 1)]
+        save(number + 1)
+    if rank == 0:
+        about = {
+            "cuts": job.cuts or [],
+            "threads": torch.get_num_threads(),
+            "clipping": engine.gradient_clipping(),
+        }
+        torch.save({"steps": records, **about}, folder / "run.pt")
+
+
+def _another_size(job: Job, least: int) -> int:
+    """A smaller one is sure to fit. BatchNorm over fewer than four samples magnifies rounding."""
+    own, unit = job.sizes.micro_batch, job.batch_norm_group or 1
+    sizes = [size for size in divisors(job.sizes.per_rank) if size % unit == 0 and size >= least]
+    smaller, larger = [size for size in sizes if size < own][-1:], [size for size in sizes if size > own][:1]
+    is_tiny = least > 1 and smaller < [4] and not job.batch_norm_group
+    return [*(larger if is_tiny else []), *smaller, *larger, own][0]

@@ -1,0 +1,127 @@
+"""A DeepSpeed config, under any script or Hugging Face's Trainer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dsbatch.batch import divisors, solve
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs import accelerate
+from dsbatch.jobs.checking import check
+from dsbatch.jobs.document import Document, lookup
+from dsbatch.jobs.editing import with_values
+from dsbatch.jobs.generating import Origin, resized_config
+from dsbatch.jobs.layout import count, stated_splits
+from dsbatch.jobs.reading import read_document
+from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
+from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
+from dsbatch.jobs.trainer import TrainerFlags, auto_paths
+from dsbatch.tuning.space import Axis, Point
+from dsbatch.tuning.targets.base import Request, Setup, Subject
+
+_FLAGS = {"micro_batch": "--per_device_train_batch_size", "accumulation": "--gradient_accumulation_steps"}
+_ZERO = "zero_optimization"
+_BUCKETS = (5_000_000, 50_000_000, 500_000_000)
+_LOGGING = {("steps_per_print",): 1, ("log_level",): "info"}
+"""Without these DeepSpeed prints neither its speed nor its sizes."""
+
+
+class DeepSpeedConfig(Subject):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._document = document = read_document(request.file)
+        self._config = accelerate.deepspeed_part(document).data
+        self.source, self.suffix = document.to_bytes(), self.path.suffix or ".json"
+        command = request.command
+        has_flags = command.value(_FLAGS["micro_batch"]) is not None
+        self.metric = request.metric or ("trainer" if has_flags or auto_paths(self._config) else "deepspeed")
+        is_auto = any(self._config.get(key) == "auto" for key in SIZE_NAMES)
+        self._is_trainer = self.metric == "trainer" or has_flags or (is_auto and self.metric != "deepspeed")
+        if not request.layout.gpus:
+            raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus.")
+
+        known = stated_sizes(self._config)
+        if self._is_trainer:
+            known |= {name: size for name, flag in _FLAGS.items() if (size := count(command.value(flag)))}
+        known |= request.sizes
+        if self._is_trainer and len(known) < 2:
+            defaults = vars(TrainerFlags())
+            known = ({"max_micro_batch": 8} if "global_batch" in known else defaults) | known
+            self.notes.append("Sizes that neither the file nor the flags give are the Trainer's defaults.")
+        self._faults = {each.path for each in check(document, request.layout).errors}
+        try:
+            self.own = solve(**request.layout.resolved(self._config), **known)
+        except DsbatchError as error:
+            raise DsbatchError(f"{request.file}: {error} `dsbatch generate --base` mends a file.") from error
+
+    def axes(self, role: str) -> list[Axis]:
+        config, layout = self._config, self.request.layout
+        if role in ("tp", "pp") and (stated_splits(config, role) or self.request.command.uses(role)):
+            return [Axis(role, tuple(divisors(layout.gpus or 1)), layout.splits(config)[role])]
+        if role == "workers" and (self._is_trainer or "dsbatch" in config):
+            axis = self.axis("--dataloader_num_workers" if self._is_trainer else "dsbatch.num_workers")
+            return [axis._replace(values=(0, 2, 4, 8), own=axis.own or 0)]
+        if (root := accelerate.root_of(self._document)) and _ZERO not in self._document.data[root[0]]:
+            return [Axis(role, (0, 1, 2, 3), zero_stage(config))] * (
+                role == "zero_stage"
+            )  # accelerate's name.
+        keys: dict[str, list[tuple[str, tuple[Any, ...], Any]]] = {
+            "zero_stage": [("stage", (0, 1, 2, 3), 0)],
+            "buckets": [(f"{kind}_bucket_size", _BUCKETS, _BUCKETS[-1]) for kind in ("reduce", "allgather")],
+            "overlap": [("overlap_comm", (False, True), zero_stage(config) == 3)],
+        }
+        owns = [lookup(config, _ZERO, key, default=default) for key, _, default in keys.get(role, ())]
+        return [
+            Axis(f"{_ZERO}.{key}", values, None if own == "auto" else own)
+            for (key, values, _), own in zip(keys.get(role, ()), owns, strict=True)
+        ]
+
+    def axis(self, key: str) -> Axis:
+        if key.startswith("--"):
+            word = self.request.command.value(key)
+            return Axis(key, (), 0 if word == "0" else count(word) or word)
+        own = lookup(self._config, *key.split("."), default=0 if key == f"{_ZERO}.stage" else None)
+        return Axis(key, (), own if isinstance(own, int | float | str) else None)
+
+    def without_idle_settings(self, point: Point) -> Point:
+        stage = dict(point.settings).get(f"{_ZERO}.stage", zero_stage(self._config))
+        idle = {0: ("overlap_comm", "_bucket_size"), 3: ("allgather_bucket_size",)}.get(stage, ())
+        return replace(point, settings=tuple(pair for pair in point.settings if not pair[0].endswith(idle)))
+
+    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+        settings = dict(point.settings)
+        in_file = [key for key in settings if not key.startswith("--") and key not in fills]
+        document = self._with(self._document, {tuple(key.split(".")): settings[key] for key in in_file})
+        config = accelerate.deepspeed_part(document).data
+        if "zero_stage" in fills:
+            config = config | {_ZERO: {"stage": fills["zero_stage"]}}
+        flag = settings.get("--fp16", self.request.command.value("--fp16"))
+        has_flag = flag is not None and str(flag).lower() not in ("false", "0", "no")
+        return has_unscaled_fp16(config, is_asked_for=has_flag or accelerate.asks_for_fp16(document))
+
+    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
+        command, settings = self.request.command, dict(point.settings)
+        layout = replace(
+            self.request.layout, **{key: settings.pop(key) for key in {"tp", "pp"} & settings.keys()}
+        )
+        for flag in [key for key in settings if key.startswith("--")]:
+            command = command.with_flag(flag, settings.pop(flag))
+        values = {tuple(key.split(".")): value for key, value in settings.items() if key not in fills}
+        document = self._with(self._document, values)
+        parallel = layout.resolved(accelerate.deepspeed_part(document).data)
+        sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
+        asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
+        document = resized_config(document, layout, asked, Origin(), resolve_auto=True).document
+        for finding in check(document, layout).errors:
+            if finding.path not in self._faults:
+                raise DsbatchError(finding.message)
+        for name, flag in _FLAGS.items() if self._is_trainer else ():
+            if command.value(flag) is not None or not command.uses(name):
+                command = command.with_flag(flag, asked[name])
+        if is_trial and self.metric == "deepspeed":
+            document = self._with(document, _LOGGING)
+        return Setup(sizes, parallel["pp"], parallel["tp"], document.to_bytes(), command)
+
+    def _with(self, document: Document, values: Mapping[Any, Any]) -> Document:
+        root = accelerate.root_of(document)
+        return with_values(document, {(*root, *path): value for path, value in values.items()})

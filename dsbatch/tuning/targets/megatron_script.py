@@ -1,0 +1,169 @@
+"""A Megatron launch script."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from dsbatch.batch import Sizes, divisors, solve
+from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.megatron.arguments import (
+    GPUS,
+    PP,
+    RAMP,
+    SCHEDULE,
+    SEQUENCE,
+    TP,
+    Arguments,
+    UnknownError,
+    size_of,
+)
+from dsbatch.jobs.megatron.checking import check_script
+from dsbatch.jobs.megatron.editing import with_settings
+from dsbatch.jobs.megatron.embedded import configs_of
+from dsbatch.jobs.megatron.generating import batch_flags, rewritten, unknown_size
+from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.megatron.script import Script, parse_script, read_script
+from dsbatch.jobs.rules import has_unscaled_fp16
+from dsbatch.planning.megatron_layouts import most_tensor_parallel
+from dsbatch.planning.transformer_memory import Transformer
+from dsbatch.tuning.space import Axis, Point
+from dsbatch.tuning.targets.base import Request, Setup, Subject
+
+_SHARDED, _OVERLAPS = "use-distributed-optimizer", ("overlap-grad-reduce", "overlap-param-gather")
+
+
+class MegatronScript(Subject):
+    least_split_first = True
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._script = script = read_script(request.file, self._environment(request.sizes))
+        self.metric, self.suffix, self.source = (
+            request.metric or "megatron",
+            self.path.suffix or ".sh",
+            script.to_bytes(),
+        )
+        self.stays_in_its_folder = bool(re.search(r"\$\{?0\b|BASH_SOURCE", script.text))
+        verdict = check_script(script, Layout(request.layout.gpus))
+        for finding, mark in verdict.findings:
+            if finding.level == "error":
+                raise DsbatchError(f"{mark.file}:{mark.line}: {finding.message}")
+        self._arguments = Arguments(verdict.arguments.values)
+        if self._arguments.has(SCHEDULE) or (self._arguments.has(RAMP) and self._arguments.is_deepspeed):
+            raise DsbatchError(
+                f"{script.name} ramps its batch up, which a trial would time. Tune a copy without that."
+            )
+        try:
+            self.own = sizes_of(self._arguments)
+        except UnknownError as error:
+            raise unknown_size(script, error) from error
+        if self._arguments.values.get("save") is not None or "save" in script.flags:
+            self.notes.append("The script has --save, so a trial may write a checkpoint there.")
+
+    def axes(self, role: str) -> list[Axis]:
+        given = self._arguments
+        splits = divisors(given.number(GPUS))
+        if role == "tp":
+            return [Axis(TP, tuple(size for size in splits if size <= most_tensor_parallel(given)), given.tp)]
+        if role == "pp":
+            return [Axis(PP, tuple(splits), given.pp)]
+        if role == "seq_length":
+            axis = self.axis(SEQUENCE)
+            return [axis._replace(values=(axis.own // 2, 2 * axis.own) if type(axis.own) is int else ())]
+        if role == "workers":
+            axis = self.axis("num-workers")
+            return [axis._replace(values=(2, 4, 8), own=2 if axis.own is None else axis.own)]
+        if given.is_deepspeed:
+            keys = {
+                "zero_stage": ("stage", (0, 1, 2, 3)),
+                "buckets": ("reduce_bucket_size", (50_000_000, 500_000_000)),
+            }
+            return (
+                [self.axis(f"zero_optimization.{keys[role][0]}")._replace(values=keys[role][1])]
+                if role in keys
+                else []
+            )
+        if role == "buckets":
+            return [self.axis("ddp-bucket-size")._replace(values=(10_000_000, 160_000_000))]
+        flags = {"zero_stage": (_SHARDED,), "overlap": _OVERLAPS}[role]
+        return [Axis(flag, (False, True), flag in given.values) for flag in flags]
+
+    def axis(self, key: str) -> Axis:
+        if "." in key:
+            texts = [text for config in configs_of(self._script) if (text := config.value(*key.split(".")))]
+            if not texts or not re.fullmatch("[0-9]+", texts[0].chars):
+                raise UnreadableError(
+                    f"The script writes no JSON with a whole number for {key}. Add it first."
+                )
+            return Axis(key, (), int(texts[0].chars))
+        flag = key.lstrip("-").replace("_", "-")
+        words = self._arguments.values.get(flag)
+        word = " ".join(words or ())
+        return Axis(flag, (), None if words is None else 0 if word == "0" else size_of(word) or word or True)
+
+    def without_idle_settings(self, point: Point) -> Point:
+        is_idle = not self._at(point).has(_OVERLAPS[0])
+        return replace(
+            point, settings=tuple(p for p in point.settings if not (is_idle and p[0] == "ddp-bucket-size"))
+        )
+
+    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+        stage = fills.get("zero_stage", dict(point.settings).get("zero_optimization.stage"))
+        varied = {} if stage is None else {"zero_optimization": {"stage": stage}}
+        documents = (config.document for config in configs_of(self._script))
+        return any(has_unscaled_fp16(document.data | varied) for document in documents if document)
+
+    def may_fit(self, point: Point, budget_bytes: int) -> bool:
+        with suppress(UnknownError):
+            arguments = self._at(point)
+            sizes = self._sizes(point, arguments)
+            model = Transformer(arguments.changed(batch_flags(arguments, sizes)), sizes.accumulation)
+            return self._arguments.is_deepspeed or max(each.total for each in model.stages()) <= budget_bytes
+        return True
+
+    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
+        arguments = self._at(point)
+        sizes, gpus = self._sizes(point, arguments), arguments.number(GPUS)
+        for finding in layout_errors(arguments.changed(batch_flags(arguments, sizes))):
+            raise DsbatchError(finding.message)
+        lacks = not all(map(arguments.has, (_SHARDED, _OVERLAPS[0])))
+        if arguments.has(_OVERLAPS[1]) and lacks and {_SHARDED, *_OVERLAPS} & dict(point.settings).keys():
+            raise DsbatchError(f"--{_OVERLAPS[1]} needs --{_SHARDED} and --{_OVERLAPS[0]}.")
+        settings = {key: value for key, value in point.settings if key not in fills}
+        keys = {tuple(key.split(".")): settings.pop(key) for key in list(settings) if "." in key}
+        if (stage := keys.get(("zero_optimization", "stage"))) is not None and arguments.has("zero-stage"):
+            settings["zero-stage"] = stage
+        own = self._script
+        script = parse_script(
+            own.name, own.text, self._environment({**fills, **sizes.as_dict()}), own.encoding
+        )
+        script = rewritten(script, gpus, settings, sizes, keys)[0]
+        for finding in check_script(script, Layout(gpus)).errors:
+            raise DsbatchError(finding.message)
+        content = (self._logging_often(script) if is_trial else script).to_bytes()
+        return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command)
+
+    def _at(self, point: Point) -> Arguments:
+        return self._arguments.changed(dict(point.settings))
+
+    def _sizes(self, point: Point, arguments: Arguments) -> Sizes:
+        splits = {"tp": arguments.number(TP, 1), "pp": arguments.number(PP, 1)} if point.settings else {}
+        return solve(
+            **arguments.parallel | splits, global_batch=point.global_batch, micro_batch=point.micro_batch
+        )
+
+    def _logging_often(self, script: Script) -> Script:
+        with suppress(DsbatchError, UnknownError):
+            if self.metric == "megatron" and script.arguments.number("log-interval") > 10:
+                return with_settings(script, {"log-interval": 1}, {})
+        return script
+
+    def _environment(self, fills: Mapping[str, Any]) -> dict[str, str]:
+        """As the trial will have it, with the words after the script as its arguments."""
+        words = self.request.command.filled(fills)
+        after = words[words.index("{config}") + 1 :] if "{config}" in words else []
+        return {**os.environ, **{str(n): word for n, word in enumerate(after, 1)}, **self.request.environment}

@@ -1,0 +1,79 @@
+import mmap
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from dsbatch.device import glibc_heap
+from dsbatch.device.activations import surveying
+from dsbatch.device.cpu_meter import CpuMeter, SampledHighWater
+from dsbatch.device.cuda_meter import CudaMeter
+from dsbatch.units import MIB
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_meter_sees_a_peak_that_is_gone_by_the_end_of_the_step(device):
+    meter = CpuMeter() if device == "cpu" else CudaMeter(0)
+    torch.ones(MIB, dtype=torch.uint8, device=device)
+    meter.release()
+    meter.start_step()
+    before = meter.held_bytes()
+    torch.ones(300 * MIB, dtype=torch.uint8, device=device)
+    meter.release()
+    assert meter.peak_bytes() - before == pytest.approx(300 * MIB, abs=20 * MIB)
+    meter.start_step()
+    assert meter.peak_bytes() == pytest.approx(before, abs=20 * MIB)
+    assert meter.held_bytes() < meter.reachable_bytes()
+
+
+def test_ranks_of_one_machine_divide_it(monkeypatch):
+    alone = CpuMeter()
+    monkeypatch.setenv("LOCAL_SIZE", "4")
+    assert CpuMeter().device_bytes == alone.device_bytes // 4
+    assert CpuMeter().reachable_bytes() < alone.reachable_bytes()
+
+
+def test_the_sampler_sees_a_peak_that_lasts():
+    sampler = SampledHighWater()
+    before = sampler.read()
+    with mmap.mmap(-1, 300 * MIB) as block:  # A tensor might reuse what earlier tests left in the heap.
+        block[:: mmap.PAGESIZE] = bytes(300 * MIB // mmap.PAGESIZE)
+        time.sleep(0.2)
+    assert sampler.read() - before > 280 * MIB
+    sampler.reset()
+    assert sampler.read() - before < 20 * MIB
+
+
+def test_the_survey_counts_each_activation_once_and_no_weight():
+    model = torch.nn.Sequential(torch.nn.Linear(100, 200), torch.nn.ReLU(), torch.nn.Linear(200, 1))
+    optimizer = torch.optim.Adam(model.parameters())
+    with surveying(model, optimizer, CpuMeter()) as survey:
+        for _ in range(3):
+            model(torch.ones(8, 100)).sum().backward()
+        optimizer.step()
+    assert survey.saved_bytes == 3 * 8 * (100 + 200) * 4
+    assert survey.gradient_bytes == 4 * (101 * 200 + 201)
+
+
+@pytest.mark.skipif(not glibc_heap.can_plug(), reason="needs glibc, and no limit on address space")
+def test_a_fresh_start_keeps_new_tensors_out_of_the_holes_and_holds_no_memory():
+    script = """
+import torch
+from dsbatch.runtime.cpu_meter import CpuMeter
+torch.empty(30 << 20, dtype=torch.uint8)  # Once it is freed, glibc takes smaller ones from the heap.
+tensors = [torch.ones(4 << 20, dtype=torch.uint8) for _ in range(40)]
+holes = [tensor.data_ptr() for tensor in tensors[1:-2:2]]
+del tensors[1:-2:2]
+meter = CpuMeter()
+meter.release()
+before = meter.held_bytes()
+meter.start_afresh()
+assert meter.held_bytes() - before < 4 << 20
+new = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(20)]
+assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hole in holes)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

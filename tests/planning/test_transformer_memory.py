@@ -1,0 +1,40 @@
+import pytest
+
+from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, MICRO, PP, SEQUENCE, TP, Arguments
+from dsbatch.planning.transformer_memory import Transformer, idle_share
+
+S, H, A, T = 2048, 12288, 96, 8
+GPT3 = {GPUS: 128, TP: T, PP: 8, MICRO: 1, LAYERS: 96, "hidden-size": H, HEADS: A, SEQUENCE: S, "bf16": True}
+
+
+def model(*switches, **settings):
+    flags = GPT3 | {"attention-backend": "unfused"} | dict.fromkeys(switches, True)
+    return Transformer(
+        Arguments({}).changed(flags | {k.replace("_", "-"): v for k, v in settings.items()}), 64
+    )
+
+
+@pytest.mark.parametrize(
+    ("switches", "factor"),
+    [
+        ((), 10 + 24 / T + 5 * A * S / (H * T)),
+        (("sequence-parallel",), 34 / T + 5 * A * S / (H * T)),
+        (("recompute-activations",), 10 + 24 / T),
+        (("sequence-parallel", "recompute-activations"), 34 / T),
+    ],
+)
+def test_a_layer_keeps_what_korthikanti_et_al_give_in_their_table_2(switches, factor):
+    assert model(*switches).layer_bytes() == pytest.approx(S * H * factor)
+
+
+def test_the_first_stage_of_gpt3():
+    plain, sharded = (next(each.stages()) for each in (model(), model("use-distributed-optimizer")))
+    assert (plain.weights + plain.optimizer) / 18 == pytest.approx(175e9 / 64, rel=0.03)
+    assert sharded.optimizer == pytest.approx(plain.optimizer / 2)
+    assert plain.activations == pytest.approx(96 * model().layer_bytes())
+    redone = next(model(recompute_granularity="full").stages())
+    assert redone.activations == pytest.approx(96 * 2 * S * H + model().layer_bytes())
+
+
+def test_virtual_stages_shorten_the_idle_time():
+    assert (idle_share(1, 1, 1), idle_share(4, 1, 1), idle_share(4, 4, 3)) == (0, 0.75, 0.2)

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.reading import script_templates
+from dsbatch.tuning.command import Command
+from dsbatch.tuning.space import Point
+from dsbatch.tuning.targets.base import Request
+from dsbatch.tuning.varying import setup_of, space_of, subject_of
+
+G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+
+
+def opened(path, command="run {config}", *varied, gpus=2):
+    subject = subject_of(Request(str(path), Layout(gpus), Command(tuple(command.split()))))
+    space = space_of(subject, varied, None)
+    valid = {point for point in map(space.accepted, space.points()) if point}
+    return space, valid, lambda point: setup_of(subject, space.axes, point, is_trial=False)
+
+
+def test_a_copy_differs_in_the_varied_values_alone(write):
+    text = f'{{\r\n  // ours\r\n  "{G}": 16,\r\n  "{M}": 4\r\n}}'
+    space, valid, setup = opened(write(text), "run {config}", "zero-stage=0,2", "overlap", "a.b=x")
+    assert setup(space.own).content == text.encode()
+    assert len(valid) == 4 * 3 * 2  # Without ZeRO there is nothing to overlap.
+    made = setup(Point(8, 16, (("a.b", "x"), ("zero_optimization.stage", 2)))).content.decode()
+    assert made.replace('"a": {"b": "x"},\r\n  ', "").replace(
+        '"zero_optimization": {"stage": 2},\r\n  ', ""
+    ) == text.replace("4", "8")
+
+
+def test_zero_2_is_not_offered_on_a_pipeline(write):
+    _, valid, _ = opened(write({G: 2, M: 2, "pipeline": {"stages": 2}}), "run {config}", "zero_stage")
+    assert {point.settings for point in valid} == {(), (("zero_optimization.stage", 1),)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "expected"),
+    [
+        ("", (8, 16), "--per_device_train_batch_size 2 --gradient_accumulation_steps 4"),
+        (
+            "--per-device-train-batch-size=1 --gradient_accumulation_steps 8 -x",
+            (1, 16),
+            "size=2 --gradient_accumulation_steps 4 -x",
+        ),
+    ],
+)
+def test_case_7_the_sizes_go_through_the_trainers_flags_too(write, flags, own, expected):
+    space, _, setup = opened(write({G: "auto", M: "auto", A: "auto"}), f"run --deepspeed {{config}} {flags}")
+    made = setup(Point(2, 16))
+    assert space.own == Point(*own) and " ".join(made.command.words).endswith(expected)
+    assert json.loads(made.content) == {G: 16, M: 2, A: 4}
+
+
+def test_megatrons_space_keeps_to_its_rules():
+    path = script_templates()["megatron-gpt"]
+    _, valid, setup = opened(path, "bash {config}", "tp=1,3,4", "overlap", "micro_batch=64", gpus=None)
+    assert len(valid) == 2 * 3  # TP 2 and 4, and no parameter overlap without the other.
+    assert b"TP=4" in setup(Point(64, 256, (("tensor-model-parallel-size", 4),))).content
+
+
+def test_a_scripts_arguments_come_from_the_command(write):
+    path = write("torchrun --nproc_per_node 2 a.py --micro-batch-size $1 --global-batch-size 8", "run.sh")
+    command = Command(("bash", "{config}", "{micro_batch}"))
+    subject = subject_of(Request(str(path), Layout(None), command, sizes={"micro_batch": 2}))
+    assert subject.setup(Point(4, 8), {}, is_trial=True).content == path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("command", "varied", "cause"),
+    [
+        ("run {micro-batch}", "zero_stage", "{micro_batch}"),
+        ("run {config}", "seq_length", "Put {seq_length}"),
+        ("run {config}", "zero_stgae", '"zero_stage"'),
+        ("run {config}", "global_batch=0", "whole numbers"),
+        ("run {config}", "a=1,,2", "key=a,b,c"),
+    ],
+)
+def test_what_cannot_be_varied(write, command, varied, cause):
+    with pytest.raises(DsbatchError, match=cause):
+        opened(write({G: 16}), command, varied)
+
+
+def test_a_value_that_cannot_work_is_explained(write):
+    subject = subject_of(Request(str(write({G: 16})), Layout(2), Command(("run",))))
+    space_of(subject, ["micro_batch=3,4", "global_batch=15,32"], None)
+    assert [note.split(" is not valid")[0] for note in subject.notes] == ["micro_batch 3", "global_batch 15"]
+
+
+def test_accelerates_file_keeps_its_own_names(write):
+    text = "deepspeed_config:\n  gradient_accumulation_steps: 2\n  zero_stage: 1\nnum_processes: 2\n"
+    space, _, setup = opened(write(text, "a.yaml"), "run {config}", "zero_stage")
+    made = setup(Point(16, 32).at(space.axes[0], 3))
+    assert made.content.decode() == text.replace("stage: 1", "stage: 3").replace("steps: 2", "steps: 1")
+
+
+@pytest.mark.parametrize(
+    ("enabled", "flags", "stages"),
+    [(True, "", {1, 2, 3}), ("auto", "--fp16", {1, 2, 3}), ("auto", "--fp16 False", {0, 1, 2, 3})],
+)
+def test_fp16_is_not_offered_at_zero_0(write, enabled, flags, stages):
+    file = write({G: 16, M: 8, "fp16": {"enabled": enabled}, "zero_optimization": {"stage": 2}})
+    space, valid, _ = opened(file, f"run {{config}} {flags}", "zero_stage")
+    assert {point.value(space.axes[0]) for point in valid} == stages
+
+
+def test_a_users_own_fp16_at_zero_0_is_tuned_with_a_warning(write):
+    file = write({G: 16, M: 8, "fp16": {"enabled": True}})
+    subject = subject_of(Request(str(file), Layout(2), Command(("run",))))
+    assert space_of(subject, [], None).accepted(Point(4, 16)) and "barely learns" in subject.notes[0]
