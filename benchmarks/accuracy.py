@@ -18,7 +18,7 @@ from dsbatch.data.sampling import epoch_order
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch_job
-from dsbatch.models.lazy_model import Blueprint
+from dsbatch.models.lazy_model import LazyModel
 from dsbatch.records.run import read_steps, read_summary
 
 EPOCHS = {"resnet18-mnist": 1, "resnet18-cifar10": 5, "vgg11-cifar10": 2}
@@ -33,8 +33,8 @@ def with_dsbatch(job: Job, placement: Placement) -> str:
 
 def with_pytorch(job: Job, device: str) -> str:
     train, test = load_datasets(job)
-    blueprint = Blueprint.of(job, train.batch([0, 1])[0], is_split=True)
-    layers = map(blueprint.build, range(len(blueprint.layers)))
+    lazy_model = LazyModel.of(job, train.batch([0, 1])[0], is_split=True)
+    layers = map(lazy_model.build, range(len(lazy_model.layers)))
     model = dsbatch.build_model(job.model)
     model.load_state_dict({name: value for layer in layers for name, value in layer.unsplit_state().items()})
     model.to(device)

@@ -48,7 +48,7 @@ def speed(rounds: int, device: str) -> None:
 
 def holding() -> None:
     from dsbatch.device.cpu_meter import CpuMeter
-    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.setup import build_engine, prepare
 
     job, meter = (
         job_for(read_job("vgg11-cifar10", ["dsbatch.dataset=synthetic", "dsbatch.cuts=[8]"]), 2),
@@ -56,7 +56,7 @@ def holding() -> None:
     )
     meter.start_step()
     prepared = prepare(job)
-    engine = assemble(job, prepared).engine
+    engine = build_engine(job, prepared).engine
     own = sum(parameter.nbytes for parameter in engine.module.parameters()) / MIB
     grown = (meter.peak_bytes() - prepared.idle_bytes) / MIB
     print(f"rank {engine.global_rank}: {own:.0f} MiB of parameters; at most {grown:.0f} MiB above idle")

@@ -62,18 +62,18 @@ def slowed_resnet(num_classes):
 def take_turns(sides: list[list[str]], result: Path) -> None:
     from torch import distributed
 
-    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.setup import build_engine, prepare
     from dsbatch.runtime.timed_steps import timed_steps
 
     jobs = [job_for(read_job("resnet18-mnist", side), 2) for side in sides]
-    parts = [(job, prepared := prepare(job), assemble(job, prepared)) for job in jobs]
+    parts = [(job, prepared := prepare(job), build_engine(job, prepared)) for job in jobs]
     speeds = [[], []]
     for number in range(ROUNDS):
         for side in (0, 1) if number % 2 else (1, 0):
-            job, prepared, assembly = parts[side]
+            job, prepared, built = parts[side]
             ahead = job.num_workers * job.prefetch_factor
             steps = timed_steps(
-                assembly, prepared.train_set, job.sizes, STEPS + 2 * ahead, 2 + ahead, **job.loading
+                built, prepared.train_set, job.sizes, STEPS + 2 * ahead, 2 + ahead, **job.loading
             )
             speeds[side].append(job.sizes.global_batch / fmean(step.seconds for step in steps))
     if distributed.get_rank() == 0:

@@ -26,7 +26,7 @@ def compare(pairs: int, output_dir: str) -> None:
 
     from dsbatch import attach
     from dsbatch.runtime.progress import showing_progress
-    from dsbatch.runtime.setup import assemble, prepare
+    from dsbatch.runtime.setup import build_engine, prepare
     from dsbatch.runtime.timed_steps import take_steps
 
     plain, data = plain_deepspeed.start(MICRO_BATCH, CUT), plain_deepspeed.batches(MICRO_BATCH)
@@ -38,7 +38,7 @@ def compare(pairs: int, output_dir: str) -> None:
     ]
     job = job_for(read_job("resnet18-mnist", overrides), 2)
     prepared = prepare(job)
-    dataset, engine = prepared.train_set, assemble(job, prepared).engine
+    dataset, engine = prepared.train_set, build_engine(job, prepared).engine
     monitor = attach(engine, dataset, memory_budget="90%", output_dir=output_dir)
     monitor.resize(micro_batch=MICRO_BATCH)  # It still measures, decides and records, but tries no others.
     steps = take_steps(monitor, WARM_UP + pairs)

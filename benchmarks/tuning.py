@@ -23,7 +23,7 @@ from dsbatch.tuning.command import Command
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
 from dsbatch.tuning.targets.base import Request
-from dsbatch.tuning.varying import space_of, subject_of
+from dsbatch.tuning.varying import space_of, target_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 VARIED = ["micro_batch=1,2,4,8,16,32,64", "zero_stage", "overlap"]
@@ -34,9 +34,9 @@ Table = dict[Point, Result]
 def the_space() -> tuple[Space, dict[Point, dict]]:
     """With the config of each valid point."""
     request = Request(str(EXAMPLES / "ds_config.json"), Layout(2), Command(()), sizes={"global_batch": 128})
-    space = space_of(subject := subject_of(request), VARIED, None)
+    space = space_of(target := target_of(request), VARIED, None)
     points = dict.fromkeys(filter(None, map(space.accepted, space.points())))
-    return space, {each: json.loads(subject.setup(each, {}, is_trial=False).content) for each in points}
+    return space, {each: json.loads(target.setup(each, {}, is_trial=False).content) for each in points}
 
 
 def measure_table(result: Path) -> None:

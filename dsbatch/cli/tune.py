@@ -19,7 +19,7 @@ from dsbatch.tuning.command import Command
 from dsbatch.tuning.logs import Metric
 from dsbatch.tuning.study import DEFAULT_TRIALS, Study
 from dsbatch.tuning.targets.base import Request
-from dsbatch.tuning.varying import ROLES, space_of, subject_of
+from dsbatch.tuning.varying import ROLES, space_of, target_of
 from dsbatch.units import counted, parse_bytes
 
 
@@ -68,10 +68,10 @@ def tune(
     sizes = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": global_batch}
     command = Command(tuple(words)).naming(file)
     given = {name: size for name, size in sizes.items() if size}
-    subject = subject_of(
+    target = target_of(
         Request(file, Layout(gpus, pp, tp, cp), command, metric, given, options.pairs("--env", env))
     )
-    reading = Metric.parse(subject.metric, maximize=maximize, minimize=minimize, iterations=iterations or 0)
+    reading = Metric.parse(target.metric, maximize=maximize, minimize=minimize, iterations=iterations or 0)
     lists = {
         "micro_batch": ("--micro-batches", micro_batches),
         "global_batch": ("--global-batches", global_batches),
@@ -79,8 +79,8 @@ def tune(
     varied = [
         f"{name}={','.join(map(str, options.numbers(*pair)))}" for name, pair in lists.items() if pair[1]
     ]
-    space = space_of(subject, [*(vary or ()), *varied], parse_bytes(memory) or nvml.smallest_memory_bytes())
-    if not any(map(command.uses, ("config", "micro_batch"))) and subject.metric not in (
+    space = space_of(target, [*(vary or ()), *varied], parse_bytes(memory) or nvml.smallest_memory_bytes())
+    if not any(map(command.uses, ("config", "micro_batch"))) and target.metric not in (
         "trainer",
         "mmengine",
     ):
@@ -92,9 +92,9 @@ def tune(
         figure = trial.error or f"{speed(trial.metric or 0)} {reading.unit}"
         say(f"Trial {trial.trial}{' again' * (kind == 'again')}, {describe(trial)}: {figure}", stderr=True)
 
-    study = Study(subject, space, reading, output, timeout, parse_bytes(memory), announce)
+    study = Study(target, space, reading, output, timeout, parse_bytes(memory), announce)
     with study.opened(overwrite=overwrite):
-        for note in subject.notes:
+        for note in target.notes:
             say(note, "yellow", stderr=True)
         if study.trials:
             say(f"Going on from the {counted(len(study.trials), 'trial')} in {output}.", stderr=True)

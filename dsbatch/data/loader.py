@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import fetch, is_uniform
-from dsbatch.data.sampling import Share, deal, deal_in_groups, epoch_order
+from dsbatch.data.sampling import MicroBatch, epoch_order, shard, shard_in_groups
 from dsbatch.errors import SettingError
 
 _Order = tuple[int, list[int]]
@@ -21,13 +21,13 @@ _Order = tuple[int, list[int]]
 
 
 @dataclass(frozen=True)
-class Place:
+class DataPosition:
     epoch: int = 0
     position: int = 0
     """Samples of the epoch that are done."""
 
 
-class Feeder:
+class IndexedLoader:
     def __init__(
         self,
         dataset: Any,
@@ -66,25 +66,27 @@ class Feeder:
             generator=torch.Generator(),  # Or each restart would draw from the training's random numbers.
         )
         self._stream: Iterator[Any] = iter(())
-        self._stream_is_at: tuple[Place, Sizes] | None = None
+        self._stream_is_at: tuple[DataPosition, Sizes] | None = None
 
-    def samples(self, place: Place, sizes: Sizes) -> int:
+    def samples(self, place: DataPosition, sizes: Sizes) -> int:
         return min(sizes.global_batch, self.length - place.position)
 
-    def after(self, place: Place, sizes: Sizes) -> Place:
+    def after(self, place: DataPosition, sizes: Sizes) -> DataPosition:
         position = place.position + sizes.global_batch
         needed = sizes.global_batch if self.drops_last else 1
         return (
-            replace(place, position=position) if position + needed <= self.length else Place(place.epoch + 1)
+            replace(place, position=position)
+            if position + needed <= self.length
+            else DataPosition(place.epoch + 1)
         )
 
-    def shares(self, place: Place, sizes: Sizes) -> list[Share]:
+    def shares(self, place: DataPosition, sizes: Sizes) -> list[MicroBatch]:
         indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]
         listed = list(indices) if isinstance(indices, range) else indices.tolist()
         order = listed, sizes.micro_batch, sizes.data_parallel, self._data_rank
-        return deal(*order) if self.group == 1 else deal_in_groups(*order, self.group)
+        return shard(*order) if self.group == 1 else shard_in_groups(*order, self.group)
 
-    def batches(self, place: Place, sizes: Sizes, shares: Sequence[Share] = ()) -> Iterator[Any]:
+    def batches(self, place: DataPosition, sizes: Sizes, shares: Sequence[MicroBatch] = ()) -> Iterator[Any]:
         """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""
         shares = shares or self.shares(place, sizes)
         if not isinstance(self._loader, DataLoader):
@@ -108,7 +110,7 @@ class Feeder:
     def _epoch_order(self, epoch: int) -> Any:
         return epoch_order(self.length, self.seed, epoch) if self.shuffle else range(self.length)
 
-    def _orders_from(self, place: Place, sizes: Sizes) -> Iterator[_Order]:
+    def _orders_from(self, place: DataPosition, sizes: Sizes) -> Iterator[_Order]:
         while True:
             yield from ((place.epoch, share.indices) for share in self.shares(place, sizes))
             place = self.after(place, sizes)

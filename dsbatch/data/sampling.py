@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Share:
+class MicroBatch:
     """One rank's micro-batch."""
 
     indices: list[int]
@@ -21,7 +21,7 @@ def epoch_order(length: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(length)
 
 
-def deal(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> list[Share]:
+def shard(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> list[MicroBatch]:
     """The micro-batches of `rank` in a step over `indices`.
 
     Every rank gets equally many, as they must make the same calls. A short step is spread evenly,
@@ -36,15 +36,15 @@ def deal(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> lis
     for number in range(rank, count, ranks):
         start = number * size + min(number, larger)
         own = list(indices[start : start + size + (number < larger)])
-        shares.append(Share(own or [indices[0]], len(own) * count / len(indices)))
+        shares.append(MicroBatch(own or [indices[0]], len(own) * count / len(indices)))
     return shares
 
 
-def deal_in_groups(
+def shard_in_groups(
     indices: Sequence[int], micro_batch: int, ranks: int, rank: int, group: int
-) -> list[Share]:
-    """As `deal`, but a rank gets the same groups of samples, in the same order, at any micro-batch."""
+) -> list[MicroBatch]:
+    """As `shard`, but a rank gets the same groups of samples, in the same order, at any micro-batch."""
     block = group * -(-len(indices) // (group * ranks))
     own, count = indices[rank * block :][:block], -(-block // micro_batch)
     parts = (list(own[number * micro_batch :][:micro_batch]) for number in range(count))
-    return [Share(part or [indices[0]], len(part) * count * ranks / len(indices)) for part in parts]
+    return [MicroBatch(part or [indices[0]], len(part) * count * ranks / len(indices)) for part in parts]

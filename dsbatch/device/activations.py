@@ -13,7 +13,7 @@ from dsbatch.device.meter import Meter
 
 
 @dataclass
-class Survey:
+class FirstStepMemory:
     saved_bytes: int = 0
     """All activations that autograd saved in the step."""
     gradient_bytes: int = 0
@@ -22,8 +22,8 @@ class Survey:
 
 
 @contextmanager
-def surveying(model: nn.Module, optimizer: Any, meter: Meter) -> Iterator[Survey]:
-    survey = Survey(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
+def measuring_first_step(model: nn.Module, optimizer: Any, meter: Meter) -> Iterator[FirstStepMemory]:
+    survey = FirstStepMemory(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
     device = next(model.parameters()).device
     state_before = state_bytes(optimizer, device)
     peaks_before_update = [0]

@@ -14,7 +14,7 @@ from dsbatch.records.step_breakdown import Timing
 _END = object()
 
 
-class Stopwatch:
+class StepTimer:
     """Time counts for the innermost part. On CUDA the marks are events in the training's stream.
 
     Outside `start` and `stop` it costs nothing, so that most steps can go untimed.

@@ -13,10 +13,10 @@ from torch import distributed, nn
 
 from dsbatch.batch import Sizes, solve
 from dsbatch.data.datasets import check_map_style
-from dsbatch.data.loader import Feeder
+from dsbatch.data.loader import IndexedLoader
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import Stepper
+from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.loop import Monitor, check_sizes
 
 TrainStep = Callable[[Any, Sizes], Any]
@@ -57,8 +57,8 @@ def attach_megatron(
             "Megatron has a batch ramp. Turn it off, and call monitor.resize(global_batch=...)."
         )
     ranks = parallel_state.get_data_parallel_world_size()
-    stepper = _MegatronStepper(model, train_step, optimizer)
-    feeder = Feeder(
+    backend = _MegatronBackend(model, train_step, optimizer)
+    loader = IndexedLoader(
         dataset,
         collate_fn,
         workers=num_workers,
@@ -70,13 +70,13 @@ def attach_megatron(
         drops_last=True,  # Megatron's stages exchange tensors of one shape.
     )
     sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
-    check_sizes(sizes, stepper, feeder)
-    stepper.resize(sizes)
+    check_sizes(sizes, backend, loader)
+    backend.resize(sizes)
     folder = Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None
-    return Monitor(stepper, feeder, None, folder, budget, None)
+    return Monitor(backend, loader, None, folder, budget, None)
 
 
-class _MegatronStepper(Stepper):
+class _MegatronBackend(Backend):
     def __init__(self, model: nn.Module | Sequence[nn.Module], train_step: TrainStep, optimizer: Any) -> None:
         self._chunks = [model] if isinstance(model, nn.Module) else list(model)
         self._train_step, self._groups_owner = train_step, optimizer

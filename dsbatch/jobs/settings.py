@@ -39,7 +39,7 @@ class Settings:
             **{name: lookup(config, *key.split(".")) or False for name, key in _KEYS.items()},
         )
 
-    def is_turned(self, layer: int) -> bool:
+    def is_channels_last(self, layer: int) -> bool:
         """Whether that layer works channels-last."""
         return self.channels_last is True or layer < self.channels_last
 

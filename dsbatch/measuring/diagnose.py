@@ -18,7 +18,7 @@ from dsbatch.launching.launcher import launch_job
 from dsbatch.planning.bottlenecks import causes
 from dsbatch.planning.diagnosis import Diagnosis
 from dsbatch.records import json_io
-from dsbatch.records.diagnosis import Examination
+from dsbatch.records.diagnosis import DiagnosisRuns
 
 
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
@@ -49,7 +49,7 @@ def _examined(
     orders: dict[str, Any],
     variables: dict[str, str],
     notes: list[str],
-) -> Examination:
+) -> DiagnosisRuns:
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         result = Path(scratch, "result.json")
         flag = f"--examine={json.dumps({**orders, 'result': str(result)})}"
@@ -59,4 +59,6 @@ def _examined(
             if not result.exists():
                 raise
             notes.append("A variant ran out of memory, so the later ones are missing.")
-        return json_io.build(Examination, json_io.parse(json_io.read_text(result), result.name), result.name)
+        return json_io.build(
+            DiagnosisRuns, json_io.parse(json_io.read_text(result), result.name), result.name
+        )

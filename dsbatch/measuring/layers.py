@@ -11,9 +11,9 @@ from dsbatch.data.datasets import load_datasets
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.job import Job
 from dsbatch.models.calling import tensors_of
-from dsbatch.models.dry_run import rehearse
+from dsbatch.models.dry_run import make_dry_run
 from dsbatch.models.layers import Layer
-from dsbatch.models.lazy_model import Blueprint
+from dsbatch.models.lazy_model import LazyModel
 from dsbatch.planning.cuts import check_cuts, check_stages, even_cuts
 
 
@@ -22,29 +22,29 @@ def list_layers(job: Job) -> dict[str, Any]:
         example = first_samples(load_datasets(job)[0], job.dataset)[0]
     else:  # Its shape is known, so it need not be downloaded.
         example = torch.zeros(2, 3, job.image_size, job.image_size)
-    blueprint = Blueprint.of(job, example, is_split=True)
-    if blueprint.obstacle:
-        raise DsbatchError(blueprint.obstacle)
-    check_stages(blueprint.trainable(), job.stages)
-    check_cuts(blueprint.trainable(), job.cuts or [])
-    rehearsal = rehearse(blueprint, example)
-    values, work = rehearsal.values[2], []
-    for plan, value in zip(blueprint.layers, values, strict=False):
+    lazy_model = LazyModel.of(job, example, is_split=True)
+    if lazy_model.obstacle:
+        raise DsbatchError(lazy_model.obstacle)
+    check_stages(lazy_model.trainable(), job.stages)
+    check_cuts(lazy_model.trainable(), job.cuts or [])
+    dry_run = make_dry_run(lazy_model, example)
+    values, work = dry_run.values[2], []
+    for plan, value in zip(lazy_model.layers, values, strict=False):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             Layer(plan, plan.parts, device=tensors_of(value)[0].device)(value)
         work.append(counter.get_total_flops())
-    cuts = job.cuts or even_cuts(work, blueprint.trainable(), job.stages)
+    cuts = job.cuts or even_cuts(work, lazy_model.trainable(), job.stages)
     layers = [
         {
             "layer": index,
             "modules": [names[0] for names in plan.names.values() if names],
             "parameters": sum(parameter.numel() for parameter in plan.parameters),
             "trainable": sum(parameter.numel() for parameter in plan.parameters if parameter.requires_grad),
-            "output_shapes": _shapes(values[index + 1], rehearsal.values[3][index + 1]),
-            "output_bytes": rehearsal.sample_bytes_at(index + 1),
+            "output_shapes": _shapes(values[index + 1], dry_run.values[3][index + 1]),
+            "output_bytes": dry_run.sample_bytes_at(index + 1),
             "stage": bisect_right(cuts, index),
         }
-        for index, plan in enumerate(blueprint.layers)
+        for index, plan in enumerate(lazy_model.layers)
     ]
     is_estimate = job.has_auto_stages or (job.stages > 1 and not job.cuts)
     return {"model": job.model, "cuts": cuts, "cuts_estimated": is_estimate, "layers": layers}

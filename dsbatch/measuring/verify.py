@@ -14,7 +14,7 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps, on_device
 from dsbatch.data.datasets import load_datasets
-from dsbatch.data.loader import Feeder, Place
+from dsbatch.data.loader import DataPosition, IndexedLoader
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
@@ -82,7 +82,7 @@ class _PlainRun:
         self.model = make_model(job).to(device, self._dtype)
         zero_rates(self.model)
         dataset = full_steps(load_datasets(job)[0], steps * job.sizes.global_batch, job.seed)
-        self._feeder = Feeder(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
+        self._loader = IndexedLoader(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
         use_exact_fp32()
 
     def compare(
@@ -126,8 +126,8 @@ class _PlainRun:
         size = (is_grouped and self._job.batch_norm_group) or record["micro_batch"]
         count, total = record["global_batch"] // size, 0.0
         sums: dict[nn.Parameter, torch.Tensor] = {}
-        for batch in self._feeder.batches(
-            Place(0, record["step"] * record["global_batch"]), Sizes(size, count, 1)
+        for batch in self._loader.batches(
+            DataPosition(0, record["step"] * record["global_batch"]), Sizes(size, count, 1)
         ):
             inputs, target = on_device(batch, self._device, self._dtype)
             with WithoutDropout():

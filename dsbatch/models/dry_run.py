@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_map, tree_map_only
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.models.calling import batch_of, shape_text, tensors_of, undisturbed
 from dsbatch.models.layers import Layer
-from dsbatch.models.lazy_model import Blueprint
+from dsbatch.models.lazy_model import LazyModel
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRun:
     values: dict[int, list[Any]]
     """At batch sizes 2 and 3: each layer's input, and the output. A built-in model's are shapes alone."""
     needs_two_samples: bool
@@ -57,12 +57,12 @@ class Rehearsal:
         return tree_map(widen, self.values[2][layer], self.values[3][layer])
 
 
-def rehearse(blueprint: Blueprint, example: Any) -> Rehearsal:
+def make_dry_run(lazy_model: LazyModel, example: Any) -> DryRun:
     """Weights and statistics stay as they are."""
     per_channel: list[int] = []
     outputs: list[int] = []
-    device = torch.device("meta" if blueprint.is_builtin else "cpu")
-    chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in blueprint.layers))
+    device = torch.device("meta" if lazy_model.is_builtin else "cpu")
+    chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in lazy_model.layers))
 
     def note(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         per_channel.append(arguments[0].numel() // arguments[0].shape[1])
@@ -81,13 +81,13 @@ def rehearse(blueprint: Blueprint, example: Any) -> Rehearsal:
                     found.append(layer(tree_map_only(torch.Tensor, torch.clone, found[-1])))
     except Exception as error:
         raise DsbatchError(
-            f"{blueprint.name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
+            f"{lazy_model.name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
             "Change the samples' size, or the model."
         ) from error
     finally:
         for hook in hooks:
             hook.remove()
-    return Rehearsal(values, 2 in per_channel, sum(outputs) // 5)
+    return DryRun(values, 2 in per_channel, sum(outputs) // 5)
 
 
 def _solid(tensor: torch.Tensor) -> torch.Tensor:

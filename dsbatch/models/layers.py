@@ -95,7 +95,9 @@ class Layer(nn.Module):
 
     @property
     def _layout(self) -> torch.memory_format:
-        return torch.channels_last if self._settings.is_turned(self._index) else torch.contiguous_format
+        return (
+            torch.channels_last if self._settings.is_channels_last(self._index) else torch.contiguous_format
+        )
 
     def unsplit_state(self) -> dict[str, Any]:
         return self._plan.state({key: getattr(self, key) for key in self._plan.names})

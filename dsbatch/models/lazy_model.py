@@ -25,7 +25,7 @@ from dsbatch.models.weights import read_weights
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class LazyModel:
     name: str
     layers: list[LayerPlan]
     """A built-in model's parts are on the meta device, where they take no memory."""
@@ -40,7 +40,7 @@ class Blueprint:
     """Why the model is one layer, if it was to be several."""
 
     @classmethod
-    def of(cls, job: Job, example: Any, *, is_split: bool) -> "Blueprint":
+    def of(cls, job: Job, example: Any, *, is_split: bool) -> "LazyModel":
         """A model that is not built in is traced only if `is_split`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None
         with torch.device("meta") if is_builtin else nullcontext():
@@ -62,7 +62,7 @@ class Blueprint:
         settings = Settings.of(job.config)
         return cls(job.model, layers, whole, job.seed, settings, job.batch_norm_group, weights, obstacle)
 
-    def for_one_stage(self) -> "Blueprint":
+    def for_one_stage(self) -> "LazyModel":
         """Whole, unless it is built or set up layer by layer."""
         by_layer = self.is_builtin or self.settings.checkpointing or type(self.settings.channels_last) is int
         return self if by_layer else replace(self, layers=self.whole)

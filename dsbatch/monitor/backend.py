@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from dsbatch.batch import Sizes
-from dsbatch.device.timer import Stopwatch
+from dsbatch.device.timer import StepTimer
 from dsbatch.records.run import Step
-from dsbatch.records.step_breakdown import Seat
+from dsbatch.records.step_breakdown import PipelinePosition
 
 
-class Stepper(ABC):
+class Backend(ABC):
     """Every method is called on all ranks, between steps."""
 
     module: nn.Module
@@ -33,13 +33,13 @@ class Stepper(ABC):
     """Set by the monitor. It is entered only around work whose OOM error ends in `DroppedStep`."""
     was_skipped = False
     """Whether the last step made no update, because its fp16 gradients overflowed."""
-    seat = Seat()
+    position = PipelinePosition()
     untimed_part = "compute"
-    """What a step's time counts as, where the stopwatch is told nothing else."""
+    """What a step's time counts as, where the timer is told nothing else."""
 
     @cached_property
-    def stopwatch(self) -> Stopwatch:
-        return Stopwatch(self.device)
+    def timer(self) -> StepTimer:
+        return StepTimer(self.device)
 
     @property
     @abstractmethod

@@ -11,16 +11,16 @@ from typing import Any, SupportsFloat
 from torch import distributed
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.device.activations import Survey, surveying
+from dsbatch.device.activations import FirstStepMemory, measuring_first_step
 from dsbatch.device.collectives import gather
 from dsbatch.device.meter import POLL_SECONDS, Meter, Usage
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import Stepper
+from dsbatch.monitor.backend import Backend
 from dsbatch.policy import micro_batch as policy
-from dsbatch.policy.global_batch import Move, Rung, next_move
-from dsbatch.policy.memory_model import Footprint
+from dsbatch.policy.global_batch import GlobalBatchState, Move, next_move
+from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.step_breakdown import Seat, Split, SplitSampler, Timing, split_of
+from dsbatch.records.step_breakdown import Breakdown, BreakdownSampler, PipelinePosition, Timing, breakdown_of
 
 _FIRST_BAN = 50
 """Steps for which a size that ran out of memory is not tried. Each further failed step quadruples it."""
@@ -41,39 +41,39 @@ class Reading:
     """To be set during the step. The other fields are filled in after it."""
     loss: float = 0.0
     peak_bytes: list[int] = field(default_factory=list)
-    split_seconds: Split | None = None
+    split_seconds: Breakdown | None = None
     split_estimated: bool = False
     skipped: bool = False
 
 
-class Governor:
+class Controller:
     """Every rank keeps the same facts about all ranks, so a steady step needs one small all-gather."""
 
     def __init__(
-        self, driver: Stepper, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
+        self, backend: Backend, meter: Meter, budget: Budget | None, least: int, unit: int, ladder: list[int]
     ) -> None:
         """`ladder` has a rank's shares of the global batches that it may choose; none in `hold` mode."""
-        self._driver, self._meter, self._budget = driver, meter, budget
+        self._backend, self._meter, self._budget = backend, meter, budget
         self._least, self._unit, self._ladder = least, unit, ladder
         self._rank = distributed.get_rank()
-        self._rung = Rung(driver.sizes.per_rank, driver.sizes.micro_batch)
-        self._visited: dict[int, Rung] = {}
+        self._rung = GlobalBatchState(backend.sizes.per_rank, backend.sizes.micro_batch)
+        self._visited: dict[int, GlobalBatchState] = {}
         self._expected_peaks: dict[int, list[int]] = {}
         self._settled_on: Any = None
         self._banned: float = math.inf
         self._banned_until = self._failed_steps = self._failed_rank = self._failed_budget = 0
         self._step, self._failed_step, self._doubted_step = 0, -1, -_STEPS_BETWEEN_DOUBTS
         self._is_cache_fresh = self._are_shapes_new = True
-        self.sampler = SplitSampler(_SPLIT_PERIOD_SECONDS.get(driver.device.type, 0))
+        self.sampler = BreakdownSampler(_SPLIT_PERIOD_SECONDS.get(backend.device.type, 0))
         self.most: float = math.inf
         """The largest micro-batch that it may choose."""
         self.change: dict[str, str] | None = None
         """Why the sizes last changed."""
         self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), time.perf_counter()
-        self._device_bytes, self._reachable_bytes, *seats = gather(
-            [meter.device_bytes, self._own_reachable_bytes, *driver.seat]
+        self._device_bytes, self._reachable_bytes, *positions = gather(
+            [meter.device_bytes, self._own_reachable_bytes, *backend.position]
         )
-        self._seats = [Seat(*map(int, seat)) for seat in zip(*seats, strict=True)]
+        self._positions = [PipelinePosition(*map(int, position)) for position in zip(*positions, strict=True)]
         self._allowed = [int(each) for each in self._device_bytes]
         self.budgets = self._allowed
         """Each rank's budget in force: the lower of the configured one and what it can get."""
@@ -93,7 +93,7 @@ class Governor:
         if not self._rung.ranks or self._is_still_settled():
             return
         move = self._decide()
-        if self._sizes_of(move.rung) != self._driver.sizes:
+        if self._sizes_of(move.rung) != self._backend.sizes:
             self._rest()  # The other sizes' peaks may be stale: bring them up to date, and ask again.
             move = self._decide()
         is_steady = move.rung == self._rung
@@ -148,21 +148,25 @@ class Governor:
     @contextmanager
     def measuring(self, samples: int, is_typical: bool) -> Iterator[Reading]:
         """Measure the step in the block. A short one says nothing of its micro-batch, and is not kept."""
-        driver, meter, reading = self._driver, self._meter, Reading()
+        backend, meter, reading = self._backend, self._meter, Reading()
         is_first, is_timed = self._budget is not None and not self._rung.ranks, self.sampler.is_due()
         start = time.perf_counter()
         with self._care():
             meter.start_step(_NEAR_BUDGET * self.budgets[self._rank])
-            driver.memory_limit = self._limit()
-            with surveying(driver.module, driver.optimizer, meter) if is_first else nullcontext() as survey:
+            backend.memory_limit = self._limit()
+            with (
+                measuring_first_step(backend.module, backend.optimizer, meter)
+                if is_first
+                else nullcontext() as survey
+            ):
                 if is_timed:
-                    driver.stopwatch.start(driver.untimed_part)
+                    backend.timer.start(backend.untimed_part)
                 try:
                     yield reading
                 finally:
-                    driver.stopwatch.stop()
+                    backend.timer.stop()
         own_loss = float(reading.own_loss)  # The step's one wait for the device.
-        timing, end = driver.stopwatch.read() if is_timed else (), time.perf_counter()
+        timing, end = backend.timer.read() if is_timed else (), time.perf_counter()
         if end - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), end
         is_autotuning = self._are_shapes_new and meter.autotunes
@@ -171,7 +175,7 @@ class Governor:
             end - start,
             *meter.peak(),
             self._own_reachable_bytes,
-            driver.was_skipped,
+            backend.was_skipped,
             is_autotuning,
         ]
         losses, times, peaks, fragments, self._reachable_bytes, skipped, autotuned, *parts = gather(
@@ -183,7 +187,9 @@ class Governor:
         is_usual = not reading.skipped and not any(autotuned)
         if is_timed:
             timings = [Timing(*each) for each in zip(*parts, strict=True)]
-            reading.split_seconds = split_of(timings, self._seats, seconds, driver.sizes.accumulation)
+            reading.split_seconds = breakdown_of(
+                timings, self._positions, seconds, backend.sizes.accumulation
+            )
             if is_usual and is_typical:
                 self.sampler.keep(reading.split_seconds, seconds)
         else:
@@ -217,7 +223,7 @@ class Governor:
         ranks = [
             rank.after_step(rung.micro_batch, *usage) for rank, usage in zip(rung.ranks, usages, strict=True)
         ]
-        self._rung = Rung(
+        self._rung = GlobalBatchState(
             rung.share, rung.micro_batch, ranks, rung.search.after_step(rung.micro_batch, seconds)
         )
 
@@ -252,7 +258,7 @@ class Governor:
     def _limit(self) -> AbstractContextManager[None]:
         """Only if the step could be replayed at a smaller size. The smallest must show what it needs."""
         rung = self._rung
-        if self._driver.recovers and min(self._choices(rung.share), default=math.inf) < rung.micro_batch:
+        if self._backend.recovers and min(self._choices(rung.share), default=math.inf) < rung.micro_batch:
             return self._meter.limit(self._allowed[self._rank])
         return nullcontext()
 
@@ -262,11 +268,11 @@ class Governor:
         own = self._rung.ranks[self._rank]
         peak = int(own.peak_bytes(self._rung.micro_batch))
         return self._meter.keeping_within(
-            self._driver.module, self.budgets[self._rank], peak, own.resting_bytes
+            self._backend.module, self.budgets[self._rank], peak, own.resting_bytes
         )
 
     def _choices(self, share: int) -> list[int]:
-        valid = _valid_micro_batches(share, self._least, self._unit, self._driver.accumulation_unit)
+        valid = _valid_micro_batches(share, self._least, self._unit, self._backend.accumulation_unit)
         return [size for size in valid if size <= self.most and size < self._banned]
 
     def _decide(self) -> Move:
@@ -284,15 +290,15 @@ class Governor:
         )
         return Move(least, "memory", "other processes have left too little memory for any size")
 
-    def _sizes_of(self, rung: Rung) -> Sizes:
-        return Sizes(rung.micro_batch, rung.share // rung.micro_batch, self._driver.sizes.data_parallel)
+    def _sizes_of(self, rung: GlobalBatchState) -> Sizes:
+        return Sizes(rung.micro_batch, rung.share // rung.micro_batch, self._backend.sizes.data_parallel)
 
     def _apply(self, move: Move) -> None:
         if move.rung.share != self._rung.share:
             self._visited[self._rung.share] = self._rung
         self._rung = move.rung
-        if (sizes := self._sizes_of(move.rung)) != self._driver.sizes:
-            self._driver.resize(sizes)
+        if (sizes := self._sizes_of(move.rung)) != self._backend.sizes:
+            self._backend.resize(sizes)
             self._meter.start_afresh()
             self._is_cache_fresh = self._are_shapes_new = True
             self.sampler.restart()
@@ -302,7 +308,7 @@ class Governor:
         self._release()
         resting = list(zip(*gather(self._meter.held()), strict=True))
 
-        def rested(rung: Rung, running: int) -> Rung:
+        def rested(rung: GlobalBatchState, running: int) -> GlobalBatchState:
             pairs = zip(rung.ranks, resting, strict=True)
             ranks = [rank.at_rest(int(held), running, int(fragments)) for rank, (held, fragments) in pairs]
             return replace(rung, ranks=ranks)
@@ -310,16 +316,18 @@ class Governor:
         self._rung = rested(self._rung, self._rung.micro_batch)
         self._visited = {share: rested(rung, 0) for share, rung in self._visited.items()}
 
-    def _footprints(self, survey: Survey, samples: int, fragment_bytes: int) -> list[Footprint]:
+    def _footprints(
+        self, survey: FirstStepMemory, samples: int, fragment_bytes: int
+    ) -> list[RankMemoryModel]:
         self._release()
         rung, peak_bytes = self._rung, survey.later_peak_bytes
-        own = [self._driver.in_flight, survey.gradient_bytes, *self._meter.held(), peak_bytes]
+        own = [self._backend.in_flight, survey.gradient_bytes, *self._meter.held(), peak_bytes]
         sample_bytes, *facts = gather([survey.saved_bytes / samples, *own, peak_bytes - fragment_bytes])
         footprints = []
         for rank, row in enumerate(zip(*facts, strict=True)):
             in_flight, gradient_bytes, resting_bytes, resting_fragment_bytes, peak, floor = map(int, row)
             footprints.append(
-                Footprint(
+                RankMemoryModel(
                     samples_per_step=rung.share,
                     in_flight=in_flight,
                     sample_bytes=sample_bytes[rank],

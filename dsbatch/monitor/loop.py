@@ -10,7 +10,7 @@ from typing import Any
 
 from dsbatch.batch import Sizes, solve
 from dsbatch.data.batches import on_device
-from dsbatch.data.loader import Feeder, Place
+from dsbatch.data.loader import DataPosition, IndexedLoader
 from dsbatch.device.collectives import gather
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
@@ -20,32 +20,32 @@ from dsbatch.models.batch_norm import (
     has_batch_norm,
     lone_samples_on_running_statistics,
 )
-from dsbatch.monitor.backend import Stepper
-from dsbatch.monitor.controller import Governor, Reading
-from dsbatch.monitor.loss_weights import Weigher
+from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.controller import Controller, Reading
+from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.oom import DroppedStep
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.run import Step, StepLog, summary_of
-from dsbatch.records.step_breakdown import SplitSampler
+from dsbatch.records.step_breakdown import BreakdownSampler
 
 _SUMMARISED_STEPS = 100
 
 
-def check_sizes(sizes: Sizes, stepper: Stepper, feeder: Feeder) -> None:
-    if sizes.micro_batch % feeder.group:
+def check_sizes(sizes: Sizes, backend: Backend, loader: IndexedLoader) -> None:
+    if sizes.micro_batch % loader.group:
         raise SettingError(
             f"Micro-batch {sizes.micro_batch} is not a multiple of batch_norm_group, "
-            f"{feeder.group}. Change one."
+            f"{loader.group}. Change one."
         )
-    if sizes.accumulation % (unit := stepper.accumulation_unit):
+    if sizes.accumulation % (unit := backend.accumulation_unit):
         raise SettingError(
             f"Virtual stages cannot take accumulation {sizes.accumulation}. Use a multiple of {unit}."
         )
-    if feeder.drops_last and sizes.global_batch > feeder.length:
+    if loader.drops_last and sizes.global_batch > loader.length:
         raise SettingError(
-            f"The dataset's {feeder.length} samples do not fill a step. Lower the global batch."
+            f"The dataset's {loader.length} samples do not fill a step. Lower the global batch."
         )
 
 
@@ -54,36 +54,36 @@ class Monitor:
 
     def __init__(
         self,
-        driver: Stepper,
-        feeder: Feeder,
-        weigher: Weigher | None,
+        backend: Backend,
+        loader: IndexedLoader,
+        weigher: LossWeights | None,
         output_dir: Path | None,
         budget: Budget | None,
         pacer: Any,
     ) -> None:
-        self._driver, self._feeder, self._weigher = driver, feeder, weigher
+        self._backend, self._loader, self._weigher = backend, loader, weigher
         self._log = StepLog(output_dir) if output_dir else None
         self._has_budget, self._pacer = budget is not None, pacer
         self._elasticity = elasticity = pacer and pacer.elasticity
-        self._step, self._place = 0, Place()
-        self._snapshot = Snapshot(driver.module, driver.device) if driver.recovers else None
+        self._step, self._place = 0, DataPosition()
+        self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
         sizes = self._last_sizes = self.sizes
         self._ladder = (
-            elasticity.ladder(sizes.global_batch, sizes.data_parallel, feeder.length, feeder.group)
+            elasticity.ladder(sizes.global_batch, sizes.data_parallel, loader.length, loader.group)
             if elasticity
             else []
         )
-        [normalising] = gather([has_batch_norm(driver.module.modules())])
-        self._governor = Governor(
-            driver, make_meter(), budget, 2 if any(normalising) else 1, feeder.group, self._ladder
+        [normalising] = gather([has_batch_norm(backend.module.modules())])
+        self._governor = Controller(
+            backend, make_meter(), budget, 2 if any(normalising) else 1, loader.group, self._ladder
         )
         if self._ladder and sizes.per_rank not in self._ladder:
             self._go_near(sizes.global_batch, sizes.micro_batch, "range", "the nearest in the elastic range")
 
     @property
     def sizes(self) -> Sizes:
-        return self._driver.sizes
+        return self._backend.sizes
 
     @property
     def steps_done(self) -> int:
@@ -100,8 +100,8 @@ class Monitor:
 
     def steps_until(self, epochs: int) -> int:
         """All steps of a run of so many epochs, if the sizes stay as they are."""
-        length, total, place = self._feeder.length, self.sizes.global_batch, self._place
-        whole = math.floor if self._feeder.drops_last else math.ceil
+        length, total, place = self._loader.length, self.sizes.global_batch, self._place
+        whole = math.floor if self._loader.drops_last else math.ceil
         in_this_epoch, later = whole((length - place.position) / total), epochs - place.epoch - 1
         return self._step + (in_this_epoch + later * whole(length / total) if later >= 0 else 0)
 
@@ -110,10 +110,10 @@ class Monitor:
         epoch = self._place.epoch
         while self._place.epoch == epoch:
             record = self._train()
-            self._step, self._place = self._step + 1, self._feeder.after(self._place, self._last_sizes)
+            self._step, self._place = self._step + 1, self._loader.after(self._place, self._last_sizes)
             if self._log:
                 self._log.append(record)
-            self._driver.announce(record)
+            self._backend.announce(record)
             self._recent.append(record)
             yield record
 
@@ -145,7 +145,7 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
-        check_sizes(sizes, self._driver, self._feeder)
+        check_sizes(sizes, self._backend, self._loader)
         self._governor.hold(sizes)
 
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
@@ -155,7 +155,7 @@ class Monitor:
 
     def time_every_step(self) -> None:
         """Measure the parts of each step, and not of a sample of them. That slows short steps on a GPU."""
-        self._governor.sampler = SplitSampler(period_seconds=0)
+        self._governor.sampler = BreakdownSampler(period_seconds=0)
 
     def state_dict(self) -> dict[str, int]:
         """The position, counted in samples. It is the same on all ranks, and suits any sizes."""
@@ -164,8 +164,8 @@ class Monitor:
             "format": json_io.FORMAT,
             "step": self._step,
             **vars(self._place),
-            "dataset_length": self._feeder.length,
-            "seed": self._feeder.seed if self._feeder.shuffle else -1,
+            "dataset_length": self._loader.length,
+            "seed": self._loader.seed if self._loader.shuffle else -1,
             **self._last_sizes.as_dict(),
             "scheduled_samples": pacer.samples if pacer else 0,
         }
@@ -181,11 +181,11 @@ class Monitor:
                     f"The saved position is for {key} {state[key]}, not {own[key]}, and would point at other "
                     "samples. Resume with the same data, seed and shuffle."
                 )
-        self._step, self._place = state["step"], Place(state["epoch"], state["position"])
+        self._step, self._place = state["step"], DataPosition(state["epoch"], state["position"])
         self._last_sizes = last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
         message = "the run was resumed at other sizes"
         if self._pacer:
-            taken = self._place.epoch * self._feeder.length + self._place.position
+            taken = self._place.epoch * self._loader.length + self._place.position
             self._pacer.samples = state["scheduled_samples"] or taken
         if self._has_budget:  # The saved micro-batch is known to fit, and the config's is not.
             total = last.global_batch if self._pacer else self.sizes.global_batch
@@ -201,24 +201,24 @@ class Monitor:
 
     def _train(self) -> Step:
         if (
-            self._feeder.drops_last
-            and self._feeder.samples(self._place, self.sizes) < self.sizes.global_batch
+            self._loader.drops_last
+            and self._loader.samples(self._place, self.sizes) < self.sizes.global_batch
         ):
-            self._place = Place(self._place.epoch + 1)  # The global batch has grown past what is left.
+            self._place = DataPosition(self._place.epoch + 1)  # The global batch has grown past what is left.
         start, governor, replays = time.perf_counter(), self._governor, 0
         governor.before_step(self._step)
         if self._snapshot:
             self._snapshot.take()
         while True:
             sizes = self.sizes
-            samples = self._feeder.samples(self._place, sizes)
+            samples = self._loader.samples(self._place, sizes)
             try:
                 reading, lr = self._attempt(sizes, samples)
                 break
             except DroppedStep as dropped:
                 rank = dropped.rank
             assert self._snapshot
-            self._driver.forget_step()
+            self._backend.forget_step()
             self._snapshot.restore()
             governor.after_failure(self._step, rank)
             replays += 1
@@ -242,23 +242,23 @@ class Monitor:
 
     def _attempt(self, sizes: Sizes, samples: int) -> tuple[Reading, float]:
         """The step's measurements, and the learning rate that it used."""
-        driver, feeder, place = self._driver, self._feeder, self._place
-        shares = feeder.shares(place, sizes)
-        is_typical = samples == min(sizes.global_batch, feeder.length)
+        backend, loader, place = self._backend, self._loader, self._place
+        shares = loader.shares(place, sizes)
+        is_typical = samples == min(sizes.global_batch, loader.length)
         report_micro_batch(sizes.micro_batch)
         with ExitStack() as stack:
             own_samples = sum(len(share.indices) for share in shares)
             reading = stack.enter_context(self._governor.measuring(own_samples, is_typical))
             if self._pacer:
                 stack.enter_context(self._pacer.step(sizes.global_batch, samples))
-            batches, weights = feeder.batches(place, sizes, shares), None
+            batches, weights = loader.batches(place, sizes, shares), None
             if samples < sizes.global_batch:
                 weights = [share.weight for share in shares]
                 if sizes.micro_batch > 1:
-                    stack.enter_context(lone_samples_on_running_statistics(driver.module))
+                    stack.enter_context(lone_samples_on_running_statistics(backend.module))
             if self._weigher:
-                made, weights = driver.stopwatch.run("data", self._weigher.weigh, batches, shares)
+                made, weights = backend.timer.run("data", self._weigher.weigh, batches, shares)
                 batches = iter(made)
-            lr, moved = driver.lr, (on_device(each, driver.device, driver.dtype) for each in batches)
-            reading.own_loss = driver.step(driver.stopwatch.each("data", moved), weights, samples)
+            lr, moved = backend.lr, (on_device(each, backend.device, backend.dtype) for each in batches)
+            reading.own_loss = backend.step(backend.timer.each("data", moved), weights, samples)
         return reading, lr

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from dsbatch.data.sampling import Share
+from dsbatch.data.sampling import MicroBatch
 from dsbatch.device.collectives import gather
 from dsbatch.errors import SettingError
 
 
-class Weigher:
+class LossWeights:
     def __init__(self, weight_fn: Callable[[Any], Any], *, takes_data: bool) -> None:
         self._weight_fn, self._takes_data = weight_fn, takes_data
         self._stand_in: Any = None
 
-    def weigh(self, batches: Iterator[Any], shares: Sequence[Share]) -> tuple[list[Any], list[float]]:
+    def weigh(self, batches: Iterator[Any], shares: Sequence[MicroBatch]) -> tuple[list[Any], list[float]]:
         """The batches, and the factors on their mean losses. Call it on all ranks."""
         made = list(batches) if self._takes_data else []
         amounts = [float(self._weight_fn(batch)) for batch in made]

@@ -14,7 +14,7 @@ class DroppedStep(Exception):
         """The first that ran out of memory."""
 
 
-def runs_out(work: Callable[[], object]) -> bool:
+def raises_oom(work: Callable[[], object]) -> bool:
     """Do the work. By the return, the error is gone, and with it the tensors that its frames held."""
     try:
         work()

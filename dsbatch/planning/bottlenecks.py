@@ -7,8 +7,8 @@ from statistics import fmean, median_low
 from typing import Any
 
 from dsbatch.jobs.sizes import size_keys
-from dsbatch.records.diagnosis import Examination, Run
-from dsbatch.records.step_breakdown import PARTS, shares_of
+from dsbatch.records.diagnosis import DiagnosisRuns, VariantRun
+from dsbatch.records.step_breakdown import PARTS, fractions_of
 
 _LEAST_LOSS = 0.15
 _SLOWER = 1.3
@@ -36,7 +36,7 @@ class Cause:
     advice: Advice
 
 
-def causes(found: Examination) -> list[Cause]:
+def causes(found: DiagnosisRuns) -> list[Cause]:
     """The verdict comes first, and then the others by their loss."""
     judge = _Judge(found)
     ranked = sorted(judge.all(), key=lambda cause: -cause.loss)
@@ -44,9 +44,9 @@ def causes(found: Examination) -> list[Cause]:
 
 
 class _Judge:
-    def __init__(self, found: Examination) -> None:
+    def __init__(self, found: DiagnosisRuns) -> None:
         self._found, self._own = found, found.runs[0]
-        self._split, self._shares = self._own.split_seconds, shares_of(self._own.split_seconds)
+        self._split, self._shares = self._own.split_seconds, fractions_of(self._own.split_seconds)
         self._seconds = sum(self._split[part][0] for part in PARTS)
         copies = self._own.data_parallel
         self._stages = [range(start, start + copies) for start in range(0, len(self._split["data"]), copies)]
@@ -120,7 +120,7 @@ class _Judge:
             "small-batch", self._saving(larger) if advice else 0, evidence, advice or Advice("Keep it.")
         )
 
-    def _saving(self, larger: Run | None) -> float:
+    def _saving(self, larger: VariantRun | None) -> float:
         """In the passes alone. It counts half with a larger global batch, which spreads other costs too."""
         if not larger:
             return 0
@@ -164,10 +164,10 @@ class _Judge:
             "pipeline", max(0, idle - explained), evidence, advice or self._best("accumulated") or other
         )
 
-    def _runs(self, *kinds: str) -> list[Run]:
+    def _runs(self, *kinds: str) -> list[VariantRun]:
         return [run for run in self._found.runs if run.kind in kinds]
 
-    def _gain(self, run: Run) -> float:
+    def _gain(self, run: VariantRun) -> float:
         return run.samples_per_second / self._own.samples_per_second
 
     def _best(self, *kinds: str, same_batch: bool = False, least: float = _WORTHWHILE) -> Advice | None:

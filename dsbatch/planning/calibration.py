@@ -7,7 +7,7 @@ import numpy as np
 
 from dsbatch.batch import Sizes
 from dsbatch.planning.costs import Correction, Costs
-from dsbatch.planning.profile import Profile, Run
+from dsbatch.planning.profile import CalibrationRun, Profile
 from dsbatch.planning.schedule import Floats
 from dsbatch.units import MIB
 
@@ -47,6 +47,6 @@ def _pace(profile: Profile, assumed: Correction) -> float:
     return math.exp(gap - math.copysign(min(abs(gap) / 2, _PACE_NOISE), gap))
 
 
-def _costs(profile: Profile, run: Run, correction: Correction) -> Costs:
+def _costs(profile: Profile, run: CalibrationRun, correction: Correction) -> Costs:
     sizes = Sizes(run.micro_batch, run.accumulation, profile.gpus // (len(run.cuts) + 1))
     return Costs(profile, profile.settings, sizes, correction)

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from dsbatch.planning.bottlenecks import Cause
-from dsbatch.records.diagnosis import Examination, Run
+from dsbatch.records.diagnosis import DiagnosisRuns, VariantRun
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    found: Examination
-    alone: Run | None
+    found: DiagnosisRuns
+    alone: VariantRun | None
     """The job on one rank."""
     causes: list[Cause]
     notes: list[str]

@@ -80,7 +80,7 @@ class Overhead:
 
 
 @dataclass(frozen=True)
-class Run:
+class CalibrationRun:
     """A few real steps of the job, which show what the sum of its parts leaves out."""
 
     cuts: list[int]
@@ -112,7 +112,7 @@ class Profile:
     """With the optimizer's fused kernel, if it has one that the job does not use."""
     shardings: list[Sharding] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
+    runs: list[CalibrationRun] = field(default_factory=list)
     precisions: list[str] = field(default_factory=list)
     """Those that were tried."""
     notes: list[str] = field(default_factory=list)

@@ -10,24 +10,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from dsbatch.planning.pareto import NEARLY_AS_FAST
-from dsbatch.policy.memory_model import Footprint
+from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError, decide, fits
-from dsbatch.policy.speed_search import Search
+from dsbatch.policy.speed_search import SpeedSearch
 
 
 @dataclass(frozen=True)
-class Rung:
+class GlobalBatchState:
     share: int
     """A rank's samples in a step."""
     micro_batch: int
-    ranks: Sequence[Footprint] = ()
-    search: Search = field(default_factory=Search)
+    ranks: Sequence[RankMemoryModel] = ()
+    search: SpeedSearch = field(default_factory=SpeedSearch)
 
-    def at(self, share: int) -> "Rung":
+    def at(self, share: int) -> "GlobalBatchState":
         """What this rung tells of another. The best micro-batch grows with the batch, at most as fast."""
         low, high = sorted((self.micro_batch, self.micro_batch * share / self.share))
-        search = Search(span=(low * 0.7, high * 1.5)) if self.is_settled else Search()
-        return Rung(share, self.micro_batch, [rank.with_share(share) for rank in self.ranks], search)
+        search = SpeedSearch(span=(low * 0.7, high * 1.5)) if self.is_settled else SpeedSearch()
+        return GlobalBatchState(
+            share, self.micro_batch, [rank.with_share(share) for rank in self.ranks], search
+        )
 
     @property
     def is_settled(self) -> bool:
@@ -40,15 +42,15 @@ class Rung:
 
 @dataclass(frozen=True)
 class Move:
-    rung: Rung
+    rung: GlobalBatchState
     reason: str = ""
     message: str = ""
 
 
 def next_move(
-    current: Rung,
+    current: GlobalBatchState,
     ladder: Sequence[int],
-    visited: Mapping[int, Rung],
+    visited: Mapping[int, GlobalBatchState],
     choices: Callable[[int], Sequence[int]],
     budgets: Sequence[int],
 ) -> Move:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
-class Footprint:
+class RankMemoryModel:
     """What is known of one rank's memory."""
 
     samples_per_step: int
@@ -29,7 +29,7 @@ class Footprint:
     """How much of each of `peaks` is fragments."""
     resting_fragment_bytes: int = 0
 
-    def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "Footprint":
+    def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "RankMemoryModel":
         known = self._without_stale_fragments(peak_bytes - fragment_bytes, fragment_bytes)
         floor_bytes, provisional = peak_bytes - fragment_bytes, known.provisional
         highest = 0 if micro_batch == provisional else known.peaks.get(micro_batch, 0)
@@ -53,7 +53,7 @@ class Footprint:
             fragments={size: fragments[size] for size in fragments.keys() & peaks.keys()},
         )
 
-    def _without_stale_fragments(self, floor_bytes: int, fragment_bytes: int) -> "Footprint":
+    def _without_stale_fragments(self, floor_bytes: int, fragment_bytes: int) -> "RankMemoryModel":
         """The tensors' peak stands for ever, as the sample that caused it may come again.
 
         Fragments of over half of it come from a large segment that a stray tensor had pinned. They stand only
@@ -76,7 +76,7 @@ class Footprint:
             resting_fragment_bytes=resting,
         )
 
-    def at_rest(self, resting_bytes: int, current: int, fragment_bytes: int = 0) -> "Footprint":
+    def at_rest(self, resting_bytes: int, current: int, fragment_bytes: int = 0) -> "RankMemoryModel":
         """What the process has gained or lost since it ran the other sizes, they gain or lose too.
 
         That leaves out the fragments, in which a step puts its own tensors.
@@ -99,7 +99,7 @@ class Footprint:
         resting = self.resting_bytes - self.resting_fragment_bytes
         return self.floors.get(micro_batch, self.peaks.get(micro_batch, resting))
 
-    def with_share(self, samples_per_step: int) -> "Footprint":
+    def with_share(self, samples_per_step: int) -> "RankMemoryModel":
         """At another global batch, where more micro-batches may be held at once."""
         other = replace(self, samples_per_step=samples_per_step, provisional=None, expected={}, floors={})
         peaks = {}

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dsbatch.errors import DsbatchError
-from dsbatch.policy.memory_model import Footprint
-from dsbatch.policy.speed_search import Search
+from dsbatch.policy.memory_model import RankMemoryModel
+from dsbatch.policy.speed_search import SpeedSearch
 from dsbatch.units import MIB, format_bytes
 
 # Room to spare, as a share of the varying part of a peak. Moving to a size takes more than
@@ -23,21 +23,25 @@ class OutOfBudgetError(DsbatchError):
 @dataclass(frozen=True)
 class Decision:
     micro_batch: int
-    search: Search
+    search: SpeedSearch
     reason: str = ""
     """`memory`, `trial` or `speed`, where the micro-batch changes."""
     message: str = ""
 
 
 def decide(
-    current: int, sizes: Sequence[int], ranks: Sequence[Footprint], budgets: Sequence[int], search: Search
+    current: int,
+    sizes: Sequence[int],
+    ranks: Sequence[RankMemoryModel],
+    budgets: Sequence[int],
+    search: SpeedSearch,
 ) -> Decision:
     """The micro-batch of the next step, from `sizes`: the fastest that fits, or a trial to find it."""
     fitting = _fitting(current, sizes, ranks, budgets) or _last_resort(current, sizes, ranks, budgets)
     if search.ceiling is not None:
         if current in fitting and fitting[-1] <= search.ceiling:
             return Decision(current, search)
-        search = replace(search, steps=0, ceiling=None, span=Search.span)
+        search = replace(search, steps=0, ceiling=None, span=SpeedSearch.span)
 
     if current not in fitting:
         search = replace(search, lost=max(current, search.lost))
@@ -62,16 +66,16 @@ def decide(
     return Decision(chosen, search, "speed", f"the fastest that fits: {times}")
 
 
-def fits(micro_batch: int, ranks: Sequence[Footprint], budgets: Sequence[int]) -> bool:
+def fits(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[int]) -> bool:
     return all(rank.peak_bytes(micro_batch) <= budget for rank, budget in zip(ranks, budgets, strict=True))
 
 
-def held_by_hand(search: Search) -> Search:
+def held_by_hand(search: SpeedSearch) -> SpeedSearch:
     """A search that stays ended for as long as the size fits."""
     return replace(search, ceiling=math.inf)
 
 
-def _need(micro_batch: int, smallest: int, rank: Footprint, share: float) -> float:
+def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, share: float) -> float:
     """The peak, and room to spare."""
     peak = rank.peak_bytes(micro_batch)
     margin = share * rank.varying_bytes(micro_batch) + _NOISE * peak
@@ -81,7 +85,7 @@ def _need(micro_batch: int, smallest: int, rank: Footprint, share: float) -> flo
 
 
 def _fitting(
-    current: int, sizes: Sequence[int], ranks: Sequence[Footprint], budgets: Sequence[int]
+    current: int, sizes: Sequence[int], ranks: Sequence[RankMemoryModel], budgets: Sequence[int]
 ) -> list[int]:
     # Without a profile, a prediction is trusted to twice the largest size measured, or to the next size.
     largest = max(ranks[0].peaks)
@@ -98,7 +102,7 @@ def _fitting(
 
 
 def _last_resort(
-    current: int, sizes: Sequence[int], ranks: Sequence[Footprint], budgets: Sequence[int]
+    current: int, sizes: Sequence[int], ranks: Sequence[RankMemoryModel], budgets: Sequence[int]
 ) -> list[int]:
     """With no size predicted to fit, the smallest, unless that is known not to."""
     smallest = min(sizes[0], current)
@@ -116,11 +120,11 @@ def _last_resort(
     return [smallest]
 
 
-def _tightest(micro_batch: int, ranks: Sequence[Footprint], budgets: Sequence[int]) -> int:
+def _tightest(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[int]) -> int:
     return max(range(len(ranks)), key=lambda number: ranks[number].peak_bytes(micro_batch) - budgets[number])
 
 
-def _shortfall(current: int, ranks: Sequence[Footprint], budgets: Sequence[int]) -> str:
+def _shortfall(current: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[int]) -> str:
     number = _tightest(current, ranks, budgets)
     peak, budget = ranks[number].peak_bytes(current), budgets[number]
     relation = "over" if peak > budget else "too near"

@@ -15,7 +15,7 @@ _WARM_UP = 1.2  # What a size's first step may take, as a multiple of its later 
 
 
 @dataclass(frozen=True)
-class Search:
+class SpeedSearch:
     seconds: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     """Step times by micro-batch. The least counts: warm-up and other processes only ever add."""
     steps: int = 0
@@ -29,7 +29,7 @@ class Search:
     span: tuple[float, float] = (0, math.inf)
     """The sizes that are worth timing, while any of them fits."""
 
-    def after_step(self, micro_batch: int, seconds: float) -> "Search":
+    def after_step(self, micro_batch: int, seconds: float) -> "SpeedSearch":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
             return self  # Fresh times against stale ones would make the size flap as the machine drifts.
         times = (*self.seconds.get(micro_batch, ()), seconds)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
-from dsbatch.records.step_breakdown import Split
+from dsbatch.records.step_breakdown import Breakdown
 
 CANDIDATES_FILE = "candidates.json"
 BEST_FILE = "best.json"
@@ -43,7 +43,7 @@ class Candidate:
     idle_share: float | None = None
     parts_bytes: dict[str, int] | None = None
     """What the highest of an estimate's peaks is made of."""
-    split_seconds: Split | None = None
+    split_seconds: Breakdown | None = None
     trial: int | None = None
     metric: float | None = None
     """What a tuning read from the log."""

@@ -7,7 +7,7 @@ from dsbatch.batch import Sizes
 
 
 @dataclass(frozen=True)
-class Run:
+class VariantRun:
     """Some timed steps of the job, or of a variant."""
 
     kind: str
@@ -31,10 +31,10 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Examination:
+class DiagnosisRuns:
     """One launch. Its first run is the job's own."""
 
-    runs: list[Run]
+    runs: list[VariantRun]
     dataset_length: int
     machine: dict[str, Any]
     same_work_seconds: list[float] = field(default_factory=list)

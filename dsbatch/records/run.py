@@ -11,7 +11,7 @@ from dsbatch.errors import DsbatchError
 from dsbatch.files import cannot_write, check_writable, write_atomically
 from dsbatch.records import checkpoints
 from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
-from dsbatch.records.step_breakdown import Split, mean_split
+from dsbatch.records.step_breakdown import Breakdown, mean_breakdown
 
 STEPS_FILE = "steps.jsonl"
 SUMMARY_FILE = "summary.json"
@@ -38,7 +38,7 @@ class Step:
     change: dict[str, str] | None = None
     replays: int = 0
     """How often the step ran out of memory before it went through."""
-    split_seconds: Split | None = None
+    split_seconds: Breakdown | None = None
     split_estimated: bool | None = None
     """True if its parts were not timed, so that its time is divided as that of the last timed step."""
     skipped: bool | None = None
@@ -56,7 +56,7 @@ def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
     seconds, real = sum(step.seconds for step in steps), [step for step in steps if not step.skipped]
     return {
         "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
-        "split_seconds": mean_split(step.split_seconds for step in real[1:] or steps),
+        "split_seconds": mean_breakdown(step.split_seconds for step in real[1:] or steps),
     }
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 PARTS = ("data", "compute", "communication", "idle", "optimizer")
-Split = dict[str, list[float]]
+Breakdown = dict[str, list[float]]
 """Seconds by part and rank. Each rank's add up to the step."""
 
 
@@ -21,22 +21,24 @@ class Timing(NamedTuple):
     quickest_to_next: float = 0
 
 
-class Seat(NamedTuple):
+class PipelinePosition(NamedTuple):
     stage: int = 0
     next_rank: int = -1
     """In its pipeline."""
 
 
-def split_of(timings: Sequence[Timing], seats: Sequence[Seat], seconds: float, accumulation: int) -> Split:
+def breakdown_of(
+    timings: Sequence[Timing], positions: Sequence[PipelinePosition], seconds: float, accumulation: int
+) -> Breakdown:
     """Who comes last to an exchange waits for nobody, so the least time is the transfer's own."""
     least: dict[int, float] = {}
-    for timing, seat in zip(timings, seats, strict=True):
-        least[seat.stage] = min(timing.collectives, least.get(seat.stage, timing.collectives))
-    sending = [least[seat.stage] for seat in seats]
-    for rank, seat in enumerate(seats):
-        if seat.next_rank >= 0:
-            once = min(timings[rank].quickest_to_next, timings[seat.next_rank].quickest_to_previous)
-            for end in (rank, seat.next_rank):
+    for timing, position in zip(timings, positions, strict=True):
+        least[position.stage] = min(timing.collectives, least.get(position.stage, timing.collectives))
+    sending = [least[position.stage] for position in positions]
+    for rank, position in enumerate(positions):
+        if position.next_rank >= 0:
+            once = min(timings[rank].quickest_to_next, timings[position.next_rank].quickest_to_previous)
+            for end in (rank, position.next_rank):
                 sending[end] += 2 * accumulation * once
     rows = [
         (
@@ -51,7 +53,7 @@ def split_of(timings: Sequence[Timing], seats: Sequence[Seat], seconds: float, a
     return {part: [round(max(0, row[place]), 6) for row in rows] for place, part in enumerate(PARTS)}
 
 
-def mean_split(splits: Iterable[Split | None]) -> Split | None:
+def mean_breakdown(splits: Iterable[Breakdown | None]) -> Breakdown | None:
     """Of those with as many ranks as the last, since a run may have resumed on others."""
     whole = [
         each
@@ -67,13 +69,13 @@ def mean_split(splits: Iterable[Split | None]) -> Split | None:
     }
 
 
-def shares_of(split: Split) -> dict[str, float]:
+def fractions_of(split: Breakdown) -> dict[str, float]:
     """Of all ranks' time."""
     total = sum(sum(split[part]) for part in PARTS) or 1
     return {part: sum(split[part]) / total for part in PARTS}
 
 
-class SplitSampler:
+class BreakdownSampler:
     """Chooses the steps whose parts are timed, and estimates the others from the last that was.
 
     It is given only what all ranks have gathered, so they choose the same steps.
@@ -86,7 +88,7 @@ class SplitSampler:
     def __init__(self, period_seconds: float) -> None:
         """A step as long as `period_seconds` is always timed."""
         self._period_seconds, self._steps = period_seconds, 0
-        self._last: Split = {}
+        self._last: Breakdown = {}
         self._last_seconds = 0.0
         self.restart()
 
@@ -101,13 +103,13 @@ class SplitSampler:
         fraction = max(self._LEAST_FRACTION, self._shortest_seconds / self._period_seconds)
         return self._steps * self._GOLDEN_RATIO % 1 < fraction
 
-    def keep(self, split: Split, seconds: float) -> None:
+    def keep(self, split: Breakdown, seconds: float) -> None:
         self._last, self._last_seconds = split, seconds
         self._timed_steps, self._shortest_seconds = (
             self._timed_steps + 1,
             min(seconds, self._shortest_seconds),
         )
 
-    def estimate(self, seconds: float) -> Split:
+    def estimate(self, seconds: float) -> Breakdown:
         micros = 1e6 * seconds / self._last_seconds
         return {part: [int(each * micros) / 1e6 for each in by_rank] for part, by_rank in self._last.items()}

@@ -7,8 +7,8 @@ from typing import Any
 from rich.console import RenderableType
 
 from dsbatch.planning.diagnosis import Diagnosis
-from dsbatch.records.diagnosis import Run
-from dsbatch.reports.split import split_table
+from dsbatch.records.diagnosis import VariantRun
+from dsbatch.reports.step_breakdown import breakdown_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
 from dsbatch.units import counted
@@ -17,7 +17,7 @@ from dsbatch.units import counted
 def render(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     own, first = diagnosis.found.runs[0], diagnosis.causes[0]
     yield plain(f"A step takes {own.seconds_per_step:.3g} s (measured), at {own.sizes}.", "bold")
-    yield from ("", split_table(own.split_seconds, own.data_parallel), "")
+    yield from ("", breakdown_table(own.split_seconds, own.data_parallel), "")
     rows = table("variant", "global", "micro", "samples/s", "gain", text_columns=("variant",))
     for run in diagnosis.found.runs:
         gain = f"{run.samples_per_second / own.samples_per_second:.2f}"
@@ -67,7 +67,7 @@ def _scaling(scaling: dict[str, Any]) -> Iterator[RenderableType]:
         yield f"{line}They share the same global batch, so the updates are as many."
 
 
-def _name(run: Run) -> str:
+def _name(run: VariantRun) -> str:
     return {
         "own": "as it is",
         "synthetic": "synthetic data",

@@ -9,7 +9,7 @@ _LABEL_WIDTH = 9
 
 
 @dataclass(frozen=True)
-class Mark:
+class PlotPoint:
     x: float
     y: float
     symbol: str
@@ -19,7 +19,7 @@ class Mark:
 
 
 def scatter(
-    marks: Sequence[Mark],
+    marks: Sequence[PlotPoint],
     *,
     width: int,
     height: int,

@@ -12,8 +12,8 @@ from rich.table import Table
 
 from dsbatch.jobs.document import lookup
 from dsbatch.records.run import Step, read_steps, read_summary, summary_of
-from dsbatch.reports.plot import Mark, scatter
-from dsbatch.reports.split import split_table
+from dsbatch.reports.plot import PlotPoint, scatter
+from dsbatch.reports.step_breakdown import breakdown_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
@@ -50,7 +50,12 @@ class RunReport:
             self._table(),
         )
         if split := summary_of(self.steps)["split_seconds"]:
-            yield from ("", "where a step's time goes", split_table(split, self.steps[-1].data_parallel), "")
+            yield from (
+                "",
+                "where a step's time goes",
+                breakdown_table(split, self.steps[-1].data_parallel),
+                "",
+            )
         if over := [step.step for step in self.steps if _peak(step) > _budget(step)]:
             listed = ", ".join(map(str, over[:8])) + (", …" if len(over) > 8 else "")
             yield plain(f"{counted(len(over), 'step')} passed the budget: {listed}.", "yellow")
@@ -72,17 +77,21 @@ class RunReport:
         return f"{self.directory}: {', '.join(facts)} (measured)"
 
     def _memory(self, width: int) -> Iterator[RenderableType]:
-        peaks = [Mark(step.step, _peak(step), "●", "cyan", 1) for step in self.steps]
+        peaks = [PlotPoint(step.step, _peak(step), "●", "cyan", 1) for step in self.steps]
         low, high = min(mark.y for mark in peaks), max(mark.y for mark in peaks)
         # A budget far above the peaks would flatten them into one line.
         ceiling = high + max(high - low, 0.2 * high)
-        budgets = [Mark(s.step, _budget(s), "─", "yellow", 1) for s in self.steps if _budget(s) <= ceiling]
+        budgets = [
+            PlotPoint(s.step, _budget(s), "─", "yellow", 1) for s in self.steps if _budget(s) <= ceiling
+        ]
         hidden = " (left out where far above)" if len(budgets) < len(peaks) else ""
         yield f"memory by step: ● peak, ─ budget{hidden}"
         yield scatter(budgets + peaks, width=width, height=9, x_label=_step_label, y_label=format_bytes)
 
     def _sizes(self, width: int) -> RenderableType:
-        marks = [Mark(step.step, math.log2(max(1, step.micro_batch)), "█", "green", 1) for step in self.steps]
+        marks = [
+            PlotPoint(step.step, math.log2(max(1, step.micro_batch)), "█", "green", 1) for step in self.steps
+        ]
         doublings = math.ceil(max(mark.y for mark in marks) - min(mark.y for mark in marks))
         return scatter(
             marks, width=width, height=doublings + 1, x_label=_step_label, y_label=lambda y: f"{2**y:.0f}"

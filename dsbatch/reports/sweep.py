@@ -12,7 +12,7 @@ from dsbatch.jobs.document import lookup
 from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.records.candidates import Candidate, notes_of
-from dsbatch.reports.plot import Mark, scatter
+from dsbatch.reports.plot import PlotPoint, scatter
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
@@ -163,7 +163,7 @@ class SweepReport:
 
     def _plot(self, known: list[Candidate], width: int) -> RenderableType:
         marks = [
-            Mark(
+            PlotPoint(
                 each.highest_peak_bytes,
                 self.shown(each),
                 *(("●", "green") if each.pareto else ("○", "")),

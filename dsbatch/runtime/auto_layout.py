@@ -15,20 +15,22 @@ from dsbatch.jobs.sizes import stage_choices
 from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.records.candidates import Candidate
 from dsbatch.runtime.profiling.quick import profile_parts
-from dsbatch.runtime.setup import Prepared
+from dsbatch.runtime.setup import PreparedJob
 
 _TIMING_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Outset:
+class StartingLayout:
     job: Job
     """With its stages, cuts and first sizes."""
     expected: list[Candidate]
     """For the monitor: the prediction at each micro-batch, with these cuts."""
 
 
-def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: int | None = None) -> Outset:
+def choose_layout(
+    job: Job, prepared: PreparedJob, step: int = 0, most_micro_batch: int | None = None
+) -> StartingLayout:
     """`step` is the first that the job will take."""
     is_monitored, least = job.monitor is not None, prepared.least_micro_batch
 
@@ -51,8 +53,8 @@ def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: i
 
     # One layer leaves no cuts to choose, and measuring it would take a whole copy of the model and its state.
     is_open = is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)
-    if not is_open or len(prepared.blueprint.layers) == 1:
-        return Outset(job.laid_out(capped(job.sizes), job.cuts or []), [])
+    if not is_open or len(prepared.lazy_model.layers) == 1:
+        return StartingLayout(job.laid_out(capped(job.sizes), job.cuts or []), [])
     layouts = {job.stages: job.sizes}
     if job.has_auto_stages:
         choices = stage_choices(job.config, distributed.get_world_size()).items()
@@ -80,7 +82,7 @@ def plan_outset(job: Job, prepared: Prepared, step: int = 0, most_micro_batch: i
     )
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
-    return Outset(job.laid_out(start, cuts), expected if is_monitored else [])
+    return StartingLayout(job.laid_out(start, cuts), expected if is_monitored else [])
 
 
 def _resizes(sizes: Sizes, least: int) -> list[Sizes]:

@@ -58,13 +58,13 @@ def main(argv: Sequence[str] | None = None) -> None:
 
                 profile_job(job, orders["sizes"], orders["precisions"], Path(orders["result"]))
             elif orders := arguments.witness:
-                from dsbatch.runtime.tasks.verify import witness
+                from dsbatch.runtime.tasks.verify import record_steps
 
-                witness(job, orders["steps"], Path(orders["folder"]))
+                record_steps(job, orders["steps"], Path(orders["folder"]))
             elif orders := arguments.examine:
-                from dsbatch.runtime.tasks.diagnose import examine
+                from dsbatch.runtime.tasks.diagnose import time_variants
 
-                examine(job, **orders | {"result": Path(orders["result"])})
+                time_variants(job, **orders | {"result": Path(orders["result"])})
             else:
                 from dsbatch.runtime.tasks.train import train
 

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 
 from dsbatch.data.batches import fetch, on_device
-from dsbatch.data.sampling import deal
+from dsbatch.data.sampling import shard
 from dsbatch.device.collectives import gather
-from dsbatch.integrations.deepspeed.backends import Driver
+from dsbatch.integrations.deepspeed.backends import DeepSpeedBackend
 
 
-def accuracy(driver: Driver, dataset: Any) -> float | None:
+def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
     """The share of all of `dataset` that is classed right; None if its targets are not classes."""
     if dataset is None or len(dataset) == 0:
         return None
-    sizes = driver.sizes
-    shares = deal(range(len(dataset)), sizes.micro_batch, sizes.data_parallel, driver.data_rank)
+    sizes = backend.sizes
+    shares = shard(range(len(dataset)), sizes.micro_batch, sizes.data_parallel, backend.data_rank)
     upcoming = iter(shares)
     right = scored = 0
 
@@ -26,9 +26,9 @@ def accuracy(driver: Driver, dataset: Any) -> float | None:
             scored += target.numel()
 
     batches = (
-        on_device(fetch(dataset, share.indices), driver.engine.device, driver.dtype) for share in shares
+        on_device(fetch(dataset, share.indices), backend.engine.device, backend.dtype) for share in shares
     )
-    driver.evaluate(batches, len(shares), score)
+    backend.evaluate(batches, len(shares), score)
     all_right, all_scored = map(sum, gather([right, scored]))
     return all_right / all_scored if all_scored else None
 

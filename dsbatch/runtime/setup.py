@@ -18,9 +18,9 @@ from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.batch_norm import has_batch_norm, match_statistics, resize_notes
-from dsbatch.models.dry_run import Rehearsal, rehearse
+from dsbatch.models.dry_run import DryRun, make_dry_run
 from dsbatch.models.layers import Layer
-from dsbatch.models.lazy_model import Blueprint
+from dsbatch.models.lazy_model import LazyModel
 from dsbatch.models.losses import loss_of
 from dsbatch.models.specs import specs_of
 from dsbatch.planning.cuts import check_cuts, check_stages
@@ -28,13 +28,13 @@ from dsbatch.terminal import say
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedJob:
     train_set: Any
     test_set: Any
     idle_bytes: int
     """What this rank held before the model was made."""
-    blueprint: Blueprint
-    rehearsal: Rehearsal
+    lazy_model: LazyModel
+    dry_run: DryRun
     loss: LossFn
     """Of an output and a target."""
 
@@ -43,20 +43,20 @@ class Prepared:
 
     @property
     def least_micro_batch(self) -> int:
-        return self.blueprint.batch_norm_group or (2 if has_batch_norm(self.blueprint.modules()) else 1)
+        return self.lazy_model.batch_norm_group or (2 if has_batch_norm(self.lazy_model.modules()) else 1)
 
     def most_stages(self, job: Job) -> int:
         is_sendable = isinstance(self.example, torch.Tensor | tuple | list)
         return (
-            sum(self.blueprint.trainable()) if is_sendable and Settings.of(job.config).zero_stage <= 1 else 1
+            sum(self.lazy_model.trainable()) if is_sendable and Settings.of(job.config).zero_stage <= 1 else 1
         )
 
-    def again(self, job: Job) -> "Prepared":
+    def again(self, job: Job) -> "PreparedJob":
         """With a new model, as an engine uses one up."""
-        return replace(self, blueprint=Blueprint.of(job, self.example, is_split=self.is_split))
+        return replace(self, lazy_model=LazyModel.of(job, self.example, is_split=self.is_split))
 
 
-def prepare(job: Job, *, for_any_layout: bool = False) -> Prepared:
+def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     train_set, test_set = _load_on_all_ranks(job)
     meter = make_meter()
     meter.release()
@@ -66,18 +66,18 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> Prepared:
     with together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
-        blueprint = Blueprint.of(job, example, is_split=is_split)
-        if job.stages > 1 and blueprint.obstacle:
-            raise DsbatchError(blueprint.obstacle)
+        lazy_model = LazyModel.of(job, example, is_split=is_split)
+        if job.stages > 1 and lazy_model.obstacle:
+            raise DsbatchError(lazy_model.obstacle)
         if job.stages > 1 and isinstance(example, dict):
             raise DsbatchError(
                 f"DeepSpeed's pipelines take no dict. Have {job.dataset} give its inputs as a tuple."
             )
-        check_stages(blueprint.trainable(), job.stages)
+        check_stages(lazy_model.trainable(), job.stages)
         if job.cuts:
-            check_cuts(blueprint.trainable(), job.cuts)
-        rehearsal = _rehearse(job, blueprint, example, target, loss)
-    return Prepared(train_set, test_set, idle_bytes, blueprint, rehearsal, loss, example, is_split)
+            check_cuts(lazy_model.trainable(), job.cuts)
+        dry_run = _make_dry_run(job, lazy_model, example, target, loss)
+    return PreparedJob(train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, is_split)
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
@@ -90,25 +90,25 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
     return datasets
 
 
-def _rehearse(job: Job, blueprint: Blueprint, example: Any, target: Any, loss: LossFn) -> Rehearsal:
-    rehearsal = rehearse(blueprint, example)
+def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, loss: LossFn) -> DryRun:
+    dry_run = make_dry_run(lazy_model, example)
     try:
-        loss(rehearsal.output, target).item()
+        loss(dry_run.output, target).item()
     except Exception as error:
         raise DsbatchError(
             f"The loss fails on the output of {job.model} ({one_line(error)}). "
             'It must give one number for an output and a target: check "loss" and "num_classes".'
         ) from error
-    if rehearsal.needs_two_samples and job.sizes.micro_batch == 1:
+    if dry_run.needs_two_samples and job.sizes.micro_batch == 1:
         raise DsbatchError(
             f"The BatchNorm of {job.model} cannot take statistics from one sample of this size. "
             "Use a micro-batch of 2 or more."
         )
-    return rehearsal
+    return dry_run
 
 
 @dataclass(frozen=True)
-class Assembly:
+class JobEngine:
     engine: Any
     loss_fn: LossFn
     """Of the engine and a batch, as `attach` takes it."""
@@ -116,24 +116,24 @@ class Assembly:
     """What a resize changes about this model."""
 
 
-def assemble(job: Job, prepared: Prepared, *, is_real: bool = True) -> Assembly:
+def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
     """Uses up the prepared model."""
-    blueprint, loss = prepared.blueprint if job.cuts else prepared.blueprint.for_one_stage(), prepared.loss
+    lazy_model, loss = prepared.lazy_model if job.cuts else prepared.lazy_model.for_one_stage(), prepared.loss
 
     def build() -> nn.Module:
         if job.cuts:
             return CutPipeline(
-                specs_of(blueprint.layers, lambda index, _: blueprint.build(index)), job.cuts, loss_fn=loss
+                specs_of(lazy_model.layers, lambda index, _: lazy_model.build(index)), job.cuts, loss_fn=loss
             )
-        return nn.Sequential(*map(blueprint.build, range(len(blueprint.layers))))
+        return nn.Sequential(*map(lazy_model.build, range(len(lazy_model.layers))))
 
     engine = start_engine(build, job.config, is_real=is_real)
     match_statistics(engine.module, engine.get_data_types()[0])
     for layer in engine.module.modules():
-        if isinstance(layer, Layer) and blueprint.settings.channels_last:
-            layer.configure(blueprint.settings)
-    notes = resize_notes(blueprint.modules(), job.batch_norm_group)
-    prepared.blueprint.release()
+        if isinstance(layer, Layer) and lazy_model.settings.channels_last:
+            layer.configure(lazy_model.settings)
+    notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
+    prepared.lazy_model.release()
     torch.manual_seed(job.seed + distributed.get_rank())  # Data-parallel copies must not share dropout masks.
     make_meter().release()
-    return Assembly(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)
+    return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)

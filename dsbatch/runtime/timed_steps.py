@@ -10,12 +10,12 @@ from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.attach import attach
-from dsbatch.integrations.deepspeed.backends import driver_for
+from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import (
     Step,
 )
-from dsbatch.runtime.setup import Assembly
+from dsbatch.runtime.setup import JobEngine
 
 # The first step chooses kernels and makes the optimizer's state. The second grows the heap to hold both.
 WARM_UP_STEPS = 2
@@ -23,12 +23,12 @@ _MOST_SKIPPED_STEPS = 100
 
 
 def timed_steps(
-    assembly: Assembly, dataset: Any, sizes: Sizes, steps: int, warm_up: int, **loading: Any
+    built: JobEngine, dataset: Any, sizes: Sizes, steps: int, warm_up: int, **loading: Any
 ) -> list[Step]:
     """Full steps at `sizes`, without those that fp16 skipped."""
-    driver_for(assembly.engine, assembly.loss_fn).resize(sizes)
+    backend_for(built.engine, built.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
-    monitor = attach(assembly.engine, one_epoch, loss_fn=assembly.loss_fn, **loading)
+    monitor = attach(built.engine, one_epoch, loss_fn=built.loss_fn, **loading)
     monitor.time_every_step()
     taken = take_steps(monitor, warm_up + steps + _MOST_SKIPPED_STEPS)
     real = list(islice((step for step in taken if not step.skipped), warm_up + steps))

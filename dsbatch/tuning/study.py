@@ -27,7 +27,7 @@ from dsbatch.tuning.logs import READERS, Metric
 from dsbatch.tuning.running import run_trial
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
-from dsbatch.tuning.targets.base import Setup, Subject
+from dsbatch.tuning.targets.base import Setup, Target
 from dsbatch.tuning.varying import fills_of, setup_of
 
 DEFAULT_TRIALS = 20
@@ -37,7 +37,7 @@ _FOLDER = re.compile(r"(trial|again)-[0-9]+")
 
 @dataclass
 class Study:
-    subject: Subject
+    target: Target
     space: Space
     metric: Metric
     directory: Path
@@ -50,7 +50,7 @@ class Study:
         self._again: list[Candidate] = []
         self._lock = -1
         self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)
-        self._best_file = self.directory / f"best{self.subject.suffix}"
+        self._best_file = self.directory / f"best{self.target.suffix}"
 
     @contextmanager
     def opened(self, *, overwrite: bool) -> Iterator[None]:
@@ -106,21 +106,21 @@ class Study:
         shutil.rmtree(folder, ignore_errors=True)
         write_atomically(log := folder / "log.txt", b"")
         with ExitStack() as stack:
-            config = self.subject.path
+            config = self.target.path
             if setup.content is not None:
-                config = folder / f"{config.stem}{self.subject.suffix}"
-                write_atomically(config, setup.content, like=self.subject.path)
-                if self.subject.stays_in_its_folder:
+                config = folder / f"{config.stem}{self.target.suffix}"
+                write_atomically(config, setup.content, like=self.target.path)
+                if self.target.stays_in_its_folder:
                     study = zlib.crc32(bytes(folder.parent))  # So that it replaces what a kill has left.
-                    config = self.subject.path.absolute().with_name(f".dsbatch-{study:x}-{config.name}")
+                    config = self.target.path.absolute().with_name(f".dsbatch-{study:x}-{config.name}")
                     stack.callback(config.unlink, missing_ok=True)
-                    write_atomically(config, setup.content, like=self.subject.path)
+                    write_atomically(config, setup.content, like=self.target.path)
             variables = {
-                name: value for name, value in self.subject.request.environment.items() if name.isidentifier()
+                name: value for name, value in self.target.request.environment.items() if name.isidentifier()
             }
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
             world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
-            world_size = self.subject.request.layout.gpus or world_size
+            world_size = self.target.request.layout.gpus or world_size
             outcome = run_trial(words, variables, log, reader, self.timeout, self._lock, world_size)
         value, rate = outcome.reading or (None, None)
         trial = Candidate(
@@ -149,12 +149,12 @@ class Study:
         return -value if self.metric.is_minimized else value
 
     def _setup(self, point: Point, *, is_trial: bool) -> Setup:
-        return setup_of(self.subject, self.space.axes, point, is_trial=is_trial)
+        return setup_of(self.target, self.space.axes, point, is_trial=is_trial)
 
     def _words(self, point: Point, setup: Setup, config: Path, folder: Path) -> list[str]:
         fills = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
         del fills["data_parallel"]
-        return setup.command.filled(fills_of(self.subject, self.space.axes, point) | fills)
+        return setup.command.filled(fills_of(self.target, self.space.axes, point) | fills)
 
     def _budgeted(self, trial: Candidate) -> Candidate:
         ranks = len(trial.peak_bytes or trial.logged_peak_bytes or ())
@@ -168,7 +168,7 @@ class Study:
         return f"{trial.error}\nIts whole output is in {self.directory / str(trial.log)}."
 
     def _identity(self) -> dict[str, Any]:
-        request = self.subject.request
+        request = self.target.request
         given = (
             vars(request.layout),
             dict(request.environment),
@@ -176,17 +176,17 @@ class Study:
             self.metric,
             bool(self._length),
         )
-        owns = sorted(fills_of(self.subject, self.space.axes, self.space.own).items())
+        owns = sorted(fills_of(self.target, self.space.axes, self.space.own).items())
         return {
             "kind": "tuning",
             "command": list(request.command.words),
             "fingerprint": hashlib.sha256(
-                self.subject.source + repr((given, owns)).encode(errors="replace")
+                self.target.source + repr((given, owns)).encode(errors="replace")
             ).hexdigest(),
         }
 
     def _check_paths(self) -> None:
-        file, place = self.subject.path.resolve(), self.directory.resolve()
+        file, place = self.target.path.resolve(), self.directory.resolve()
         name = file.relative_to(place).parts[0] if place in file.parents else ""
         if name in (self._best_file.name, CANDIDATES_FILE) or _FOLDER.fullmatch(name):
             raise UnreadableError(
@@ -233,8 +233,8 @@ class Study:
     def _write(self) -> None:
         self.trials = mark_front(self.trials)
         about = self._identity() | {
-            "file": self.subject.request.file,
-            "gpus": self.subject.request.layout.gpus,
+            "file": self.target.request.file,
+            "gpus": self.target.request.layout.gpus,
             "metric": self.metric.name,
             "metric_unit": self.metric.unit,
             "score_unit": "metric"
@@ -242,7 +242,7 @@ class Study:
             else "tokens/s"
             if self._length
             else "samples/s",
-            "notes": self.subject.notes,
+            "notes": self.target.notes,
             "again": [each.as_dict() for each in self._again],
             "best": None,
             "best_command": None,
@@ -250,12 +250,12 @@ class Study:
         content = None
         if best := self._best():
             setup = self._setup(point := _point(best), is_trial=False)
-            content = self.subject.whole_file(point, setup)
-            config = self.subject.path if setup.content is None else self._best_file
+            content = self.target.whole_file(point, setup)
+            config = self.target.path if setup.content is None else self._best_file
             about["best"] = content and self._best_file.name
             about["best_command"] = self._words(point, setup, config, self.directory / "run")
         if content:
-            write_atomically(self._best_file, content, like=self.subject.path)
+            write_atomically(self._best_file, content, like=self.target.path)
         else:
             self._best_file.unlink(missing_ok=True)
         write_candidates(self.directory, self.trials, about)

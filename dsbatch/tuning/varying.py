@@ -17,7 +17,7 @@ from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import spelt
 from dsbatch.tuning.space import Axis, Point, Space
-from dsbatch.tuning.targets.base import Request, Setup, Subject
+from dsbatch.tuning.targets.base import Request, Setup, Target
 
 ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "overlap", "workers")
 _ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
@@ -26,7 +26,7 @@ _COUNTED = ("global_batch", "micro_batch", "tp", "pp", "seq_length", "buckets")
 _MOST_COMBINATIONS, _MOST_EXPLAINED = 20_000, 30
 
 
-def subject_of(request: Request) -> Subject:
+def target_of(request: Request) -> Target:
     if is_script(request.file) and not request.file.endswith(".py"):
         from dsbatch.tuning.targets.megatron_script import MegatronScript
 
@@ -40,19 +40,19 @@ def subject_of(request: Request) -> Subject:
     return DeepSpeedConfig(request)
 
 
-def fills_of(subject: Subject, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
+def fills_of(target: Target, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
     """The values of the settings that the command has placeholders for."""
     names = ((name, axis) for axis in axes for name in (axis.key, axis.role))
-    return {name: point.value(axis) for name, axis in names if subject.request.command.uses(name)}
+    return {name: point.value(axis) for name, axis in names if target.request.command.uses(name)}
 
 
-def setup_of(subject: Subject, axes: Sequence[Axis], point: Point, *, is_trial: bool) -> Setup:
-    return subject.setup(point, fills_of(subject, axes, point), is_trial=is_trial)
+def setup_of(target: Target, axes: Sequence[Axis], point: Point, *, is_trial: bool) -> Setup:
+    return target.setup(point, fills_of(target, axes, point), is_trial=is_trial)
 
 
-def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) -> Space:
+def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) -> Space:
     """Each of `varied` is `key=a,b,c`, or a role alone."""
-    own = Point(subject.own.micro_batch, subject.own.global_batch)
+    own = Point(target.own.micro_batch, target.own.global_batch)
     lists: dict[str, list[int]] = {"micro_batch": [], "global_batch": []}
     found: dict[str, Axis] = {}
     asked: list[tuple[str, Point]] = []
@@ -62,24 +62,24 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
             asked += [(f"{key} {value}", replace(own, **{role: value})) for value in values]
             lists[role] += values or [2 * own.global_batch, 4 * own.global_batch]
         else:
-            for axis in _axes(subject, key, role, values):
+            for axis in _axes(target, key, role, values):
                 found[axis.key] = axis
                 asked += [(f"{key} {spelt(value)}", own.at(axis, value)) for value in values]
     axes, totals = list(found.values()), sorted({own.global_batch, *lists["global_batch"]})
     if math.prod(len(axis.values) for axis in axes) * len(totals) > _MOST_COMBINATIONS:
         raise UnreadableError(f"--vary gives over {_MOST_COMBINATIONS:,} combinations. Shorten the lists.")
-    subject.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
+    target.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
 
-    exclusion = _fp16_exclusion(subject, axes, own)
+    exclusion = _fp16_exclusion(target, axes, own)
 
     def validate(point: Point) -> None:
         if cause := exclusion(point):
             raise DsbatchError(cause)
-        setup_of(subject, axes, point, is_trial=False)
+        setup_of(target, axes, point, is_trial=False)
 
     @cache
     def accepted(given: Point) -> Point | None:
-        point = subject.without_idle_settings(given)
+        point = target.without_idle_settings(given)
         try:
             validate(point)
         except DsbatchError:
@@ -92,8 +92,8 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
         totals,
         lists["micro_batch"],
         accepted,
-        subject.least_split_first,
-        lambda point: not budget_bytes or subject.may_fit(point, budget_bytes),
+        target.least_split_first,
+        lambda point: not budget_bytes or target.may_fit(point, budget_bytes),
         exclusion,
     )
     for name, point in asked[:_MOST_EXPLAINED]:
@@ -102,20 +102,20 @@ def space_of(subject: Subject, varied: Sequence[str], budget_bytes: int | None) 
             if not any(accepted(replace(point, micro_batch=size)) for size in sizes):
                 validate(point)
         except DsbatchError as error:
-            subject.notes.append(f"{name} is not valid with your other settings. {error}")
+            target.notes.append(f"{name} is not valid with your other settings. {error}")
     return space
 
 
-def _fp16_exclusion(subject: Subject, axes: Sequence[Axis], own: Point) -> Callable[[Point], str | None]:
+def _fp16_exclusion(target: Target, axes: Sequence[Axis], own: Point) -> Callable[[Point], str | None]:
     """Excludes fp16 at ZeRO 0. Where the user has it and varies nothing that avoids it, there is a note."""
 
     def is_unscaled(point: Point) -> bool:
         with suppress(DsbatchError):  # Such a point is not valid, which `setup` will say.
-            return subject.leaves_fp16_unscaled(point, fills_of(subject, axes, point))
+            return target.leaves_fp16_unscaled(point, fills_of(target, axes, point))
         return False
 
     if is_unscaled(own) and all(is_unscaled(own.at(axis, value)) for axis in axes for value in axis.values):
-        subject.notes.append(f"{UNSCALED_FP16} Use ZeRO stage 1 or bf16, or add --vary zero_stage.")
+        target.notes.append(f"{UNSCALED_FP16} Use ZeRO stage 1 or bf16, or add --vary zero_stage.")
         return lambda _: None
     return lambda point: UNSCALED_FP16 if is_unscaled(point) else None
 
@@ -152,18 +152,18 @@ def _value(word: str) -> Any:
     return word
 
 
-def _axes(subject: Subject, key: str, role: str, values: list[Any]) -> list[Axis]:
-    command = subject.request.command
+def _axes(target: Target, key: str, role: str, values: list[Any]) -> list[Axis]:
+    command = target.request.command
     placeholder = next((name for name in (key, role) if name and command.uses(name)), None)
-    if placeholder and role not in ("tp", "pp") and not (role and subject.least_split_first):
+    if placeholder and role not in ("tp", "pp") and not (role and target.least_split_first):
         if not values:
             raise UnreadableError(f"Give the values for {{{placeholder}}}, yours first: --vary {key}=a,b,c.")
         axes = [Axis(placeholder, (), values[0])]
     else:
-        axes = subject.axes(role) if role else [subject.axis(key)]
+        axes = target.axes(role) if role else [target.axis(key)]
     if not axes:
         raise UnreadableError(
-            f"{subject.request.file} has no place for {key}. "
+            f"{target.request.file} has no place for {key}. "
             f"Put {{{role}}} in the command, and give --vary {role}=a,b,c with your own value first."
         )
     return [_completed(axis._replace(role=role), values or list(axis.values)) for axis in axes]

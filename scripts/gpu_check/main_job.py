@@ -13,7 +13,7 @@ from dsbatch.device.memory import make_meter
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.records.run import read_steps, summary_of
-from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.tasks.train import train
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 from dsbatch.units import GIB, format_bytes
@@ -75,13 +75,13 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
 def _budget_between(job: Job, small: int, large: int) -> int:
     """Halfway between what the two micro-batches need on this machine."""
     prepared, meter = prepare(job), make_meter()
-    assembly, growths = assemble(job, prepared, is_real=False), []
+    built, growths = build_engine(job, prepared, is_real=False), []
     for size in (small, large):
-        steps = timed_steps(assembly, prepared.train_set, Sizes(size, 2, 1), steps=1, warm_up=1)
+        steps = timed_steps(built, prepared.train_set, Sizes(size, 2, 1), steps=1, warm_up=1)
         growths.append(time_and_peaks(steps)[1][distributed.get_rank()] - prepared.idle_bytes)
-    stop_engine(assembly.engine)
+    stop_engine(built.engine)
     meter.release()
     # On a CPU the process keeps some of what this has taken, and the job starts from there.
-    idle_bytes = meter.held_bytes() if assembly.engine.device.type == "cpu" else prepared.idle_bytes
+    idle_bytes = meter.held_bytes() if built.engine.device.type == "cpu" else prepared.idle_bytes
     low, high = map(max, gather([idle_bytes + growth for growth in growths]))
     return int(low + high) // 2

@@ -8,7 +8,7 @@ import pytest
 
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.job import job_for, read_job
-from dsbatch.planning.profile import Run, read_profile, write_profile
+from dsbatch.planning.profile import CalibrationRun, read_profile, write_profile
 from dsbatch.units import MIB
 from tests.planning.profiles import made_up
 
@@ -110,7 +110,7 @@ def test_what_cannot_be_planned(plan, flags, exit_code, message):
         (["passes", 0, "saved_bytes", 0, 0], -1),
         (["passes", 0, "precision"], "fp8"),
         (["transfers", 0, "send_seconds"], "fast"),
-        (["runs"], [vars(Run([9], 2, 2, 1.0, [1, 1]))]),
+        (["runs"], [vars(CalibrationRun([9], 2, 2, 1.0, [1, 1]))]),
     ],
 )
 def test_a_damaged_profile_is_refused(tmp_path, path, value):

@@ -7,7 +7,7 @@ from torchvision.transforms import functional as transforms
 
 from dsbatch.batch import Sizes
 from dsbatch.data.images import Images, Raw
-from dsbatch.data.loader import Feeder, Place
+from dsbatch.data.loader import DataPosition, IndexedLoader
 
 
 class Augmented:
@@ -19,18 +19,18 @@ class Augmented:
 
 
 def two_epochs(workers, micro_batches):
-    feeder, place, rows = (
-        Feeder(Augmented(), None, workers=workers, shuffle=True, seed=1, data_rank=0),
-        Place(),
+    loader, place, rows = (
+        IndexedLoader(Augmented(), None, workers=workers, shuffle=True, seed=1, data_rank=0),
+        DataPosition(),
         [],
     )
     for number, size in enumerate(micro_batches):
         sizes = Sizes(size, 8 // size, 1)
         if number == 1:
-            next(feeder.batches(place, sizes))  # A step that is dropped.
-        rows += feeder.batches(place, sizes)
-        place = feeder.after(place, sizes)
-    assert place == Place(2, 0)
+            next(loader.batches(place, sizes))  # A step that is dropped.
+        rows += loader.batches(place, sizes)
+        place = loader.after(place, sizes)
+    assert place == DataPosition(2, 0)
     return torch.cat(rows)
 
 
@@ -49,10 +49,12 @@ def test_the_crop_and_flip_are_torchvisions_and_survive_a_resize():
     images = Images(Raw(pixels, np.arange(24)), [0] * 3, [1] * 3, 32, augments=True)
 
     def epoch(number, workers, size):
-        feeder = Feeder(
+        loader = IndexedLoader(
             images, None, workers=workers, prefetch=3, pins=True, shuffle=False, seed=1, data_rank=0
         )
-        return torch.cat([batch[0] for batch in feeder.batches(Place(number), Sizes(size, 24 // size, 1))])
+        return torch.cat(
+            [batch[0] for batch in loader.batches(DataPosition(number), Sizes(size, 24 // size, 1))]
+        )
 
     found, ways = epoch(0, 0, 24), set()
     assert torch.equal(found, epoch(0, 2, 3)) and not torch.equal(found, epoch(1, 0, 24))

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsbatch.data.sampling import deal, epoch_order
+from dsbatch.data.sampling import epoch_order, shard
 
 
 def test_the_order_depends_on_seed_and_epoch():
@@ -14,7 +14,7 @@ def test_the_order_depends_on_seed_and_epoch():
 
 @given(st.integers(1, 200), st.integers(1, 16), st.integers(1, 5))
 def test_every_sample_is_dealt_once_and_counts_alike(samples, micro_batch, ranks):
-    by_rank = [deal(range(samples), micro_batch, ranks, rank) for rank in range(ranks)]
+    by_rank = [shard(range(samples), micro_batch, ranks, rank) for rank in range(ranks)]
     assert len({len(shares) for shares in by_rank}) == 1
     shares = [share for shares in by_rank for share in shares]
     real = [share for share in shares if share.weight]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dsbatch.device import glibc_heap
-from dsbatch.device.activations import surveying
+from dsbatch.device.activations import measuring_first_step
 from dsbatch.device.cpu_meter import CpuMeter, SampledHighWater
 from dsbatch.device.cuda_meter import CudaMeter
 from dsbatch.units import MIB
@@ -51,7 +51,7 @@ def test_the_sampler_sees_a_peak_that_lasts():
 def test_the_survey_counts_each_activation_once_and_no_weight():
     model = torch.nn.Sequential(torch.nn.Linear(100, 200), torch.nn.ReLU(), torch.nn.Linear(200, 1))
     optimizer = torch.optim.Adam(model.parameters())
-    with surveying(model, optimizer, CpuMeter()) as survey:
+    with measuring_first_step(model, optimizer, CpuMeter()) as survey:
         for _ in range(3):
             model(torch.ones(8, 100)).sum().backward()
         optimizer.step()

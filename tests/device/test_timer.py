@@ -1,4 +1,4 @@
-"""The stopwatch on a model of CUDA's streams, in which each stream and the host have a clock of their own."""
+"""The timer on a model of CUDA's streams, in which each stream and the host have a clock of their own."""
 
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -76,7 +76,7 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 @pytest.mark.parametrize(("collective", "exposed"), [(5, 3), (1, 0)])
 def test_what_a_side_streams_collective_delays_the_step_by_is_communication(cuda, wait, collective, exposed):
-    watch, training, side = timer.Stopwatch(torch.device("cuda")), cuda.current_stream(), cuda.Stream()
+    watch, training, side = timer.StepTimer(torch.device("cuda")), cuda.current_stream(), cuda.Stream()
     usual = vars(cuda.Stream).copy()
     watch.start("compute")
     with timing.SideStreamWaits(watch) as waits:

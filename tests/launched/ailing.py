@@ -85,7 +85,7 @@ if __name__ == "__main__":
     from dsbatch.runtime.entry import joined
 
     with joined():
-        from dsbatch.runtime.tasks.diagnose import examine
+        from dsbatch.runtime.tasks.diagnose import time_variants
 
         for name, config in JOBS.items():
-            examine(job_for(Document("job", "", config), 2), 3, Path(sys.argv[1], name))
+            time_variants(job_for(Document("job", "", config), 2), 3, Path(sys.argv[1], name))

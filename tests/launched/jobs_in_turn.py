@@ -30,12 +30,12 @@ with joined():
             if step.step + 1 in resizes:
                 monitor.resize(micro_batch=resizes[step.step + 1])
 
-    def assemble_and_keep(*arguments):
-        assemblies.append(assemble(*arguments))
-        return assemblies[-1]
+    def build_engine_and_keep(*arguments):
+        engines.append(build_engine(*arguments))
+        return engines[-1]
 
-    assemble, assemblies = training.assemble, []
-    training.take_steps, training.assemble = take_steps_and_resize, assemble_and_keep
+    build_engine, engines = training.build_engine, []
+    training.take_steps, training.build_engine = take_steps_and_resize, build_engine_and_keep
     for config in orders["jobs"]:
         training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
-        stop_engine(assemblies.pop().engine)
+        stop_engine(engines.pop().engine)

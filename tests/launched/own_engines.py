@@ -21,7 +21,7 @@ from dsbatch.device.collectives import barrier, gather_objects
 from dsbatch.device.meter import POLL_SECONDS
 from dsbatch.integrations.deepspeed.startup import join_ranks
 from dsbatch.integrations.deepspeed.weights import collect_state
-from dsbatch.runtime.setup import Assembly
+from dsbatch.runtime.setup import JobEngine
 from dsbatch.runtime.timed_steps import take_steps, timed_steps
 from tests.launched import toys, words
 from tests.launched.reference import make_exact
@@ -184,7 +184,7 @@ def overflowing(kind):
         warnings.simplefilter("always")
         monitor = dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget="90%")
     steps, skipped = run(engine, monitor, 14)["steps"], engine.skipped_steps
-    timed = timed_steps(Assembly(*started(), []), toys.of_97()[0], dsbatch.Sizes(4, 2, 2), 2, 1)
+    timed = timed_steps(JobEngine(*started(), []), toys.of_97()[0], dsbatch.Sizes(4, 2, 2), 2, 1)
     said = [str(warning.message) for warning in caught]
     return {"steps": steps, "skipped": skipped, "warnings": said, "timed": list(map(vars, timed))}
 

@@ -92,7 +92,7 @@ def test_at_the_same_sizes_it_resumes_exactly(folder, name):
     assert summary_of(folder / name)["steps"] == 9
 
 
-def test_train_restarts_smaller_after_a_kill_inside_a_save_and_after_zero_2_runs_out(cli, write, tmp_path):
+def test_train_restarts_smaller_after_a_kill_inside_a_save_and_after_zero_2_raises_oom(cli, write, tmp_path):
     config = job(tmp_path / "run", max_steps=9, micro_batch=16, **setting(zero=2, model=f"{TOYS}:ill_fated"))
     result = cli("train", "--config", write(config), "--gpus", 2, env=environment(2))
     assert result.returncode == 0, result.stderr

@@ -6,7 +6,7 @@ from dsbatch.batch import Sizes
 from dsbatch.planning.costs import interpolate
 from dsbatch.planning.pareto import choose
 from dsbatch.planning.planner import Planner
-from dsbatch.planning.profile import Run
+from dsbatch.planning.profile import CalibrationRun
 from dsbatch.records.candidates import Candidate
 from dsbatch.units import GIB, MIB
 from tests.planning.profiles import SIZES, made_up
@@ -39,7 +39,9 @@ def test_a_longer_pipeline_makes_the_first_stage_hold_more():
 def test_real_steps_correct_the_sum():
     profile = made_up()
     plain = predict(profile, 2, Sizes(8, 2, 1), cuts=[3])
-    run = Run([3], 8, 2, 2 * plain.seconds_per_step, [peak + 600 * MIB for peak in plain.peak_bytes])
+    run = CalibrationRun(
+        [3], 8, 2, 2 * plain.seconds_per_step, [peak + 600 * MIB for peak in plain.peak_bytes]
+    )
     corrected = predict(replace(profile, runs=[run], device="cuda"), 2, Sizes(8, 2, 1), cuts=[3])
     assert corrected.seconds_per_step == pytest.approx(run.seconds_per_step, rel=0.1)
     assert corrected.peak_bytes == pytest.approx(run.peak_bytes, rel=0.05)

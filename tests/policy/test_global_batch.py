@@ -7,8 +7,8 @@ import pytest
 
 from dsbatch.batch import divisors
 from dsbatch.jobs.elasticity import Elasticity
-from dsbatch.policy.global_batch import Rung, next_move
-from dsbatch.policy.memory_model import Footprint
+from dsbatch.policy.global_batch import GlobalBatchState, next_move
+from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.units import MIB
 
 LADDER = [8, 16, 32, 64, 128, 256, 512]
@@ -19,7 +19,11 @@ def peak(size):
 
 
 def run(seconds, start, budget_mib, steps):
-    rung, visited, taken = Rung(start, 4, [Footprint(start, 1, 2 * MIB, 0, 700 * MIB, {4: peak(4)})]), {}, []
+    rung, visited, taken = (
+        GlobalBatchState(start, 4, [RankMemoryModel(start, 1, 2 * MIB, 0, 700 * MIB, {4: peak(4)})]),
+        {},
+        [],
+    )
     for step in range(steps):
         move = next_move(rung, LADDER, visited, divisors, [budget_mib(step) * MIB])
         assert bool(move.reason) == (

@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 
 from dsbatch.batch import divisors
-from dsbatch.policy.memory_model import Footprint
+from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError, decide, held_by_hand
-from dsbatch.policy.speed_search import Search
+from dsbatch.policy.speed_search import SpeedSearch
 from dsbatch.units import MIB
 
 
@@ -36,12 +36,12 @@ class Pipeline:
     def run(self, start, budget_mib, steps=60, believed=None):
         """The micro-batch of each step. `believed` is the pipeline that a profile predicted."""
         ranks = [
-            Footprint(self.per_rank, in_flight, saved * MIB, 20 * MIB, 700 * MIB, {start: peak}, start)
+            RankMemoryModel(self.per_rank, in_flight, saved * MIB, 20 * MIB, 700 * MIB, {start: peak}, start)
             for in_flight, saved, peak in zip((2, 1), (1.5, 0.5), self.peaks(start), strict=True)
         ]
-        sizes, search = [start], Search()
+        sizes, search = [start], SpeedSearch()
         if believed:
-            search = Search(expected={size: believed.seconds(size) for size in self.sizes})
+            search = SpeedSearch(expected={size: believed.seconds(size) for size in self.sizes})
             peaks = zip(*map(believed.peaks, self.sizes), strict=True)
             expected = (dict(zip(self.sizes, own, strict=True)) for own in peaks)
             ranks = [replace(rank, expected=own) for rank, own in zip(ranks, expected, strict=True)]
@@ -150,8 +150,8 @@ def test_a_budget_too_small_for_any_size_names_one_that_works(budget, known):
 
 
 def test_a_size_set_by_hand_holds_while_it_fits():
-    ranks = [Footprint(64, 1, MIB, 0, 100 * MIB, {8: 120 * MIB, 32: 180 * MIB})]
-    search = held_by_hand(Search({8: (1.0,), 32: (9.0,)}))
+    ranks = [RankMemoryModel(64, 1, MIB, 0, 100 * MIB, {8: 120 * MIB, 32: 180 * MIB})]
+    search = held_by_hand(SpeedSearch({8: (1.0,), 32: (9.0,)}))
     assert decide(32, divisors(64), ranks, [999 * MIB], search).micro_batch == 32
     assert (
         decide(256, divisors(256), [replace(ranks[0], samples_per_step=256)], [9999 * MIB], search).reason
@@ -161,13 +161,13 @@ def test_a_size_set_by_hand_holds_while_it_fits():
 
 
 def test_what_the_process_gained_counts_against_the_other_sizes():
-    rank = Footprint(64, 1, 1, 0, 100, {8: 120, 32: 180}).at_rest(150, current=8)
+    rank = RankMemoryModel(64, 1, 1, 0, 100, {8: 120, 32: 180}).at_rest(150, current=8)
     assert rank.peaks == {8: 120, 32: 230}
 
 
 def test_after_a_blind_shrink_it_goes_back_up_in_one_move():
-    ranks = [Footprint(64, 1, 0, 0, 700 * MIB, {64: 1500 * MIB})]
-    down = decide(64, divisors(64), ranks, [1000 * MIB], Search())
+    ranks = [RankMemoryModel(64, 1, 0, 0, 700 * MIB, {64: 1500 * MIB})]
+    down = decide(64, divisors(64), ranks, [1000 * MIB], SpeedSearch())
     assert down.micro_batch == 1
     ranks = [ranks[0].after_step(1, 712 * MIB)]
     assert decide(1, divisors(64), ranks, [1000 * MIB], down.search.after_step(1, 9.0)).micro_batch == 16

@@ -1,12 +1,18 @@
 import pytest
 
-from dsbatch.records.step_breakdown import Seat, SplitSampler, Timing, mean_split, split_of
+from dsbatch.records.step_breakdown import (
+    BreakdownSampler,
+    PipelinePosition,
+    Timing,
+    breakdown_of,
+    mean_breakdown,
+)
 from dsbatch.reports.diagnosis import gpu_line
 
 
 def test_the_wait_for_a_slower_copy_is_not_communication():
     quick, slow = Timing(compute=1, collectives=2.5), Timing(data=1, compute=2, collectives=0.5)
-    split = split_of([quick, slow], [Seat(), Seat()], 3.5, 4)
+    split = breakdown_of([quick, slow], [PipelinePosition(), PipelinePosition()], 3.5, 4)
     assert (split["communication"], split["idle"]) == ([0.5, 0.5], [2, 0])
 
 
@@ -15,16 +21,16 @@ def test_a_link_costs_both_stages_its_quickest_transfer_each_way():
         Timing(compute=3, quickest_to_next=0.01),
         Timing(compute=1, optimizer=0.5, quickest_to_previous=0.4),
     )
-    split = split_of([first, last], [Seat(0, 1), Seat(1)], 4, 5)
+    split = breakdown_of([first, last], [PipelinePosition(0, 1), PipelinePosition(1)], 4, 5)
     assert split["communication"] == [0.1, 0.1] and split["idle"] == pytest.approx([0.9, 2.4])
 
 
 def test_a_mean_leaves_out_steps_on_other_ranks_and_damaged_ones():
     def of(ranks, seconds):
-        return split_of([Timing(compute=seconds)] * ranks, [Seat()] * ranks, seconds, 1)
+        return breakdown_of([Timing(compute=seconds)] * ranks, [PipelinePosition()] * ranks, seconds, 1)
 
-    assert mean_split([of(1, 9), of(2, 1), None, of(2, 3), {"data": [1]}])["compute"] == [2, 2]
-    assert mean_split([None]) is None
+    assert mean_breakdown([of(1, 9), of(2, 1), None, of(2, 3), {"data": [1]}])["compute"] == [2, 2]
+    assert mean_breakdown([None]) is None
 
 
 def test_a_link_below_its_best_is_shown_beside_it():
@@ -37,7 +43,7 @@ def test_a_link_below_its_best_is_shown_beside_it():
 
 @pytest.mark.parametrize(("seconds", "fraction"), [(0.01, 1 / 16), (2, 1 / 4), (9, 1)])
 def test_short_steps_are_timed_now_and_then_and_the_others_estimated(seconds, fraction):
-    sampler, timed = SplitSampler(period_seconds=8), []
+    sampler, timed = BreakdownSampler(period_seconds=8), []
     for step in range(1600):
         if sampler.is_due():
             timed.append(step)

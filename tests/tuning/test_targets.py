@@ -8,16 +8,16 @@ from dsbatch.jobs.reading import script_templates
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.space import Point
 from dsbatch.tuning.targets.base import Request
-from dsbatch.tuning.varying import setup_of, space_of, subject_of
+from dsbatch.tuning.varying import setup_of, space_of, target_of
 
 G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 
 
 def opened(path, command="run {config}", *varied, gpus=2):
-    subject = subject_of(Request(str(path), Layout(gpus), Command(tuple(command.split()))))
-    space = space_of(subject, varied, None)
+    target = target_of(Request(str(path), Layout(gpus), Command(tuple(command.split()))))
+    space = space_of(target, varied, None)
     valid = {point for point in map(space.accepted, space.points()) if point}
-    return space, valid, lambda point: setup_of(subject, space.axes, point, is_trial=False)
+    return space, valid, lambda point: setup_of(target, space.axes, point, is_trial=False)
 
 
 def test_a_copy_differs_in_the_varied_values_alone(write):
@@ -64,8 +64,8 @@ def test_megatrons_space_keeps_to_its_rules():
 def test_a_scripts_arguments_come_from_the_command(write):
     path = write("torchrun --nproc_per_node 2 a.py --micro-batch-size $1 --global-batch-size 8", "run.sh")
     command = Command(("bash", "{config}", "{micro_batch}"))
-    subject = subject_of(Request(str(path), Layout(None), command, sizes={"micro_batch": 2}))
-    assert subject.setup(Point(4, 8), {}, is_trial=True).content == path.read_bytes()
+    target = target_of(Request(str(path), Layout(None), command, sizes={"micro_batch": 2}))
+    assert target.setup(Point(4, 8), {}, is_trial=True).content == path.read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -84,9 +84,9 @@ def test_what_cannot_be_varied(write, command, varied, cause):
 
 
 def test_a_value_that_cannot_work_is_explained(write):
-    subject = subject_of(Request(str(write({G: 16})), Layout(2), Command(("run",))))
-    space_of(subject, ["micro_batch=3,4", "global_batch=15,32"], None)
-    assert [note.split(" is not valid")[0] for note in subject.notes] == ["micro_batch 3", "global_batch 15"]
+    target = target_of(Request(str(write({G: 16})), Layout(2), Command(("run",))))
+    space_of(target, ["micro_batch=3,4", "global_batch=15,32"], None)
+    assert [note.split(" is not valid")[0] for note in target.notes] == ["micro_batch 3", "global_batch 15"]
 
 
 def test_accelerates_file_keeps_its_own_names(write):
@@ -108,5 +108,5 @@ def test_fp16_is_not_offered_at_zero_0(write, enabled, flags, stages):
 
 def test_a_users_own_fp16_at_zero_0_is_tuned_with_a_warning(write):
     file = write({G: 16, M: 8, "fp16": {"enabled": True}})
-    subject = subject_of(Request(str(file), Layout(2), Command(("run",))))
-    assert space_of(subject, [], None).accepted(Point(4, 16)) and "barely learns" in subject.notes[0]
+    target = target_of(Request(str(file), Layout(2), Command(("run",))))
+    assert space_of(target, [], None).accepted(Point(4, 16)) and "barely learns" in target.notes[0]

@@ -10,17 +10,17 @@ from torch import distributed
 
 from dsbatch.data.batches import is_uniform
 from dsbatch.data.datasets import check_map_style
-from dsbatch.data.loader import Feeder
+from dsbatch.data.loader import IndexedLoader
 from dsbatch.device.collectives import gather
 from dsbatch.errors import SettingError
-from dsbatch.integrations.deepspeed.backends import LossFn, driver_for
-from dsbatch.integrations.deepspeed.lr_scaling import Pacer
+from dsbatch.integrations.deepspeed.backends import LossFn, backend_for
+from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.models.batch_norm import group_batch_norm, group_size_of
 from dsbatch.monitor.loop import Monitor, check_sizes
-from dsbatch.monitor.loss_weights import Weigher
+from dsbatch.monitor.loss_weights import LossWeights
 
 
 def attach(
@@ -58,15 +58,15 @@ def attach(
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     check_map_style(dataset)
-    driver = driver_for(engine, loss_fn)
+    backend = backend_for(engine, loss_fn)
     if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
         raise SettingError("batch_norm_group must be a whole number from 2 up.")
     group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
-    if driver.leaves_fp16_unscaled and distributed.get_rank() == 0:
+    if backend.leaves_fp16_unscaled and distributed.get_rank() == 0:
         warnings.warn(
             f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
         )
-    feeder = Feeder(
+    loader = IndexedLoader(
         dataset,
         collate_fn,
         workers=num_workers,
@@ -74,17 +74,17 @@ def attach(
         pins=pin_memory,
         shuffle=shuffle,
         seed=seed,
-        data_rank=driver.data_rank,
+        data_rank=backend.data_rank,
         group=group,
     )
-    check_sizes(driver.sizes, driver, feeder)
+    check_sizes(backend.sizes, backend, loader)
     group_batch_norm(engine.module, batch_norm_group)
-    driver.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
+    backend.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
     return Monitor(
-        driver,
-        feeder,
-        Weigher(weight_fn, takes_data=driver.takes_data) if weight_fn else None,
+        backend,
+        loader,
+        LossWeights(weight_fn, takes_data=backend.takes_data) if weight_fn else None,
         Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
         budget,
-        Pacer(engine, elasticity, driver.sizes.global_batch) if elasticity else None,
+        EngineLrScaler(engine, elasticity, backend.sizes.global_batch) if elasticity else None,
     )

@@ -13,21 +13,21 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from dsbatch.batch import Sizes
 from dsbatch.device.collectives import gather
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
-from dsbatch.integrations.deepspeed.compat import check_engine, talks_within_a_pass
+from dsbatch.integrations.deepspeed.compat import check_engine, runs_collectives_in_passes
 from dsbatch.integrations.deepspeed.oom import PipelineGuard, drop_gradients
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
-from dsbatch.monitor.backend import Stepper
-from dsbatch.monitor.oom import runs_out, vote
+from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.oom import raises_oom, vote
 from dsbatch.records.run import Step
-from dsbatch.records.step_breakdown import Seat
+from dsbatch.records.step_breakdown import PipelinePosition
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 Observer = Callable[[Any, Any], None]
 """Called with the output and the target of each test micro-batch, on the ranks that have both."""
 
 
-class Driver(Stepper):
+class DeepSpeedBackend(Backend):
     takes_data = True
 
     def __init__(self, engine: Any) -> None:
@@ -61,7 +61,7 @@ class Driver(Stepper):
         self.engine.tput_timer.batch_size = sizes.global_batch
 
     def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
-        self.recovers = recovers and not any(gather([talks_within_a_pass(self.engine)])[0])
+        self.recovers = recovers and not any(gather([runs_collectives_in_passes(self.engine)])[0])
 
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
@@ -70,7 +70,7 @@ class Driver(Stepper):
         if weights and is_short:
             self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         try:
-            with timing(engine, self.stopwatch) if self.stopwatch.is_running else nullcontext():
+            with timing(engine, self.timer) if self.timer.is_running else nullcontext():
                 loss = self._step(batches, weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -118,7 +118,7 @@ class Driver(Stepper):
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor: ...
 
 
-class PlainDriver(Driver):
+class EngineBackend(DeepSpeedBackend):
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
         self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
@@ -161,10 +161,10 @@ class PlainDriver(Driver):
 
         if self.recovers:
             with self.memory_limit:
-                has_failed = runs_out(passes)
+                has_failed = raises_oom(passes)
             if has_failed:
                 drop_gradients(engine)  # The vote needs a little memory too.
-            self.stopwatch.run("idle", vote, has_failed)
+            self.timer.run("idle", vote, has_failed)
             engine.set_gradient_accumulation_boundary(True)
             if engine.enable_backward_allreduce and not self._is_reduction_needless():
                 engine.allreduce_gradients()
@@ -182,14 +182,14 @@ class PlainDriver(Driver):
         return self._is_alone and all(p.grad is not None for p in self._parameters if p.requires_grad)
 
 
-class PipelineDriver(Driver):
+class PipelineBackend(DeepSpeedBackend):
     untimed_part = "idle"
 
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self.in_flight = engine.num_stages - engine.stage_id
         following = -1 if engine.is_last_stage() else engine.grid.stage_to_global(engine.next_stage)
-        self.seat = Seat(engine.stage_id, following)
+        self.position = PipelinePosition(engine.stage_id, following)
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._guard = PipelineGuard(engine)
@@ -291,10 +291,10 @@ def _weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
     return loss.float() * weight if weight else loss.float().nan_to_num() * 0
 
 
-def driver_for(engine: Any, loss_fn: LossFn | None) -> Driver:
+def backend_for(engine: Any, loss_fn: LossFn | None) -> DeepSpeedBackend:
     check_engine(engine)
     if isinstance(engine, PipelineEngine):
-        return PipelineDriver(engine)
+        return PipelineBackend(engine)
     if loss_fn is None:
         raise SettingError("A plain engine needs loss_fn(engine, batch), which returns a batch's mean loss.")
-    return PlainDriver(engine, loss_fn)
+    return EngineBackend(engine, loss_fn)

@@ -57,7 +57,7 @@ def check_engine(engine: Any) -> None:
         )
 
 
-def talks_within_a_pass(engine: Any) -> bool:
+def runs_collectives_in_passes(engine: Any) -> bool:
     """Whether other ranks wait for this one inside a pass, where they cannot be told to stop."""
     if isinstance(engine, PipelineEngine):
         # The last two change what is sent in ways that a failed stage does not imitate.

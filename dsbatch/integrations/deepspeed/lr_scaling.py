@@ -8,7 +8,7 @@ from typing import Any
 from dsbatch.jobs.elasticity import Elasticity
 
 
-class Pacer:
+class EngineLrScaler:
     def __init__(self, engine: Any, elasticity: Elasticity, reference: int) -> None:
         """`reference` is the global batch that the rate and the schedule were written for."""
         self._engine, self.elasticity, self.reference = engine, elasticity, reference

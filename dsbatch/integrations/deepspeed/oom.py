@@ -10,7 +10,7 @@ import torch
 from deepspeed.runtime.pipe import p2p, schedule
 
 from dsbatch.errors import SettingError
-from dsbatch.monitor.oom import runs_out, vote
+from dsbatch.monitor.oom import raises_oom, vote
 
 _Handler = Callable[..., None]
 
@@ -79,7 +79,7 @@ class PipelineGuard:
         if self._is_idle:
             return
         with self._limit:
-            self._has_failed = runs_out(lambda: stock(engine, buffer_id))
+            self._has_failed = raises_oom(lambda: stock(engine, buffer_id))
         if self._has_failed:
             self._go_idle()
 

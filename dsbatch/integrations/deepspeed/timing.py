@@ -1,4 +1,4 @@
-"""Putting a stopwatch on an engine's parts, for the length of a step."""
+"""Putting a timer on an engine's parts, for the length of a step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +9,7 @@ from deepspeed.comm import comm
 from deepspeed.runtime.pipe import schedule
 from torch import cuda
 
-from dsbatch.device.timer import Stopwatch
+from dsbatch.device.timer import StepTimer
 
 _INSTRUCTIONS = {
     schedule.LoadMicroBatch: "compute",
@@ -31,7 +31,7 @@ _FEW = 16
 
 
 @contextmanager
-def timing(engine: Any, watch: Stopwatch) -> Iterator[None]:
+def timing(engine: Any, watch: StepTimer) -> Iterator[None]:
     with ExitStack() as stack:
         side_streams = stack.enter_context(SideStreamWaits(watch))
         for name, part in _METHODS.items():
@@ -60,12 +60,12 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 class SideStreamWaits(ExitStack):
     """With `overlap_comm`, ZeRO runs collectives on streams of its own, and waits for them inside the passes.
 
-    The stopwatch sees only the training's stream, where such a collective takes no time and the wait looks
+    The timer sees only the training's stream, where such a collective takes no time and the wait looks
     like compute. So from the first collective on a side stream, each wait counts as communication. That is
     the time for which the training's stream stands still: what overlaps with compute costs the step nothing.
     """
 
-    def __init__(self, watch: Stopwatch) -> None:
+    def __init__(self, watch: StepTimer) -> None:
         super().__init__()
         self._watch, self._is_needless = watch, not watch.is_cuda
 
@@ -88,7 +88,7 @@ class SideStreamWaits(ExitStack):
 
 
 def _collective(
-    watch: Stopwatch, side_streams: SideStreamWaits, stock: Callable[..., Any]
+    watch: StepTimer, side_streams: SideStreamWaits, stock: Callable[..., Any]
 ) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         side_streams.note_collective()
@@ -103,7 +103,7 @@ def _collective(
 class _Handle:
     """Of an exchange that goes on in the background, as ZeRO 3's do."""
 
-    def __init__(self, handle: Any, watch: Stopwatch, part: str) -> None:
+    def __init__(self, handle: Any, watch: StepTimer, part: str) -> None:
         self._handle, self.wait = handle, watch.timed(part, handle.wait)
 
     def __getattr__(self, name: str) -> Any:

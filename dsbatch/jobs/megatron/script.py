@@ -15,7 +15,7 @@ from dsbatch.jobs.reading import read_text, script_templates
 from dsbatch.jobs.shell.flow import Flow
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text, either
-from dsbatch.jobs.shell.trace import Trace, too_much
+from dsbatch.jobs.shell.trace import ScriptTrace, too_much
 
 _SIZE_FLAG = re.compile(r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b")
 _MOST_LAUNCHES = 64
@@ -27,7 +27,7 @@ class Script:
     text: str
     encoding: str
     environment: Mapping[str, str]
-    trace: Trace = field(repr=False)
+    trace: ScriptTrace = field(repr=False)
     launches: list[Call] = field(repr=False)
     flags: dict[str, Flag] = field(repr=False)
     """With the number of ranks, as `GPUS`."""
@@ -81,7 +81,7 @@ def read_script(source: str, environment: Mapping[str, str]) -> Script:
 
 
 def parse_script(name: str, text: str, environment: Mapping[str, str], encoding: str = "utf-8") -> Script:
-    trace = Trace(lambda call: _is_launch(call) or _is_stray(call))
+    trace = ScriptTrace(lambda call: _is_launch(call) or _is_stray(call))
     try:
         Flow(trace).commands.start(name, text, environment)
     except RecursionError as error:
@@ -111,7 +111,7 @@ def _mentions(call: Call, pattern: str) -> bool:
     return any(re.search(pattern, text) for text in (*(word.chars for word in call.words), *options))
 
 
-def _no_launch(name: str, trace: Trace) -> UnreadableError:
+def _no_launch(name: str, trace: ScriptTrace) -> UnreadableError:
     if trace.unparsed:
         mark = trace.unparsed[0]
         return UnreadableError(f"{mark.file}:{mark.line}: This cannot be read as bash. Try `bash -n` on it.")

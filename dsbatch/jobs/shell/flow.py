@@ -13,7 +13,7 @@ from dsbatch.jobs.shell.commands import Commands
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
 from dsbatch.jobs.shell.syntax import Source, faults
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
-from dsbatch.jobs.shell.trace import Trace
+from dsbatch.jobs.shell.trace import ScriptTrace
 from dsbatch.jobs.shell.words import Expander
 
 Branch = Callable[[], Truth]
@@ -22,7 +22,7 @@ _MOST_ROUNDS = 32
 
 
 class Flow:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: ScriptTrace) -> None:
         self.trace, self.state, self.words = trace, State(), Expander(self)
         self.spend = trace.spend
         self.source = Source(Text())

@@ -13,7 +13,7 @@ _MOST_DEPTH = 32
 
 
 @dataclass
-class Trace:
+class ScriptTrace:
     is_launch: Callable[[Call], bool]
     calls: list[Call] = field(default_factory=list)
     """Those that `is_launch` takes."""

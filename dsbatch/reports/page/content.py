@@ -7,7 +7,7 @@ from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.megatron_layouts import by_preference
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.run import summary_of
-from dsbatch.records.step_breakdown import PARTS, Split, mean_split
+from dsbatch.records.step_breakdown import PARTS, Breakdown, mean_breakdown
 from dsbatch.reports.directories import Report
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
@@ -57,7 +57,7 @@ def _point(candidate: Candidate, value: float, source: str) -> dict[str, Any]:
         "front": candidate.pareto,
         "source": source,
         "settings": _settings(candidate),
-        "ranks": _ranks(mean_split([candidate.split_seconds]), candidate.data_parallel),
+        "ranks": _ranks(mean_breakdown([candidate.split_seconds]), candidate.data_parallel),
     }
 
 
@@ -99,7 +99,7 @@ def _run(report: RunReport) -> dict[str, Any]:
     }
 
 
-def _ranks(split: Split | None, data_parallel: int | None) -> list[dict[str, Any]]:
+def _ranks(split: Breakdown | None, data_parallel: int | None) -> list[dict[str, Any]]:
     """Of many ranks, some from all along."""
     count = len(split["data"]) if split else 0
     return [

@@ -19,10 +19,10 @@ from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.startup import DTYPES
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.calling import tensors_of
-from dsbatch.models.dry_run import Rehearsal
+from dsbatch.models.dry_run import DryRun
 from dsbatch.models.layers import Layer
-from dsbatch.models.lazy_model import Blueprint
-from dsbatch.monitor.oom import runs_out
+from dsbatch.models.lazy_model import LazyModel
+from dsbatch.monitor.oom import raises_oom
 from dsbatch.planning.profile import Passes, Weights
 from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
 
@@ -34,8 +34,8 @@ _Key = tuple[Settings, int, int]
 class LayerProfiler:
     """Works on copies, so the job's own weights stay as they are. Call each method on all ranks."""
 
-    def __init__(self, blueprint: Blueprint, rehearsal: Rehearsal, *, is_shared: bool = True) -> None:
-        self._blueprint, self._rehearsal, self._count = blueprint, rehearsal, len(blueprint.layers)
+    def __init__(self, lazy_model: LazyModel, dry_run: DryRun, *, is_shared: bool = True) -> None:
+        self._lazy_model, self._dry_run, self._count = lazy_model, dry_run, len(lazy_model.layers)
         self._device, self._meter = get_accelerator().current_device_name(), make_meter()
         self._layers: dict[int, Layer] = {}
         for index in (
@@ -86,7 +86,7 @@ class LayerProfiler:
                 self._become(variant)
                 for size in sizes:
                     for index in self._layers:
-                        runs_out(partial(self._time_pass, index, variant, size))  # The other rounds stand.
+                        raises_oom(partial(self._time_pass, index, variant, size))  # The other rounds stand.
             keep_busy_until_all_arrive()
             if max(gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
@@ -119,13 +119,13 @@ class LayerProfiler:
             self._layers = {index: self._build(index)}
             self._become(variant)
             for _ in range(3):
-                runs_out(partial(self._time_pass, index, variant, size))
+                raises_oom(partial(self._time_pass, index, variant, size))
         self._layers = {}
         keep_busy_until_all_arrive()
         return sum(median(map(sum, times)) for times in self._times.values())
 
     def _build(self, index: int) -> Layer:
-        return self._blueprint.build(index, as_copy=True).to(self._device).train()
+        return self._lazy_model.build(index, as_copy=True).to(self._device).train()
 
     def _weights(self, layer: Layer, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> Weights:
         all_bytes = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
@@ -142,7 +142,7 @@ class LayerProfiler:
             optimizer.step()
 
         gradient_bytes = sum(parameter.nbytes for parameter in trainable)
-        if runs_out(update):  # It makes the state, which ZeRO may have room for where one rank has not.
+        if raises_oom(update):  # It makes the state, which ZeRO may have room for where one rank has not.
             return Weights(all_bytes, gradient_bytes, 2 * gradient_bytes, 0.0, gradient_bytes, 0.0)
         workspace_bytes = self._growth(update)
         update_seconds = fmean(seconds_of(update) for _ in range(2))
@@ -218,11 +218,13 @@ class LayerProfiler:
         def prepare(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point():
                 return tensor.to(self._device).clone()
-            is_turned = index > 0 and variant.is_turned(index - 1) and tensor.dim() == 4
+            is_channels_last = index > 0 and variant.is_channels_last(index - 1) and tensor.dim() == 4
             leaf = tensor.to(self._device, DTYPES[variant.precision]).detach().requires_grad_(index > 0)
-            return leaf.clone(memory_format=torch.channels_last if is_turned else torch.contiguous_format)
+            return leaf.clone(
+                memory_format=torch.channels_last if is_channels_last else torch.contiguous_format
+            )
 
-        return tree_map_only(torch.Tensor, prepare, self._rehearsal.input_of(index, size))
+        return tree_map_only(torch.Tensor, prepare, self._dry_run.input_of(index, size))
 
 
 def _backward(outputs: list[torch.Tensor]) -> Callable[[], None]:

@@ -9,7 +9,7 @@ from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
 from dsbatch.jobs.sizes import MICRO_KEY
 from dsbatch.planning.profile import Overhead
-from dsbatch.runtime.setup import Assembly
+from dsbatch.runtime.setup import JobEngine
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 
 _FEW, _MANY = 2, 18
@@ -25,10 +25,10 @@ def _overhead(stages: int) -> Overhead:
     engine = start_engine(
         lambda: CutPipeline(layers, range(1, stages), loss_fn=loss) if stages > 1 else layers[0], config
     )
-    assembly = Assembly(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), [])
+    built = JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), [])
     dataset = TensorDataset(torch.zeros(1, 1), torch.zeros(1, 1))
     few, many = (
-        time_and_peaks(timed_steps(assembly, dataset, Sizes(1, count, engine.dp_world_size), 5, 1))[0]
+        time_and_peaks(timed_steps(built, dataset, Sizes(1, count, engine.dp_world_size), 5, 1))[0]
         for count in (_FEW, _MANY)
     )
     stop_engine(engine)

@@ -22,12 +22,12 @@ from dsbatch.planning.profile import Profile
 from dsbatch.runtime.profiling.clock import seconds_of
 from dsbatch.runtime.profiling.layers import LayerProfiler
 from dsbatch.runtime.profiling.transfers import measure_transfers
-from dsbatch.runtime.setup import Prepared
+from dsbatch.runtime.setup import PreparedJob
 
 
 def profile_parts(
     job: Job,
-    prepared: Prepared,
+    prepared: PreparedJob,
     sizes: Sequence[int],
     others: Sequence[Settings],
     seconds: float,
@@ -37,7 +37,7 @@ def profile_parts(
     own, meter = Settings.of(job.config), make_meter()
     device = get_accelerator().current_device_name()
     with torch.random.fork_rng(devices=[] if device == "cpu" else [device]):
-        profiler = LayerProfiler(prepared.blueprint, prepared.rehearsal)
+        profiler = LayerProfiler(prepared.lazy_model, prepared.dry_run)
         clips = bool(lookup(job.config, "gradient_clipping", default=1))
         make_optimizer = optimizer_maker(job.config)
         weights = profiler.weights(make_optimizer, clips)
@@ -71,7 +71,7 @@ def profile_parts(
         least_micro_batch=prepared.least_micro_batch,
         most_stages=prepared.most_stages(job),
         micro_batches=reached,
-        input_bytes=prepared.rehearsal.input_bytes,
+        input_bytes=prepared.dry_run.input_bytes,
         fetch_seconds=[max(by_rank) for by_rank in waits],
         weights=weights,
         fused_weights=fused,

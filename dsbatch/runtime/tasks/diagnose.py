@@ -22,13 +22,13 @@ from dsbatch.device.memory import make_meter
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
-from dsbatch.records.diagnosis import Examination, Run
+from dsbatch.records.diagnosis import DiagnosisRuns, VariantRun
 from dsbatch.records.json_io import FORMAT, write_json
 from dsbatch.records.run import Step
-from dsbatch.records.step_breakdown import mean_split, shares_of
-from dsbatch.runtime.auto_layout import plan_outset
+from dsbatch.records.step_breakdown import fractions_of, mean_breakdown
+from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.profiling.layers import LayerProfiler
-from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.timed_steps import WARM_UP_STEPS, timed_steps
 
 _NOTABLE = 0.1
@@ -39,28 +39,28 @@ _LEAST_SECONDS, _MOST_STEPS = 1.0, 100
 """Short steps are timed for longer."""
 
 
-def examine(job: Job, steps: int, result: Path, *, is_brief: bool = False) -> None:
+def time_variants(job: Job, steps: int, result: Path, *, is_brief: bool = False) -> None:
     """The result is whole after each run, as a later one may run out of memory."""
-    examiner = _Examiner(job, steps, result, is_brief=is_brief)
-    examiner.take_own()
+    variants = _VariantTimer(job, steps, result, is_brief=is_brief)
+    variants.take_own()
     if not is_brief:
-        examiner.take_variants()
-    stop_engine(examiner.assembly.engine)
+        variants.take_variants()
+    stop_engine(variants.built.engine)
 
 
-class _Examiner:
+class _VariantTimer:
     def __init__(self, job: Job, steps: int, result: Path, *, is_brief: bool) -> None:
         self._prepared, self._steps, self._result = prepare(job), steps, result
-        self._job = job = plan_outset(job, self._prepared).job
-        self._found = Examination([], len(self._prepared.train_set), describe_machine())
+        self._job = job = choose_layout(job, self._prepared).job
+        self._found = DiagnosisRuns([], len(self._prepared.train_set), describe_machine())
         self._better_cuts = job.cuts
         if job.cuts and not is_brief:
-            self._better_cuts = plan_outset(replace(job, cuts=None), self._prepared).job.cuts
+            self._better_cuts = choose_layout(replace(job, cuts=None), self._prepared).job.cuts
             if job.sizes.data_parallel == 1:
-                profiler = LayerProfiler(self._prepared.blueprint, self._prepared.rehearsal, is_shared=False)
+                profiler = LayerProfiler(self._prepared.lazy_model, self._prepared.dry_run, is_shared=False)
                 own = profiler.whole_model_seconds(Settings.of(job.config), job.sizes.micro_batch)
                 self._found = replace(self._found, same_work_seconds=gather([own])[0])
-        self.assembly = assemble(job, self._prepared, is_real=False)
+        self.built = build_engine(job, self._prepared, is_real=False)
         self._own: list[Step] = []
 
     def take_own(self) -> None:
@@ -76,7 +76,7 @@ class _Examiner:
 
     def take_variants(self) -> None:
         job, sizes = self._job, self._job.sizes
-        shares = shares_of(self._found.runs[0].split_seconds)
+        shares = fractions_of(self._found.runs[0].split_seconds)
         self._add("synthetic", replace(job, num_workers=0), ReadyMade(self._prepared.train_set))
         if shares["data"] * min(job.stages, 2) >= _NOTABLE:
             self._add("workers", replace(job, num_workers=max(_WORKERS, 2 * job.num_workers)))
@@ -93,9 +93,9 @@ class _Examiner:
         self.take_own()  # Again, against a drift in the machine's speed.
         self._grow([size for size in choices if size > sizes.micro_batch])
         if is_idle and self._better_cuts != job.cuts:
-            stop_engine(self.assembly.engine)
+            stop_engine(self.built.engine)
             recut = job.laid_out(sizes, self._better_cuts or [])
-            self.assembly = assemble(recut, self._prepared.again(recut), is_real=False)
+            self.built = build_engine(recut, self._prepared.again(recut), is_real=False)
             self._add("recut", recut, warm_up=WARM_UP_STEPS)
 
     def _grow(self, larger: list[int]) -> None:
@@ -118,7 +118,7 @@ class _Examiner:
             if last.samples_per_second < (1 + _NOTABLE) * before.samples_per_second:
                 return
 
-    def _add(self, kind: str, job: Job, dataset: Any = None, warm_up: int = 1) -> Run:
+    def _add(self, kind: str, job: Job, dataset: Any = None, warm_up: int = 1) -> VariantRun:
         longer = (
             max(1, job.sizes.accumulation // self._job.sizes.accumulation) if kind == "accumulated" else 1
         )
@@ -130,9 +130,9 @@ class _Examiner:
         ahead = math.ceil(job.num_workers * job.prefetch_factor / job.sizes.accumulation)
         count = max(steps or self._steps, 2 * ahead)  # Or workers would seem as quick as their head start.
         source = dataset or self._prepared.train_set
-        return timed_steps(self.assembly, source, job.sizes, count, max(warm_up, ahead), **job.loading)
+        return timed_steps(self.built, source, job.sizes, count, max(warm_up, ahead), **job.loading)
 
-    def _keep(self, runs: list[Run], **more: Any) -> None:
+    def _keep(self, runs: list[VariantRun], **more: Any) -> None:
         self._found = replace(self._found, runs=runs, **more)
         if distributed.get_rank() == 0:
             write_json(self._result, {"format": FORMAT, **asdict(self._found)})
@@ -144,13 +144,13 @@ def _resized(job: Job, micro_batch: int) -> Job:
     )
 
 
-def _run(kind: str, job: Job, steps: list[Step]) -> Run:
+def _run(kind: str, job: Job, steps: list[Step]) -> VariantRun:
     """All ranks get the same figures, and so take the same variants. Loader workers deliver in bursts."""
     limit = math.inf if job.num_workers else 1.5 * median(map(_inner_seconds, steps))
     usual = [step for step in steps if _inner_seconds(step) <= limit]
-    split = mean_split(step.split_seconds for step in usual)
+    split = mean_breakdown(step.split_seconds for step in usual)
     assert split
-    return Run(
+    return VariantRun(
         kind,
         **vars(job.sizes),
         cuts=job.cuts or [],

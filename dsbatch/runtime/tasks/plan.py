@@ -15,11 +15,11 @@ from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, can_change_zero, describe_options
 from dsbatch.planning.cuts import even_cuts
-from dsbatch.planning.profile import Run, Sharding, write_profile
+from dsbatch.planning.profile import CalibrationRun, Sharding, write_profile
 from dsbatch.runtime.profiling.overheads import measure_overheads
 from dsbatch.runtime.profiling.quick import profile_parts
 from dsbatch.runtime.profiling.shardings import measure_sharding
-from dsbatch.runtime.setup import Prepared, assemble, prepare
+from dsbatch.runtime.setup import PreparedJob, build_engine, prepare
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 
 _TIMING_SECONDS = 9
@@ -36,13 +36,13 @@ def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], resul
     runs = _runs(job, prepared, sizes)  # First, while the heap is as in a fresh job.
     prepared = prepared.again(job)
     shardings, notes = _shardings(job, prepared, precisions)
-    notes += [f"One stage only. {prepared.blueprint.obstacle}"] * bool(prepared.blueprint.obstacle)
+    notes += [f"One stage only. {prepared.lazy_model.obstacle}"] * bool(prepared.lazy_model.obstacle)
     overheads = measure_overheads()
     variants = []
     for precision in precisions:
         plain = replace(own, precision=precision)
         variants += [plain, replace(plain, checkpointing=not own.checkpointing)]
-        if prepared.rehearsal.has_images:
+        if prepared.dry_run.has_images:
             variants.append(replace(plain, channels_last=not own.channels_last))
     others = variants[1:]
     profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, make_meter().device_bytes)
@@ -60,38 +60,40 @@ def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], resul
         )
 
 
-def _runs(job: Job, prepared: Prepared, sizes: Sequence[int]) -> list[Run]:
+def _runs(job: Job, prepared: PreparedJob, sizes: Sequence[int]) -> list[CalibrationRun]:
     """Real steps at a small and a larger micro-batch, on the layout that needs the least memory."""
-    ranks, blueprint, meter = distributed.get_world_size(), prepared.blueprint, make_meter()
+    ranks, lazy_model, meter = distributed.get_world_size(), prepared.lazy_model, make_meter()
     stages = max(count for count in divisors(ranks) if count <= prepared.most_stages(job))
-    counts = [sum(layer) for layer in blueprint.parameter_counts()]
-    cuts = even_cuts(counts, blueprint.trainable(), stages)
+    counts = [sum(layer) for layer in lazy_model.parameter_counts()]
+    cuts = even_cuts(counts, lazy_model.trainable(), stages)
     largest = max(
         sum(counts[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(counts)], strict=True)
     )
     room = min(gather([meter.reachable_bytes() - meter.held_bytes()])[0]) - _BYTES_PER_PARAMETER * largest
-    fitting = [size for size in sizes if size * stages * prepared.rehearsal.sample_bytes * 2 < room]
+    fitting = [size for size in sizes if size * stages * prepared.dry_run.sample_bytes * 2 < room]
     if not fitting:
         return []
     small, large = fitting[0], fitting[-2] if len(fitting) > 2 else fitting[-1]
     accumulation = max(2, stages)
     first = Sizes(small, accumulation, ranks // stages)
-    assembly = assemble(job.laid_out(first, cuts), prepared, is_real=False)
-    runs: list[Run] = []
+    built = build_engine(job.laid_out(first, cuts), prepared, is_real=False)
+    runs: list[CalibrationRun] = []
     for size in sorted({small, large}):
         is_quick = bool(runs) and runs[0].seconds_per_step < 1
         steps = (3, 2) if is_quick else (2, 1) if size == large else (1, 1)
         seconds, peaks = time_and_peaks(
-            timed_steps(assembly, prepared.train_set, replace(first, micro_batch=size), *steps)
+            timed_steps(built, prepared.train_set, replace(first, micro_batch=size), *steps)
         )
-        runs.append(Run(cuts, size, accumulation, seconds, peaks))
-    stop_engine(assembly.engine)
+        runs.append(CalibrationRun(cuts, size, accumulation, seconds, peaks))
+    stop_engine(built.engine)
     return runs
 
 
-def _shardings(job: Job, prepared: Prepared, precisions: Sequence[str]) -> tuple[list[Sharding], list[str]]:
+def _shardings(
+    job: Job, prepared: PreparedJob, precisions: Sequence[str]
+) -> tuple[list[Sharding], list[str]]:
     own = Settings.of(job.config)
-    counts = [count for layer in prepared.blueprint.parameter_counts() for count in layer]
+    counts = [count for layer in prepared.lazy_model.parameter_counts() for count in layer]
     stages = range(4) if can_change_zero(job.config) else [own.zero_stage]
     wanted = dict.fromkeys([("fp32", 0), *product(precisions, stages)])
     shardings, notes = [], []

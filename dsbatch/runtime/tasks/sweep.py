@@ -11,17 +11,17 @@ from dsbatch.device.memory import make_meter
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.records.json_io import write_json
-from dsbatch.records.step_breakdown import mean_split
-from dsbatch.runtime.auto_layout import plan_outset
-from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.records.step_breakdown import mean_breakdown
+from dsbatch.runtime.auto_layout import choose_layout
+from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.timed_steps import WARM_UP_STEPS, time_and_peaks, timed_steps
 
 
 def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
     prepared = prepare(job)
-    job = plan_outset(job, prepared).job
-    assembly = assemble(job, prepared, is_real=False)
-    timed = timed_steps(assembly, prepared.train_set, job.sizes, steps, WARM_UP_STEPS, **job.loading)
+    job = choose_layout(job, prepared).job
+    built = build_engine(job, prepared, is_real=False)
+    timed = timed_steps(built, prepared.train_set, job.sizes, steps, WARM_UP_STEPS, **job.loading)
     seconds, peaks = time_and_peaks(timed)
     allowed = Budget.parse(memory_budget or "100%").at(0, make_meter().device_bytes)
     idle, budgets = gather([prepared.idle_bytes, allowed])
@@ -30,7 +30,7 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
             "cuts": job.cuts or [],
             "seconds_per_step": seconds,
             "peak_bytes": peaks,
-            "split_seconds": mean_split(step.split_seconds for step in timed),
+            "split_seconds": mean_breakdown(step.split_seconds for step in timed),
             "idle_bytes": [int(amount) for amount in idle],
             "budget_bytes": [int(amount) for amount in budgets],
         }

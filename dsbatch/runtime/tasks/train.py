@@ -13,7 +13,7 @@ from dsbatch.device.machine import describe_machine
 from dsbatch.errors import DsbatchError
 from dsbatch.files import replacing
 from dsbatch.integrations.deepspeed.attach import attach
-from dsbatch.integrations.deepspeed.backends import driver_for
+from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.integrations.deepspeed.weights import gather_state_dict, share_buffers
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.rules import needs_zero_for_fp16
@@ -31,10 +31,10 @@ from dsbatch.records.run import (
     write_summary,
 )
 from dsbatch.runtime import checkpoint
-from dsbatch.runtime.auto_layout import plan_outset
+from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
-from dsbatch.runtime.setup import Assembly, assemble, prepare
+from dsbatch.runtime.setup import JobEngine, build_engine, prepare
 from dsbatch.runtime.shared_folder import rank_without
 from dsbatch.runtime.sigterm import hearing_sigterm
 from dsbatch.runtime.timed_steps import take_steps
@@ -47,23 +47,23 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     saved = _newest_checkpoint(given, overwrite)
     _check_output_is_shared(given, saved)
     prepared = prepare(given)
-    outset = plan_outset(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
-    job = outset.job
-    assembly = assemble(job, prepared)
-    engine, watching = assembly.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
+    layout = choose_layout(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
+    job = layout.job
+    built = build_engine(job, prepared)
+    engine, watching = built.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
     monitor = attach(
         engine,
         prepared.train_set,
-        loss_fn=assembly.loss_fn,
+        loss_fn=built.loss_fn,
         seed=job.seed,
         output_dir=job.output_dir,
         **watching,
         **job.loading,
     )
-    monitor.expect(outset.expected, most_micro_batch)
+    monitor.expect(layout.expected, most_micro_batch)
     if saved:
         checkpoint.load(job, saved, engine, monitor)
-    notes = assembly.notes
+    notes = built.notes
     with hearing_sigterm() as is_told_to_stop:
         if is_first:
             start_run(job.output_dir, monitor.steps_done)
@@ -79,9 +79,9 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         return
 
     share_buffers(engine)
-    _save_model(job, assembly)
+    _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
-    score = accuracy(driver_for(engine, assembly.loss_fn), prepared.test_set) if is_complete else None
+    score = accuracy(backend_for(engine, built.loss_fn), prepared.test_set) if is_complete else None
     with together():
         if is_first:
             summary = {
@@ -164,8 +164,8 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Ca
     return True
 
 
-def _save_model(job: Job, assembly: Assembly) -> None:
-    state = gather_state_dict(assembly.engine)
+def _save_model(job: Job, built: JobEngine) -> None:
+    state = gather_state_dict(built.engine)
     if distributed.get_rank() == 0:
         with replacing(job.output_dir / MODEL_FILE) as scratch, scratch.open("wb") as file:
             torch.save(state, file)

@@ -16,21 +16,21 @@ from dsbatch.jobs.job import Job
 from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.layers import layers_of
 from dsbatch.models.precision import use_exact_fp32
-from dsbatch.runtime.auto_layout import plan_outset
-from dsbatch.runtime.setup import assemble, prepare
+from dsbatch.runtime.auto_layout import choose_layout
+from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.timed_steps import take_steps
 
 
-def witness(job: Job, steps: int, folder: Path) -> None:
+def record_steps(job: Job, steps: int, folder: Path) -> None:
     """Writes `weights-STEP-RANK.pt` from each stage, and `run.pt`."""
     prepared = prepare(job)
-    job = plan_outset(job, prepared).job
-    assembly = assemble(job, prepared, is_real=False)
-    engine, rank = assembly.engine, distributed.get_rank()
+    job = choose_layout(job, prepared).job
+    built = build_engine(job, prepared, is_real=False)
+    engine, rank = built.engine, distributed.get_rank()
     zero_rates(engine.module)
     use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
-    monitor = attach(engine, dataset, loss_fn=assembly.loss_fn, shuffle=False, seed=job.seed)
+    monitor = attach(engine, dataset, loss_fn=built.loss_fn, shuffle=False, seed=job.seed)
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 
     def save(done: int) -> None:

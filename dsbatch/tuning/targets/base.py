@@ -37,7 +37,7 @@ class Setup:
     command: Command
 
 
-class Subject(ABC):
+class Target(ABC):
     """Reads the file and the user's own sizes, and refuses a job that cannot start."""
 
     metric: str

@@ -17,7 +17,7 @@ from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
 from dsbatch.jobs.trainer import TrainerFlags, auto_paths
 from dsbatch.tuning.space import Axis, Point
-from dsbatch.tuning.targets.base import Request, Setup, Subject
+from dsbatch.tuning.targets.base import Request, Setup, Target
 
 _FLAGS = {"micro_batch": "--per_device_train_batch_size", "accumulation": "--gradient_accumulation_steps"}
 _ZERO = "zero_optimization"
@@ -26,7 +26,7 @@ _LOGGING = {("steps_per_print",): 1, ("log_level",): "info"}
 """Without these DeepSpeed prints neither its speed nor its sizes."""
 
 
-class DeepSpeedConfig(Subject):
+class DeepSpeedConfig(Target):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._document = document = read_document(request.file)

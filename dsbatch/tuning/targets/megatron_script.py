@@ -31,12 +31,12 @@ from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.planning.megatron_layouts import most_tensor_parallel
 from dsbatch.planning.transformer_memory import Transformer
 from dsbatch.tuning.space import Axis, Point
-from dsbatch.tuning.targets.base import Request, Setup, Subject
+from dsbatch.tuning.targets.base import Request, Setup, Target
 
 _SHARDED, _OVERLAPS = "use-distributed-optimizer", ("overlap-grad-reduce", "overlap-param-gather")
 
 
-class MegatronScript(Subject):
+class MegatronScript(Target):
     least_split_first = True
 
     def __init__(self, request: Request) -> None:

@@ -12,13 +12,13 @@ from dsbatch.jobs.layout import count
 from dsbatch.jobs.reading import read_text
 from dsbatch.tuning.command import Command, spelt
 from dsbatch.tuning.space import Axis, Point
-from dsbatch.tuning.targets.base import Request, Setup, Subject
+from dsbatch.tuning.targets.base import Request, Setup, Target
 
 _KEYS = {"micro_batch": "train_dataloader.batch_size", "accumulation": "optim_wrapper.accumulative_counts"}
 _FLAG = "--cfg-options"
 
 
-class MMEngineConfig(Subject):
+class MMEngineConfig(Target):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.metric, self.suffix = request.metric or "mmengine", self.path.suffix

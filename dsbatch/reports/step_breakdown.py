@@ -2,13 +2,13 @@
 
 from rich.table import Table
 
-from dsbatch.records.step_breakdown import PARTS, Split
+from dsbatch.records.step_breakdown import PARTS, Breakdown
 from dsbatch.reports.tables import table
 
 _MOST_RANKS = 32
 
 
-def split_table(split: Split, data_parallel: int) -> Table:
+def breakdown_table(split: Breakdown, data_parallel: int) -> Table:
     """Of many ranks, those that are least idle."""
     rows = table("rank", "stage", *PARTS)
     for rank in sorted(sorted(range(len(split["idle"])), key=split["idle"].__getitem__)[:_MOST_RANKS]):
