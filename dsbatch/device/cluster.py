@@ -24,7 +24,7 @@ _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "S
 _LOCAL_SIZE = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _MPIRUN_JOB_ID = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 _SRUN_JOB_ID = ("SLURM_JOB_ID", "SLURM_STEP_ID")
-_PORTS = range(20_000, 30_000)  # Below those that Linux hands out by itself.
+PORTS = range(20_000, 30_000)  # Below those that Linux hands out by itself.
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def _port(variables: Mapping[str, str]) -> int:
     # Under mpirun inside a Slurm job, only the ranks of some nodes have Slurm's ids.
     names = _MPIRUN_JOB_ID if _is_mpirun(variables) else _SRUN_JOB_ID
     job = " ".join(variables.get(name, "") for name in names)
-    return _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
+    return PORTS[zlib.crc32(job.encode()) % len(PORTS)]
 
 
 def _slurm_tasks_on_this_node(variables: Mapping[str, str]) -> int:

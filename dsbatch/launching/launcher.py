@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from typing import IO, Any
 
 import psutil
 
+from dsbatch.device.cluster import PORTS
 from dsbatch.device.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 from dsbatch.errors import DsbatchError, OutOfMemoryError
 from dsbatch.launching.devices import Placement
@@ -94,9 +96,12 @@ def _forwarding_sigterm(launcher: psutil.Popen) -> Iterator[None]:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Not one that the kernel picks: while the ranks import, it could give that to an outgoing connection."""
+    for port in random.SystemRandom().sample(PORTS, 100):
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            return port
+    raise DsbatchError(f"Found no free port from {PORTS[0]} to {PORTS[-1]} for the ranks. Free one of them.")
 
 
 def _launcher(placement: Placement) -> list[str]:
