@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import isqrt
+from math import inf, isqrt
 from numbers import Integral
 
 from dsbatch.errors import DsbatchError
@@ -118,6 +118,23 @@ def data_parallel(gpus: int, *, pp: int = 1, tp: int = 1, cp: int = 1) -> int:
             f"Use {counts} GPUs, or split the model another way.",
         )
     return gpus // per_copy
+
+
+def micro_batch_choices(
+    per_rank: int,
+    minimum: int = 1,
+    maximum: float = inf,
+    multiple_of: int = 1,
+    accumulation_multiple_of: int = 1,
+) -> list[int]:
+    """The micro-batches that a per-rank batch can be run at, rising. One below `minimum` is taken whole."""
+    return [
+        size
+        for size in divisors(per_rank)
+        if min(minimum, per_rank) <= size <= maximum
+        and size % multiple_of == 0
+        and per_rank // size % accumulation_multiple_of == 0
+    ]
 
 
 def divisors(number: int) -> list[int]:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import dsbatch
 from dsbatch import SizeError, solve
+from dsbatch.batch import micro_batch_choices
 from dsbatch.jobs.sizes import SIZE_NAMES, size_keys
 from tests.oracle import deepspeed_sizes, triple
 
@@ -90,3 +91,16 @@ def test_a_size_must_be_a_whole_number(name, bad):
 def test_solving_needs_no_torch():
     code = "import sys, dsbatch; dsbatch.solve(2, micro_batch=1); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({}, [1, 2, 3, 4, 6, 8, 12, 24]),
+        ({"minimum": 2, "maximum": 7}, [2, 3, 4, 6]),
+        ({"multiple_of": 4, "accumulation_multiple_of": 2}, [4, 12]),
+        ({"minimum": 32}, [24]),
+    ],
+)
+def test_the_micro_batches_of_a_per_rank_batch(limits, expected):
+    assert micro_batch_choices(24, **limits) == expected

@@ -1,8 +1,9 @@
 """Micro-batches for one rank, made in the process or by loader workers that outlast a resize."""
 
+import math
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from dsbatch.batch import Sizes
+from dsbatch.data.batch_source import StepBatches
 from dsbatch.data.batches import fetch, is_uniform
 from dsbatch.data.sampling import MicroBatch, epoch_order, shard, shard_in_groups
 from dsbatch.errors import SettingError
 
-_Order = tuple[int, list[int]]
+_Request = tuple[int, list[int]]
 """An epoch, and the indices of a micro-batch."""
 
 
@@ -28,6 +30,8 @@ class DataPosition:
 
 
 class IndexedLoader:
+    """A `BatchSource` over a dataset that has a length and an index."""
+
     def __init__(
         self,
         dataset: Any,
@@ -42,22 +46,24 @@ class IndexedLoader:
         group: int = 1,
         drops_last: bool = False,
     ) -> None:
+        """With a `group`, a rank gets the same groups of that many samples at any micro-batch."""
         if type(workers) is not int or workers < 0 or not 0 <= seed < 2**32:
             raise SettingError(
                 "num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1."
             )
         if type(prefetch) is not int or prefetch < 1:
             raise SettingError("prefetch_factor must be a whole number from 1 up.")
-        self.drops_last, self._pins = drops_last, pins and torch.cuda.is_available()
-        self.length, self.seed, self.shuffle = len(dataset), seed, shuffle
-        self._data_rank, self.group = data_rank, group
-        self._maker = _Maker(dataset, collate_fn, seed)
+        self._drops_last, self._pins = drops_last, pins and torch.cuda.is_available()
+        self._length, self._seed, self._shuffle = len(dataset), seed, shuffle
+        self._data_rank, self._group = data_rank, group
+        self._position = self._next_position = DataPosition()
+        self._maker = _BatchMaker(dataset, collate_fn, seed)
         self._order = lru_cache(2)(self._epoch_order)
-        self._orders = _Orders()
+        self._requests = _Requests()
         self._loader = workers and DataLoader(
             self._maker,
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._requests,
             num_workers=workers,
             prefetch_factor=prefetch,
             pin_memory=self._pins,
@@ -68,62 +74,118 @@ class IndexedLoader:
         self._stream: Iterator[Any] = iter(())
         self._stream_is_at: tuple[DataPosition, Sizes] | None = None
 
-    def samples(self, place: DataPosition, sizes: Sizes) -> int:
-        return min(sizes.global_batch, self.length - place.position)
+    @property
+    def epoch(self) -> int:
+        return self._position.epoch
 
-    def after(self, place: DataPosition, sizes: Sizes) -> DataPosition:
-        position = place.position + sizes.global_batch
-        needed = sizes.global_batch if self.drops_last else 1
-        return (
-            replace(place, position=position)
-            if position + needed <= self.length
-            else DataPosition(place.epoch + 1)
+    @property
+    def samples_done(self) -> int:
+        return self._position.epoch * self._length + self._position.position
+
+    def micro_batches(self, sizes: Sizes) -> StepBatches:
+        if self._drops_last and self._length - self._position.position < sizes.global_batch:
+            self._position = DataPosition(self.epoch + 1)  # The global batch has grown past what is left.
+        at = self._position
+        own, samples = self._shard(at, sizes), min(sizes.global_batch, self._length - at.position)
+        self._next_position = self._after(at, sizes)
+        return StepBatches(
+            self._batches(at, sizes, own),
+            [each.weight for each in own],
+            samples,
+            own_samples=sum(len(each.indices) for each in own),
+            is_full=samples == min(sizes.global_batch, self._length),
         )
 
-    def shares(self, place: DataPosition, sizes: Sizes) -> list[MicroBatch]:
-        indices = self._order(place.epoch)[place.position : place.position + sizes.global_batch]
-        listed = list(indices) if isinstance(indices, range) else indices.tolist()
-        order = listed, sizes.micro_batch, sizes.data_parallel, self._data_rank
-        return shard(*order) if self.group == 1 else shard_in_groups(*order, self.group)
+    def commit(self) -> None:
+        self._position = self._next_position
 
-    def batches(self, place: DataPosition, sizes: Sizes, shares: Sequence[MicroBatch] = ()) -> Iterator[Any]:
-        """The step's micro-batches. Workers run ahead at these sizes, and start over when they change."""
-        shares = shares or self.shares(place, sizes)
-        if not isinstance(self._loader, DataLoader):
-            made = (self._maker[place.epoch, share.indices] for share in shares)
-            yield from (
-                (tree_map_only(torch.Tensor, torch.Tensor.pin_memory, each) for each in made)
-                if self._pins
-                else made
+    def check_sizes(self, sizes: Sizes) -> None:
+        if sizes.micro_batch % self._group:
+            raise SettingError(
+                f"Micro-batch {sizes.micro_batch} is not a multiple of batch_norm_group, {self._group}. "
+                "Change one of them."
             )
+        if self._drops_last and sizes.global_batch > self._length:
+            raise SettingError(
+                f"The dataset's {self._length} samples do not fill a step. Lower the global batch."
+            )
+
+    def steps_until(self, epochs: int, sizes: Sizes) -> int:
+        whole = math.floor if self._drops_last else math.ceil
+        in_this_epoch = whole((self._length - self._position.position) / sizes.global_batch)
+        later_epochs = epochs - self.epoch - 1
+        return (
+            in_this_epoch + later_epochs * whole(self._length / sizes.global_batch)
+            if later_epochs >= 0
+            else 0
+        )
+
+    def state_dict(self) -> dict[str, int]:
+        return {
+            **vars(self._position),
+            "dataset_length": self._length,
+            "seed": self._seed if self._shuffle else -1,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        own = self.state_dict()
+        for key in ("dataset_length", "seed"):
+            if state[key] != own[key]:
+                raise SettingError(
+                    f"The saved position is for {key} {state[key]}, not {own[key]}, and would point at other "
+                    "samples. Resume with the same data, seed and shuffle."
+                )
+        self._position = self._next_position = DataPosition(state["epoch"], state["position"])
+
+    def _after(self, at: DataPosition, sizes: Sizes) -> DataPosition:
+        position = at.position + sizes.global_batch
+        needed = sizes.global_batch if self._drops_last else 1
+        return (
+            DataPosition(at.epoch, position)
+            if position + needed <= self._length
+            else DataPosition(at.epoch + 1)
+        )
+
+    def _shard(self, at: DataPosition, sizes: Sizes) -> list[MicroBatch]:
+        indices = self._order(at.epoch)[at.position : at.position + sizes.global_batch]
+        listed = list(indices) if isinstance(indices, range) else indices.tolist()
+        arguments = listed, sizes.micro_batch, sizes.data_parallel, self._data_rank
+        return shard(*arguments) if self._group == 1 else shard_in_groups(*arguments, self._group)
+
+    def _batches(self, at: DataPosition, sizes: Sizes, own: Sequence[MicroBatch]) -> Iterator[Any]:
+        """Workers run ahead at these sizes, and start over after a resize or a replay."""
+        if not isinstance(self._loader, DataLoader):
+            for each in own:
+                batch = self._maker[at.epoch, each.indices]
+                yield tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch) if self._pins else batch
             return
-        if self._stream_is_at != (place, sizes):
-            self._orders.upcoming = lambda: self._orders_from(place, sizes)
+        if self._stream_is_at != (at, sizes):
+            self._requests.upcoming = lambda: self._requests_from(at, sizes)
             self._stream = iter(self._loader)
         self._stream_is_at = None
-        for share in shares:
+        for each in own:
             batch = next(self._stream)
-            if share is shares[-1]:
-                self._stream_is_at = self.after(place, sizes), sizes
+            if each is own[-1]:
+                self._stream_is_at = self._after(at, sizes), sizes
             yield batch
 
     def _epoch_order(self, epoch: int) -> Any:
-        return epoch_order(self.length, self.seed, epoch) if self.shuffle else range(self.length)
+        return epoch_order(self._length, self._seed, epoch) if self._shuffle else range(self._length)
 
-    def _orders_from(self, place: DataPosition, sizes: Sizes) -> Iterator[_Order]:
+    def _requests_from(self, at: DataPosition, sizes: Sizes) -> Iterator[_Request]:
         while True:
-            yield from ((place.epoch, share.indices) for share in self.shares(place, sizes))
-            place = self.after(place, sizes)
+            yield from ((at.epoch, each.indices) for each in self._shard(at, sizes))
+            at = self._after(at, sizes)
 
 
-class _Orders:
-    upcoming: Callable[[], Iterator[_Order]]
+class _Requests:
+    upcoming: Callable[[], Iterator[_Request]]
 
-    def __iter__(self) -> Iterator[_Order]:
+    def __iter__(self) -> Iterator[_Request]:
         return self.upcoming()
 
 
-class _Maker(Dataset[Any]):
+class _BatchMaker(Dataset[Any]):
     """A sample's random numbers depend on the seed, the epoch and its index alone.
 
     So a pipeline's first and last stage see the same augmentation, as do a replay and a resumed run.
@@ -132,8 +194,8 @@ class _Maker(Dataset[Any]):
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, seed: int) -> None:
         self._dataset, self._collate_fn, self._seed = dataset, collate_fn, seed
 
-    def __getitem__(self, order: _Order) -> Any:
-        epoch, indices = order
+    def __getitem__(self, request: _Request) -> Any:
+        epoch, indices = request
         if is_uniform(self._dataset, self._collate_fn):
             return fetch(self._dataset, indices, (self._seed, epoch))
         outside = torch.get_rng_state(), random.getstate(), np.random.get_state()

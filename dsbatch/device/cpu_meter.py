@@ -6,15 +6,14 @@ import re
 import threading
 import time
 import weakref
-from contextlib import AbstractContextManager, nullcontext
 
 import psutil
-from torch import nn
 
 from dsbatch.device import glibc_heap
 from dsbatch.device.cgroup import Cgroups
 from dsbatch.device.cluster import local_ranks
-from dsbatch.device.meter import Meter, Usage
+from dsbatch.device.meter import Meter
+from dsbatch.records.memory_usage import MemoryUsage
 
 
 class CpuMeter(Meter):
@@ -34,30 +33,17 @@ class CpuMeter(Meter):
     def start_step(self, near_bytes: float = math.inf) -> None:
         self._high_water.reset()
 
-    def peak(self) -> Usage:
-        return Usage(self._high_water.read())
+    def peak(self) -> MemoryUsage:
+        return MemoryUsage(self._high_water.read())
 
-    def held(self) -> Usage:
-        return Usage(self._process.memory_info().rss)
+    def held(self) -> MemoryUsage:
+        return MemoryUsage(self._process.memory_info().rss)
 
     def reachable_bytes(self) -> int:
         return self.held_bytes() + self._room()[1] // self._sharers
 
     def release(self) -> None:
         glibc_heap.trim()
-
-    def start_afresh(self) -> None:
-        glibc_heap.unplug()
-        glibc_heap.trim()
-        glibc_heap.plug(self.device_bytes)
-
-    def keeping_within(
-        self, model: nn.Module, budget: int, peak: int, resting: int
-    ) -> AbstractContextManager[None]:
-        working_bytes = peak - resting
-        if budget - peak >= working_bytes or (budget - peak >= working_bytes / 16 and glibc_heap.can_plug()):
-            return nullcontext()
-        return glibc_heap.trimming(model, self.held_bytes, budget, working_bytes)
 
     def _room(self) -> tuple[int, int]:
         machine = psutil.virtual_memory()

@@ -19,7 +19,8 @@ from torch import cuda
 from torch.backends import cudnn
 
 from dsbatch.device import nvml
-from dsbatch.device.meter import POLL_SECONDS, Meter, Usage
+from dsbatch.device.meter import POLL_SECONDS, Meter
+from dsbatch.records.memory_usage import MemoryUsage
 from dsbatch.units import GIB, MIB
 
 _SLACK_BYTES = 64 * MIB  # A few of the allocator's 20 MiB segments.
@@ -62,10 +63,10 @@ class CudaMeter(Meter):
             self._steps_since_growth = 0
         cuda.reset_peak_memory_stats(self._device)
 
-    def peak(self) -> Usage:
+    def peak(self) -> MemoryUsage:
         return self._usage("peak")
 
-    def held(self) -> Usage:
+    def held(self) -> MemoryUsage:
         return self._usage("current")
 
     def reachable_bytes(self) -> int:
@@ -88,7 +89,7 @@ class CudaMeter(Meter):
         usual = self._fraction()
         return _Limit(self._device, min(usual, allowed / self.device_bytes), usual)
 
-    def _usage(self, moment: str) -> Usage:
+    def _usage(self, moment: str) -> MemoryUsage:
         statistics = cuda.memory_stats_as_nested_dict(self._device)
         active, split, reserved = _figures(statistics, moment)
         reserved_now = statistics["reserved_bytes"]["all"]["current"]
@@ -98,7 +99,7 @@ class CudaMeter(Meter):
             self._poll(reserved_now)
         # Tensors and fragments may peak at different times, but together never above what was reserved.
         fragments = max(0, min(split + self._pooled_bytes, reserved - active))
-        return Usage(active + fragments + self._outside_bytes, fragments + self._guessed_bytes)
+        return MemoryUsage(active + fragments + self._outside_bytes, fragments + self._guessed_bytes)
 
     def _statistics(self, moment: str) -> tuple[int, int, int]:
         return _figures(cuda.memory_stats_as_nested_dict(self._device), moment)

@@ -7,7 +7,7 @@ them, and the peak stays tens of MiB above that of a fresh process at the same m
 import ctypes
 import resource
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -31,6 +31,23 @@ if _IS_GLIBC:
 _plugs: list[int] = []
 
 
+def compact(most_bytes: int) -> None:
+    """Let the steps that follow peak as they would in a new process."""
+    _unplug()
+    trim()
+    _plug(most_bytes)
+
+
+def keeping_within(
+    model: nn.Module, held_bytes: Callable[[], int], budget: int, peak: int, resting: int
+) -> AbstractContextManager[None]:
+    """For a step that is expected to rise from `resting` to `peak` bytes. It acts only near the budget."""
+    working_bytes, headroom = peak - resting, budget - peak
+    if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug()):
+        return nullcontext()
+    return _trimming(model, held_bytes, budget, working_bytes)
+
+
 def trim() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
@@ -41,12 +58,12 @@ def can_plug() -> bool:
     return _IS_GLIBC and all(limit == resource.RLIM_INFINITY for limit in limits)
 
 
-def unplug() -> None:
+def _unplug() -> None:
     while _plugs:
         _libc.free(_plugs.pop())
 
 
-def plug(most_bytes: int) -> None:
+def _plug(most_bytes: int) -> None:
     """Take the trimmed holes out of use, so that the next steps lie close together, as in a fresh process.
 
     A plug is an allocation that is never touched. It costs address space, up to `most_bytes`, and no memory.
@@ -65,7 +82,7 @@ def plug(most_bytes: int) -> None:
 
 
 @contextmanager
-def trimming(
+def _trimming(
     model: nn.Module, held_bytes: Callable[[], int], budget: int, working_bytes: int
 ) -> Iterator[None]:
     """Trim between layers, but only near the budget: trimmed pages are slow to get back.

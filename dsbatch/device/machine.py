@@ -10,16 +10,16 @@ from typing import Any
 
 import psutil
 import torch
-from deepspeed.accelerator import get_accelerator
-from torch import distributed
+
+from dsbatch.device.collectives import RankGroup
 
 
-def describe_machine() -> dict[str, Any]:
-    device = get_accelerator().device_name()
+def describe_machine(ranks: RankGroup) -> dict[str, Any]:
+    device = ranks.device.type
     return {
         "device": device,
-        "device_name": torch.cuda.get_device_name() if device == "cuda" else _processor(),
-        "ranks": distributed.get_world_size(),
+        "device_name": torch.cuda.get_device_name(ranks.device) if device == "cuda" else _processor(),
+        "ranks": ranks.size,
         "threads_per_rank": torch.get_num_threads(),
         "cores": os.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,

@@ -1,7 +1,6 @@
-"""The memory meter for the device that DeepSpeed runs on."""
+"""The memory meter for a device."""
 
 import torch
-from deepspeed.accelerator import get_accelerator
 
 from dsbatch.device.cpu_meter import CpuMeter
 from dsbatch.device.cuda_meter import CudaMeter
@@ -9,12 +8,11 @@ from dsbatch.device.meter import Meter
 from dsbatch.errors import DsbatchError
 
 
-def make_meter() -> Meter:
-    kind = get_accelerator().device_name()
-    if kind == "cuda":
-        return CudaMeter(torch.cuda.current_device())
-    if kind == "cpu":
+def make_meter(device: torch.device) -> Meter:
+    if device.type == "cuda":
+        return CudaMeter(torch.cuda.current_device() if device.index is None else device.index)
+    if device.type == "cpu":
         return CpuMeter()
     raise DsbatchError(
-        f"dsbatch cannot measure memory on {kind} devices. Set DS_ACCELERATOR=cpu, or use CUDA."
+        f"dsbatch cannot measure memory on {device.type} devices. Use CUDA, or set DS_ACCELERATOR=cpu."
     )

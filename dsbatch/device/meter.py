@@ -3,23 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
 
-from torch import nn
+from dsbatch.records.memory_usage import MemoryUsage
 
 POLL_SECONDS = 0.25
 """Asking the driver or the kernel what is free would slow a short step, so an answer is kept this long."""
-
-
-class Usage(NamedTuple):
-    total_bytes: int
-    fragment_bytes: int = 0
-    """What the allocator could not reuse. It depends on what was cached, and is no reason to end a job."""
-
-    @property
-    def floor_bytes(self) -> int:
-        """What the rank needs whatever the allocator does."""
-        return self.total_bytes - self.fragment_bytes
 
 
 class Meter(ABC):
@@ -31,11 +19,11 @@ class Meter(ABC):
         """From `near_bytes` on, a peak would bear on the sizes, and so is worth time to get right."""
 
     @abstractmethod
-    def peak(self) -> Usage:
+    def peak(self) -> MemoryUsage:
         """The most that the rank has needed since `start_step`."""
 
     @abstractmethod
-    def held(self) -> Usage: ...
+    def held(self) -> MemoryUsage: ...
 
     @abstractmethod
     def reachable_bytes(self) -> int:
@@ -55,16 +43,6 @@ class Meter(ABC):
     def autotunes(self) -> bool:
         """Whether the first step at new shapes tries out kernels, which takes time and memory only once."""
         return False
-
-    def start_afresh(self) -> None:
-        """Release, and let the steps that follow peak as they would in a new process."""
-        self.release()
-
-    def keeping_within(
-        self, model: nn.Module, budget: int, peak: int, resting: int
-    ) -> AbstractContextManager[None]:
-        """For a step that is expected to rise from `resting` to `peak`."""
-        return nullcontext()
 
     def limit(self, budget: int) -> AbstractContextManager[None]:
         """A reusable context in which an allocation past `budget` fails, if the device allows that."""

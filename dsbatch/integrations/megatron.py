@@ -16,7 +16,7 @@ from dsbatch.data.datasets import check_map_style
 from dsbatch.data.loader import IndexedLoader
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.loop import Monitor, check_sizes
 
 TrainStep = Callable[[Any, Sizes], Any]
@@ -72,11 +72,10 @@ def attach_megatron(
     sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
     check_sizes(sizes, backend, loader)
     backend.resize(sizes)
-    folder = Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None
-    return Monitor(backend, loader, None, folder, budget, None)
+    return Monitor(backend, loader, budget, None if output_dir is None else Path(output_dir))
 
 
-class _MegatronBackend(Backend):
+class _MegatronBackend(SteppingBackend):
     def __init__(self, model: nn.Module | Sequence[nn.Module], train_step: TrainStep, optimizer: Any) -> None:
         self._chunks = [model] if isinstance(model, nn.Module) else list(model)
         self._train_step, self._groups_owner = train_step, optimizer
@@ -87,7 +86,7 @@ class _MegatronBackend(Backend):
         self.device, self.dtype = next(self.module.parameters()).device, torch.float32
         self.in_flight = self._later
         if len(self._chunks) > 1:
-            self.in_flight, self.accumulation_unit = self._stages + self._later - 1, self._stages
+            self.in_flight, self.accumulation_multiple_of = self._stages + self._later - 1, self._stages
 
     @property
     def sizes(self) -> Sizes:

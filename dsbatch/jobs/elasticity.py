@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from dsbatch.batch import Sizes
 from dsbatch.errors import SettingError, did_you_mean
 
 MODES = ("hold", "elastic")
@@ -37,9 +38,9 @@ class Elasticity:
     def lr_factor(self, global_batch: int, reference: int) -> float:
         return float((global_batch / reference) ** _POWERS[self.lr_scaling])
 
-    def ladder(self, global_batch: int, ranks: int, samples: int, group: int = 1) -> list[int]:
-        """A rank's shares to choose from: the range's ends, and the doublings and halvings of its own."""
-        ranks *= group  # Counted in groups of samples from here on.
+    def per_rank_batches(self, own: Sizes, samples: int, group: int = 1) -> list[int]:
+        """Those to choose from: the ends of the range, and the doublings and halvings of the job's `own`."""
+        ranks = own.data_parallel * group  # Batches are counted in groups of samples from here on.
         low, high = -(-self.low // ranks), self.high // ranks
         if low > high:
             raise SettingError(
@@ -47,9 +48,8 @@ class Elasticity:
                 f"Widen the range to take in {low * ranks}."
             )
         high = max(low, min(high, samples // ranks))
-        top = high - high % max(
-            1, 2 ** high.bit_length() // 8
-        )  # A round number has micro-batches to choose from.
-        own = global_batch // ranks
-        shares = {own << n for n in range(32)} | {own >> n for n in range(32) if own % 2**n == 0}
-        return sorted(share * group for share in {low, top, *shares} if low <= share <= high)
+        # A round number has more micro-batches to choose from.
+        top = high - high % max(1, 2 ** high.bit_length() // 8)
+        start = own.global_batch // ranks
+        scaled = {start << n for n in range(32)} | {start >> n for n in range(32) if start % 2**n == 0}
+        return sorted(each * group for each in {low, top, *scaled} if low <= each <= high)

@@ -5,10 +5,7 @@ candidate's own memory.
 """
 
 import json
-import subprocess
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import data_parallel, solve
@@ -17,8 +14,9 @@ from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import job_for
 from dsbatch.jobs.settings import with_layout, with_options
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.launcher import launch_job
+from dsbatch.launching.tasks import run_task
 from dsbatch.records.candidates import Candidate
+from dsbatch.runtime.tasks.requests import RESULT_FILE, SweepRequest
 
 
 def config_of(config: dict[str, Any], candidate: Candidate, gpus: int) -> dict[str, Any]:
@@ -40,11 +38,8 @@ def measure(
         checked = job_for(Document(job.name, "", config), gpus)
         candidate = replace(candidate, accumulation=checked.sizes.accumulation)
         config["dsbatch"].pop("monitor", None)
-        with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
-            result = Path(scratch, "result.json")
-            orders = {"steps": steps, "memory_budget": checked.memory_budget, "result": str(result)}
-            launch_job(config, [f"--trial={json.dumps(orders)}"], placement, subprocess.DEVNULL)
-            measured = json.loads(result.read_text())
+        with run_task(config, SweepRequest(steps, checked.memory_budget), placement) as folder:
+            measured = json.loads((folder / RESULT_FILE).read_text())
     except DsbatchError as error:
         return replace(candidate, error=str(error), seconds_per_step=None, peak_bytes=None), None
     return replace(candidate, measured=True, **measured["figures"]), measured["machine"]

@@ -1,31 +1,29 @@
 """Examine a job on its ranks and on one, and say what holds it back."""
 
-import json
 import os
-import subprocess
-import tempfile
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from dsbatch.batch import Sizes
-from dsbatch.errors import DsbatchError, OutOfMemoryError
+from dsbatch.errors import DsbatchError
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import with_layout, with_options
 from dsbatch.jobs.sizes import stated_sizes
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.launcher import launch_job
+from dsbatch.launching.tasks import run_task
 from dsbatch.planning.bottlenecks import causes
 from dsbatch.planning.diagnosis import Diagnosis
 from dsbatch.records import json_io
 from dsbatch.records.diagnosis import DiagnosisRuns
+from dsbatch.runtime.tasks.requests import RESULT_FILE, DiagnoseRequest
 
 
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
     config, notes = with_options(job.config, {}), []
     if config["dsbatch"].pop("monitor", None) is not None:
         notes.append("This is the job at its starting sizes. Its monitor would go on to change them.")
-    found = _examined(config, placement, {"steps": steps}, {}, notes)
+    found = _timed_runs(config, placement, DiagnoseRequest(steps), {}, notes)
     own = found.runs[0]
     alone = own if len(placement.slots) == 1 else None
     if not alone:
@@ -37,28 +35,21 @@ def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
         }
         try:
             one = replace(placement, slots=placement.slots[:1])
-            alone = _examined(single, one, {"steps": steps, "is_brief": True}, threads, notes).runs[0]
+            alone = _timed_runs(
+                single, one, DiagnoseRequest(steps, with_variants=False), threads, notes
+            ).runs[0]
         except DsbatchError as error:
             notes.append(f"The job does not run on one rank, so there is no speed-up to give. {error}")
     return Diagnosis(found, alone, causes(found), notes)
 
 
-def _examined(
+def _timed_runs(
     config: dict[str, Any],
     placement: Placement,
-    orders: dict[str, Any],
+    request: DiagnoseRequest,
     variables: dict[str, str],
     notes: list[str],
 ) -> DiagnosisRuns:
-    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
-        result = Path(scratch, "result.json")
-        flag = f"--examine={json.dumps({**orders, 'result': str(result)})}"
-        try:
-            launch_job(config, [flag], placement, subprocess.DEVNULL, variables)
-        except OutOfMemoryError:
-            if not result.exists():
-                raise
-            notes.append("A variant ran out of memory, so the later ones are missing.")
-        return json_io.build(
-            DiagnosisRuns, json_io.parse(json_io.read_text(result), result.name), result.name
-        )
+    note = partial(notes.append, "A variant ran out of memory, so the later ones are missing.")
+    with run_task(config, request, placement, variables, note) as folder:
+        return json_io.read_record(DiagnosisRuns, folder / RESULT_FILE)

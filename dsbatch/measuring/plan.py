@@ -1,8 +1,5 @@
 """Profile a job in one launch, predict every candidate, and measure the best of them."""
 
-import json
-import subprocess
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,13 +12,14 @@ from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.job import job_for
 from dsbatch.jobs.settings import with_layout
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.launcher import launch_job
+from dsbatch.launching.tasks import run_task
 from dsbatch.measuring.candidates import config_of, measure
 from dsbatch.planning.grid import MAX_CANDIDATES, Lists, grid, halvings
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.planning.profile import Profile, read_profile
 from dsbatch.records.candidates import Candidate, write_best, write_candidates
+from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 
 _PROFILED_SIZES = 4
 
@@ -52,11 +50,8 @@ def take_profile(job: Document, placement: Placement, lists: Lists, precisions: 
     # The ranks lay the job out themselves, so its own sizes and stages need not suit this many.
     config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group", 2), 1, gpus), 1, None)
     job_for(Document(job.name, "", config), gpus)
-    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
-        result = Path(scratch, "profile.json")
-        orders = {"sizes": sizes, "precisions": list(precisions), "result": str(result)}
-        launch_job(config, [f"--profile={json.dumps(orders)}"], placement, subprocess.DEVNULL)
-        return replace(read_profile(result), job=job.data)
+    with run_task(config, PlanRequest(sizes, list(precisions)), placement) as folder:
+        return replace(read_profile(folder / RESULT_FILE), job=job.data)
 
 
 @dataclass

@@ -1,10 +1,7 @@
 """Hold a few steps of the launched job against the unsplit model in plain PyTorch, in this process."""
 
 import copy
-import json
 import math
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +11,11 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps, on_device
 from dsbatch.data.datasets import load_datasets
-from dsbatch.data.loader import DataPosition, IndexedLoader
+from dsbatch.data.loader import IndexedLoader
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.launcher import launch_job
+from dsbatch.launching.tasks import run_task
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.calling import call
 from dsbatch.models.dropout import WithoutDropout, zero_rates
@@ -26,6 +23,7 @@ from dsbatch.models.lazy_model import make_model
 from dsbatch.models.losses import loss_of
 from dsbatch.models.precision import use_exact_fp32
 from dsbatch.records.verification import LEARNING_RATE, ComparedStep, Difference, Verification
+from dsbatch.runtime.tasks.requests import VerifyRequest
 
 # The share by which an update, and a loss, may differ.
 _TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}
@@ -35,15 +33,13 @@ _Weights = dict[tuple[int, str], torch.Tensor]
 
 def verify(job: Job, placement: Placement, steps: int) -> Verification:
     config = _for_comparison(job.config)
-    with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
-        orders = json.dumps({"steps": steps, "folder": scratch})
-        launch_job(config, [f"--witness={orders}"], placement, subprocess.DEVNULL)
-        run = torch.load(Path(scratch, "run.pt"), weights_only=True)
+    with run_task(config, VerifyRequest(steps), placement) as folder:
+        run = torch.load(folder / "run.pt", weights_only=True)
         torch.set_num_threads(run["threads"])  # The same sums, in the same order.
         plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
         compared = []
         for number, record in enumerate(run["steps"]):
-            before, after = _read(Path(scratch), number), _read(Path(scratch), number + 1)
+            before, after = _read(folder, number), _read(folder, number + 1)
             compared.append(plain.compare(record, before, after, run["clipping"] if number else 0))
     cuts, copies = run["cuts"], run["steps"][0]["data_parallel"]
     count = len(list(plain.model.parameters()))
@@ -126,9 +122,7 @@ class _PlainRun:
         size = (is_grouped and self._job.batch_norm_group) or record["micro_batch"]
         count, total = record["global_batch"] // size, 0.0
         sums: dict[nn.Parameter, torch.Tensor] = {}
-        for batch in self._loader.batches(
-            DataPosition(0, record["step"] * record["global_batch"]), Sizes(size, count, 1)
-        ):
+        for batch in self._loader.micro_batches(Sizes(size, count, 1)).batches:
             inputs, target = on_device(batch, self._device, self._dtype)
             with WithoutDropout():
                 loss = self._loss(call(self.model, inputs), target) / count
@@ -138,6 +132,7 @@ class _PlainRun:
                 if parameter.grad is not None:
                     gradient, parameter.grad = parameter.grad.float(), None
                     sums[parameter] = sums[parameter].add_(gradient) if parameter in sums else gradient
+        self._loader.commit()
         return total, {parameter: gradient.cpu() for parameter, gradient in sums.items()}
 
 

@@ -4,38 +4,43 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, SupportsFloat
+from typing import Any, Protocol, SupportsFloat
 
 import torch
 from torch import nn
 
 from dsbatch.batch import Sizes
+from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
+from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
 
 class Backend(ABC):
-    """Every method is called on all ranks, between steps."""
+    """What a `Controller` reads of the engine on this rank."""
 
     module: nn.Module
     """This rank's part of the model."""
     optimizer: Any
+    """The PyTorch optimizer inside any wrappers, or None."""
     device: torch.device
-    dtype: torch.dtype
-    """Of a batch's floats."""
     in_flight = 1
-    """Micro-batches whose activations this rank holds at once."""
-    accumulation_unit = 1
+    """The micro-batches whose activations this rank holds at once."""
     recovers = False
-    """Whether a step that runs out of memory ends in `DroppedStep` on all ranks."""
+    """True if an OOM error in forward or backward drops the step on all ranks, so that it can be replayed."""
     memory_limit: AbstractContextManager[None] = nullcontext()
-    """Set by the monitor. It is entered only around work whose OOM error ends in `DroppedStep`."""
+    """The controller sets this. Enter it around the work whose OOM error can be replayed, and no other."""
     was_skipped = False
-    """Whether the last step made no update, because its fp16 gradients overflowed."""
+    """True if the last step made no update, because its fp16 gradients overflowed."""
     position = PipelinePosition()
     untimed_part = "compute"
-    """What a step's time counts as, where the timer is told nothing else."""
+    """The part of the step-time breakdown that gets the time which the timer is told nothing about."""
+
+    @cached_property
+    def ranks(self) -> RankGroup:
+        """The ranks that change their sizes together."""
+        return RankGroup.of(self.device)
 
     @cached_property
     def timer(self) -> StepTimer:
@@ -49,20 +54,41 @@ class Backend(ABC):
     @abstractmethod
     def lr(self) -> float: ...
 
+
+class SteppingBackend(Backend):
+    """What a `Monitor` needs besides, as it owns the loop. It calls every method on all ranks."""
+
+    dtype: torch.dtype
+    """The type that a batch's floating-point tensors are cast to."""
+    accumulation_multiple_of = 1
+
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...
 
     @abstractmethod
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
-        """One optimizer step. The mean of the results over all ranks is the step's loss.
+        """Take one optimizer step. The mean of the results over all ranks is the step's loss.
 
-        The result may be a tensor on the device. By the time that it has been read, the step is complete.
-
-        With `weights` for their losses, the micro-batches are that many, and may differ in size.
+        The result may be a tensor on the device, and the step is complete once that has been read. If
+        `weights` is given, there is one micro-batch for each, its loss is multiplied by it, and the
+        micro-batches may differ in size. A backend that `recovers` raises `DroppedStep` after an OOM error.
         """
 
-    def forget_step(self) -> None:  # noqa: B027
-        """After `DroppedStep`."""
+    def forget_step(self) -> None:
+        """Clear what a dropped step has left in the engine."""
 
-    def announce(self, step: Step) -> None:  # noqa: B027
-        """To the framework's own logs."""
+    def announce(self, step: Step) -> None:
+        """Send the record to the framework's own loggers."""
+
+
+class LrScaler(Protocol):
+    """The learning rate in elastic mode, where it follows the global batch."""
+
+    elasticity: Elasticity
+    reference: int
+    """The global batch that the learning rate and its schedule were written for."""
+    samples: int
+    """The samples of all steps that made an update."""
+
+    def step(self, global_batch: int, samples: int) -> AbstractContextManager[None]:
+        """A context that scales the rate for one step, and advances the schedule if the step completes."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dsbatch.device.collectives import gather
+from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import is_out_of_memory
 
 
@@ -25,7 +25,8 @@ def raises_oom(work: Callable[[], object]) -> bool:
     return False
 
 
-def vote(has_failed: bool) -> None:
-    [failures] = gather([has_failed])
+def vote(ranks: RankGroup, has_failed: bool) -> None:
+    """Raises `DroppedStep` on all ranks if any has failed."""
+    [failures] = ranks.gather([has_failed])
     if any(failures):
         raise DroppedStep(failures.index(1))

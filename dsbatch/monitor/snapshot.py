@@ -7,25 +7,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 
-def random_state() -> dict[str, Any]:
+def random_state(device: torch.device) -> dict[str, Any]:
     """In types that `torch.load` takes with `weights_only`."""
     state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": _NUMPY_STATE.read()}
-    if get_accelerator().device_name() == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state()
+    if device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
     return state
 
 
-def set_random_state(state: dict[str, Any]) -> None:
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["cpu"].clone())
     random.setstate(state["python"])
     name, key, place, has_gauss, gauss = state["numpy"]
     np.random.set_state((name, key.numpy().astype(np.uint32), place, has_gauss, gauss))
-    if "cuda" in state and get_accelerator().device_name() == "cuda":
-        torch.cuda.set_rng_state(state["cuda"].clone())
+    if "cuda" in state and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)
 
 
 class _NumpyState:
@@ -66,7 +65,7 @@ class Snapshot:
         self._find_buffers()
 
     def take(self) -> None:
-        self._random = random_state()
+        self._random = random_state(self._device)
         if self._identity() != self._known_identity:
             self._find_buffers()
         if self._views:
@@ -76,7 +75,7 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         """It may be called more than once."""
-        set_random_state(self._random)
+        set_random_state(self._random, self._device)
         for view, saved in zip(self._views, self._bytes.split(self._lengths), strict=False):
             view.copy_(saved)
         for other, saved in zip(self._others, self._clones, strict=True):

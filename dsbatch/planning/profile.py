@@ -164,7 +164,7 @@ def read_profile(path: Path) -> Profile:
     path = path / PROFILE if path.is_dir() else path
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise UnreadableError(f"{path} is over 32 MiB, the limit for a profile. Is it the right file?")
-    profile = json_io.build(Profile, json_io.parse(json_io.read_text(path), str(path)), str(path))
+    profile = json_io.read_record(Profile, path)
     try:
         checked_job(Document("its job", "", profile.job))
     except DsbatchError as error:

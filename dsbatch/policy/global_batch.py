@@ -1,8 +1,8 @@
-"""Which global batch to run: the smallest within 5% of the best throughput. Pure.
+"""Which global batch to run: the smallest within 5% of the best throughput.
 
-Each global batch is a rung, with its own search for the micro-batch. Throughput rises with the global
-batch, so the top rung shows the best, and bisection finds the lowest that comes near it. In `hold` mode
-there is one rung.
+Each global batch has its own search for the micro-batch. Throughput rises with the global batch, so the
+largest shows the best throughput, and bisection finds the smallest that comes near it. In `hold` mode there
+is only one global batch. A global batch is identified here by its per-rank batch.
 """
 
 import math
@@ -17,87 +17,96 @@ from dsbatch.policy.speed_search import SpeedSearch
 
 @dataclass(frozen=True)
 class GlobalBatchState:
-    share: int
-    """A rank's samples in a step."""
+    """What has been measured at one global batch, and the micro-batch to run it at."""
+
+    per_rank: int
+    """Micro-batch × accumulation."""
     micro_batch: int
     ranks: Sequence[RankMemoryModel] = ()
+    """Empty until the first step has been measured."""
     search: SpeedSearch = field(default_factory=SpeedSearch)
 
-    def at(self, share: int) -> "GlobalBatchState":
-        """What this rung tells of another. The best micro-batch grows with the batch, at most as fast."""
-        low, high = sorted((self.micro_batch, self.micro_batch * share / self.share))
+    def seeded_for(self, per_rank: int) -> "GlobalBatchState":
+        """Seed the search at a new global batch from this one's measurements.
+
+        The best micro-batch grows with the global batch, and at most in proportion to it.
+        """
+        low, high = sorted((self.micro_batch, self.micro_batch * per_rank / self.per_rank))
         search = SpeedSearch(span=(low * 0.7, high * 1.5)) if self.is_settled else SpeedSearch()
-        return GlobalBatchState(
-            share, self.micro_batch, [rank.with_share(share) for rank in self.ranks], search
-        )
+        ranks = [rank.with_per_rank_batch(per_rank) for rank in self.ranks]
+        return GlobalBatchState(per_rank, self.micro_batch, ranks, search)
 
     @property
     def is_settled(self) -> bool:
         return self.search.ceiling is not None and self.micro_batch in self.search.seconds
 
     @property
-    def speed(self) -> float:
-        return self.share / self.search.time(self.micro_batch)
+    def throughput(self) -> float:
+        return self.per_rank / self.search.time(self.micro_batch)
 
 
 @dataclass(frozen=True)
 class Move:
-    rung: GlobalBatchState
+    """The state to run the next step in. If its sizes are new, `reason` and `message` say why."""
+
+    to: GlobalBatchState
     reason: str = ""
     message: str = ""
 
 
 def next_move(
     current: GlobalBatchState,
-    ladder: Sequence[int],
+    candidates: Sequence[int],
     visited: Mapping[int, GlobalBatchState],
     choices: Callable[[int], Sequence[int]],
     budgets: Sequence[int],
 ) -> Move:
-    """`choices` gives the micro-batches of a share."""
+    """`candidates` are the per-rank batches to choose from, and `choices` gives the micro-batches of one."""
 
-    def on(share: int) -> Move | None:
-        # Peaks from the highest rung, as those of a lower one have to be guessed upwards.
-        highest = max([current, *visited.values()], key=lambda rung: rung.share)
-        rung = visited.get(share) or replace(current.at(share), ranks=highest.at(share).ranks)
-        if not (sizes := choices(share)):
+    def state_at(per_rank: int) -> GlobalBatchState | None:
+        """None if no micro-batch fits there."""
+        # Peaks come from the largest global batch so far, as a smaller one's would have to be extrapolated.
+        largest = max([current, *visited.values()], key=lambda each: each.per_rank)
+        state = visited.get(per_rank) or replace(
+            current.seeded_for(per_rank), ranks=largest.seeded_for(per_rank).ranks
+        )
+        if not (sizes := choices(per_rank)):
             return None
-        start = max((size for size in sizes if size <= rung.micro_batch), default=sizes[0])
+        start = max((size for size in sizes if size <= state.micro_batch), default=sizes[0])
         try:
-            decision = decide(start, sizes, rung.ranks, budgets, rung.search)
+            decision = decide(start, sizes, state.ranks, budgets, state.search)
         except OutOfBudgetError:
             return None
-        if not fits(decision.micro_batch, rung.ranks, budgets):
+        if not fits(decision.micro_batch, state.ranks, budgets):
             return None
-        return Move(replace(rung, micro_batch=decision.micro_batch, search=decision.search))
+        return replace(state, micro_batch=decision.micro_batch, search=decision.search)
 
-    others = [share for share in ladder if share != current.share]
+    others = [per_rank for per_rank in candidates if per_rank != current.per_rank]
     try:
-        own = decide(current.micro_batch, choices(current.share), current.ranks, budgets, current.search)
+        own = decide(current.micro_batch, choices(current.per_rank), current.ranks, budgets, current.search)
     except OutOfBudgetError:
-        if lower := next(
-            filter(None, (on(share) for share in reversed(others) if share < current.share)), None
-        ):
-            return Move(lower.rung, "memory", "no micro-batch of the larger global batch fits")
+        smaller = (state_at(per_rank) for per_rank in reversed(others) if per_rank < current.per_rank)
+        if fitting := next(filter(None, smaller), None):
+            return Move(fitting, "memory", "no micro-batch of the larger global batch fits")
         raise
     current = replace(current, micro_batch=own.micro_batch, search=own.search)
-    here = Move(current, own.reason, own.message)
-    if not others or not here.rung.is_settled or own.search.ceiling == math.inf:
-        return here
+    staying = Move(current, own.reason, own.message)
+    if not others or not current.is_settled or own.search.ceiling == math.inf:
+        return staying
 
-    rungs = {move.rung.share: move.rung for move in (here, *map(on, others)) if move}
-    shares = sorted(rungs)
-    speeds = {share: rung.speed for share, rung in rungs.items() if rung.is_settled}
+    states = {state.per_rank: state for state in (current, *map(state_at, others)) if state}
+    largest = max(states)
+    speeds = {per_rank: state.throughput for per_rank, state in states.items() if state.is_settled}
     best = max(speeds.values())
-    enough = min(share for share, speed in speeds.items() if speed >= NEARLY_AS_FAST * best)
-    too_slow = max((share for share in speeds if share < enough), default=0)
-    between = [share for share in shares if too_slow < share < enough]
-    if shares[-1] not in speeds or between:
-        trial = between[(len(between) - 1) // 2] if shares[-1] in speeds else shares[-1]
-        return Move(rungs[trial], "trial", "timing another global batch")
-    if enough == current.share:
-        return here
+    enough = min(per_rank for per_rank, speed in speeds.items() if speed >= NEARLY_AS_FAST * best)
+    too_slow = max((per_rank for per_rank in speeds if per_rank < enough), default=0)
+    between = sorted(per_rank for per_rank in states if too_slow < per_rank < enough)
+    if largest not in speeds or between:
+        trial = between[(len(between) - 1) // 2] if largest in speeds else largest
+        return Move(states[trial], "trial", "timing another global batch")
+    if enough == current.per_rank:
+        return staying
     message = (
         f"the smallest global batch within 5% of the best throughput ({speeds[enough] / best:.0%} of it)"
     )
-    return Move(rungs[enough], "speed", message)
+    return Move(states[enough], "speed", message)

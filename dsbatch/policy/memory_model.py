@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 class RankMemoryModel:
     """What is known of one rank's memory."""
 
-    samples_per_step: int
+    per_rank: int
     """Micro-batch × accumulation, which a resize keeps."""
     in_flight: int
     """Micro-batches whose activations the rank holds at once: one more for each later stage."""
@@ -99,15 +99,13 @@ class RankMemoryModel:
         resting = self.resting_bytes - self.resting_fragment_bytes
         return self.floors.get(micro_batch, self.peaks.get(micro_batch, resting))
 
-    def with_share(self, samples_per_step: int) -> "RankMemoryModel":
+    def with_per_rank_batch(self, per_rank: int) -> "RankMemoryModel":
         """At another global batch, where more micro-batches may be held at once."""
-        other = replace(self, samples_per_step=samples_per_step, provisional=None, expected={}, floors={})
+        other = replace(self, per_rank=per_rank, provisional=None, expected={}, floors={})
         peaks = {}
         for size, peak in self.peaks.items():
             more = 1.3 * self.sample_bytes * max(0, other._held(size) - self._held(size))
-            peaks[size] = int(
-                peak + more + self.gradient_bytes * (size == self.samples_per_step < samples_per_step)
-            )
+            peaks[size] = int(peak + more + self.gradient_bytes * (size == self.per_rank < per_rank))
         return replace(other, peaks=peaks)
 
     def peak_bytes(self, micro_batch: int) -> float:
@@ -119,7 +117,7 @@ class RankMemoryModel:
         if not above:
             return self.peaks[below] + self._rise(below, micro_batch)
         upper = self.peaks[above]
-        if above == self.samples_per_step:
+        if above == self.per_rank:
             upper += self.gradient_bytes  # With accumulation, they are there in the forward pass too.
         if not below:
             return max(upper - self._fall(above, micro_batch), self.resting_bytes)
@@ -164,7 +162,7 @@ class RankMemoryModel:
         return self._load(high) - self._load(low)
 
     def _held(self, micro_batch: int) -> int:
-        return min(micro_batch * self.in_flight, self.samples_per_step)
+        return min(micro_batch * self.in_flight, self.per_rank)
 
     def _load(self, micro_batch: int) -> int:
         """Samples in memory: those held, and one micro-batch more for the workspace of the running pass."""

@@ -7,7 +7,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
+from dsbatch.records.json_io import FORMAT, build, damaged, parse, read_text, write_json
 from dsbatch.records.step_breakdown import Breakdown
 
 CANDIDATES_FILE = "candidates.json"
@@ -119,6 +119,6 @@ def notes_of(about: Mapping[str, Any]) -> list[str]:
 
 
 def candidates_of(listed: Any, path: Path) -> list[Candidate]:
-    if not has_type(listed, list[dict[str, Any]]):
+    if not isinstance(listed, list):
         raise damaged(str(path), 'it has no list of "candidates"')
     return [build(Candidate, item, f"{path}, candidate {n}") for n, item in enumerate(listed, 1)]

@@ -26,7 +26,7 @@ class Manifest:
     gpus: int
     cuts: list[int]
     monitor: dict[str, Any]
-    engine: dict[str, float]
+    engine: dict[str, int | float]
     """Counters and the loss scale."""
     files: dict[str, int]
     """Bytes by name."""
@@ -94,7 +94,7 @@ def clear(directory: Path) -> None:
 
 def _read(folder: Path) -> Manifest:
     path = folder / _MANIFEST
-    manifest = json_io.build(Manifest, json_io.parse(json_io.read_text(path), str(path)), str(path))
+    manifest = json_io.read_record(Manifest, path)
     if name := _missing(folder, manifest):
         raise UnreadableError(f"{folder / name} is missing or cut short.")
     if folder != folder_of(folder.parents[1], manifest.step):

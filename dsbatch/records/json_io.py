@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
-from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
+
+import msgspec
 
 from dsbatch.errors import UnreadableError
 from dsbatch.files import write_atomically
@@ -54,39 +55,37 @@ def parse(text: str, where: str) -> dict[str, Any]:
     return content
 
 
-def build(kind: type[_Record], content: dict[str, Any], where: str) -> _Record:
-    """The dataclass `kind`, whose fields may be lists of other dataclasses. Unknown keys are left out."""
-    values = {}
-    for spec in fields(kind):  # type: ignore[arg-type]
-        inner = next((each for each in get_args(spec.type) if is_dataclass(each)), None)
-        if spec.name not in content:
-            if spec.default is MISSING and spec.default_factory is MISSING:
-                raise damaged(where, f'"{spec.name}" is missing')
-        elif not has_type(value := content[spec.name], list[dict[str, Any]] if inner else spec.type):
-            raise damaged(where, f'"{spec.name}" has a wrong value')
-        else:
-            values[spec.name] = (
-                [build(inner, each, where) for each in value] if isinstance(inner, type) else value
-            )
-    return kind(**values)
+def read_record(kind: type[_Record], path: Path) -> _Record:
+    return build(kind, parse(read_text(path), str(path)), str(path))
 
 
-def has_type(value: Any, kind: Any) -> bool:
-    return _test(kind)(value)
+def build(kind: type[_Record], content: Any, where: str) -> _Record:
+    """`content` as the dataclass `kind`. Keys that it does not have are left out."""
+    try:
+        record = msgspec.convert(content, kind)
+    except msgspec.ValidationError as error:
+        raise damaged(where, str(error).replace(" - at ", " at ")) from error
+    if not _is_bounded(record):
+        raise damaged(where, "it has a number that is too large for any measurement")
+    # msgspec leaves fields that took their default out of the instance, where `vars` would miss them.
+    return replace(record)  # type: ignore[type-var]
+
+
+def _is_bounded(value: Any) -> bool:
+    """It leaves out what dsbatch stores without computing with it, such as a job."""
+    if isinstance(value, int | float):
+        return abs(value) < _LARGEST
+    kind: Any = type(value)
+    if is_dataclass(value):
+        return all(_is_bounded(getattr(value, name)) for name in _typed_fields(kind))
+    return not isinstance(value, list | dict) or all(
+        map(_is_bounded, value.values() if isinstance(value, dict) else value)
+    )
 
 
 @cache
-def _test(kind: Any) -> Callable[[Any], bool]:
-    origin, tests = get_origin(kind), [_test(argument) for argument in get_args(kind)]
-    if origin is UnionType:
-        return lambda value: any(test(value) for test in tests)
-    if origin is list:
-        return lambda value: isinstance(value, list) and all(map(tests[0], value))
-    if origin is dict:
-        return lambda value: isinstance(value, dict) and all(map(tests[1], value.values()))
-    if kind in (int, float):
-        return lambda value: isinstance(value, int | float) and abs(value) < _LARGEST
-    return lambda value: kind is Any or isinstance(value, kind)
+def _typed_fields(kind: Any) -> list[str]:
+    return [spec.name for spec in fields(kind) if spec.type not in (dict[str, Any], dict[str, Any] | None)]
 
 
 def damaged(where: str, cause: str) -> UnreadableError:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from dsbatch.errors import DsbatchError
 from dsbatch.files import cannot_write, check_writable, write_atomically
 from dsbatch.records import checkpoints
-from dsbatch.records.json_io import FORMAT, build, damaged, has_type, parse, read_text, write_json
+from dsbatch.records.json_io import FORMAT, build, parse, read_text, write_json
 from dsbatch.records.step_breakdown import Breakdown, mean_breakdown
 
 STEPS_FILE = "steps.jsonl"
@@ -49,6 +49,14 @@ class Step:
         """The peak and the budget of the rank that has the least room."""
         ranks = zip(self.peak_bytes, self.budget_bytes, strict=False)
         return max(ranks, key=lambda rank: rank[0] - rank[1], default=(0, 0))
+
+
+@dataclass(frozen=True)
+class _SummaryFields:
+    """The fields of a summary that reports compute with, and whose types are therefore checked."""
+
+    test_accuracy: float | None = None
+    notes: list[str] | None = None
 
 
 def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
@@ -154,9 +162,7 @@ def read_summary(directory: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
     summary = parse(read_text(path), str(path))
-    for name, kind in (("test_accuracy", float | None), ("notes", list[str] | None)):
-        if not has_type(summary.get(name), kind):
-            raise damaged(str(path), f'"{name}" has a wrong value')
+    build(_SummaryFields, summary, str(path))
     return summary
 
 

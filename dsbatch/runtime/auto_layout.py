@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from torch import distributed
 
-from dsbatch.batch import Sizes, divisors
-from dsbatch.device.collectives import gather
+from dsbatch.batch import Sizes, micro_batch_choices
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.sizes import stage_choices
@@ -35,12 +35,9 @@ def choose_layout(
     is_monitored, least = job.monitor is not None, prepared.least_micro_batch
 
     def resizes(sizes: Sizes) -> list[Sizes]:
-        allowed = [
-            each
-            for each in _resizes(sizes, least)
-            if each.micro_batch % (job.batch_norm_group or 1) == 0
-            and each.micro_batch <= (most_micro_batch or math.inf)
-        ]
+        minimum, maximum = min(least, sizes.micro_batch), most_micro_batch or math.inf
+        choices = micro_batch_choices(sizes.per_rank, minimum, maximum, job.batch_norm_group or 1)
+        allowed = [replace(sizes, micro_batch=size, accumulation=sizes.per_rank // size) for size in choices]
         if not allowed:
             raise DsbatchError(
                 "The job ran out of memory even at its smallest micro-batch. "
@@ -62,9 +59,9 @@ def choose_layout(
     layouts = {stages: capped(sizes) for stages, sizes in layouts.items()}
     options = {stages: resizes(sizes) if is_monitored else [sizes] for stages, sizes in layouts.items()}
 
-    meter, budget = make_meter(), Budget.parse(job.memory_budget or "100%")
+    meter, budget = make_meter(current_device()), Budget.parse(job.memory_budget or "100%")
     own = min(budget.at(step, meter.device_bytes), meter.reachable_bytes())
-    budgets = [int(amount) for amount in gather([own])[0]]
+    budgets = [int(amount) for amount in world().gather([own])[0]]
     sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
     planner = Planner(profile_parts(job, prepared, sizes, [], _TIMING_SECONDS, own), budgets)
 
@@ -83,11 +80,6 @@ def choose_layout(
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
     return StartingLayout(job.laid_out(start, cuts), expected if is_monitored else [])
-
-
-def _resizes(sizes: Sizes, least: int) -> list[Sizes]:
-    choices = [size for size in divisors(sizes.per_rank) if size >= least or size == sizes.micro_batch]
-    return [replace(sizes, micro_batch=size, accumulation=sizes.per_rank // size) for size in choices]
 
 
 def _seconds(candidate: Candidate) -> float:

@@ -9,10 +9,10 @@ from deepspeed import comm
 from torch import distributed
 from torch.utils._pytree import tree_leaves
 
-from dsbatch.device.collectives import gather_objects, together
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, SettingError, UnreadableError, one_line
 from dsbatch.files import cannot_write
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.lr_scaling import advance
 from dsbatch.integrations.deepspeed.state import EngineState, shape_of
 from dsbatch.jobs.document import dotted, lookup
@@ -41,7 +41,7 @@ def check_same_job(job: Job, saved: Manifest) -> None:
 def save(job: Job, engine: Any, monitor: Monitor) -> None:
     """Call it on all ranks, between steps."""
     rank, state, tensors = distributed.get_rank(), EngineState(engine), unsplit_state(engine.module)
-    with together():
+    with world().together():
         if rank == 0:
             checkpoints.begin(job.output_dir)
     writer = _Writer(checkpoints.scratch_of(job.output_dir))
@@ -57,18 +57,19 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
             writer.write(f"state-{rank}-{len(writer.sizes)}.pt", shard)
             shard, held_bytes = {}, 0
     writer.write(
-        f"rank-{rank}.pt", {"random": random_state(), "buffers": dict(engine.module.named_buffers())}
+        f"rank-{rank}.pt",
+        {"random": random_state(engine.device), "buffers": dict(engine.module.named_buffers())},
     )
-    with together():
+    with world().together():
         if writer.failure:
             raise writer.failure
-    files = {name: size for sizes in gather_objects(writer.sizes) for name, size in sizes.items()}
-    with together():
+    files = {name: size for sizes in world().gather_objects(writer.sizes) for name, size in sizes.items()}
+    with world().together():
         if rank == 0:
             about = job.config, distributed.get_world_size(), job.cuts or []
             manifest = Manifest(monitor.steps_done, *about, monitor.state_dict(), state.counters, files)
             checkpoints.commit(job.output_dir, manifest)
-    make_meter().release()
+    make_meter(current_device()).release()
 
 
 def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
@@ -76,14 +77,14 @@ def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
     folder = checkpoints.folder_of(job.output_dir, saved.step)
     tensors = {name: t for name, t in unsplit_state(engine.module).items() if isinstance(t, torch.Tensor)}
     is_same_layout = (saved.gpus, saved.cuts) == (distributed.get_world_size(), job.cuts or [])
-    with together():
+    with world().together():
         shards = [_read(folder / name) for name in saved.files if name.startswith("state-")]
         entries = {name: entry for shard in shards for name, entry in shard.items()}
         own = _read(folder / f"rank-{distributed.get_rank()}.pt") if is_same_layout else None
         for name, tensor in tensors.items():
             if name not in entries or entries[name]["value"].shape != shape_of(tensor):
                 raise DsbatchError(f"{folder} has no {name} of the model's shape. {_OR_ANEW}")
-    with together():
+    with world().together():
         try:
             monitor.load_state_dict(saved.monitor)
         except SettingError as error:
@@ -99,7 +100,7 @@ def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
         for name, buffer in engine.module.named_buffers():
             if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
                 buffer.copy_(own["buffers"][name])
-        set_random_state(own["random"])
+        set_random_state(own["random"], engine.device)
     else:  # Not the masks of the first steps again.
         torch.manual_seed(hash((job.seed, saved.step, distributed.get_rank())) % 2**32)
 

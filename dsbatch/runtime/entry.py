@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import json
 import logging
 import os
 import re
@@ -10,11 +9,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 
 from dsbatch.device.cluster import export_rank_variables, world_size
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.runtime.shutdown import as_rank
+from dsbatch.runtime.tasks.requests import decode
 
 # Warnings that every rank of a sound job would print. The job's first line names the device.
 _NEEDLESS = re.compile("Setting accelerator to CPU|from scheduler before it has started")
@@ -40,31 +39,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--most-micro-batch", type=int, help=argparse.SUPPRESS)  # For a restart.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
-    parser.add_argument("--trial", type=json.loads, help=argparse.SUPPRESS)  # A sweep's orders.
-    parser.add_argument("--profile", type=json.loads, help=argparse.SUPPRESS)  # A plan's.
-    parser.add_argument("--witness", type=json.loads, help=argparse.SUPPRESS)  # A verification's.
-    parser.add_argument("--examine", type=json.loads, help=argparse.SUPPRESS)  # A diagnosis's.
+    parser.add_argument("--task", type=decode, help=argparse.SUPPRESS)  # Without it, the job trains.
     arguments = parser.parse_args(argv)
 
     with as_rank():
         job = job_for(read_job(arguments.config, arguments.set), world_size())
         with joined():
-            if orders := arguments.trial:
-                from dsbatch.runtime.tasks.sweep import measure
-
-                measure(job, orders["steps"], orders["memory_budget"], Path(orders["result"]))
-            elif orders := arguments.profile:
-                from dsbatch.runtime.tasks.plan import profile_job
-
-                profile_job(job, orders["sizes"], orders["precisions"], Path(orders["result"]))
-            elif orders := arguments.witness:
-                from dsbatch.runtime.tasks.verify import record_steps
-
-                record_steps(job, orders["steps"], Path(orders["folder"]))
-            elif orders := arguments.examine:
-                from dsbatch.runtime.tasks.diagnose import time_variants
-
-                time_variants(job, **orders | {"result": Path(orders["result"])})
+            if arguments.task:
+                request, folder = arguments.task
+                import_module(f"dsbatch.runtime.tasks.{request.task}").run(job, request, folder)
             else:
                 from dsbatch.runtime.tasks.train import train
 
@@ -84,13 +67,13 @@ def joined() -> Iterator[None]:
     from torch import distributed
 
     import_module("dsbatch.runtime.setup")
-    from dsbatch.device.collectives import barrier
+    from dsbatch.integrations.deepspeed.accelerator import world
     from dsbatch.integrations.deepspeed.startup import join_ranks
 
     gc.enable()
     join_ranks()
     yield
-    barrier()
+    world().barrier()
     distributed.destroy_process_group()
 
 

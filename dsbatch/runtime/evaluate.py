@@ -6,7 +6,7 @@ import torch
 
 from dsbatch.data.batches import fetch, on_device
 from dsbatch.data.sampling import shard
-from dsbatch.device.collectives import gather
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.backends import DeepSpeedBackend
 
 
@@ -29,7 +29,7 @@ def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
         on_device(fetch(dataset, share.indices), backend.engine.device, backend.dtype) for share in shares
     )
     backend.evaluate(batches, len(shares), score)
-    all_right, all_scored = map(sum, gather([right, scored]))
+    all_right, all_scored = map(sum, world().gather([right, scored]))
     return all_right / all_scored if all_scored else None
 
 

@@ -9,9 +9,9 @@ from torch import distributed, nn
 from dsbatch.data.batches import first_samples
 from dsbatch.data.datasets import load_datasets
 from dsbatch.device.cluster import local_rank
-from dsbatch.device.collectives import together
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.backends import LossFn
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
@@ -58,12 +58,12 @@ class PreparedJob:
 
 def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     train_set, test_set = _load_on_all_ranks(job)
-    meter = make_meter()
+    meter = make_meter(current_device())
     meter.release()
     idle_bytes = meter.held_bytes()
     is_profiled = for_any_layout or job.has_auto_stages or job.monitor is not None
     is_split = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
-    with together(may_be_slow=True):  # A model's factory may download its weights.
+    with world().together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
         lazy_model = LazyModel.of(job, example, is_split=is_split)
@@ -84,7 +84,7 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
     """Rank 0 goes first, then one rank of each other machine, so that no two download to one place."""
     turn = 0 if distributed.get_rank() == 0 else 1 if local_rank() == 0 else 2
     for now in range(3):
-        with together(may_be_slow=True):
+        with world().together(may_be_slow=True):
             if now == turn:
                 datasets = load_datasets(job, say)
     return datasets
@@ -135,5 +135,5 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
     torch.manual_seed(job.seed + distributed.get_rank())  # Data-parallel copies must not share dropout masks.
-    make_meter().release()
+    make_meter(current_device()).release()
     return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)

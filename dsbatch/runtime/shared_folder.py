@@ -9,8 +9,8 @@ from pathlib import Path
 
 from torch import distributed
 
-from dsbatch.device.collectives import gather_objects, together
 from dsbatch.files import cannot_write
+from dsbatch.integrations.deepspeed.accelerator import world
 
 _WAIT_SECONDS = 5  # For a network file system to show another machine's new file.
 
@@ -20,13 +20,13 @@ def rank_without(folder: Path) -> str | None:
 
     It leaves nothing behind, not even the folder.
     """
-    probe = folder / gather_objects(f".dsbatch-{uuid.uuid4().hex}")[0]
+    probe = folder / world().gather_objects(f".dsbatch-{uuid.uuid4().hex}")[0]
     with ExitStack() as cleanup:
-        with together():
+        with world().together():
             if distributed.get_rank() == 0:
                 _create(probe, cleanup)
         own = None if _appears(probe) else f"Rank {distributed.get_rank()} on {socket.gethostname()}"
-        return next(filter(None, gather_objects(own)), None)
+        return next(filter(None, world().gather_objects(own)), None)
 
 
 def _create(probe: Path, cleanup: ExitStack) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from dsbatch.device.collectives import gather, gather_objects
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.runtime.shutdown import is_alive
 
 _PEER_GRACE_SECONDS = 2  # For the launcher to see which rank ended first.
@@ -22,7 +22,7 @@ def hearing_sigterm() -> Iterator[Callable[[], bool]]:
     threading.Thread(target=_end_with, args=(_local_peers(), done), daemon=True).start()
     usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
     try:
-        yield lambda: any(gather([asked.is_set()])[0])
+        yield lambda: any(world().gather([asked.is_set()])[0])
     finally:
         done.set()
         signal.signal(signal.SIGTERM, usual)
@@ -30,7 +30,7 @@ def hearing_sigterm() -> Iterator[Callable[[], bool]]:
 
 def _local_peers() -> list[psutil.Process]:
     host, peers = socket.gethostname(), []
-    for other, pid, born in gather_objects((host, os.getpid(), psutil.Process().create_time())):
+    for other, pid, born in world().gather_objects((host, os.getpid(), psutil.Process().create_time())):
         with suppress(psutil.Error):
             if other == host and abs(psutil.Process(pid).create_time() - born) < 2:
                 peers.append(psutil.Process(pid))

@@ -12,9 +12,7 @@ from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.monitor.loop import Monitor
-from dsbatch.records.run import (
-    Step,
-)
+from dsbatch.records.run import Step
 from dsbatch.runtime.setup import JobEngine
 
 # The first step chooses kernels and makes the optimizer's state. The second grows the heap to hold both.

@@ -8,8 +8,8 @@ from typing import Any
 from torch import distributed
 
 from dsbatch.batch import Sizes
-from dsbatch.device.collectives import barrier, gather
 from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.records.run import read_steps, summary_of
@@ -26,7 +26,7 @@ def resnet18(device: str, folder: Path) -> Result:
 
 def vgg11(device: str, folder: Path) -> Result:
     """torchvision's classifier takes 2.5 GiB, and a budget matters only if activations take more."""
-    if device == "cuda" and make_meter().device_bytes > 15 * GIB:
+    if device == "cuda" and make_meter(current_device()).device_bytes > 15 * GIB:
         return _train(device, folder, "vgg11", "vgg11", side=128, cut=8)
     return _train(device, folder, "vgg11", "vgg11-cifar", side=64 if device == "cuda" else 40, cut=7)
 
@@ -48,7 +48,7 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
     tight = _budget_between(job, large // 8, large)
     schedule = [[0, "90%"], [1, tight], [return_step, "90%"]]
     train(replace(job, monitor={"memory_budget": schedule}))
-    barrier()
+    world().barrier()
     steps = read_steps(job.output_dir)
     sizes, losses = [step.micro_batch for step in steps], [step.loss for step in steps]
     over = [step.step for step in steps if step.fullest[0] > step.fullest[1]]
@@ -74,7 +74,7 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
 
 def _budget_between(job: Job, small: int, large: int) -> int:
     """Halfway between what the two micro-batches need on this machine."""
-    prepared, meter = prepare(job), make_meter()
+    prepared, meter = prepare(job), make_meter(current_device())
     built, growths = build_engine(job, prepared, is_real=False), []
     for size in (small, large):
         steps = timed_steps(built, prepared.train_set, Sizes(size, 2, 1), steps=1, warm_up=1)
@@ -83,5 +83,5 @@ def _budget_between(job: Job, small: int, large: int) -> int:
     meter.release()
     # On a CPU the process keeps some of what this has taken, and the job starts from there.
     idle_bytes = meter.held_bytes() if built.engine.device.type == "cpu" else prepared.idle_bytes
-    low, high = map(max, gather([idle_bytes + growth for growth in growths]))
+    low, high = map(max, world().gather([idle_bytes + growth for growth in growths]))
     return int(low + high) // 2

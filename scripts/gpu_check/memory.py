@@ -16,10 +16,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import dsbatch
-from dsbatch.device.collectives import gather
 from dsbatch.device.cuda_meter import nvml_gpu
 from dsbatch.device.memory import make_meter
 from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
 from dsbatch.monitor.loop import Monitor
@@ -70,11 +70,11 @@ def _monitored(
 
     yield engine, dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget=budget)
     stop_engine(engine)
-    make_meter().release()
+    make_meter(current_device()).release()
 
 
 def _free_bytes() -> int:
-    meter = make_meter()
+    meter = make_meter(current_device())
     meter.release()
     return meter.reachable_bytes() - meter.held_bytes()
 
@@ -94,7 +94,7 @@ def recovery(device: str, folder: Path) -> Result:
                 weights.append(
                     torch.cat([each.flatten().float() for each in engine.module.state_dict().values()])
                 )
-        differences.append(max(gather([float((weights[0] - weights[1]).abs().max())])[0]))
+        differences.append(max(world().gather([float((weights[0] - weights[1]).abs().max())])[0]))
     return Result.of(
         {
             f"the steps had {replays} replays": replays != [1, 0, 1, 0],
@@ -139,7 +139,7 @@ def other_process(device: str, folder: Path) -> Result:
 
     with _monitored(_Ballast(sample_bytes), 16, "100%") as (_, monitor):
         before = after_a_pause(8)
-        make_meter().release()  # Or the job would keep what it needs in its cache.
+        make_meter(current_device()).release()  # Or the job would keep what it needs in its cache.
         command = [sys.executable, "-c", f"{_TAKERS[device].format(taken_bytes)}; print(flush=True); input()"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
             if not (other.stdout and other.stdout.readline()):
@@ -163,7 +163,7 @@ def other_process(device: str, folder: Path) -> Result:
 
 def meter_reading(device: str, folder: Path) -> Result:
     """With nothing cached, the meter must show what NVML does, or on a CPU the kernel."""
-    meter = make_meter()
+    meter = make_meter(current_device())
     with _monitored(_Ballast(16 * MIB), 16, "90%") as (engine, monitor):
         list(take_steps(monitor, 2))
         meter.release()

@@ -23,8 +23,9 @@ def main() -> None:
         from torch import distributed
 
         from dsbatch.device.machine import describe_machine
+        from dsbatch.integrations.deepspeed.accelerator import world
 
-        machine = describe_machine()
+        machine = describe_machine(world())
         for function in arguments.functions:
             start, (module, name) = time.monotonic(), function.split(".")
             result = getattr(import_module(f"scripts.gpu_check.{module}"), name)(

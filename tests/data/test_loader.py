@@ -7,7 +7,7 @@ from torchvision.transforms import functional as transforms
 
 from dsbatch.batch import Sizes
 from dsbatch.data.images import Images, Raw
-from dsbatch.data.loader import DataPosition, IndexedLoader
+from dsbatch.data.loader import IndexedLoader
 
 
 class Augmented:
@@ -19,18 +19,13 @@ class Augmented:
 
 
 def two_epochs(workers, micro_batches):
-    loader, place, rows = (
-        IndexedLoader(Augmented(), None, workers=workers, shuffle=True, seed=1, data_rank=0),
-        DataPosition(),
-        [],
-    )
+    loader, rows = IndexedLoader(Augmented(), None, workers=workers, shuffle=True, seed=1, data_rank=0), []
     for number, size in enumerate(micro_batches):
-        sizes = Sizes(size, 8 // size, 1)
         if number == 1:
-            next(loader.batches(place, sizes))  # A step that is dropped.
-        rows += loader.batches(place, sizes)
-        place = loader.after(place, sizes)
-    assert place == DataPosition(2, 0)
+            next(loader.micro_batches(Sizes(4, 2, 1)).batches)  # A step that is dropped, and replayed.
+        rows += loader.micro_batches(Sizes(size, 8 // size, 1)).batches
+        loader.commit()
+    assert (loader.epoch, loader.samples_done) == (2, 42)
     return torch.cat(rows)
 
 
@@ -52,9 +47,8 @@ def test_the_crop_and_flip_are_torchvisions_and_survive_a_resize():
         loader = IndexedLoader(
             images, None, workers=workers, prefetch=3, pins=True, shuffle=False, seed=1, data_rank=0
         )
-        return torch.cat(
-            [batch[0] for batch in loader.batches(DataPosition(number), Sizes(size, 24 // size, 1))]
-        )
+        loader.load_state_dict(loader.state_dict() | {"epoch": number})
+        return torch.cat([batch[0] for batch in loader.micro_batches(Sizes(size, 24 // size, 1)).batches])
 
     found, ways = epoch(0, 0, 24), set()
     assert torch.equal(found, epoch(0, 2, 3)) and not torch.equal(found, epoch(1, 0, 24))

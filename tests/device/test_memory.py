@@ -63,7 +63,8 @@ def test_the_survey_counts_each_activation_once_and_no_weight():
 def test_a_fresh_start_keeps_new_tensors_out_of_the_holes_and_holds_no_memory():
     script = """
 import torch
-from dsbatch.runtime.cpu_meter import CpuMeter
+from dsbatch.device.glibc_heap import compact
+from dsbatch.device.cpu_meter import CpuMeter
 torch.empty(30 << 20, dtype=torch.uint8)  # Once it is freed, glibc takes smaller ones from the heap.
 tensors = [torch.ones(4 << 20, dtype=torch.uint8) for _ in range(40)]
 holes = [tensor.data_ptr() for tensor in tensors[1:-2:2]]
@@ -71,7 +72,7 @@ del tensors[1:-2:2]
 meter = CpuMeter()
 meter.release()
 before = meter.held_bytes()
-meter.start_afresh()
+compact(meter.device_bytes)
 assert meter.held_bytes() - before < 4 << 20
 new = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(20)]
 assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hole in holes)

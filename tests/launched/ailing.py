@@ -85,7 +85,8 @@ if __name__ == "__main__":
     from dsbatch.runtime.entry import joined
 
     with joined():
-        from dsbatch.runtime.tasks.diagnose import time_variants
+        from dsbatch.runtime.tasks import diagnose
+        from dsbatch.runtime.tasks.requests import DiagnoseRequest
 
         for name, config in JOBS.items():
-            time_variants(job_for(Document("job", "", config), 2), 3, Path(sys.argv[1], name))
+            diagnose.run(job_for(Document("job", "", config), 2), DiagnoseRequest(3), Path(sys.argv[1], name))

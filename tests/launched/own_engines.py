@@ -17,8 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import ChainDataset, DataLoader, default_collate
 
 import dsbatch
-from dsbatch.device.collectives import barrier, gather_objects
 from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.startup import join_ranks
 from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.runtime.setup import JobEngine
@@ -142,12 +142,12 @@ def pressed():
     if RANK == 0:
         other = subprocess.Popen([sys.executable, "-c", taker, str(engine.device)], stdin=-1, stdout=-1)
         other.stdout.readline()
-    barrier()
+    world().barrier()
     time.sleep(POLL_SECONDS)
     steps = run(engine, monitor, 2)["steps"]
     if RANK == 0:
         other.communicate(b"\n")
-    barrier()
+    world().barrier()
     time.sleep(POLL_SECONDS)
     return steps + run(engine, monitor, 2)["steps"]
 
@@ -209,7 +209,7 @@ def refusal(work):
     try:
         work()
     except (ValueError, dsbatch.DsbatchError) as error:
-        return gather_objects(str(error))
+        return world().gather_objects(str(error))
     return None
 
 
@@ -252,4 +252,4 @@ if RANKS == 3:
     results["resized", "three stages"] = resized("pipeline")
 if RANK == 0:
     torch.save(results, FOLDER / f"results-{RANKS}.pt")
-barrier()
+world().barrier()

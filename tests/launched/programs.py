@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -11,11 +12,17 @@ from torch import nn
 IS_CPU = os.environ["DS_ACCELERATOR"] == "cpu"
 
 
+def slow_to_call(model, seconds):
+    """A wait in each forward pass makes fewer, larger micro-batches faster on a machine under any load."""
+    model.register_forward_pre_hook(lambda *_: time.sleep(seconds))
+    return model
+
+
 def with_deepspeed(path, *flags):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    config, model = json.loads(Path(path).read_text()), nn.Linear(64, 64)
+    config, model = json.loads(Path(path).read_text()), slow_to_call(nn.Linear(64, 64), 0.003)
     if "--own-accumulation" in flags:
         config["gradient_accumulation_steps"] = 16
     engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[
@@ -41,7 +48,7 @@ def with_trainer(*flags):
         transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
     )
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(32, (256, 4))]
-    transformers.Trainer(model=model, args=arguments, train_dataset=data).train()
+    transformers.Trainer(model=slow_to_call(model, 0.08), args=arguments, train_dataset=data).train()
 
 
 def with_mmengine(path, _, *options):
@@ -53,7 +60,7 @@ def with_mmengine(path, _, *options):
     class Model(BaseModel):
         def __init__(self):
             super().__init__()
-            self.layer = nn.Linear(64, 64)
+            self.layer = slow_to_call(nn.Linear(64, 64), 0.003)
 
         def forward(self, inputs, mode):
             return {"loss": self.layer(torch.stack(inputs)).square().mean()}

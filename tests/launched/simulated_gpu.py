@@ -21,14 +21,14 @@ with joined():
     import dsbatch
     from benchmarks import short_steps
     from dsbatch.device import cuda_meter
-    from dsbatch.device.collectives import gather_objects, together
-    from dsbatch.monitor import controller, loop
+    from dsbatch.integrations.deepspeed.accelerator import world
+    from dsbatch.monitor import controller, measurement
     from dsbatch.runtime.timed_steps import take_steps
     from dsbatch.units import GIB
     from tests.stand_ins.gpu_memory import Gpu, OnGpu
 
     RANK, SCALE = distributed.get_rank(), 2**12
-    real_meter, results = loop.make_meter, {}
+    real_meter, results = controller.make_meter, {}
 
     class Wide(nn.Module):
         """Holds 0.25 GiB a sample, several times over in backward. Each call waits, so larger is faster."""
@@ -70,7 +70,7 @@ with joined():
             gpu.most_reserved = 0
             with OnGpu(gpu, SCALE):
                 [step] = take_steps(monitor, 1)
-            shown = gather_objects(max(gpu.most_reserved, gpu.reserved) + gpu.context_bytes)
+            shown = world().gather_objects(max(gpu.most_reserved, gpu.reserved) + gpu.context_bytes)
             steps.append(vars(step) | {"shown_bytes": shown, "fraction": gpu.fraction})
         return steps
 
@@ -98,7 +98,7 @@ with joined():
         if step == 0:
             gpu.free(gpu.allocate(30 * GIB))
 
-    loop.make_meter, controller.POLL_SECONDS = lambda: cuda_meter.CudaMeter(0), 0
+    controller.make_meter, measurement.POLL_SECONDS = lambda _: cuda_meter.CudaMeter(0), 0
     small = {"micro_batch": 2, "hold": True}
     results["undisturbed"] = run("10GiB", 6, **small)
     results["evaluation"] = run("10GiB", 6, between=evaluation, **small)
@@ -115,16 +115,16 @@ with joined():
     except dsbatch.DsbatchError as error:
         results["too small"] = str(error)
 
-    loop.make_meter = real_meter
+    controller.make_meter = real_meter
     for stages in (1, 2):
         with short_steps.both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
-            results["added", stages] = gather_objects(short_steps.added_counts(plain, monitored))
+            results["added", stages] = world().gather_objects(short_steps.added_counts(plain, monitored))
             results["settled", stages] = [vars(monitored()) for _ in range(40)]
 
     # A wait in a collective would now fail after a second.
     distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
     began = time.monotonic()
-    with together(may_be_slow=True):
+    with world().together(may_be_slow=True):
         time.sleep(3 * (RANK == 1))
     results["waited"] = time.monotonic() - began
     if RANK == 0:

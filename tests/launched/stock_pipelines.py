@@ -9,7 +9,7 @@ from deepspeed.pipe import PipelineModule
 from torch.utils.data import default_collate
 
 import dsbatch
-from dsbatch.device.collectives import barrier
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.startup import join_ranks
 from tests.launched.reference import make_exact
 from tests.launched.test_conversion import STOCK
@@ -37,4 +37,4 @@ for name, (factory, dataset, loss, extra) in STOCK.items():
     results[name] = [*losses, engine.eval_batch(iter(batches)).item()], dsbatch.gather_state_dict(engine)
 if engine.global_rank == 0:
     torch.save(results, Path(sys.argv[-1]))
-barrier()
+world().barrier()

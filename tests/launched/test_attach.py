@@ -3,6 +3,7 @@
 import csv
 import sys
 from pathlib import Path
+from statistics import fmean, median
 
 import pytest
 import torch
@@ -71,10 +72,16 @@ def test_elastic_mode_moves_by_itself_and_records_each_change(ran):
 
 def test_the_summary_splits_a_step_for_each_rank(ran):
     steps, summary = ran["searching"]["steps"], ran["searching"]["summary"]
-    split, seconds = summary["split_seconds"], sum(step["seconds"] for step in steps[1:]) / 39
+    split = summary["split_seconds"]
     assert summary["steps"] == 40 and all(min(split[part]) > 0 for part in split.keys() - {"idle"})
     assert list(split) == ["data", "compute", "communication", "idle", "optimizer"]
-    assert all(0 < sum(parts) < 2 * seconds for parts in zip(*split.values(), strict=True))
+    for rank in range(2):
+        sums = [sum(by_rank[rank] for by_rank in step["split_seconds"].values()) for step in steps]
+        # A step's time also has the decision before it, and the ranks' clocks start a little apart.
+        assert median(
+            total / step["seconds"] for total, step in zip(sums, steps, strict=True)
+        ) == pytest.approx(1, abs=0.15)
+        assert sum(by_rank[rank] for by_rank in split.values()) == pytest.approx(fmean(sums[1:]), rel=0.01)
 
 
 def test_the_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):

@@ -1,10 +1,9 @@
-import json
-
 import pytest
 
 from dsbatch.planning.bottlenecks import causes
 from dsbatch.records import json_io
 from dsbatch.records.diagnosis import DiagnosisRuns
+from dsbatch.runtime.tasks.requests import RESULT_FILE
 from tests.launched.ailing import JOBS
 from tests.launched.harness import ROOT, environment, start_ranks
 
@@ -13,9 +12,7 @@ from tests.launched.harness import ROOT, environment, start_ranks
 def examined(tmp_path_factory):
     folder = tmp_path_factory.mktemp("diagnose")
     start_ranks(2, ROOT / "tests/launched/ailing.py", folder)
-    return {
-        name: json_io.build(DiagnosisRuns, json.loads((folder / name).read_text()), name) for name in JOBS
-    }
+    return {name: json_io.read_record(DiagnosisRuns, folder / name / RESULT_FILE) for name in JOBS}
 
 
 @pytest.mark.parametrize("name", JOBS)

@@ -30,5 +30,5 @@ def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
     listed = json.loads((tmp_path / "confirmed/candidates.json").read_text())["candidates"]
     [confirmed] = [each for each in listed if each["measured"]]
     assert confirmed["predicted_peak_bytes"] == pytest.approx(confirmed["peak_bytes"], rel=0.12)
-    assert confirmed["predicted_seconds_per_step"] > 3 * 0.2
+    assert 3 * 0.2 < confirmed["predicted_seconds_per_step"] < 1.5 * confirmed["seconds_per_step"]
     assert json.loads((tmp_path / "confirmed/best.json").read_text())["dsbatch"]["cuts"] == confirmed["cuts"]

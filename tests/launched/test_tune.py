@@ -34,14 +34,14 @@ def tune(cli):
 def check_gain(found):
     assert [(each["micro_batch"], each["accumulation"]) for each in found["candidates"]] == [(1, 16), (16, 1)]
     assert all(each["measured"] and max(each["peak_bytes"]) > MIB for each in found["candidates"])
-    assert found["gain"] >= 1 and bool(found["confirmed_gain"]) == bool(found["fastest"]["trial"])
+    assert found["fastest"]["micro_batch"] == 16 and min(found["gain"], found["confirmed_gain"]) > 1.5
 
 
 def test_a_deepspeed_script_that_never_ends(tune, write, tmp_path):
     found = tune(write({G: 32, M: 1}), "deepspeed", "{config}")
     check_gain(found)
     assert "RunningAvgSamplesPerSec" in (tmp_path / "out/trial-1/log.txt").read_text()
-    assert json.loads((tmp_path / "out/best.json").read_text()) == {G: 32, M: found["fastest"]["micro_batch"]}
+    assert json.loads((tmp_path / "out/best.json").read_text()) == {G: 32, M: 16}
 
 
 def test_case_9_a_script_that_overrules_the_accumulation(tune, write):
@@ -61,4 +61,4 @@ def test_an_mmengine_runner(tune, write, tmp_path):
     found = tune(write(MMENGINE, "config.py"), "mmengine", "{config}")
     check_gain(found)
     assert "batch_size=16" in (tmp_path / "out/trial-1/log.txt").read_text()
-    assert f"batch_size={found['fastest']['micro_batch']}," in (tmp_path / "out/best.py").read_text()
+    assert "batch_size=16," in (tmp_path / "out/best.py").read_text()

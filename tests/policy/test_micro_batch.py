@@ -1,5 +1,6 @@
 """The policy against simulated ranks, whose true times and peaks the tests know."""
 
+import math
 import random
 from dataclasses import replace
 from itertools import pairwise
@@ -10,7 +11,10 @@ from dsbatch.batch import divisors
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError, decide, held_by_hand
 from dsbatch.policy.speed_search import SpeedSearch
+from dsbatch.policy.state import PolicyState, SizeLimits
+from dsbatch.records.candidates import Candidate
 from dsbatch.units import MIB
+from tests.policy.simulation import simulate
 
 
 class Pipeline:
@@ -39,21 +43,32 @@ class Pipeline:
             RankMemoryModel(self.per_rank, in_flight, saved * MIB, 20 * MIB, 700 * MIB, {start: peak}, start)
             for in_flight, saved, peak in zip((2, 1), (1.5, 0.5), self.peaks(start), strict=True)
         ]
-        sizes, search = [start], SpeedSearch()
+        state, tried = PolicyState.start(self.per_rank, start, SizeLimits()), {start}
         if believed:
-            search = SpeedSearch(expected={size: believed.seconds(size) for size in self.sizes})
-            peaks = zip(*map(believed.peaks, self.sizes), strict=True)
-            expected = (dict(zip(self.sizes, own, strict=True)) for own in peaks)
-            ranks = [replace(rank, expected=own) for rank, own in zip(ranks, expected, strict=True)]
-        for step in range(1, steps):
-            decision = decide(sizes[-1], self.sizes, ranks, [int(budget_mib(step) * MIB)] * 2, search)
-            size = decision.micro_batch
-            assert bool(decision.reason and decision.message) == (size != sizes[-1])
-            slowdown = (1.3 if size not in sizes else 1) + self.noise * self.random.random()
-            search = decision.search.after_step(size, self.seconds(size) * slowdown)
-            ranks = [rank.after_step(size, peak) for rank, peak in zip(ranks, self.peaks(size), strict=True)]
-            sizes.append(size)
-        return sizes
+            predictions = [
+                Candidate(
+                    2,
+                    size,
+                    self.per_rank,
+                    seconds_per_step=believed.seconds(size),
+                    peak_bytes=believed.peaks(size),
+                )
+                for size in self.sizes
+            ]
+            state = state.expecting(predictions, math.inf)
+
+        def take_step(step, per_rank, size):
+            slowdown = (1 if size in tried else 1.3) + self.noise * self.random.random()
+            tried.add(size)
+            return self.seconds(size) * slowdown, self.peaks(size)
+
+        states = simulate(
+            state.observe_first(ranks),
+            range(1, steps),
+            lambda step: [int(budget_mib(step) * MIB)] * 2,
+            take_step,
+        )
+        return [start, *(each.current.micro_batch for each in states)]
 
     def highest_mib(self, size):
         return max(self.peaks(size)) / MIB
@@ -153,10 +168,7 @@ def test_a_size_set_by_hand_holds_while_it_fits():
     ranks = [RankMemoryModel(64, 1, MIB, 0, 100 * MIB, {8: 120 * MIB, 32: 180 * MIB})]
     search = held_by_hand(SpeedSearch({8: (1.0,), 32: (9.0,)}))
     assert decide(32, divisors(64), ranks, [999 * MIB], search).micro_batch == 32
-    assert (
-        decide(256, divisors(256), [replace(ranks[0], samples_per_step=256)], [9999 * MIB], search).reason
-        == ""
-    )
+    assert decide(256, divisors(256), [replace(ranks[0], per_rank=256)], [9999 * MIB], search).reason == ""
     assert decide(32, divisors(64), ranks, [150 * MIB], search).reason == "memory"
 
 

@@ -34,11 +34,15 @@ def test_a_line_cut_short_by_a_kill_is_left_out(tmp_path):
     [
         (STEP[:70] + "\n" + STEP, "steps.jsonl:1 is not a dsbatch record"),
         (STEP.replace('"format": 1', '"format": 2'), "Upgrade dsbatch"),
-        (STEP.replace("[900, 800]", '"many"'), '"peak_bytes" has a wrong value'),
-        (STEP.replace('"lr": 0.001, ', ""), '"lr" is missing'),
+        (STEP.replace("[900, 800]", '"many"'), r"Expected `array`.*peak_bytes"),
+        (STEP.replace('"micro_batch": 32', '"micro_batch": 1.5'), r"Expected `int`.*micro_batch"),
+        (STEP.replace('"samples": 256', '"samples": true'), r"Expected `int`.*samples"),
+        (STEP.replace('"seconds": 0.5', '"seconds": 1e999'), "too large"),
+        (STEP.replace("900", "9" * 400), "too large"),
+        (STEP.replace('"lr": 0.001, ', ""), "missing required field `lr`"),
         ("[" * 100_000 + "\n", "not JSON"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_damaged_record_is_named(tmp_path, text, message):
     (tmp_path / "steps.jsonl").write_text(text)

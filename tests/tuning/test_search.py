@@ -1,6 +1,8 @@
 import math
 from contextlib import suppress
+from itertools import product
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,15 +37,24 @@ def space_of(start, total, axes=(), ranks=2):
     )
 
 
-@given(st.integers(0, 8), st.integers(0, 8), st.integers(0, 9))
-def test_it_finds_a_lone_peak(start, peak, fits):
-    def measure(point):
-        power = math.log2(point.micro_batch)
-        return Result(None, True) if power > fits else Result(100 - abs(power - peak))
+@pytest.mark.parametrize("start", range(9))
+def test_it_finds_a_lone_peak_within_its_launches(start):
+    for peak, fits in product(range(9), range(10)):
 
-    results = searched(space_of(2**start, 512), measure)
-    assert 2 ** min(peak, fits) in [point.micro_batch for point in results]
-    assert next(iter(results)).micro_batch == 2**start and (len(results) <= 7 or peak < start)
+        def measure(point, peak=peak, fits=fits):
+            power = math.log2(point.micro_batch)
+            return Result(None, True) if power > fits else Result(100 - abs(power - peak))
+
+        powers = [math.log2(point.micro_batch) for point in searched(space_of(2**start, 512), measure)]
+        best = min(peak, fits)
+        assert powers[0] == start and best in powers
+        if best >= start - 2:
+            assert len(powers) <= 7, (peak, fits)
+        if best <= start:  # It looks upwards first, and then pays a launch for each halving, and two more.
+            assert sum(power > start for power in powers) <= 3, (peak, fits)
+            assert sum(power < start for power in powers) <= start - best + 2, (peak, fits)
+        else:
+            assert min(powers) == start, (peak, fits)
 
 
 @settings(max_examples=4)

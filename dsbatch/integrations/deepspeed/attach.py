@@ -6,12 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
-
 from dsbatch.data.batches import is_uniform
 from dsbatch.data.datasets import check_map_style
 from dsbatch.data.loader import IndexedLoader
-from dsbatch.device.collectives import gather
 from dsbatch.errors import SettingError
 from dsbatch.integrations.deepspeed.backends import LossFn, backend_for
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
@@ -41,7 +38,7 @@ def attach(
     global_batch: Sequence[int] | None = None,
     lr_scaling: str = "sqrt",
     batch_norm_group: int | None = None,
-) -> "Monitor":
+) -> Monitor:
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
     Args:
@@ -61,8 +58,8 @@ def attach(
     backend = backend_for(engine, loss_fn)
     if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
         raise SettingError("batch_norm_group must be a whole number from 2 up.")
-    group = batch_norm_group or int(max(gather([group_size_of(engine.module)])[0]))
-    if backend.leaves_fp16_unscaled and distributed.get_rank() == 0:
+    group = batch_norm_group or int(max(backend.ranks.gather([group_size_of(engine.module)])[0]))
+    if backend.leaves_fp16_unscaled and backend.ranks.rank == 0:
         warnings.warn(
             f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
         )
@@ -80,11 +77,14 @@ def attach(
     check_sizes(backend.sizes, backend, loader)
     group_batch_norm(engine.module, batch_norm_group)
     backend.prepare(shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
+    sizes, ranks = backend.sizes, backend.ranks
     return Monitor(
         backend,
         loader,
-        LossWeights(weight_fn, takes_data=backend.takes_data) if weight_fn else None,
-        Path(output_dir) if output_dir is not None and distributed.get_rank() == 0 else None,
         budget,
-        EngineLrScaler(engine, elasticity, backend.sizes.global_batch) if elasticity else None,
+        None if output_dir is None else Path(output_dir),
+        loss_weights=LossWeights(weight_fn, ranks, takes_data=backend.takes_data) if weight_fn else None,
+        lr_scaler=EngineLrScaler(engine, elasticity, sizes.global_batch) if elasticity else None,
+        multiple_of=group,
+        per_rank_batches=elasticity.per_rank_batches(sizes, len(dataset), group) if elasticity else (),
     )

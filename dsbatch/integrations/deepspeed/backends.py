@@ -11,13 +11,12 @@ from deepspeed import comm
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
-from dsbatch.device.collectives import gather
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import check_engine, runs_collectives_in_passes
 from dsbatch.integrations.deepspeed.oom import PipelineGuard, drop_gradients
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
-from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.oom import raises_oom, vote
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
@@ -27,7 +26,7 @@ Observer = Callable[[Any, Any], None]
 """Called with the output and the target of each test micro-batch, on the ranks that have both."""
 
 
-class DeepSpeedBackend(Backend):
+class DeepSpeedBackend(SteppingBackend):
     takes_data = True
 
     def __init__(self, engine: Any) -> None:
@@ -61,7 +60,7 @@ class DeepSpeedBackend(Backend):
         self.engine.tput_timer.batch_size = sizes.global_batch
 
     def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
-        self.recovers = recovers and not any(gather([runs_collectives_in_passes(self.engine)])[0])
+        self.recovers = recovers and not any(self.ranks.gather([runs_collectives_in_passes(self.engine)])[0])
 
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
@@ -164,7 +163,7 @@ class EngineBackend(DeepSpeedBackend):
                 has_failed = raises_oom(passes)
             if has_failed:
                 drop_gradients(engine)  # The vote needs a little memory too.
-            self.timer.run("idle", vote, has_failed)
+            self.timer.run("idle", vote, self.ranks, has_failed)
             engine.set_gradient_accumulation_boundary(True)
             if engine.enable_backward_allreduce and not self._is_reduction_needless():
                 engine.allreduce_gradients()
@@ -192,7 +191,7 @@ class PipelineBackend(DeepSpeedBackend):
         self.position = PipelinePosition(engine.stage_id, following)
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
-        self._guard = PipelineGuard(engine)
+        self._guard = PipelineGuard(engine, self.ranks)
         # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
         if engine.grid.get_slice_parallel_rank() == 0:
             for parameter in engine.module.parameters():

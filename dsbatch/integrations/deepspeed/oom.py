@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from deepspeed.runtime.pipe import p2p, schedule
 
+from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.monitor.oom import raises_oom, vote
 
@@ -36,8 +37,8 @@ class PipelineGuard:
     output, which tells the next stage to stop computing as well.
     """
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, ranks: RankGroup) -> None:
+        self._engine, self._ranks = engine, ranks
         self._announced: Any = None
         self._outputs_of_last_step: Any = None
         self._limit: AbstractContextManager[None] = nullcontext()
@@ -130,7 +131,7 @@ class PipelineGuard:
             p2p.recv(self._zeros(like), engine.next_stage)
 
     def _vote(self, stock: _Handler, engine: Any) -> None:
-        vote(self._has_failed)
+        vote(self._ranks, self._has_failed)
         stock(engine)
 
     def _zeros(self, like: "_Form") -> torch.Tensor:

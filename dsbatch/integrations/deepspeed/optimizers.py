@@ -8,8 +8,8 @@ from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 
-from dsbatch.device.collectives import gather_objects, together
 from dsbatch.errors import DsbatchError, one_line
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.rules import TORCH_ADAM_OPTIONS
 
@@ -62,12 +62,12 @@ def usable_optimizer(
 def build_failure(builder: str) -> str | None:
     """Call it on all ranks. They get the same answer, although only one node may lack the compiler."""
     failure = None
-    with together(may_be_slow=True), redirect_stdout(io.StringIO()):
+    with world().together(may_be_slow=True), redirect_stdout(io.StringIO()):
         try:
             get_accelerator().create_op_builder(builder).load()
         except Exception as error:  # No nvcc, another CUDA version, no ninja, or the compiler's own error.
             failure = one_line(error)
-    return next(filter(None, gather_objects(failure)), None)
+    return next(filter(None, world().gather_objects(failure)), None)
 
 
 def _is_offloaded(config: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ import torch
 from deepspeed import comm, zero
 from torch import distributed
 
-from dsbatch.device.collectives import gather_objects
+from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.models.layers import unsplit_state
 
 
@@ -42,7 +42,7 @@ def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
 
     # Tensors go one at a time, as the whole model need not fit on one device.
     outline = {name: v.to("meta") if isinstance(v, torch.Tensor) else v for name, v in own.items()}
-    outlines = gather_objects(outline)
+    outlines = world().gather_objects(outline)
     if rank > 0:
         for value in own.values():
             if isinstance(value, torch.Tensor):

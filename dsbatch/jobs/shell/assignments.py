@@ -3,23 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from tree_sitter import Node
 
 from dsbatch.jobs.shell import parameters
+from dsbatch.jobs.shell.interpreter import Interpreter
 from dsbatch.jobs.shell.state import ARGUMENTS, Truth, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
-
-if TYPE_CHECKING:
-    from dsbatch.jobs.shell.flow import Flow
 
 _TRUE = Truth(True)
 _MOST_ARGUMENTS = 999
 
 
 class Assigner:
-    def __init__(self, flow: "Flow") -> None:
+    def __init__(self, flow: Interpreter) -> None:
         self._flow = flow
         self._hidden: list[dict[str, Value | None]] = []
         """For each running function, what its local variables hide."""

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tree_sitter import Node
 
@@ -13,13 +12,11 @@ from dsbatch.errors import UnreadableError
 from dsbatch.jobs.reading import read_text
 from dsbatch.jobs.shell import conditions, parameters, slurm, tools
 from dsbatch.jobs.shell.assignments import Assigner
+from dsbatch.jobs.shell.interpreter import Interpreter
 from dsbatch.jobs.shell.state import ARGUMENTS, Call, State, Truth
 from dsbatch.jobs.shell.syntax import Source, marked
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
 from dsbatch.jobs.shell.words import Kind
-
-if TYPE_CHECKING:
-    from dsbatch.jobs.shell.flow import Flow
 
 _SHELLS = {"bash", "sh", "zsh", "sbatch"}
 _PRINTERS = {"echo", "printf", "cat", "tee", "sed", "dirname", "basename", "realpath", "readlink", "grep"}
@@ -27,7 +24,7 @@ _TRUE, _UNKNOWN = Truth(True), Truth(None)
 
 
 class Commands:
-    def __init__(self, flow: "Flow") -> None:
+    def __init__(self, flow: Interpreter) -> None:
         self._flow, self._assigner = flow, Assigner(flow)
         self._functions: dict[str, tuple[Source, Node] | None] = {}
         self._wrappers: list[Text] = []

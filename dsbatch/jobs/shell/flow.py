@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
@@ -10,13 +10,13 @@ from tree_sitter import Node
 
 from dsbatch.jobs.shell import conditions
 from dsbatch.jobs.shell.commands import Commands
+from dsbatch.jobs.shell.interpreter import Branch
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
 from dsbatch.jobs.shell.syntax import Source, faults
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
 from dsbatch.jobs.shell.trace import ScriptTrace
 from dsbatch.jobs.shell.words import Expander
 
-Branch = Callable[[], Truth]
 _TRUE = Truth(True)
 _MOST_ROUNDS = 32
 

@@ -7,6 +7,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
+from dsbatch.integrations.deepspeed.accelerator import current_device
+
 
 def now() -> float:
     """The time, once the device has done all that it was given."""
@@ -22,10 +24,8 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 def keep_busy_until_all_arrive() -> None:
     """A barrier at which early ranks go on using their core, which others' caches and clocks would notice."""
-    arrived = distributed.all_reduce(
-        torch.zeros(1, device=get_accelerator().current_device_name()), async_op=True
-    )
-    if get_accelerator().device_name() == "cpu":
+    arrived = distributed.all_reduce(torch.zeros(1, device=current_device()), async_op=True)
+    if current_device().type == "cpu":
         matrix = torch.ones(512, 512)
         while not arrived.is_completed():
             matrix @ matrix

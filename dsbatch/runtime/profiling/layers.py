@@ -7,15 +7,14 @@ from statistics import fmean, median
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import distributed
 from torch.utils._pytree import tree_map_only
 
 from dsbatch.device.activations import state_bytes, watching_saved
-from dsbatch.device.collectives import gather, gather_objects
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import is_out_of_memory, one_line
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import DTYPES
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.calling import tensors_of
@@ -36,7 +35,7 @@ class LayerProfiler:
 
     def __init__(self, lazy_model: LazyModel, dry_run: DryRun, *, is_shared: bool = True) -> None:
         self._lazy_model, self._dry_run, self._count = lazy_model, dry_run, len(lazy_model.layers)
-        self._device, self._meter = get_accelerator().current_device_name(), make_meter()
+        self._device, self._meter = current_device(), make_meter(current_device())
         self._layers: dict[int, Layer] = {}
         for index in (
             range(distributed.get_rank(), self._count, distributed.get_world_size()) if is_shared else ()
@@ -58,7 +57,7 @@ class LayerProfiler:
         reached: list[int] = []
         for size in sizes:
             has_room = not reached or self._has_room(reached[-1], size, budget)
-            if not all(gather([has_room])[0]):
+            if not all(world().gather([has_room])[0]):
                 break
             report_micro_batch(size)
             try:
@@ -69,7 +68,7 @@ class LayerProfiler:
                     raise
                 has_room = False
             self.failures = _merged(self.failures)
-            if not all(gather([has_room])[0]):
+            if not all(world().gather([has_room])[0]):
                 break
             reached.append(size)
         return reached
@@ -88,7 +87,7 @@ class LayerProfiler:
                     for index in self._layers:
                         raises_oom(partial(self._time_pass, index, variant, size))  # The other rounds stand.
             keep_busy_until_all_arrive()
-            if max(gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
+            if max(world().gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
         timed = {key: self._times[key] or [self._cold_times[key]] for key in self._memory}
         figures = _merged(
@@ -234,4 +233,4 @@ def _backward(outputs: list[torch.Tensor]) -> Callable[[], None]:
 
 
 def _merged(own: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: value for part in gather_objects(own) for key, value in part.items()}
+    return {key: value for part in world().gather_objects(own) for key, value in part.items()}

@@ -6,14 +6,13 @@ from statistics import median
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
 from dsbatch.data.batches import fetch, on_device
-from dsbatch.device.collectives import gather
 from dsbatch.device.machine import describe_machine
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import optimizer_maker
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.job import Job
@@ -34,9 +33,9 @@ def profile_parts(
     budget: int,
 ) -> Profile:
     """The layers under the job's own settings and `others`, at those `sizes` that `budget` has room for."""
-    own, meter = Settings.of(job.config), make_meter()
-    device = get_accelerator().current_device_name()
-    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]):
+    own, meter = Settings.of(job.config), make_meter(current_device())
+    device = current_device()
+    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
         profiler = LayerProfiler(prepared.lazy_model, prepared.dry_run)
         clips = bool(lookup(job.config, "gradient_clipping", default=1))
         make_optimizer = optimizer_maker(job.config)
@@ -53,19 +52,18 @@ def profile_parts(
             raise DsbatchError(f"{job.model} fails in training ({failure}). Mend the model or its settings.")
         passes = profiler.passes([own, *others], reached, seconds)
         fetches = [
-            _fetch_seconds(prepared.train_set, size, torch.device(device)) / max(1, job.num_workers)
-            for size in reached
+            _fetch_seconds(prepared.train_set, size, device) / max(1, job.num_workers) for size in reached
         ]
     notes = [
         f"Left out {describe_options(replace(each, zero_stage=own.zero_stage).options(job.config))}: {cause}."
         for each, cause in profiler.failures.items()
     ]
     del profiler
-    idle, device_bytes, *waits = gather([prepared.idle_bytes, meter.device_bytes, *fetches])
+    idle, device_bytes, *waits = world().gather([prepared.idle_bytes, meter.device_bytes, *fetches])
     profile = Profile(
         job=job.config,
         gpus=distributed.get_world_size(),
-        device=get_accelerator().device_name(),
+        device=current_device().type,
         device_bytes=int(min(device_bytes)),
         idle_bytes=int(max(idle)),
         least_micro_batch=prepared.least_micro_batch,
@@ -78,14 +76,14 @@ def profile_parts(
         passes=passes,
         transfers=measure_transfers(sum(layer.gradient_bytes for layer in weights)),
         notes=notes,
-        machine=describe_machine(),
+        machine=describe_machine(world()),
     )
     meter.release()
     return profile
 
 
 def _fused_maker(
-    config: dict[str, Any], make_plain: Callable[..., Any], device: str
+    config: dict[str, Any], make_plain: Callable[..., Any], device: torch.device
 ) -> Callable[..., Any] | None:
     """If the job has one of torch's optimizers, which could update in one pass and does not."""
     plain = make_plain([torch.nn.Parameter(torch.zeros(1, device=device))])

@@ -9,11 +9,10 @@ from statistics import median
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import nn
 
-from dsbatch.device.collectives import gather
 from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import bucket_bytes, start_engine, stop_engine
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
@@ -36,14 +35,14 @@ class _Weight(nn.Module):
 
 def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequence[int]) -> Sharding:
     """`counts` has the elements of each of the model's trainable tensors."""
-    least, most = _PARAMETERS[get_accelerator().device_name()]
+    least, most = _PARAMETERS[current_device().type]
     scale = min(1.0, most / sum(counts), max(0.25, least / sum(counts)))
     counts = [max(1, round(count * scale)) for count in counts]
     config = with_options(config, settings.options(config)) | {MICRO_KEY: 1, ACCUMULATION_KEY: 2}
     config.pop(GLOBAL_KEY, None)
     if settings.precision == "fp16":
         config["fp16"]["loss_scale"] = 2  # No step may overflow, as it would skip the update that is timed.
-    meter = make_meter()
+    meter = make_meter(current_device())
     meter.release()
     before = meter.held_bytes()
     engine = start_engine(lambda: nn.Sequential(*map(_Weight, counts)), config, is_real=False)
@@ -68,7 +67,7 @@ def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequenc
         max(pass_peaks),
         max(update_peaks),
     ]
-    pass_seconds, update_seconds, *amounts = (max(0.0, *by_rank) for by_rank in gather(own))
+    pass_seconds, update_seconds, *amounts = (max(0.0, *by_rank) for by_rank in world().gather(own))
     buckets = bucket_bytes(engine)
     stop_engine(engine)
     resting, pass_bytes, update_bytes = map(int, amounts)

@@ -3,10 +3,9 @@
 from statistics import median
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
-from dsbatch.device.collectives import barrier, gather
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.planning.profile import Transfer
 from dsbatch.runtime.profiling.clock import seconds_of
 from dsbatch.units import MIB
@@ -22,7 +21,7 @@ def measure_transfers(gradient_bytes: int) -> list[Transfer]:
 
 def _transfer(size_bytes: int) -> Transfer:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    tensor = torch.zeros(size_bytes // 4, device=get_accelerator().current_device_name())
+    tensor = torch.zeros(size_bytes // 4, device=current_device())
 
     def trade(partner: int) -> None:
         for sends in (rank < partner, rank > partner) if 0 <= partner < ranks else ():
@@ -41,11 +40,11 @@ def _transfer(size_bytes: int) -> Transfer:
     for _ in range(4 if size_bytes > 4 * MIB else 10):
         slowest = 0.0
         for parity in range(min(2, ranks - 1)):  # The links that start at even ranks, then the others.
-            barrier()
+            world().barrier()
             partner = rank + 1 if rank % 2 == parity else rank - 1
             slowest = max(slowest, seconds_of(lambda: trade(partner)) / 2)  # noqa: B023
         sends.append(slowest)
-        barrier()
+        world().barrier()
         reductions.append(seconds_of(reduce))
-    send_seconds, reduce_seconds = map(max, gather([median(sends[1:]), median(reductions[1:])]))
+    send_seconds, reduce_seconds = map(max, world().gather([median(sends[1:]), median(reductions[1:])]))
     return Transfer(size_bytes, send_seconds, reduce_seconds)

@@ -10,15 +10,14 @@ from statistics import fmean, median
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
-from dsbatch.batch import Sizes, divisors
+from dsbatch.batch import Sizes, micro_batch_choices
 from dsbatch.data.batches import ReadyMade
-from dsbatch.device.collectives import gather, gather_objects
 from dsbatch.device.cuda_meter import nvml_gpu
 from dsbatch.device.machine import describe_machine
 from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
@@ -29,6 +28,7 @@ from dsbatch.records.step_breakdown import fractions_of, mean_breakdown
 from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.profiling.layers import LayerProfiler
 from dsbatch.runtime.setup import build_engine, prepare
+from dsbatch.runtime.tasks.requests import RESULT_FILE, DiagnoseRequest
 from dsbatch.runtime.timed_steps import WARM_UP_STEPS, timed_steps
 
 _NOTABLE = 0.1
@@ -39,27 +39,27 @@ _LEAST_SECONDS, _MOST_STEPS = 1.0, 100
 """Short steps are timed for longer."""
 
 
-def time_variants(job: Job, steps: int, result: Path, *, is_brief: bool = False) -> None:
+def run(job: Job, request: DiagnoseRequest, folder: Path) -> None:
     """The result is whole after each run, as a later one may run out of memory."""
-    variants = _VariantTimer(job, steps, result, is_brief=is_brief)
+    variants = _VariantTimer(job, request.steps, folder / RESULT_FILE, with_variants=request.with_variants)
     variants.take_own()
-    if not is_brief:
+    if request.with_variants:
         variants.take_variants()
     stop_engine(variants.built.engine)
 
 
 class _VariantTimer:
-    def __init__(self, job: Job, steps: int, result: Path, *, is_brief: bool) -> None:
+    def __init__(self, job: Job, steps: int, result: Path, *, with_variants: bool) -> None:
         self._prepared, self._steps, self._result = prepare(job), steps, result
         self._job = job = choose_layout(job, self._prepared).job
-        self._found = DiagnosisRuns([], len(self._prepared.train_set), describe_machine())
+        self._found = DiagnosisRuns([], len(self._prepared.train_set), describe_machine(world()))
         self._better_cuts = job.cuts
-        if job.cuts and not is_brief:
+        if job.cuts and with_variants:
             self._better_cuts = choose_layout(replace(job, cuts=None), self._prepared).job.cuts
             if job.sizes.data_parallel == 1:
                 profiler = LayerProfiler(self._prepared.lazy_model, self._prepared.dry_run, is_shared=False)
                 own = profiler.whole_model_seconds(Settings.of(job.config), job.sizes.micro_batch)
-                self._found = replace(self._found, same_work_seconds=gather([own])[0])
+                self._found = replace(self._found, same_work_seconds=world().gather([own])[0])
         self.built = build_engine(job, self._prepared, is_real=False)
         self._own: list[Step] = []
 
@@ -67,11 +67,11 @@ class _VariantTimer:
         job = self._job
         last = self._time(job, warm_up=WARM_UP_STEPS - 1, steps=1)[0] if not self._own else None
         if last:
-            enough = math.ceil(_LEAST_SECONDS / max(gather([last.seconds])[0]))
+            enough = math.ceil(_LEAST_SECONDS / max(world().gather([last.seconds])[0]))
             self._steps = max(self._steps, min(_MOST_STEPS, enough))
         with _watching_gpu() as gpu:
             self._own += self._time(job, warm_up=int(not last or bool(job.num_workers)))
-        gpus = [each for each in gather_objects(gpu) if each]
+        gpus = [each for each in world().gather_objects(gpu) if each]
         self._keep([_run("own", job, self._own), *self._found.runs[1:]], gpus=gpus)
 
     def take_variants(self) -> None:
@@ -85,8 +85,9 @@ class _VariantTimer:
                 "accumulated", replace(job, sizes=replace(sizes, accumulation=_GROWTH * sizes.accumulation))
             )
         is_idle = job.stages > 1 and shares["idle"] >= _NOTABLE
-        choices = [size for size in divisors(sizes.per_rank) if not size % (job.batch_norm_group or 1)]
-        smaller = [size for size in choices if self._prepared.least_micro_batch <= size < sizes.micro_batch]
+        least, group = self._prepared.least_micro_batch, job.batch_norm_group or 1
+        choices = micro_batch_choices(sizes.per_rank, least, multiple_of=group)
+        smaller = [size for size in choices if size < sizes.micro_batch]
         if is_idle and smaller and sizes.accumulation < _GROWTH * (job.stages - 1):
             aim = sizes.per_rank / (_GROWTH * (job.stages - 1))
             self._add("smaller", _resized(job, min(smaller, key=lambda size: abs(size - aim))))
@@ -100,7 +101,7 @@ class _VariantTimer:
 
     def _grow(self, larger: list[int]) -> None:
         """While that gains and should fit. Where the global batch has no room, it grows too."""
-        job, last, meter = self._job, self._found.runs[0], make_meter()
+        job, last, meter = self._job, self._found.runs[0], make_meter(current_device())
         if job.stages > 1:
             larger = [size for size in larger if job.sizes.per_rank // size >= 2 * job.stages] or larger[:1]
         larger = larger or [_GROWTH * job.sizes.micro_batch]
@@ -108,7 +109,7 @@ class _VariantTimer:
             meter.release()
             resting, peak = meter.held_bytes(), last.peak_bytes[distributed.get_rank()]
             room = (0.9 * meter.reachable_bytes() - resting) / max(1, peak - resting)
-            most = last.micro_batch * min(gather([room])[0])
+            most = last.micro_batch * min(world().gather([room])[0])
             if sizes[0] > most:
                 return
             size = max(
@@ -154,7 +155,7 @@ def _run(kind: str, job: Job, steps: list[Step]) -> VariantRun:
         kind,
         **vars(job.sizes),
         cuts=job.cuts or [],
-        seconds_per_step=max(gather([fmean(step.seconds for step in usual)])[0]),
+        seconds_per_step=max(world().gather([fmean(step.seconds for step in usual)])[0]),
         split_seconds=split,
         peak_bytes=[max(peaks) for peaks in zip(*(step.peak_bytes for step in steps), strict=True)],
         num_workers=job.num_workers,
@@ -169,7 +170,7 @@ def _inner_seconds(step: Step) -> float:
 def _watching_gpu() -> Iterator[dict[str, Any]]:
     """Under load, as an idle card lowers its link. Empty without NVML."""
     found: dict[str, Any] = {}
-    if get_accelerator().device_name() != "cuda" or not (gpu := nvml_gpu(torch.cuda.current_device())):
+    if current_device().type != "cuda" or not (gpu := nvml_gpu(torch.cuda.current_device())):
         yield found
         return
     samples, done = [], threading.Event()

@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import distributed
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.device.collectives import gather
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, can_change_zero, describe_options
@@ -20,19 +20,23 @@ from dsbatch.runtime.profiling.overheads import measure_overheads
 from dsbatch.runtime.profiling.quick import profile_parts
 from dsbatch.runtime.profiling.shardings import measure_sharding
 from dsbatch.runtime.setup import PreparedJob, build_engine, prepare
+from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 
 _TIMING_SECONDS = 9
 _BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, with room to spare.
 
 
-def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], result: Path) -> None:
+def run(job: Job, request: PlanRequest, folder: Path) -> None:
     prepared = prepare(job, for_any_layout=True)
     sizes = sorted(
-        {max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch) for size in sizes}
+        {
+            max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch)
+            for size in request.micro_batches
+        }
     )
     own = Settings.of(job.config)
-    precisions = list(dict.fromkeys([own.precision, *precisions]))
+    precisions = list(dict.fromkeys([own.precision, *request.precisions]))
     runs = _runs(job, prepared, sizes)  # First, while the heap is as in a fresh job.
     prepared = prepared.again(job)
     shardings, notes = _shardings(job, prepared, precisions)
@@ -45,10 +49,12 @@ def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], resul
         if prepared.dry_run.has_images:
             variants.append(replace(plain, channels_last=not own.channels_last))
     others = variants[1:]
-    profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, make_meter().device_bytes)
+    profile = profile_parts(
+        job, prepared, sizes, others, _TIMING_SECONDS, make_meter(current_device()).device_bytes
+    )
     if distributed.get_rank() == 0:
         write_profile(
-            result,
+            folder / RESULT_FILE,
             replace(
                 profile,
                 runs=runs,
@@ -62,14 +68,17 @@ def profile_job(job: Job, sizes: Sequence[int], precisions: Sequence[str], resul
 
 def _runs(job: Job, prepared: PreparedJob, sizes: Sequence[int]) -> list[CalibrationRun]:
     """Real steps at a small and a larger micro-batch, on the layout that needs the least memory."""
-    ranks, lazy_model, meter = distributed.get_world_size(), prepared.lazy_model, make_meter()
+    ranks, lazy_model, meter = distributed.get_world_size(), prepared.lazy_model, make_meter(current_device())
     stages = max(count for count in divisors(ranks) if count <= prepared.most_stages(job))
     counts = [sum(layer) for layer in lazy_model.parameter_counts()]
     cuts = even_cuts(counts, lazy_model.trainable(), stages)
     largest = max(
         sum(counts[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(counts)], strict=True)
     )
-    room = min(gather([meter.reachable_bytes() - meter.held_bytes()])[0]) - _BYTES_PER_PARAMETER * largest
+    room = (
+        min(world().gather([meter.reachable_bytes() - meter.held_bytes()])[0])
+        - _BYTES_PER_PARAMETER * largest
+    )
     fitting = [size for size in sizes if size * stages * prepared.dry_run.sample_bytes * 2 < room]
     if not fitting:
         return []

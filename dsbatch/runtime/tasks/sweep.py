@@ -1,30 +1,30 @@
 """The ranks' part of `dsbatch sweep`: measure one candidate."""
 
 from pathlib import Path
-from typing import Any
 
 from torch import distributed
 
-from dsbatch.device.collectives import gather
 from dsbatch.device.machine import describe_machine
 from dsbatch.device.memory import make_meter
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.job import Job
 from dsbatch.records.json_io import write_json
 from dsbatch.records.step_breakdown import mean_breakdown
 from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.setup import build_engine, prepare
+from dsbatch.runtime.tasks.requests import RESULT_FILE, SweepRequest
 from dsbatch.runtime.timed_steps import WARM_UP_STEPS, time_and_peaks, timed_steps
 
 
-def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
+def run(job: Job, request: SweepRequest, folder: Path) -> None:
     prepared = prepare(job)
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
-    timed = timed_steps(built, prepared.train_set, job.sizes, steps, WARM_UP_STEPS, **job.loading)
+    timed = timed_steps(built, prepared.train_set, job.sizes, request.steps, WARM_UP_STEPS, **job.loading)
     seconds, peaks = time_and_peaks(timed)
-    allowed = Budget.parse(memory_budget or "100%").at(0, make_meter().device_bytes)
-    idle, budgets = gather([prepared.idle_bytes, allowed])
+    allowed = Budget.parse(request.memory_budget or "100%").at(0, make_meter(current_device()).device_bytes)
+    idle, budgets = world().gather([prepared.idle_bytes, allowed])
     if distributed.get_rank() == 0:
         figures = {
             "cuts": job.cuts or [],
@@ -34,4 +34,4 @@ def measure(job: Job, steps: int, memory_budget: Any, result: Path) -> None:
             "idle_bytes": [int(amount) for amount in idle],
             "budget_bytes": [int(amount) for amount in budgets],
         }
-        write_json(result, {"figures": figures, "machine": describe_machine()})
+        write_json(folder / RESULT_FILE, {"figures": figures, "machine": describe_machine(world())})

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from torch import distributed
 
-from dsbatch.device.collectives import gather_objects, together
 from dsbatch.device.environment import report_start
 from dsbatch.device.machine import describe_machine
 from dsbatch.errors import DsbatchError
 from dsbatch.files import replacing
+from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.integrations.deepspeed.weights import gather_state_dict, share_buffers
@@ -82,7 +81,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
     score = accuracy(backend_for(engine, built.loss_fn), prepared.test_set) if is_complete else None
-    with together():
+    with world().together():
         if is_first:
             summary = {
                 "test_accuracy": score,
@@ -92,7 +91,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
                 "cuts": job.cuts or [],
                 "notes": notes,
                 "job": given.config,
-                "machine": describe_machine(),
+                "machine": describe_machine(world()),
             }
             write_summary(job.output_dir, summary)
             _conclude(job, summary)
@@ -100,7 +99,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
 
 def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
     saved = None
-    with together():
+    with world().together():
         if distributed.get_rank() == 0:
             check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
             saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
@@ -108,7 +107,7 @@ def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
                 say(f"warning: {fault} Taking the checkpoint before.", "yellow")
             if saved:
                 checkpoint.check_same_job(job, saved)
-    return gather_objects(saved)[0]
+    return world().gather_objects(saved)[0]
 
 
 def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
@@ -172,7 +171,7 @@ def _save_model(job: Job, built: JobEngine) -> None:
 
 
 def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None:
-    ranks = counted(distributed.get_world_size(), f"{get_accelerator().device_name().upper()} rank")
+    ranks = counted(distributed.get_world_size(), f"{current_device().type.upper()} rank")
     layout = counted(job.stages, "stage")
     if job.cuts:
         layout += f", cuts {job.cuts}"

@@ -7,7 +7,7 @@ import torch
 from deepspeed import comm
 from torch import distributed
 
-from dsbatch.batch import divisors
+from dsbatch.batch import micro_batch_choices
 from dsbatch.data.batches import full_steps
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import clipping_off
@@ -18,12 +18,13 @@ from dsbatch.models.layers import layers_of
 from dsbatch.models.precision import use_exact_fp32
 from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.setup import build_engine, prepare
+from dsbatch.runtime.tasks.requests import VerifyRequest
 from dsbatch.runtime.timed_steps import take_steps
 
 
-def record_steps(job: Job, steps: int, folder: Path) -> None:
+def run(job: Job, request: VerifyRequest, folder: Path) -> None:
     """Writes `weights-STEP-RANK.pt` from each stage, and `run.pt`."""
-    prepared = prepare(job)
+    prepared, steps = prepare(job), request.steps
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
     engine, rank = built.engine, distributed.get_rank()
@@ -62,8 +63,8 @@ def record_steps(job: Job, steps: int, folder: Path) -> None:
 
 def _another_size(job: Job, least: int) -> int:
     """A smaller one is sure to fit. BatchNorm over fewer than four samples magnifies rounding."""
-    own, unit = job.sizes.micro_batch, job.batch_norm_group or 1
-    sizes = [size for size in divisors(job.sizes.per_rank) if size % unit == 0 and size >= least]
+    own = job.sizes.micro_batch
+    sizes = micro_batch_choices(job.sizes.per_rank, least, multiple_of=job.batch_norm_group or 1)
     smaller, larger = [size for size in sizes if size < own][-1:], [size for size in sizes if size > own][:1]
     is_tiny = least > 1 and smaller < [4] and not job.batch_norm_group
     return [*(larger if is_tiny else []), *smaller, *larger, own][0]

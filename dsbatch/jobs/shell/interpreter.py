@@ -1,0 +1,41 @@
+"""What commands and assignments need of the interpreter that runs them, which is `flow.Flow`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from tree_sitter import Node
+
+from dsbatch.jobs.shell.state import State, Truth
+from dsbatch.jobs.shell.syntax import Source
+from dsbatch.jobs.shell.text import Mark, Text
+from dsbatch.jobs.shell.trace import ScriptTrace
+from dsbatch.jobs.shell.words import Expander
+
+Branch = Callable[[], Truth]
+
+
+class Interpreter(Protocol):
+    state: State
+    source: Source
+    """The text that is being run."""
+    stdin: Text | None
+    trace: ScriptTrace
+    words: Expander
+
+    def spend(self, amount: int, mark: Mark, /) -> None:
+        """Count work against the limit for one script."""
+
+    def run(self, node: Node) -> Truth: ...
+
+    def run_text(self, text: Text) -> Truth: ...
+
+    def run_in(self, source: Source, nodes: Sequence[Node]) -> Truth: ...
+
+    def in_subshell(self, branch: Branch) -> Text: ...
+
+    def catching(self, ending: str) -> AbstractContextManager[None]: ...
+
+    def chain(self, truth: Truth, node: Node, second: Branch) -> Truth: ...
+
+    def pipe(self, stages: Sequence[Branch]) -> Truth: ...

@@ -1,0 +1,14 @@
+"""One reading of a rank's memory, as a meter gives it to the policy."""
+
+from typing import NamedTuple
+
+
+class MemoryUsage(NamedTuple):
+    total_bytes: int
+    fragment_bytes: int = 0
+    """What the allocator could not reuse. It depends on what was cached, and is no reason to end a job."""
+
+    @property
+    def floor_bytes(self) -> int:
+        """What the rank needs whatever the allocator does."""
+        return self.total_bytes - self.fragment_bytes

@@ -1,0 +1,59 @@
+"""What a command asks of its ranks. Free of torch, as the parent process makes these.
+
+The ranks answer a request in the module that its `task` names, with `run(job, request, folder)`.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+RESULT_FILE = "result.json"
+"""What rank 0 writes into the task's folder."""
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    task: ClassVar[str] = "sweep"
+    steps: int
+    """Timed steps, after the warm-up."""
+    memory_budget: Any
+    """As a job spells it. It is recorded beside the peaks, and does not limit them."""
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    task: ClassVar[str] = "plan"
+    micro_batches: list[int]
+    precisions: list[str]
+    """To profile besides the job's own."""
+
+
+@dataclass(frozen=True)
+class VerifyRequest:
+    task: ClassVar[str] = "verify"
+    steps: int
+
+
+@dataclass(frozen=True)
+class DiagnoseRequest:
+    task: ClassVar[str] = "diagnose"
+    steps: int
+    with_variants: bool = True
+    """If false, only the job itself is timed."""
+
+
+Request = SweepRequest | PlanRequest | VerifyRequest | DiagnoseRequest
+_KINDS: dict[str, type[Request]] = {
+    kind.task: kind for kind in (SweepRequest, PlanRequest, VerifyRequest, DiagnoseRequest)
+}
+
+
+def encode(request: Request, folder: Path) -> str:
+    """The value of the ranks' `--task` flag."""
+    return json.dumps({"task": request.task, "folder": str(folder), "request": asdict(request)})
+
+
+def decode(text: str) -> tuple[Request, Path]:
+    content = json.loads(text)
+    return _KINDS[content["task"]](**content["request"]), Path(content["folder"])
