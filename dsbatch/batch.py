@@ -13,14 +13,14 @@ MAX_SIZE = 10**9
 
 @dataclass(frozen=True)
 class Sizes:
-    """Batch sizes that satisfy DeepSpeed's rule."""
+    """Batch sizes that satisfy DeepSpeed's rule: global batch = micro-batch × accumulation × DP size."""
 
     micro_batch: int
     """Samples in one forward pass on one rank."""
     accumulation: int
     """Micro-batches in one optimizer step."""
     data_parallel: int
-    """Copies of the model: GPUs / (pipeline × tensor × context parallelism)."""
+    """The data-parallel size: world size / (pipeline × tensor × context-parallel size)."""
 
     @property
     def global_batch(self) -> int:
@@ -29,7 +29,7 @@ class Sizes:
 
     @property
     def per_rank(self) -> int:
-        """A data-parallel rank's samples in a step."""
+        """The per-rank batch: the samples that one data-parallel rank processes in an optimizer step."""
         return self.micro_batch * self.accumulation
 
     def as_dict(self) -> dict[str, int]:
@@ -43,10 +43,10 @@ class Sizes:
 
 
 class SizeError(DsbatchError, ValueError):
-    """Sizes that cannot be met.
+    """The requested batch sizes are not valid on this number of GPUs.
 
-    `nearest` holds some that can, on the same GPUs. Where all three sizes were given,
-    `fitting_gpus` is the number of GPUs that they are right for, if there is one.
+    `nearest` holds the nearest valid sizes on the same GPUs. If all three sizes were given, `fitting_gpus` is
+    the world size at which they would be valid, if there is one.
     """
 
     def __init__(
@@ -70,17 +70,17 @@ def solve(
     accumulation: int | None = None,
     max_micro_batch: int | None = None,
 ) -> Sizes:
-    """Complete the sizes that are given. Nothing is rounded: if there is no answer, raise `SizeError`.
+    """Compute the sizes that are not given. Raises `SizeError` if no exact solution exists; never rounds.
 
-    Where there is a choice, the accumulation is as small as `max_micro_batch` allows. That is 1
-    with no limit, as in DeepSpeed. An accumulation alone gets `max_micro_batch`, or else 1.
+    Where there is a choice, the accumulation is as small as `max_micro_batch` allows. Without that limit
+    it is 1, as in DeepSpeed. If only the accumulation is given, the micro-batch is `max_micro_batch`, or 1.
 
     >>> print(solve(gpus=8, pp=2, global_batch=512, max_micro_batch=24))
     global batch 512 = micro-batch 16 × accumulation 8 × 4 data-parallel ranks
     """
     ranks = data_parallel(gpus, pp=pp, tp=tp, cp=cp)
     total, micro, steps, limit = (
-        None if value is None else _whole(name, value)
+        None if value is None else _checked_size(name, value)
         for name, value in (
             ("global batch", global_batch),
             ("micro-batch", micro_batch),
@@ -101,23 +101,26 @@ def solve(
         sizes = Sizes(chosen, steps or per_rank // chosen, ranks)
         if sizes.global_batch == total:
             return sizes
-    raise _no_answer(total, micro, steps, limit, ranks, gpus // ranks)
+    raise _unsolvable_error(total, micro, steps, limit, ranks, gpus // ranks)
 
 
 def data_parallel(gpus: int, *, pp: int = 1, tp: int = 1, cp: int = 1) -> int:
-    """The number of copies of the model. ZeRO shards within them, and never lowers it."""
-    gpus = _whole("number of GPUs", gpus)
-    splits = {"pipeline": pp, "tensor": tp, "context": cp}
-    pp, tp, cp = (_whole(f"{name}-parallel size", size) for name, size in splits.items())
-    per_copy = pp * tp * cp
-    if gpus % per_copy:
-        layout = " × ".join(f"{name}-parallel {size}" for name, size in splits.items() if size > 1)
-        counts = " or ".join(str(count * per_copy) for count in _around(gpus, per_copy))
-        raise SizeError(
-            f"One copy of the model takes {per_copy} GPUs ({layout}), which does not divide {gpus}.",
-            f"Use {counts} GPUs, or split the model another way.",
+    """The data-parallel size. ZeRO shards state across these ranks, and never lowers their number."""
+    gpus = _checked_size("number of GPUs", gpus)
+    parallel_sizes = {"pipeline": pp, "tensor": tp, "context": cp}
+    pp, tp, cp = (_checked_size(f"{name}-parallel size", size) for name, size in parallel_sizes.items())
+    gpus_per_replica = pp * tp * cp
+    if gpus % gpus_per_replica:
+        layout = " × ".join(f"{name}-parallel {size}" for name, size in parallel_sizes.items() if size > 1)
+        counts = " or ".join(
+            str(count * gpus_per_replica) for count in _nearest_quotients(gpus, gpus_per_replica)
         )
-    return gpus // per_copy
+        raise SizeError(
+            f"One model replica takes {gpus_per_replica} GPUs ({layout}), "
+            f"which does not divide the world size, {gpus}.",
+            f"Use {counts} GPUs, or change the parallel sizes.",
+        )
+    return gpus // gpus_per_replica
 
 
 def micro_batch_choices(
@@ -127,7 +130,10 @@ def micro_batch_choices(
     multiple_of: int = 1,
     accumulation_multiple_of: int = 1,
 ) -> list[int]:
-    """The micro-batches that a per-rank batch can be run at, rising. One below `minimum` is taken whole."""
+    """The valid micro-batches for a per-rank batch, in ascending order.
+
+    A per-rank batch that is smaller than `minimum` runs as a single micro-batch.
+    """
     return [
         size
         for size in divisors(per_rank)
@@ -142,7 +148,7 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _whole(name: str, value: object) -> int:
+def _checked_size(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= MAX_SIZE:
         raise SizeError(f"The {name} is {value!r}.", f"Give a whole number from 1 to {MAX_SIZE:,}.")
     return int(value)
@@ -152,14 +158,14 @@ def _largest_divisor(number: int, limit: int) -> int:
     return max((n for n in divisors(number) if n <= limit), default=0)
 
 
-def _around(number: int, unit: int) -> list[int]:
-    """How many of `unit` lie just below and just above `number`, the nearer first."""
+def _nearest_quotients(number: int, unit: int) -> list[int]:
+    """`number / unit` rounded down (to at least 1) and rounded up, the nearer result first."""
     counts = {max(1, number // unit), -(-number // unit)}
     return sorted(counts, key=lambda count: (abs(count * unit - number), count))
 
 
-def _no_answer(
-    total: int, micro: int | None, steps: int | None, limit: int | None, ranks: int, per_copy: int
+def _unsolvable_error(
+    total: int, micro: int | None, steps: int | None, limit: int | None, ranks: int, gpus_per_replica: int
 ) -> SizeError:
     named = (("micro-batch", micro), ("accumulation", steps))
     factors = " × ".join(
@@ -174,7 +180,7 @@ def _no_answer(
     elif total % ranks == 0:
         cause = f"Global batch {total} is not a multiple of {factors} ({unit})."
     else:
-        cause = f"Global batch {total} cannot be shared by {counted(ranks, 'data-parallel rank')}."
+        cause = f"Global batch {total} cannot be split evenly over {counted(ranks, 'data-parallel rank')}."
     if total % ranks:
         cause += f" No micro-batch can work, as {ranks} does not divide {total}."
 
@@ -185,19 +191,19 @@ def _no_answer(
         for sizes in nearest
     ]
     fix = f"Nearest that work: {'; '.join(offers)}."
-    share, rest = divmod(total, per_rank_unit)
+    fitting_data_parallel, rest = divmod(total, per_rank_unit)
     if not rest and micro and steps:
-        fix += f" As they are, the sizes fit {counted(share * per_copy, 'rank')}."
-        return SizeError(cause, fix, nearest, share * per_copy)
+        fix += f" Unchanged, the sizes fit {counted(fitting_data_parallel * gpus_per_replica, 'rank')}."
+        return SizeError(cause, fix, nearest, fitting_data_parallel * gpus_per_replica)
     if not rest and total % ranks:
-        counts = divisors(share)
+        counts = divisors(fitting_data_parallel)
         around = [*(n for n in counts if n < ranks)][-1:] + [*(n for n in counts if n > ranks)][:1]
-        fix += f" Or use {' or '.join(counted(count * per_copy, 'GPU') for count in around)}."
+        fix += f" Or use {' or '.join(counted(count * gpus_per_replica, 'GPU') for count in around)}."
     return SizeError(cause, fix, nearest)
 
 
 def _nearest(total: int, micro: int | None, steps: int | None, limit: int | None, ranks: int) -> list[Sizes]:
-    """Sizes that work: first those that keep the global batch, as it decides what is learned."""
+    """The nearest valid sizes. Those that keep the global batch come first, as it affects convergence."""
     found = []
     if total % ranks == 0:
         per_rank = total // ranks
@@ -206,15 +212,17 @@ def _nearest(total: int, micro: int | None, steps: int | None, limit: int | None
         found.append(Sizes(kept, per_rank // kept, ranks))
     if micro:
         if not any(sizes.micro_batch == micro for sizes in found):
-            found += [Sizes(micro, count, ranks) for count in _around(total, micro * ranks)]
+            found += [Sizes(micro, count, ranks) for count in _nearest_quotients(total, micro * ranks)]
         if steps:
             found.append(Sizes(micro, steps, ranks))
     elif steps:
-        found += [Sizes(min(size, limit or size), steps, ranks) for size in _around(total, steps * ranks)]
+        found += [
+            Sizes(min(size, limit or size), steps, ranks) for size in _nearest_quotients(total, steps * ranks)
+        ]
     else:
-        for per_rank in _around(total, ranks):
+        for per_rank in _nearest_quotients(total, ranks):
             size = _largest_divisor(per_rank, limit or per_rank)
             found.append(Sizes(size, per_rank // size, ranks))
-        if limit and limit * ranks <= total:  # The very nearest may be a prime, with a micro-batch of 1.
-            found += [Sizes(limit, count, ranks) for count in _around(total, limit * ranks)]
+        if limit and limit * ranks <= total:  # The nearest per-rank batch may be prime: micro-batch 1.
+            found += [Sizes(limit, count, ranks) for count in _nearest_quotients(total, limit * ranks)]
     return list(dict.fromkeys(found))

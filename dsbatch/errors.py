@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each message gives the cause and the fix, and needs no traceback."""
+"""Errors that a user can fix. Each message gives the cause and the fix, and needs no traceback."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class DsbatchError(Exception):
-    """A failed check, a failed run, or sizes that cannot be met."""
+    """The base class of dsbatch's errors: a failed check, a failed run, or invalid batch sizes."""
 
     exit_code = 1
 
@@ -34,19 +34,19 @@ class SettingError(DsbatchError, ValueError):
 
 
 class OutOfMemoryError(DsbatchError):
-    """Memory ran out where the ranks cannot go on. A new launch at a smaller micro-batch may."""
+    """An OOM that the ranks cannot recover from. A new launch with a smaller micro-batch may succeed."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} Start again with a smaller micro-batch.")
         self.cause = cause
 
 
-def nearest_word(word: str, known: Iterable[str], likeness: float) -> str | None:
-    return next(iter(get_close_matches(word[:100].lower(), list(known), n=1, cutoff=likeness)), None)
+def nearest_word(word: str, known: Iterable[str], min_similarity: float) -> str | None:
+    return next(iter(get_close_matches(word[:100].lower(), list(known), n=1, cutoff=min_similarity)), None)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest of `known`, or all of them if none is near."""
+    """A sentence that suggests the closest match in `known`, or lists the choices if none is close."""
     choices = list(known)
     if near := nearest_word(word, choices, 0.6):
         return f'Did you mean "{near}"?'
@@ -54,12 +54,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's exception, short enough to stand inside a sentence."""
+    """An exception's type and message on one line, shortened so that it can be quoted in a sentence."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400].rstrip('.')}"
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Most libraries report a failed allocation as a plain `RuntimeError`, so the text decides."""
+    """True for an OOM error. It matches the message, as most libraries raise a plain `RuntimeError`."""
     if isinstance(error, DsbatchError):
         return False
     return isinstance(error, MemoryError) or reports_out_of_memory(f"{type(error).__name__}: {error}")

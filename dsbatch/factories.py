@@ -14,7 +14,7 @@ from dsbatch.errors import DsbatchError, one_line
 def import_function(name: str) -> Callable[..., Any]:
     module, _, attributes = name.partition(":")
     if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # A launched script starts with only its own folder.
+        sys.path.append(str(Path.cwd()))  # A script's sys.path has its own folder, not the current one.
     try:
         found: Any = reduce(getattr, attributes.split("."), importlib.import_module(module))
     except Exception as error:
@@ -29,11 +29,11 @@ def import_function(name: str) -> Callable[..., Any]:
 
 
 def call_factory(name: str, **offered: Any) -> Any:
-    """Call the function with those of `offered` that it takes."""
+    """Call the named function, passing only those keyword arguments that its signature accepts."""
     factory = import_function(name)
     parameters = inspect.signature(factory).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     try:
         return factory(**{key: value for key, value in offered.items() if takes_any or key in parameters})
     except Exception as error:
-        raise DsbatchError(f"{name} failed ({one_line(error)}). Call it yourself to see where.") from error
+        raise DsbatchError(f"{name} failed ({one_line(error)}). Call it directly for a traceback.") from error

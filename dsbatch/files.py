@@ -1,4 +1,4 @@
-"""Writing files so that a killed process leaves the old content or the new, never a part."""
+"""Atomic writes: a killed process leaves a file's old content or the new, never a partial file."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from dsbatch.errors import UnreadableError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block ends without an error."""
+    """Yield a temporary path, which atomically replaces `path` if the block ends without an error."""
     try:
         if path.exists() and not path.is_file():
             yield path  # A pipe or a device such as /dev/stdout must be written to, not replaced.
@@ -34,7 +34,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes, like: Path | None = None) -> None:
-    """A new file can be run if `like` can."""
+    """Write `content` atomically. The file also gets the executable bits of `like`."""
     with replacing(path) as scratch:
         scratch.write_bytes(content)
         if like and like.is_file() and scratch != path:
@@ -51,4 +51,4 @@ def check_writable(directory: Path) -> None:
 
 
 def cannot_write(path: Path, error: OSError) -> UnreadableError:
-    return UnreadableError(f"Cannot write {path}: {error.strerror or error}. Choose another place.")
+    return UnreadableError(f"Cannot write {path}: {error.strerror or error}. Choose another path.")

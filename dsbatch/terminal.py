@@ -1,4 +1,4 @@
-"""Printing for people. Text from a user's file stays text: never markup, never an escape sequence."""
+"""Terminal output. Text from a user's file is printed literally, never as markup or escape sequences."""
 
 import codecs
 import io
@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING, TextIO
 
-if TYPE_CHECKING:  # A message to a pipe needs no rich, and does not wait for its import.
+if TYPE_CHECKING:  # rich is slow to import, and a message to a pipe does not need it.
     from rich.console import Console
     from rich.text import Text
 
@@ -31,7 +31,7 @@ def console(*, stderr: bool = False) -> "Console":
 def plain(text: str, style: str = "") -> "Text":
     from rich.text import Text
 
-    return Text(_spelt_out(text), style)
+    return Text(_escape_controls(text), style)
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:
@@ -40,15 +40,15 @@ def say(text: str, style: str = "", *, stderr: bool = False) -> None:
     if stream.isatty():
         _console(stream).print(plain(text, style))
     else:
-        print(_spelt_out(text), file=stream, flush=True)
+        print(_escape_controls(text), file=stream, flush=True)
 
 
 def one_line_of(text: str) -> str:
-    """For a name or a value from a file, which must not start a line of its own."""
+    """Escape newlines, so that a name or a value from a user's file cannot start a line of its own."""
     return text.replace("\n", "\\n")
 
 
-def _spelt_out(text: str) -> str:
+def _escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

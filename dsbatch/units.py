@@ -1,4 +1,4 @@
-"""Amounts of memory, read and written the way people spell them."""
+"""Parsing and formatting amounts of memory, such as `1.5GiB`."""
 
 import re
 
@@ -21,7 +21,7 @@ def parse_bytes(text: str) -> int | None:
 
 
 def format_bytes(amount: float) -> str:
-    """Whole MiB for as long as they are readable, as budgets and peaks often differ by a few."""
+    """Format an amount in whole MiB up to 10 GiB, as budgets and peaks often differ by only a few MiB."""
     if amount >= 10 * GIB:
         return f"{amount / GIB:.1f} GiB"
     if amount >= MIB:
@@ -30,6 +30,6 @@ def format_bytes(amount: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 rank`, `2 ranks`."""
+    """A number with its noun in the singular or plural: `1 rank`, `2 ranks`."""
     plural = "es" if noun.endswith("ch") else "s"
     return f"{number} {noun}{'' if number == 1 else plural}"

@@ -4,7 +4,7 @@ import sys
 from contextlib import redirect_stdout
 
 from dsbatch.cli.options import AnyGpus, AsJson, Config, Overrides, print_json
-from dsbatch.jobs.job import job_alone, job_for, read_job
+from dsbatch.jobs.job import job_at_min_world_size, job_for, read_job
 from dsbatch.reports.layers import print_layers
 
 
@@ -13,7 +13,7 @@ def layers(
 ) -> None:
     """Show each layer's parameters, output size and stage."""
     document = read_job(config, overrides or ())
-    job = job_for(document, gpus) if gpus else job_alone(document)
+    job = job_for(document, gpus) if gpus else job_at_min_world_size(document)
     with redirect_stdout(sys.stderr):  # A user's factory may print.
         from dsbatch.measuring.layers import list_layers
 

@@ -1,4 +1,4 @@
-"""The DeepSpeed config inside, or behind, a config of Hugging Face's accelerate."""
+"""The DeepSpeed config that a Hugging Face accelerate config contains or links to."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,7 +12,7 @@ from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 
 SECTION = "deepspeed_config"
 
-# accelerate's own names for what it puts into the config that it builds.
+# accelerate's own keys, and the paths that they get in the DeepSpeed config that it builds.
 _RENAMED = {
     "zero_stage": ("zero_optimization", "stage"),
     "offload_optimizer_device": ("zero_optimization", "offload_optimizer", "device"),
@@ -21,12 +21,12 @@ _RENAMED = {
 
 
 def root_of(document: Document) -> KeyPath:
-    """Where in the file the DeepSpeed config is."""
+    """The key path of the DeepSpeed config within the file. It is empty unless the file is accelerate's."""
     return (SECTION,) if isinstance(document.data.get(SECTION), dict) else ()
 
 
 def deepspeed_part(document: Document) -> Document:
-    """The config that DeepSpeed would get, with the lines that it has in the file."""
+    """The config that DeepSpeed would receive, with each key's position in the original file."""
     if not root_of(document):
         return document
     data = dict(document.data[SECTION])
@@ -46,12 +46,16 @@ def deepspeed_part(document: Document) -> Document:
 
 
 def processes(document: Document) -> int | None:
-    """The ranks that accelerate would start."""
+    """The world size that accelerate would launch, if the file is accelerate's and gives one."""
     return count(document.data.get("num_processes")) if root_of(document) else None
 
 
 def linked_file(document: Document) -> str | None:
-    """The DeepSpeed config that the file points at: from here, as accelerate looks, or else beside it."""
+    """The path in `deepspeed_config_file`, if there is one.
+
+    As in accelerate, it is relative to the working directory. If no file is there, one next to the accelerate
+    config is used.
+    """
     name = lookup(document.data, SECTION, "deepspeed_config_file")
     if not isinstance(name, str) or name == "none":
         return None
@@ -74,5 +78,5 @@ def accelerate_findings(document: Document) -> Iterator[Finding]:
         yield Finding("warning", ("zero_optimization", "stage"), UNSCALED_FP16, "Use zero_stage 1, or bf16.")
     for key in (GLOBAL_KEY, MICRO_KEY):
         if lookup(document.data, SECTION, key, default="auto") != "auto":
-            cause = f"accelerate does not pass {key} on from here: it takes the size from the data loader."
-            yield Finding("warning", (key,), cause, "Keep the two alike, or use deepspeed_config_file.")
+            cause = f"accelerate ignores {key} in this file, and takes the size from the data loader."
+            yield Finding("warning", (key,), cause, "Keep the two equal, or use deepspeed_config_file.")

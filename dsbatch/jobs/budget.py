@@ -1,4 +1,4 @@
-"""A rank's memory budget: a size, a share of the device, or a schedule of those."""
+"""A rank's memory budget: a size, a fraction of the device's memory, or a schedule of those."""
 
 import math
 import re
@@ -10,7 +10,8 @@ from dsbatch.errors import SettingError
 from dsbatch.units import parse_bytes
 
 _FORMS = (
-    'Give a size ("1.5GiB", "900MB", bytes), a share ("90%") or a schedule ([[0, "2GiB"], [40, "1GiB"]]).'
+    'Give a size ("1.5GiB", "900MB", bytes), a percentage ("90%") '
+    'or a schedule ([[0, "2GiB"], [40, "1GiB"]]).'
 )
 
 
@@ -21,7 +22,7 @@ class BudgetError(SettingError):
 @dataclass(frozen=True)
 class _Amount:
     size_bytes: int = 0
-    share: float = 0.0
+    fraction: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,15 @@ class Budget:
         if not entries or not all(_is_entry(entry) for entry in entries):
             raise BudgetError(f"The memory budget {value!r} is not a list of [step, size] pairs. {_FORMS}")
         if any(earlier[0] >= later[0] for earlier, later in pairwise(entries)):
-            raise BudgetError("The steps of the memory budget do not rise. List each once, in order.")
+            raise BudgetError("The steps of the memory budget must increase. List each once, in order.")
         return cls(tuple((step, _amount(amount)) for step, amount in entries))
 
     def at(self, step: int, device_bytes: int) -> int:
-        """The bytes allowed at `step`, for a rank whose part of the device is `device_bytes`."""
+        """The budget in bytes at `step`, for a rank that has `device_bytes` of the device's memory."""
         begun = [amount for start, amount in self._schedule if start <= step]
         if not begun:
             return device_bytes
-        return begun[-1].size_bytes or int(begun[-1].share * device_bytes)
+        return begun[-1].size_bytes or int(begun[-1].fraction * device_bytes)
 
 
 def _is_entry(entry: Any) -> bool:
@@ -52,10 +53,12 @@ def _is_entry(entry: Any) -> bool:
 def _amount(value: Any) -> _Amount:
     size = None
     if isinstance(value, str):
-        if share := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value):
-            if not 0 < float(share[1]) <= 100:
-                raise BudgetError(f"The memory budget {value!r} is not a share. Give one up to 100%.")
-            return _Amount(share=float(share[1]) / 100)
+        if fraction := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value):
+            if not 0 < float(fraction[1]) <= 100:
+                raise BudgetError(
+                    f"The memory budget {value!r} is out of range. Give a percentage up to 100%."
+                )
+            return _Amount(fraction=float(fraction[1]) / 100)
         size = parse_bytes(value)
     elif type(value) is int or (type(value) is float and math.isfinite(value) and value == int(value)):
         size = int(value)

@@ -1,4 +1,4 @@
-"""Will DeepSpeed accept this config on these GPUs, and run it with the sizes that its author meant?"""
+"""Check that DeepSpeed accepts a config on a number of GPUs, and runs it with the intended sizes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.jobs import accelerate, rules, saved_form
 from dsbatch.jobs.document import Document, dotted
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, has_auto_stages, stated_splits
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, has_auto_stages, stated_parallel_sizes
 from dsbatch.jobs.schema import validate
 from dsbatch.jobs.sizes import (
     SIZE_NAMES,
@@ -29,7 +29,7 @@ class Verdict:
     """The DeepSpeed config that the findings' paths point into."""
     layout: Layout
     sizes: Sizes | None
-    """What DeepSpeed would run with, where that is known."""
+    """The sizes that DeepSpeed would run with, or None if they cannot be determined."""
     findings: list[Finding]
 
     @property
@@ -54,7 +54,7 @@ def check(file: Document, layout: Layout, flags: TrainerFlags | None = None) -> 
         if sizes and flags:
             findings += flag_findings(config, flags, sizes.data_parallel)
     if sizes:
-        findings += rules.idle_findings(config, sizes, layout.splits(config)["pp"])
+        findings += rules.bubble_findings(config, sizes, layout.splits(config)["pp"])
         findings += rules.group_findings(config, sizes)
     findings += spelling_findings(document, sizes)
     findings += auto_findings(config)
@@ -66,7 +66,7 @@ def check(file: Document, layout: Layout, flags: TrainerFlags | None = None) -> 
 
 
 def check_content(document: Document) -> tuple[dict[str, Any], list[Finding]]:
-    """The config as DeepSpeed reads it, and what is wrong with it on any number of GPUs."""
+    """The config after DeepSpeed's type conversions, and the findings that hold at any world size."""
     config, findings = validate(document.data)
     faulty = {finding.path for finding in findings}
     if not any(path[0] == "dsbatch" for path in faulty):
@@ -100,9 +100,9 @@ def _check_on_any_gpus(stated: dict[str, int]) -> None:
     per_rank = stated.get("micro_batch", 1) * stated.get("accumulation", 1)
     if stated["global_batch"] % per_rank:
         raise SizeError(
-            f"Global batch {stated['global_batch']} is not a multiple of the {per_rank} samples that "
-            "each rank takes in a step, so no number of GPUs can work.",
-            "Give --gpus to see the nearest sizes that do.",
+            f"Global batch {stated['global_batch']} is not a multiple of the per-rank batch, {per_rank}, "
+            "so no number of GPUs can work.",
+            "Give --gpus to see the nearest valid sizes.",
         )
 
 
@@ -113,7 +113,9 @@ def fewer_stages_fix(stages: int, gpus: int) -> str:
 
 def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> Finding:
     fix = error.fix
-    splits = [pair for name in PARALLEL_KEYS for pair in stated_splits(config, name).items() if pair[1] > 1]
+    splits = [
+        pair for name in PARALLEL_KEYS for pair in stated_parallel_sizes(config, name).items() if pair[1] > 1
+    ]
     if splits and layout.gpus and layout.gpus % math.prod(layout.splits(config).values()):
         path, size = splits[0]
         fix += f" The file sets it in {dotted(path)}."
@@ -121,5 +123,5 @@ def _size_finding(config: dict[str, Any], layout: Layout, error: SizeError) -> F
             fix += f" {fewer_stages_fix(size, layout.gpus)}"
         return Finding("error", path, error.cause, fix)
     if layout.gpus == 1 and error.fitting_gpus:
-        fix += f" If you launched {error.fitting_gpus} and DeepSpeed sees 1, the launcher is at fault."
+        fix += f" If you launched {error.fitting_gpus} but the world size is 1, the launcher is at fault."
     return Finding("error", first_size_key(config), error.cause, fix, error.nearest)

@@ -1,4 +1,4 @@
-"""How many GPUs a job gets, from the flags that can say so."""
+"""The world size of a job, from --gpus, --nodes, --gpus-per-node and --hostfile."""
 
 import re
 
@@ -8,7 +8,7 @@ from dsbatch.units import counted
 
 
 def total_gpus(gpus: int | None, nodes: int | None, per_node: int | None, hostfile: str | None) -> int | None:
-    """Ranks over all nodes. As in the `deepspeed` launcher, `nodes` takes the first hosts of a hostfile."""
+    """The world size. As in the `deepspeed` launcher, `nodes` selects the first hosts of a hostfile."""
     available = per_node and per_node * (nodes or 1)
     if hostfile:
         slots = _slots(hostfile)
@@ -22,14 +22,14 @@ def total_gpus(gpus: int | None, nodes: int | None, per_node: int | None, hostfi
     elif gpus and available and gpus != available and (nodes or gpus % available):
         raise UnreadableError(
             f"--gpus {gpus} is not {counted(nodes or 1, 'node')} × {per_node}. "
-            "It counts all nodes: leave it out."
+            "--gpus is the total over all nodes, and can be left out."
         )
     elif nodes and not (gpus or available):
         raise UnreadableError("--nodes does not say how many GPUs there are. Add --gpus-per-node or --gpus.")
     if gpus and nodes and gpus % nodes and not hostfile:
         raise DsbatchError(
-            f"{counted(gpus, 'GPU')} cannot be spread over {nodes} nodes. --gpus counts all nodes; "
-            f"for {gpus} on each, give --gpus-per-node {gpus}."
+            f"{counted(gpus, 'GPU')} cannot be spread over {nodes} nodes. "
+            f"--gpus is the total over all nodes; for {gpus} on each, give --gpus-per-node {gpus}."
         )
     return gpus or available
 

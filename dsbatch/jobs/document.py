@@ -1,4 +1,4 @@
-"""A config file as it was saved: its text, its values, and where in the text each value stands."""
+"""A parsed config file: its exact text, its values, and the position of each value in the text."""
 
 import re
 from bisect import bisect_right
@@ -17,7 +17,7 @@ KeyPath = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Place:
-    """Offsets into the text of one `key: value` pair."""
+    """The text offsets of one `key: value` pair: the start of the key, and the start and end of the value."""
 
     key: int
     start: int
@@ -27,18 +27,18 @@ class Place:
 @dataclass(frozen=True)
 class Document:
     name: str
-    """What messages call the file."""
+    """The file's name in messages."""
     text: str
     data: dict[str, Any]
     places: dict[KeyPath, Place] = field(default_factory=dict)
     duplicates: list[tuple[KeyPath, Place]] = field(default_factory=list)
-    """Pairs that a later one with the same key hides."""
+    """The pairs that are overridden by a later pair with the same key."""
     encoding: str = "utf-8"
     """Encoding `text` with this gives the file's bytes back, a byte-order mark included."""
     syntax: Literal["hjson", "yaml"] = "hjson"
 
     def line(self, path: KeyPath) -> int:
-        """The line of the key at `path`, or of the nearest section around it that the file has."""
+        """The line of the key at `path`. For a missing key, the line of the nearest enclosing section."""
         while path and path not in self.places:
             path = path[:-1]
         return self.line_at(self.places[path].key) if path else 1
@@ -55,7 +55,7 @@ class Document:
 
 
 def lookup(data: Any, *path: str, default: Any = None) -> Any:
-    """The value at `path`, whatever shape the data turns out to have."""
+    """The value at `path`, or `default` if it is missing or null, or if a parent section is not a dict."""
     for key in path:
         if not isinstance(data, dict) or data.get(key) is None:
             return default
@@ -64,7 +64,7 @@ def lookup(data: Any, *path: str, default: Any = None) -> Any:
 
 
 def texts(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
-    """Every value in `data` that is text, with its path."""
+    """Every string in `data`, at any depth, with its path."""
     if isinstance(data, str):
         yield path, data
     elif isinstance(data, dict | list):
@@ -77,7 +77,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def past_limits(depth: int, values: int) -> str | None:
-    """Why a parser that has come this far must stop, if it must."""
+    """The error message if a parser has exceeded the limit on nesting or on the number of values."""
     if depth > MAX_DEPTH:
         return f"It is nested more than {MAX_DEPTH} deep, the limit for a config. Is it the right file?"
     if values > MAX_VALUES:

@@ -1,4 +1,4 @@
-"""Change values in a document, and no other byte."""
+"""Change values in a document, leaving every other byte as it is."""
 
 import copy
 import json
@@ -18,7 +18,7 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
         while not isinstance(section := lookup(expected, *path[:-1]), dict):
             path, given = path[:-1], {path[-1]: given}
         if type(section.get(path[-1])) is type(given) and section[path[-1]] == given:
-            continue  # However it is spelt.
+            continue  # The value is already right, so keep its spelling, such as 1e3.
         section[path[-1]], value = given, json.dumps(given)
         place = document.places.get(path)
         try:
@@ -29,7 +29,7 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
         if edited is None or json.dumps(edited.data, sort_keys=True) != json.dumps(expected, sort_keys=True):
             raise DsbatchError(
                 f"{document.name}:{document.line(path)}: {dotted(path)} cannot be changed without changing "
-                f"another value, as when a YAML anchor shares it. Set it to {value} by hand."
+                f"another value, for example through a YAML anchor. Set it to {value} by hand."
             )
         document = edited
     return document
@@ -40,7 +40,8 @@ def _replace(document: Document, place: Place, value: str) -> str:
     old = text[place.start : end]
     if not old:
         return f"{text[:end]} {value}{text[end:]}"  # YAML's `key:` with nothing after it.
-    if document.syntax == "yaml" and old.startswith("- "):  # A list may stand where a number may not.
+    if document.syntax == "yaml" and old.startswith("- "):
+        # A block list may start at its key's indentation, where a number is not valid.
         return f"{text[: text.index(':', place.key)]}: {value}{text[end:]}"
     is_bare = document.syntax == "hjson" and old[0] not in "\"'{["
     if is_bare and (tail := re.search(r"(?<!\s)\s*(,|#|//|/\*)", old)):
@@ -49,7 +50,7 @@ def _replace(document: Document, place: Place, value: str) -> str:
 
 
 def _insert(document: Document, path: KeyPath, value: str) -> str:
-    """Put the pair ahead of a neighbour, in that neighbour's style, where a comma is always right."""
+    """Insert the pair before a sibling key, in that key's style. A comma after it is always valid there."""
     text = document.text
     newline = match[0] if (match := re.search(r"\r\n|\n|\r", text)) else "\n"
     neighbours = {other[-1]: place for other, place in document.places.items() if other[:-1] == path[:-1]}
@@ -78,7 +79,7 @@ def _insert_first(document: Document, path: KeyPath, value: str, newline: str) -
 
 
 def _brace(document: Document, section: KeyPath) -> int | None:
-    """Where the section's opening brace stands, if it has one."""
+    """The offset of the section's opening brace, if it has one."""
     if section:
         start = document.places[section].start
     else:

@@ -1,4 +1,4 @@
-"""The range in which `elastic` mode moves the global batch, and how the learning rate follows."""
+"""The range of global batches in `elastic` mode, and how the learning rate scales with the batch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class Elasticity:
     def parse(
         cls, mode: str = "hold", global_batch: Any = None, lr_scaling: str = "sqrt"
     ) -> "Elasticity | None":
-        """From the keys of a `monitor` section. None in `hold` mode."""
+        """Parse the keys of a `monitor` section. Returns None in `hold` mode."""
         for name, value, known in (("mode", mode, MODES), ("lr_scaling", lr_scaling, tuple(_POWERS))):
             if value not in known:
                 raise SettingError(f"There is no {name} {value!r}. {did_you_mean(str(value), known)}")
@@ -39,7 +39,11 @@ class Elasticity:
         return float((global_batch / reference) ** _POWERS[self.lr_scaling])
 
     def per_rank_batches(self, own: Sizes, samples: int, group: int = 1) -> list[int]:
-        """Those to choose from: the ends of the range, and the doublings and halvings of the job's `own`."""
+        """The per-rank batches that elastic mode chooses from, in ascending order.
+
+        They are the ends of the range, and the job's `own` batch doubled or halved any number of times. Each
+        is a multiple of `group`, and the upper end is capped by the dataset's `samples`.
+        """
         ranks = own.data_parallel * group  # Batches are counted in groups of samples from here on.
         low, high = -(-self.low // ranks), self.high // ranks
         if low > high:
@@ -48,7 +52,7 @@ class Elasticity:
                 f"Widen the range to take in {low * ranks}."
             )
         high = max(low, min(high, samples // ranks))
-        # A round number has more micro-batches to choose from.
+        # Round the upper end down, as a round number has more divisors to use as micro-batches.
         top = high - high % max(1, 2 ** high.bit_length() // 8)
         start = own.global_batch // ranks
         scaled = {start << n for n in range(32)} | {start >> n for n in range(32) if start % 2**n == 0}

@@ -1,4 +1,4 @@
-"""What a check has to say about one place in a file."""
+"""An error, warning or note about one key of a file."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +13,7 @@ Level = Literal["error", "warning", "note"]
 class Finding:
     level: Level
     path: KeyPath
-    """The key that it is about; empty for the whole file."""
+    """The key that the finding is about; empty for the whole file."""
     cause: str
     fix: str
     nearest: tuple[Sizes, ...] = ()

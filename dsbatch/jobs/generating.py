@@ -13,7 +13,7 @@ from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_splits
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_parallel_sizes
 from dsbatch.jobs.sizes import (
     ACCUMULATION_KEY,
     GLOBAL_KEY,
@@ -30,7 +30,7 @@ from dsbatch.units import counted
 
 @dataclass(frozen=True)
 class Origin:
-    """What the user can tell of a job that its file does not."""
+    """How the base config was launched, which the file itself does not record."""
 
     gpus: int | None = None
     flags: TrainerFlags | None = None
@@ -41,7 +41,7 @@ class Generated:
     document: Document
     sizes: Sizes
     before: dict[str, int] = field(default_factory=dict)
-    """The base's sizes, as far as they are known, under the names of `Sizes.as_dict`."""
+    """The sizes of the base config, as far as they are known, with the keys of `Sizes.as_dict`."""
     warnings: list[str] = field(default_factory=list)
     is_for_trainer: bool = False
     """Whether the base leaves a size to the Trainer's flags."""
@@ -51,13 +51,13 @@ def new_config(layout: Layout, asked: dict[str, int]) -> Generated:
     """A config of just the three sizes. `asked` holds `solve`'s arguments."""
     sizes = solve(**layout.resolved({}), **asked)
     document = parse_hjson("config", json.dumps(size_keys(sizes), indent=2) + "\n")
-    return Generated(document, sizes, warnings=_remaining_faults(document, layout, None))
+    return Generated(document, sizes, warnings=_remaining_warnings(document, layout, None))
 
 
 def resized_config(
     base: Document, layout: Layout, asked: dict[str, int], origin: Origin, *, resolve_auto: bool = False
 ) -> Generated:
-    """`base` with sizes that work on `layout`. What is not asked for stays as near to `base` as it can."""
+    """`base` with sizes that are valid on `layout`. Sizes not in `asked` change as little as possible."""
     if linked := accelerate.linked_file(base):
         raise DsbatchError(f"{base.name} leaves the sizes to {linked}. Give that file as --base.")
     part = accelerate.deepspeed_part(base)
@@ -70,15 +70,17 @@ def resized_config(
 
     is_for_trainer = any(config.get(key) == "auto" for key in SIZE_NAMES)
     written = _keys_to_write(config, sizes, resolve_auto=resolve_auto)
-    values = {(key,): size for key, size in written.items()} | _splits_to_write(config, parallel, sizes)
-    if root := accelerate.root_of(base):  # accelerate reads no size here but the accumulation.
+    values = {(key,): size for key, size in written.items()} | _parallel_sizes_to_write(
+        config, parallel, sizes
+    )
+    if root := accelerate.root_of(base):  # The only size that accelerate reads here is the accumulation.
         own = {ACCUMULATION_KEY, *base.data[root[0]]}
         values = {path: size for path, size in values.items() if path[0] in own}
     document = with_values(base, {(*root, *path): size for path, size in values.items()})
 
     flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
-    warnings = _remaining_faults(document, layout, flags)
-    warnings += _unknowns(base.name, before, asked)
+    warnings = _remaining_warnings(document, layout, flags)
+    warnings += _world_size_warnings(base.name, before, asked)
     warnings += batch_change(config, before, sizes)
     if accelerate.processes(base) not in (None, layout.gpus):
         warnings.append(f"num_processes is left as it is. Launch with --num_processes {layout.gpus}.")
@@ -88,7 +90,7 @@ def resized_config(
 def batch_change(config: dict[str, Any], before: dict[str, int], sizes: Sizes) -> list[str]:
     if (old := before.get("global_batch", sizes.global_batch)) == sizes.global_batch:
         return []
-    advice = _learning_rate(config, sizes.global_batch / old)
+    advice = _learning_rate_advice(config, sizes.global_batch / old)
     return [f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."]
 
 
@@ -103,8 +105,10 @@ def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dic
     ):
         known.setdefault("accumulation", 1)
     if origin.gpus and known.keys() & {"global_batch", "micro_batch"} and not is_left_to_auto(config, known):
-        # The file's own parallel sizes held then. Where it has none, the flags' did.
-        own = {name: None for name in PARALLEL_KEYS if stated_splits(config, name) or "dsbatch" in config}
+        # The earlier launch used the file's parallel sizes, or those of the flags where the file has none.
+        own = {
+            name: None for name in PARALLEL_KEYS if stated_parallel_sizes(config, name) or "dsbatch" in config
+        }
         try:
             return solve(**replace(layout, gpus=origin.gpus, **own).resolved(config), **known).as_dict()
         except SizeError as error:
@@ -119,7 +123,7 @@ def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dic
 def completed(
     asked: dict[str, int], before: dict[str, int], config: dict[str, Any], ranks: int
 ) -> dict[str, int]:
-    """`solve`'s arguments: what was asked for, and from the file as much as is needed to decide the rest."""
+    """The arguments for `solve`: the sizes in `asked`, plus as many of the file's as determine the rest."""
     if {"micro_batch", "accumulation"} <= asked.keys():
         return asked
     total = asked.get("global_batch") or before.get("global_batch")
@@ -129,7 +133,7 @@ def completed(
             if any(config.get(key) is not None and name not in kept for key, name in SIZE_NAMES.items()):
                 raise SizeError(
                     "The file does not say what its global batch is.",
-                    "Give --global-batch, or the Trainer's present --per_device_train_batch_size and "
+                    "Give --global-batch, or the Trainer's current --per_device_train_batch_size and "
                     "--gradient_accumulation_steps with --from-gpus.",
                 )
             return kept
@@ -138,13 +142,13 @@ def completed(
         total = before["micro_batch"] * before["accumulation"] * ranks
     if asked.keys() & {"micro_batch", "accumulation", "max_micro_batch"}:
         return {"global_batch": total} | asked
-    # With no micro-batch of its own, the file means what DeepSpeed would make of it on these GPUs.
+    # If the file has no micro-batch, the limit is the one that DeepSpeed would derive on these GPUs.
     implied = -(-before.get("global_batch", total) // (ranks * before.get("accumulation", 1)))
     return {"global_batch": total, "max_micro_batch": before.get("micro_batch", implied)}
 
 
 def _keys_to_write(config: dict[str, Any], sizes: Sizes, *, resolve_auto: bool) -> dict[str, int]:
-    """The batch keys that the file has, and as few more as it takes to say the sizes."""
+    """The batch keys that the file already has, plus the fewest others that determine these sizes."""
     values = size_keys(sizes)
     present = [key for key in values if config.get(key) is not None]
     if any(config[key] == "auto" for key in present):
@@ -163,9 +167,11 @@ def _keys_to_write(config: dict[str, Any], sizes: Sizes, *, resolve_auto: bool) 
     return values
 
 
-def _splits_to_write(config: dict[str, Any], parallel: dict[str, int], sizes: Sizes) -> dict[KeyPath, int]:
-    """The file's own parallel sizes must follow the flags, or it would not run with the new batch sizes."""
-    values = {path: parallel[name] for name in PARALLEL_KEYS for path in stated_splits(config, name)}
+def _parallel_sizes_to_write(
+    config: dict[str, Any], parallel: dict[str, int], sizes: Sizes
+) -> dict[KeyPath, int]:
+    """The parallel sizes to update in the file. They must match the flags for the batch sizes to be valid."""
+    values = {path: parallel[name] for name in PARALLEL_KEYS for path in stated_parallel_sizes(config, name)}
     if isinstance(config.get("dsbatch"), dict) and parallel["pp"] > 1:
         values["dsbatch", "stages"] = parallel["pp"]
     if "sequence_parallel_size" in config and "data_parallel_size" in config:
@@ -173,8 +179,8 @@ def _splits_to_write(config: dict[str, Any], parallel: dict[str, int], sizes: Si
     return values
 
 
-def _remaining_faults(document: Document, layout: Layout, flags: TrainerFlags | None) -> list[str]:
-    """Raise what keeps these sizes from running on this layout. The file's other faults are the user's."""
+def _remaining_warnings(document: Document, layout: Layout, flags: TrainerFlags | None) -> list[str]:
+    """Raise if these sizes cannot run on this layout. Returns the file's other problems as warnings."""
     verdict = check(document, layout, flags)
     of_layout = list(rules.layout_findings(verdict.document.data, layout))
     lines = []
@@ -191,13 +197,13 @@ def _remaining_faults(document: Document, layout: Layout, flags: TrainerFlags | 
     return lines
 
 
-def _unknowns(name: str, before: dict[str, int], asked: dict[str, int]) -> list[str]:
-    """A size that the file leaves to the number of GPUs cannot be kept without knowing the old number."""
-    fix = "To keep the one that it had, say what it was written for with --from-gpus."
+def _world_size_warnings(name: str, before: dict[str, int], asked: dict[str, int]) -> list[str]:
+    """Warn of a size that depends on the world size, and cannot be kept without knowing the old one."""
+    fix = "To keep its previous value, give the previous number of GPUs with --from-gpus."
     if "micro_batch" in before and "global_batch" not in before | asked:
-        return [f"{name} holds only per-GPU sizes, so its global batch follows the number of GPUs. {fix}"]
+        return [f"{name} holds only per-GPU sizes, so its global batch depends on the world size. {fix}"]
     if "global_batch" in before and "micro_batch" not in before and asked.keys() <= {"global_batch"}:
-        return [f"{name} has no micro-batch of its own, so that follows the number of GPUs. {fix}"]
+        return [f"{name} has no micro-batch of its own, so the micro-batch depends on the world size. {fix}"]
     return []
 
 
@@ -209,12 +215,12 @@ def with_learning_rates(
         if "global_batch" not in asked:
             fix += " So the global batch must change: choose it with --global-batch."
         for sizes in error.nearest:
-            fix += f"\n  For {sizes.global_batch}, {_learning_rate(config, sizes.global_batch / old)}."
+            fix += f"\n  For {sizes.global_batch}, {_learning_rate_advice(config, sizes.global_batch / old)}."
     return SizeError(f"{name}: {error.cause}", fix, error.nearest)
 
 
-def _learning_rate(config: dict[str, Any], ratio: float) -> str:
-    """The two usual rules. The file is not changed: which one holds is the user's call."""
+def _learning_rate_advice(config: dict[str, Any], ratio: float) -> str:
+    """Advice on the learning rate, by linear and by square-root scaling. The user chooses and applies one."""
     rates = (
         lookup(config, "optimizer", "params", "lr"),
         lookup(config, "scheduler", "params", "warmup_max_lr"),

@@ -1,4 +1,4 @@
-"""Parse with hjson, as DeepSpeed does, and note where each pair stands."""
+"""Parse with hjson, as DeepSpeed does, and record the position of each pair."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,11 +13,11 @@ _Scan = Callable[[str, int], tuple[Any, int]]
 
 
 class _Pairs(list[tuple[str, Any, Place]]):
-    """An object in the order of the file, with its duplicate keys."""
+    """An object's pairs in file order, including duplicate keys."""
 
 
 class _Decoder(HjsonDecoder):  # type: ignore[misc]
-    """hjson keeps no positions, but hands its object parser a function that scans one value."""
+    """Records positions, which hjson does not, by wrapping the function with which it scans each value."""
 
     def __init__(self, name: str) -> None:
         super().__init__(object_pairs_hook=list)
@@ -62,9 +62,12 @@ def parse_hjson(name: str, text: str, encoding: str = "utf-8") -> Document:
     except HjsonDecodeError as error:
         cause = error.msg
         if error.pos >= len(text.rstrip()):
-            cause = "The file ends too early: a closing brace or quote is missing, or a bare word took it in"
+            cause = (
+                "The file ends too early: a closing brace or quote is missing, "
+                "or became part of an unquoted string"
+            )
         raise UnreadableError(
-            f"{name}:{document.line_at(error.pos)}: {cause}. DeepSpeed cannot parse this; mend the syntax."
+            f"{name}:{document.line_at(error.pos)}: {cause}. DeepSpeed cannot parse this; fix the syntax."
         ) from error
     except IndexError as error:
         raise UnreadableError(f"{name} ends inside a comment or a string. Close it.") from error

@@ -42,7 +42,7 @@ class Job:
     pin_memory: bool = False
     loss: str | None = None
     stages: int = 1
-    """With "auto" in the file, the fewest that the sizes allow, until the ranks have chosen."""
+    """With "auto" in the file, this is the fewest stages that the sizes allow, until the ranks choose."""
     cuts: list[int] | None = None
     channels_last: bool | int = False
     activation_checkpointing: bool = False
@@ -58,7 +58,7 @@ class Job:
 
     @property
     def loading(self) -> dict[str, Any]:
-        """As `attach` takes it."""
+        """The data loader's settings, as keyword arguments for `attach`."""
         return {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
 
     def laid_out(self, sizes: Sizes, cuts: list[int]) -> "Job":
@@ -66,19 +66,19 @@ class Job:
         return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
 
     def outlasts(self, config: dict[str, Any]) -> bool:
-        """Whether it asks for more epochs or steps than that job."""
+        """True if this job asks for more epochs or steps than the job in `config`."""
         old = lookup(config, "dsbatch", "epochs"), lookup(config, "dsbatch", "max_steps")
         pairs = zip((self.epochs, self.max_steps), (1, None) if old == (None, None) else old, strict=True)
         return any(isinstance(then, int) and (now is None or now > then) for now, then in pairs)
 
     @property
     def memory_budget(self) -> Any:
-        """None if the sizes are fixed."""
+        """The monitor's memory budget, or None if the job has no monitor and so has fixed sizes."""
         return None if self.monitor is None else self.monitor.get("memory_budget", "90%")
 
 
 def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
-    """A job file or template, with `key.path=value` overrides, checked as far as it can be with no GPUs."""
+    """Read a job or template, apply `key.path=value` overrides, and run checks that need no world size."""
     document = read_document(source)
     config, places = copy.deepcopy(document.data), dict(document.places)
     paths = [_override(config, override) for override in overrides]
@@ -92,11 +92,11 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
 
 def checked_job(document: Document) -> Document:
     config, findings = check_content(document)
-    _refuse(document, findings)
-    if waiting := auto_paths(config):
-        keys = ", ".join(map(dotted, waiting))
+    _raise_errors(document, findings)
+    if unfilled := auto_paths(config):
+        keys = ", ".join(map(dotted, unfilled))
         raise DsbatchError(
-            f'{document.name}:{document.line(waiting[0])}: "auto" stands for {keys}. '
+            f'{document.name}:{document.line(unfilled[0])}: "auto" is the value of {keys}. '
             "Only the Hugging Face Trainer fills that in: give real values, in the file or with --set."
         )
     for section, key, example in (
@@ -109,25 +109,25 @@ def checked_job(document: Document) -> Document:
                 f"{document.name} has no {section}.{key}. "
                 f'To train it, add "{section}": {{"{key}": "{example}"}}.'
             )
-    # dsbatch hands DeepSpeed the values, so how the file was saved no longer matters.
+    # dsbatch passes DeepSpeed the parsed values, so the file's encoding no longer matters.
     return replace(document, data=config, encoding="utf-8")
 
 
 def _own_layout(config: dict[str, Any], gpus: int) -> Layout:
-    """dsbatch splits a model by `dsbatch.stages` alone."""
+    """The layout from `dsbatch.stages`. Raises if the job asks for any other model parallelism."""
     stages = 1 if has_auto_stages(config) else lookup(config, "dsbatch", "stages", default=1)
     layout = Layout(gpus, pp=stages, tp=1, cp=1)
     if Layout(gpus).splits(config) != layout.splits(config) or lookup(config, *AUTOTP_KEY, default=0) > 1:
         raise DsbatchError(
             "The job asks for tensor, sequence or pipeline parallelism outside its dsbatch section, which "
-            "dsbatch does not set up. Remove that key; dsbatch.stages gives a pipeline."
+            "dsbatch does not set up. Remove that key; for a pipeline, use dsbatch.stages."
         )
     return replace(layout, pp=None) if has_auto_stages(config) else layout
 
 
 def job_for(document: Document, gpus: int) -> Job:
     verdict = check(document, _own_layout(document.data, gpus))
-    _refuse(document, verdict.findings)
+    _raise_errors(document, verdict.findings)
     assert verdict.sizes
     section = document.data["dsbatch"] | {"stages": verdict.layout.pp or 1}
     default_name = "-".join(section[key].rpartition(":")[2] for key in ("model", "dataset"))
@@ -138,7 +138,7 @@ def job_for(document: Document, gpus: int) -> Job:
             section[key] = Path(section.get(key, default)).expanduser()
         except RuntimeError as error:
             raise DsbatchError(
-                f"dsbatch.{key} starts in an unknown user's home. Give a full path."
+                f"dsbatch.{key} starts with the home folder of an unknown user. Give a full path."
             ) from error
     if "max_steps" not in section:
         section.setdefault("epochs", 1)
@@ -146,15 +146,15 @@ def job_for(document: Document, gpus: int) -> Job:
     return Job(document.data, verdict.sizes, warnings, **section)
 
 
-def job_alone(document: Document) -> Job:
-    """With one rank for each stage, whatever number its sizes were written for."""
+def job_at_min_world_size(document: Document) -> Job:
+    """The job with one rank per stage and placeholder sizes, whatever world size it was written for."""
     config = document.data
     stages = 1 if has_auto_stages(config) else config["dsbatch"].get("stages", 1)
     sizes = Sizes(config["dsbatch"].get("batch_norm_group", 2), 4 * stages, 1)
     return job_for(replace(document, data=config | size_keys(sizes)), stages)
 
 
-def _refuse(document: Document, findings: list[Finding]) -> None:
+def _raise_errors(document: Document, findings: list[Finding]) -> None:
     lines = []
     for finding in findings:
         if finding.level == "error":
@@ -193,6 +193,6 @@ def _override(config: dict[str, Any], override: str) -> tuple[str, ...]:
 
 
 def _number(text: str) -> float:
-    """A whole number however it is spelt, as hjson reads it in a file."""
+    """Parse a float, and return a whole one such as 1e3 as an int, as hjson does in a file."""
     value = float(text)
     return int(value) if value == int(value) and abs(value) < 1e10 else value

@@ -1,4 +1,4 @@
-"""How a job splits its GPUs, by the flags or else by its file."""
+"""A job's world size and parallel sizes, from the command line or else from its config."""
 
 import re
 from dataclasses import dataclass
@@ -6,22 +6,22 @@ from typing import Any
 
 from dsbatch.jobs.document import KeyPath, lookup
 
-# The hyphenated and underscored keys are GPT-NeoX's, which hands DeepSpeed a grid built from them.
+# The pipe-parallel and model-parallel keys are GPT-NeoX's, which builds DeepSpeed's process grid from them.
 PARALLEL_KEYS: dict[str, tuple[KeyPath, ...]] = {
     "pp": (("dsbatch", "stages"), ("pipeline", "stages"), ("pipe-parallel-size",), ("pipe_parallel_size",)),
     "tp": (("model-parallel-size",), ("model_parallel_size",)),
     "cp": (("sequence_parallel_size",),),
 }
-# Not one of those: DeepSpeed's rule counts these ranks as data-parallel.
+# AutoTP is not in PARALLEL_KEYS, because DeepSpeed's batch-size rule counts its ranks as data-parallel.
 AUTOTP_KEY = ("tensor_parallel", "autotp_size")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A parallel size that is None is left to the file."""
+    """The world size and the parallel sizes. A parallel size that is None is read from the config."""
 
     gpus: int | None
-    """Ranks over all nodes; None if they are not known."""
+    """The world size; None if it is not known."""
     pp: int | None = None
     tp: int | None = None
     cp: int | None = None
@@ -29,7 +29,7 @@ class Layout:
     def splits(self, config: dict[str, Any]) -> dict[str, int]:
         """The pipeline, tensor and context-parallel sizes."""
         return {
-            name: getattr(self, name) or next(iter(stated_splits(config, name).values()), 1)
+            name: getattr(self, name) or next(iter(stated_parallel_sizes(config, name).values()), 1)
             for name in PARALLEL_KEYS
         }
 
@@ -39,8 +39,8 @@ class Layout:
         return {"gpus": self.gpus, **self.splits(config)}
 
 
-def stated_splits(config: dict[str, Any], name: str) -> dict[KeyPath, int]:
-    """The keys by which the file gives the parallel size `name`."""
+def stated_parallel_sizes(config: dict[str, Any], name: str) -> dict[KeyPath, int]:
+    """Each key by which the config sets the parallel size `name`, with its value."""
     return {path: size for path in PARALLEL_KEYS[name] if (size := count(lookup(config, *path)))}
 
 
@@ -49,7 +49,7 @@ def has_auto_stages(config: dict[str, Any]) -> bool:
 
 
 def count(value: Any) -> int | None:
-    """The positive whole number that `value` is, or was meant to be before it got quotes."""
+    """`value` as a positive integer, even if it is quoted, such as "4". None for anything else."""
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
         value = int(value)
     return value if type(value) is int and value > 0 else None

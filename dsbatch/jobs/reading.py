@@ -12,8 +12,8 @@ from dsbatch.units import MIB
 MAX_BYTES = MIB
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
+# The little-endian byte-order mark of UTF-32 begins with that of UTF-16, so it must be tested first.
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF16_LE, "utf-16-le"),
@@ -32,14 +32,14 @@ def script_templates() -> dict[str, Path]:
 
 @cache
 def _shipped(suffix: str) -> dict[str, Path]:
-    """A wheel holds them in the package, and a checkout beside it."""
+    """The templates with this suffix. A wheel has them inside the package, and a checkout next to it."""
     package = Path(__file__).parents[1]
     folder = package / "templates" if (package / "templates").is_dir() else package.parent / "templates"
     return {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
 def is_script(source: str) -> bool:
-    """By its name, or else by its content."""
+    """True if `source` is a launch script, judged by its suffix, or else by its content."""
     suffix = Path(source).suffix.lower()
     if suffix in (".json", ".yaml", ".yml", ".hjson") or suffix in _SCRIPT_SUFFIXES:
         return suffix in _SCRIPT_SUFFIXES
@@ -66,7 +66,9 @@ def read_document(source: str) -> Document:
     if source in templates() and not Path(source).is_file():
         return read_template(source)
     if is_script(source):
-        raise UnreadableError(f"{source} is a launch script, which only check, generate, plan and tune take.")
+        raise UnreadableError(
+            f"{source} is a launch script, which only check, generate, plan and tune accept."
+        )
     fix = "Give the path of a config file."
     if not set(source) & set("./"):
         fix = f"Nor is it a template. {did_you_mean(source, templates())}"
@@ -80,19 +82,19 @@ def read_document(source: str) -> Document:
     except UnreadableError:
         if not text.lstrip("\ufeff \t\r\n").startswith("{"):
             raise
-        return parse_hjson(source, text, encoding)  # JSON under a YAML name may hold tabs, which YAML bars.
+        return parse_hjson(source, text, encoding)  # JSON in a .yaml file may have tabs, which YAML forbids.
 
 
 def parse(name: str, text: str, encoding: str, syntax: str) -> Document:
     if syntax == "hjson":
         return parse_hjson(name, text, encoding)
-    from dsbatch.jobs.yaml_syntax import parse_yaml  # Most files are JSON, and need not wait for it.
+    from dsbatch.jobs.yaml_syntax import parse_yaml  # Imported late, as most files are JSON.
 
     return parse_yaml(name, text, encoding)
 
 
 def read_text(path: str, fix: str) -> tuple[str, str]:
-    """A small text file however it was saved, and its encoding."""
+    """The text of a small file in any common encoding, and the name of that encoding."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -104,7 +106,7 @@ def read_text(path: str, fix: str) -> tuple[str, str]:
 
 
 def _decode(name: str, content: bytes) -> tuple[str, str]:
-    encoding = next((encoding for mark, encoding in _MARKS if content.startswith(mark)), "utf-8")
+    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if content.startswith(mark)), "utf-8")
     if encoding == "utf-8" and content[:2].count(0) == 1:
         encoding = "utf-16-le" if content[0] else "utf-16-be"
     try:

@@ -1,4 +1,4 @@
-"""Settings that are each valid, and cannot go together."""
+"""Checks for settings that are each valid, but conflict with one another."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,12 +11,12 @@ from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.document import dotted, lookup
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_splits
+from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_parallel_sizes
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, first_size_key
 from dsbatch.units import counted
 
 _ZERO = "zero_optimization"
-_MOST_IDLE = 1 / 3
+_MAX_BUBBLE = 1 / 3
 TORCH_ADAM_OPTIONS = frozenset({"fused", "foreach", "capturable", "maximize"})
 _REPLACED = {
     "cpu_offload": "offload_optimizer",
@@ -34,7 +34,10 @@ def zero_stage(config: dict[str, Any]) -> int:
 
 
 def has_unscaled_fp16(config: dict[str, Any], *, is_asked_for: bool = False) -> bool:
-    """`is_asked_for` says that the Trainer or accelerate turns fp16 on, unless the config turns it off."""
+    """True for fp16 with loss scaling at ZeRO stage 0, which triggers the bug in `UNSCALED_FP16`.
+
+    `is_asked_for` means that the Trainer or accelerate turns fp16 on, unless the config turns it off.
+    """
     enabled = lookup(config, "fp16", "enabled", default="auto")
     is_fp16 = enabled is True or (enabled == "auto" and is_asked_for)
     is_stage_0 = not zero_stage(config) and lookup(config, _ZERO, "stage") != "auto"
@@ -42,9 +45,9 @@ def has_unscaled_fp16(config: dict[str, Any], *, is_asked_for: bool = False) -> 
 
 
 def needs_zero_for_fp16(config: dict[str, Any]) -> bool:
-    """Whether dsbatch runs its own job at ZeRO 1, which makes the same update and scales the loss.
+    """True if dsbatch must run this job at ZeRO 1, which makes the same update but does scale the loss.
 
-    ZeRO would change LAMB, which works per tensor.
+    LAMB is excluded: it works per tensor, so ZeRO would change its update.
     """
     return has_unscaled_fp16(config) and str(lookup(config, "optimizer", "type")).lower() != "lamb"
 
@@ -60,7 +63,7 @@ def fp16_findings(config: dict[str, Any]) -> Iterator[Finding]:
 
 
 def optimizer_findings(config: dict[str, Any]) -> Iterator[Finding]:
-    """dsbatch gives its own jobs PyTorch's Adam where they ask for its options."""
+    """Warn of options that only PyTorch's Adam has. dsbatch's own jobs get that optimizer automatically."""
     params = lookup(config, "optimizer", "params")
     is_adam = str(lookup(config, "optimizer", "type")).lower() in ("adam", "adamw")
     if is_adam and isinstance(params, dict) and not params.get("torch_adam") and "dsbatch" not in config:
@@ -77,7 +80,10 @@ def precision_findings(config: dict[str, Any]) -> Iterator[Finding]:
     scale = value("fp16", "loss_scale", default=0)
     if _is_number(scale) and scale < 0:
         yield Finding(
-            "error", ("fp16", "loss_scale"), "fp16.loss_scale is negative.", "Give 0 for a dynamic one."
+            "error",
+            ("fp16", "loss_scale"),
+            "fp16.loss_scale is negative.",
+            "Give 0 for dynamic loss scaling.",
         )
     for key in ("loss_scale_window", "min_loss_scale"):
         size = value("fp16", key)
@@ -95,7 +101,12 @@ def precision_findings(config: dict[str, Any]) -> Iterator[Finding]:
         and value(bf16, "bf16_master_weights_and_grads") is not True
     ):
         cause = "bf16_optimizer_states needs bf16_master_weights_and_grads."
-        yield Finding("error", (bf16, "bf16_optimizer_states"), cause, "Turn that on, or this off.")
+        yield Finding(
+            "error",
+            (bf16, "bf16_optimizer_states"),
+            cause,
+            "Turn on bf16_master_weights_and_grads, or turn off bf16_optimizer_states.",
+        )
 
 
 def zero_findings(config: dict[str, Any]) -> Iterator[Finding]:
@@ -106,25 +117,30 @@ def zero_findings(config: dict[str, Any]) -> Iterator[Finding]:
     for old, new in _REPLACED.items():
         if old in given and given & {new, new.removeprefix("stage3_")}:
             yield Finding(
-                "error", (_ZERO, old), f"{old} is the old name of {new}, and both are given.", "Delete it."
+                "error",
+                (_ZERO, old),
+                f"{old} is the old name of {new}, and both are given.",
+                "Delete the old key.",
             )
     ratio = lookup(section, "offload_optimizer", "ratio")
     if _is_number(ratio) and ratio < 1 and stage != 3:
         path = (_ZERO, "offload_optimizer", "ratio")
-        yield Finding("error", path, "A partial offload needs ZeRO stage 3.", "Use that, or a ratio of 1.")
+        yield Finding("error", path, "A partial offload needs ZeRO stage 3.", "Use stage 3, or ratio 1.")
     if section.get("compute_grad_norm") is False and stage not in (1, 2):
         cause = "compute_grad_norm can be false only at ZeRO stage 1 or 2."
         yield Finding("error", (_ZERO, "compute_grad_norm"), cause, "Delete it.")
 
 
 def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
-    """For a `dsbatch` section that the schema accepts."""
+    """Check the keys of the `dsbatch` section against each other. The section must have passed the schema."""
     section = config.get("dsbatch", {})
     cuts, stages = section.get("cuts"), section.get("stages", 1)
     if stages == "auto":
         if cuts is not None:
-            cause = 'dsbatch.cuts leave "stages": "auto" nothing to choose.'
-            yield Finding("error", ("dsbatch", "cuts"), cause, "Delete them, or give the number of stages.")
+            cause = 'dsbatch.cuts fixes the number of stages, which conflicts with "stages": "auto".'
+            yield Finding(
+                "error", ("dsbatch", "cuts"), cause, "Delete the cuts, or give the number of stages."
+            )
         if config.get(GLOBAL_KEY) is None:
             cause = 'With "stages": "auto", the global batch would depend on the stages chosen.'
             yield Finding("error", ("dsbatch", "stages"), cause, f"Add {GLOBAL_KEY}.")
@@ -132,12 +148,14 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
         cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
         yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
     if section.get("augment") and section.get("dataset") not in (None, "cifar10", "synthetic"):
-        cause = "dsbatch.augment is CIFAR-10's crop and flip."
+        cause = "dsbatch.augment applies CIFAR-10's crop and flip, and does not work with this dataset."
         yield Finding(
-            "error", ("dsbatch", "augment"), cause, "Delete it. A dataset of your own can augment itself."
+            "error", ("dsbatch", "augment"), cause, "Delete it. A custom dataset can do its own augmentation."
         )
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
-        yield Finding("error", ("dsbatch", "cuts"), "dsbatch.cuts do not rise.", "List each once, in order.")
+        yield Finding(
+            "error", ("dsbatch", "cuts"), "dsbatch.cuts must increase.", "List each once, in order."
+        )
     if (budget := lookup(section, "monitor", "memory_budget")) is not None:
         try:
             Budget.parse(budget)
@@ -159,7 +177,7 @@ def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]
         cause = f"ZeRO stage {zero} cannot run on a pipeline of {splits['pp']} stages."
         yield Finding("error", (_ZERO, "stage"), cause, "Use ZeRO stage 0 or 1, or no pipeline.")
     for name in PARALLEL_KEYS:
-        for path, size in stated_splits(config, name).items():
+        for path, size in stated_parallel_sizes(config, name).items():
             if size != splits[name]:
                 cause = f"{dotted(path)} is {size}, but the sizes are checked for {splits[name]}."
                 yield Finding("warning", path, cause, f"Make the file and --{name} agree.")
@@ -176,8 +194,9 @@ def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]
             yield Finding("error", AUTOTP_KEY, cause, f"Use a multiple of {autotp}.")
         elif splits["tp"] == 1:
             cause = (
-                f"With autotp_size {autotp}, DeepSpeed's rule still counts every rank, although each "
-                f"{autotp} share their samples: a step sees 1/{autotp} of train_batch_size."
+                f"With autotp_size {autotp}, DeepSpeed still counts every rank as data-parallel, although "
+                f"each group of {autotp} ranks gets the same samples: "
+                f"a step sees 1/{autotp} of train_batch_size."
             )
             yield Finding(
                 "note", AUTOTP_KEY, cause, f"If your script passes DeepSpeed an mpu, add --tp {autotp}."
@@ -191,19 +210,19 @@ def group_findings(config: dict[str, Any], sizes: Sizes) -> Iterator[Finding]:
         yield Finding("error", ("dsbatch", "batch_norm_group"), cause, "Change one of them.")
 
 
-def idle_findings(config: dict[str, Any], sizes: Sizes, stages: int) -> Iterator[Finding]:
-    """A pipeline fills and drains in each step, which takes as long as one micro-batch per later stage."""
-    idle = (stages - 1) / (sizes.accumulation + stages - 1)
-    if idle > _MOST_IDLE:
+def bubble_findings(config: dict[str, Any], sizes: Sizes, stages: int) -> Iterator[Finding]:
+    """Warn of a large pipeline bubble: filling and draining take as long as `stages - 1` micro-batches."""
+    bubble = (stages - 1) / (sizes.accumulation + stages - 1)
+    if bubble > _MAX_BUBBLE:
         state = "take turns" if sizes.accumulation == 1 else "wait for each other"
         cause = (
-            f"With {counted(sizes.accumulation, 'micro-batch')} a step, the {stages} stages {state}: "
-            f"each is idle {idle:.0%} of the time."
+            f"With {counted(sizes.accumulation, 'micro-batch')} per step, the {stages} stages {state}: "
+            f"the pipeline bubble is {bubble:.0%} of the step time."
         )
         enough = 4 * (stages - 1)
         path = (ACCUMULATION_KEY,) if ACCUMULATION_KEY in config else first_size_key(config)
         yield Finding(
-            "warning", path, cause, f"A smaller micro-batch with accumulation {enough} makes that 20%."
+            "warning", path, cause, f"A smaller micro-batch with accumulation {enough} reduces it to 20%."
         )
 
 

@@ -1,4 +1,4 @@
-"""Faults in how a file is written down, whatever it means."""
+"""Checks of a file's encoding, syntax, duplicate keys and unfilled placeholders."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def form_findings(document: Document, *, is_for_trainer: bool, is_embedded: bool
         except json.JSONDecodeError as error:
             cause = (
                 f"The Hugging Face Trainer reads strict JSON, and would stop on line {error.lineno}, "
-                "although DeepSpeed takes the file."
+                "although DeepSpeed accepts the file."
             )
             yield Finding("warning", (), cause, "Remove any comment, trailing comma or byte-order mark.")
 
@@ -38,7 +38,10 @@ def duplicate_findings(document: Document) -> Iterator[Finding]:
 
 
 def placeholder_findings(document: Document) -> Iterator[Finding]:
-    """Placeholders under any key. In quotes, only `${name}` and `{{ name }}` count: "INFO" may be meant."""
+    """Find unfilled template placeholders under any key.
+
+    In a quoted string only `${name}` and `{{ name }}` count, as a word such as "INFO" may be a real value.
+    """
     for path, text in texts(document.data):
         place = document.places.get(path)
         is_bare = document.syntax == "hjson" and place and document.text[place.start] not in "\"'"

@@ -1,4 +1,4 @@
-"""Validate a config against the shipped JSON Schema, and put each fault in plain words."""
+"""Validate a config against the shipped JSON Schema, and explain each violation in plain words."""
 
 import copy
 import json
@@ -20,8 +20,8 @@ SCHEMA_FILE = Path(__file__).with_name("job.schema.json")
 PLACEHOLDER = re.compile(r"\$\{?\w|\{\{.*\}\}|^<.*>,?$|^%\(\w+\)|^@\w+@|^_*[A-Z][A-Z0-9_]{2,}(,|\s*(#|//)|$)")
 
 _NUMBER = re.compile(r"\s*-?\d{1,30}(\.\d+)?([eE][-+]?\d{1,2})?\s*")
-_TRUTHS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
-_TRUTHS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
+_BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
 _KINDS = {
     "integer": "a whole number",
     "number": "a number",
@@ -40,7 +40,7 @@ def schema() -> dict[str, Any]:
 
 
 def is_typed_section(key: str) -> bool:
-    """Whether DeepSpeed reads this section into a model, which converts values and refuses unknown keys."""
+    """True if DeepSpeed parses this section with pydantic, which converts values and rejects unknown keys."""
     return key in schema()["x-deepspeed"]["sections"]
 
 
@@ -76,7 +76,7 @@ def _version() -> str:
 
 @cache
 def _level_by_version() -> Level:
-    """Which keys exist depends on the release, so with another one installed we cannot be sure."""
+    """The level for an unknown key: only a warning if the installed DeepSpeed is not the schema's version."""
     with suppress(metadata.PackageNotFoundError):
         if metadata.version("deepspeed").partition("+")[0] != _version():
             return "warning"
@@ -90,19 +90,19 @@ def _unknown_keys(error: ValidationError, path: KeyPath) -> Iterator[Finding]:
         cause = f'{dotted(path)} has no key "{key[:60]}"'
         if path[0] == "dsbatch":
             yield Finding("error", (*path, key), f"{cause}.", did_you_mean(key, known))
-        elif error.instance[key] != "auto":  # DeepSpeed drops those before it looks.
+        elif error.instance[key] != "auto":  # DeepSpeed drops "auto" values before it validates.
             fix = f'Did you mean "{near}"?' if (near := nearest_word(key, known, 0.75)) else "Delete it."
             cause += f", and DeepSpeed {_version()} refuses it."
             yield Finding(_level_by_version(), (*path, key), cause, fix)
 
 
 def _converted(error: ValidationError) -> Any:
-    """What pydantic makes of a value of the wrong type, or None if it refuses it."""
+    """The value that pydantic would convert a wrongly typed value to, or None if it would reject it."""
     value, rule = error.instance, error.schema
     assert isinstance(rule, dict)
     made: Any = None
     if "boolean" in rule.get("type", ()):
-        made = _TRUTHS.get(str(value).lower())
+        made = _BOOLEANS.get(str(value).lower())
     elif isinstance(value, str) and _NUMBER.fullmatch(value):
         if "number" in rule.get("type", ()):
             made = float(value)

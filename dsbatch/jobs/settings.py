@@ -1,4 +1,4 @@
-"""The settings besides sizes that make a step faster or smaller, and the keys that a job has for them."""
+"""The settings other than batch sizes that affect step time or memory, and their keys in a job."""
 
 import copy
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ _KEYS = {
 class Settings:
     precision: str = "fp32"
     channels_last: bool | int = False
-    """For all layers or none; or from 2 up, for that many of the first."""
+    """True or False applies to all layers. A number N, from 2 up, applies to the first N layers."""
     checkpointing: bool = False
     zero_stage: int = 0
     fused: bool = False
@@ -40,11 +40,11 @@ class Settings:
         )
 
     def is_channels_last(self, layer: int) -> bool:
-        """Whether that layer works channels-last."""
+        """True if the layer at this index uses the channels_last memory format."""
         return self.channels_last is True or layer < self.channels_last
 
     def options(self, config: dict[str, Any]) -> dict[str, Any]:
-        """The keys to set, spelt as for `--set`, that give `config` these settings."""
+        """The overrides, with dotted keys as for `--set`, that give `config` these settings."""
         own = Settings.of(config)
         options: dict[str, Any] = {
             key: getattr(self, name)
@@ -72,12 +72,12 @@ def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str
             section = section[step]
         section[name] = value
     if options.get(_ZERO) and not config["optimizer"]["type"].lower().startswith("adam"):
-        config[_UNTESTED] = True  # DeepSpeed vouches for Adam alone.
+        config[_UNTESTED] = True  # ZeRO needs this flag for optimizers that DeepSpeed has not tested.
     return config
 
 
 def with_layout(config: dict[str, Any], sizes: Sizes, stages: int, cuts: list[int] | None) -> dict[str, Any]:
-    """The job at these sizes and stages. With no `cuts` it keeps its own, if they are for as many stages."""
+    """The job with these sizes and stages. Without `cuts`, its own are kept if `stages` is unchanged."""
     rest = {key: value for key, value in config.items() if key not in SIZE_NAMES}
     changed: dict[str, Any] = size_keys(sizes) | copy.deepcopy(rest)
     section = changed["dsbatch"]
@@ -90,7 +90,10 @@ def with_layout(config: dict[str, Any], sizes: Sizes, stages: int, cuts: list[in
 
 
 def can_change_zero(config: dict[str, Any]) -> bool:
-    """ZeRO updates a flat slice of the weights, which changes an optimizer that works per tensor."""
+    """True if the ZeRO stage can be changed safely: the optimizer is element-wise, and nothing is offloaded.
+
+    ZeRO updates a flat shard of the weights, which changes the result of an optimizer that works per tensor.
+    """
     is_per_element = config["optimizer"]["type"].lower() in _PER_ELEMENT
     section = config.get("zero_optimization")
     is_offloaded = isinstance(section, dict) and any("offload" in key or key == "zenflow" for key in section)

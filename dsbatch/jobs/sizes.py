@@ -13,7 +13,7 @@ SIZE_NAMES = {GLOBAL_KEY: "global_batch", MICRO_KEY: "micro_batch", ACCUMULATION
 
 
 def stated_sizes(config: dict[str, Any]) -> dict[str, int]:
-    """The sizes that the config gives as numbers, under `solve`'s names."""
+    """The sizes that the config gives as numbers, keyed by the argument names of `solve`."""
     return {name: size for key, name in SIZE_NAMES.items() if (size := count(config.get(key)))}
 
 
@@ -22,7 +22,7 @@ def size_keys(sizes: Sizes) -> dict[str, int]:
 
 
 def first_size_key(config: dict[str, Any]) -> tuple[str, ...]:
-    """The path that a finding about the sizes as a whole points at."""
+    """The path of the config's first batch key, where findings about all three sizes are reported."""
     return tuple(key for key in SIZE_NAMES if key in config)[:1]
 
 
@@ -38,7 +38,7 @@ def launched_sizes(config: dict[str, Any], layout: Layout) -> Sizes:
 
 
 def is_left_to_auto(config: dict[str, Any], known: dict[str, int]) -> bool:
-    """Whether the `known` sizes leave a choice to whoever fills in "auto"."""
+    """True if the `known` sizes do not determine the rest, so that whoever fills in "auto" decides them."""
     return len(known) < 2 and any(config.get(key) == "auto" for key in SIZE_NAMES)
 
 

@@ -1,4 +1,4 @@
-"""Batch keys that DeepSpeed would pass over in silence: misspelt, or in the wrong section."""
+"""Batch keys that DeepSpeed would silently ignore, because they are misspelt or in the wrong section."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ def spelling_findings(document: Document, sizes: Sizes | None) -> Iterator[Findi
     config = document.data
     outcome = f": the global batch will be {sizes.global_batch}." if sizes else "."
     for key in config:
-        if key not in SIZE_NAMES and (meant := _meant(key, config)):
+        if key not in SIZE_NAMES and (meant := _intended_key(key, config)):
             fix = (
                 f'Delete it, as the file has "{meant}" too.'
                 if meant in config
@@ -40,12 +40,14 @@ def spelling_findings(document: Document, sizes: Sizes | None) -> Iterator[Findi
             yield Finding("warning", path, cause, "Move it to the top level.")
 
 
-def _meant(key: str, config: dict[str, Any]) -> str | None:
+def _intended_key(key: str, config: dict[str, Any]) -> str | None:
     letters = re.sub("[^a-z]", "", key[:60].lower())
     if _OTHER_USES.match(letters) or isinstance(config[key], dict | list | bool):
         return None
     for pattern, meant in _OTHER_NAMES:
         if pattern.fullmatch(letters) and letters not in _LETTERS and letters != "acc":
-            return None if meant in config else meant  # Beside the real key, it is the script's own.
+            return (
+                None if meant in config else meant
+            )  # If the real key is there too, this one is the script's.
     near = nearest_word(letters, _LETTERS, 0.85)
     return _LETTERS[near] if near else None

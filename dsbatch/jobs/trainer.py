@@ -23,13 +23,13 @@ _FILLED = {
     "zero_optimization.stage3_prefetch_bucket_size",
     "zero_optimization.stage3_param_persistence_threshold",
 }
-# Here "auto" is a value of DeepSpeed's own, or a key that is none of its business.
+# Under these keys "auto" is not for the Trainer to fill in: DeepSpeed or dsbatch interprets it.
 _OWN_AUTO = ("pipeline.stages", "zero_optimization.zenflow.", "data_types.keep_in_fp32_modules", "dsbatch.")
 
 
 @dataclass(frozen=True)
 class TrainerFlags:
-    """The Trainer's sizes, with its own defaults."""
+    """The batch sizes in the Trainer's flags. The defaults are the Trainer's."""
 
     micro_batch: int = 8
     accumulation: int = 1
@@ -46,14 +46,14 @@ class TrainerFlags:
 
 
 def auto_paths(config: dict[str, Any]) -> list[KeyPath]:
-    """The keys whose "auto" waits for someone to fill it in."""
+    """The keys whose "auto" must be replaced with a real value before DeepSpeed gets the config."""
     return [path for path, text in texts(config) if text == "auto" and not dotted(path).startswith(_OWN_AUTO)]
 
 
 def auto_findings(config: dict[str, Any]) -> Iterator[Finding]:
     paths = auto_paths(config)
     if filled := [path for path in paths if dotted(path) in _FILLED]:
-        cause = f'"auto" stands for {", ".join(map(dotted, filled))}.'
+        cause = f'"auto" is the value of {", ".join(map(dotted, filled))}.'
         fix = "The Hugging Face Trainer or accelerate must fill that in; plain DeepSpeed needs real values."
         yield Finding("note", filled[0], cause, fix)
     for path in paths:
@@ -78,7 +78,7 @@ def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> It
             f"{counted(ranks, 'rank')}. The Trainer stops when they differ."
         )
         fix = f'Set {" and ".join(differing)} to "auto"'
-        if ours := _files_own(stated, flags, ranks):
+        if ours := _completed_file_sizes(stated, flags, ranks):
             matching = TrainerFlags(ours.micro_batch, ours.accumulation)
             fix += f", or pass {matching} for the file's global batch of {ours.global_batch}"
         yield Finding("error", (differing[0],), cause, f"{fix}.")
@@ -89,8 +89,8 @@ def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> It
         yield Finding("warning", first_size_key(config), cause, f'Add "{ACCUMULATION_KEY}": "auto".')
 
 
-def _files_own(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:
-    """The file's sizes, completed to be as near to the flags as they can."""
+def _completed_file_sizes(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:
+    """The file's sizes, with the missing ones chosen to be as close to the Trainer's flags as possible."""
     if "global_batch" not in stated:
         stated = vars(flags) | stated
     elif len(stated) == 1:

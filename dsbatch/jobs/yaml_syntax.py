@@ -1,4 +1,4 @@
-"""Parse YAML, and note where each pair stands."""
+"""Parse YAML, and record the position of each pair."""
 
 import copy
 import re
@@ -25,14 +25,14 @@ class _Loader(yaml.SafeLoader):
             raise UnreadableError(f"{self._file}: {cause}")
         event = self.peek_event()  # type: ignore[no-untyped-call]
         node: Any = super().compose_node(parent, index)
-        if isinstance(event, yaml.AliasEvent):  # An edit goes where the alias stands, not to its anchor.
+        if isinstance(event, yaml.AliasEvent):  # An edit must replace the alias, not its anchor.
             node = copy.copy(node)
             node.start_mark, node.end_mark = event.start_mark, event.end_mark
         self._depth -= 1
         return node
 
 
-# YAML 1.1 reads 5e8 as text. YAML 1.2, OmegaConf and JSON read a number, and so does its author.
+# YAML 1.1 reads 5e8 as text. YAML 1.2, OmegaConf and JSON read a number, which is what is meant.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
@@ -42,39 +42,42 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
     document = Document(name, text, {}, encoding=encoding, syntax="yaml")
     values = count(1)
 
-    def plain(node: yaml.Node, path: KeyPath, *, is_placed: bool) -> Any:
+    def plain(node: yaml.Node, path: KeyPath, *, records_positions: bool) -> Any:
         if cause := past_limits(len(path), next(values)):  # Aliases can make a small file vast.
             raise UnreadableError(f"{name}: {cause}")
         if isinstance(node, yaml.ScalarNode):
             value = loader.construct_object(node) if node.tag in _CORE_TAGS else node.value
             return int(value) if type(value) is float and value.is_integer() and abs(value) < 1e10 else value
-        is_placed = is_placed and text[node.start_mark.index] != "*"
+        records_positions = records_positions and text[node.start_mark.index] != "*"
         if isinstance(node, yaml.SequenceNode):
-            return [plain(item, (*path, str(n)), is_placed=is_placed) for n, item in enumerate(node.value)]
+            return [
+                plain(item, (*path, str(n)), records_positions=records_positions)
+                for n, item in enumerate(node.value)
+            ]
         inherited: dict[str, Any] = {}
         own = {}
         for key, item in node.value:
             here = (*path, str(key.value) if isinstance(key, yaml.ScalarNode) else "?")
             if key.tag == _MERGE_TAG:
                 for parent in item.value if isinstance(item, yaml.SequenceNode) else [item]:
-                    inherited = dict(plain(parent, here, is_placed=False)) | inherited
+                    inherited = dict(plain(parent, here, records_positions=False)) | inherited
                 continue
-            if is_placed:
+            if records_positions:
                 if here in document.places:
                     document.duplicates.append((here, document.places[here]))
                 document.places[here] = _place(text, key, item)
-            own[here[-1]] = plain(item, here, is_placed=is_placed)
+            own[here[-1]] = plain(item, here, records_positions=records_positions)
         return inherited | own
 
     try:
         loader = _Loader(name, text)
         root = loader.get_single_node()
-        data = plain(root, (), is_placed=True) if root else None
+        data = plain(root, (), records_positions=True) if root else None
     except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or " ".join(str(error).split())[:200]
         raise UnreadableError(
-            f"{name}:{mark.line + 1 if mark else 1}: This is not YAML: {cause}. Mend the syntax."
+            f"{name}:{mark.line + 1 if mark else 1}: This is not YAML: {cause}. Fix the syntax."
         ) from error
     if not isinstance(data, dict | None):
         raise not_a_config(name)

@@ -1,4 +1,4 @@
-"""A plan for a Megatron script: estimates alone, with no launch."""
+"""Planning for a Megatron script, from estimates only. Nothing is launched."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ from dsbatch.planning.megatron_layouts import layouts, recommended
 from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary
 from dsbatch.records.candidates import Candidate, best_name, write_candidates
 
-_NOT_COUNTED = (
+_UNMODELLED_FLAGS = (
     "offload",
     "cpu-optimizer",
     "fp8",
@@ -39,7 +39,10 @@ class Estimate:
     about: dict[str, Any]
 
     def write(self, directory: Path) -> tuple[Path | None, list[str]]:
-        """The recommended script, if one fits, and what its user should know."""
+        """Write the records and the recommended script.
+
+        Returns the script's path (None if nothing fits) and warnings.
+        """
         path = directory / best_name(self.script.name)
         write_candidates(directory, self.candidates, self.about)
         path.unlink(missing_ok=True)
@@ -55,10 +58,13 @@ class Estimate:
 
 
 def estimate(
-    script: Script, gpus: int | None, budget_bytes: int | None, lists: Lists, facts: Mapping[str, Setting]
+    script: Script, gpus: int | None, budget_bytes: int | None, lists: Lists, assumed: Mapping[str, Setting]
 ) -> Estimate:
-    """`facts` are flags that count for the estimates, and are not written."""
-    arguments = Arguments(script.arguments.values).changed({**facts, **({GPUS: gpus} if gpus else {})})
+    """Estimate every valid layout.
+
+    The `assumed` flags affect the estimates, but are not written to the script.
+    """
+    arguments = Arguments(script.arguments.values).changed({**assumed, **({GPUS: gpus} if gpus else {})})
     try:
         if (gpus := arguments.number(GPUS)) > MAX_GPUS:
             raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
@@ -76,7 +82,7 @@ def estimate(
     except UnknownError as error:
         raise DsbatchError(f"{unknown_size(script, error)} Or give --set {error.args[0]}=VALUE.") from error
     if not found:
-        cause = "".join(f" As it is: {each.message}" for each in layout_errors(arguments)[:1])
+        cause = "".join(f" With its current layout: {each.message}" for each in layout_errors(arguments)[:1])
         raise DsbatchError(f"No layout of {script.name} on {gpus} GPUs meets Megatron's rules.{cause}")
     return Estimate(script, found, {"kind": "estimate", "script": script.name, "gpus": gpus, "notes": notes})
 
@@ -100,15 +106,15 @@ def _notes(script: Script, arguments: Arguments) -> list[str]:
     notes = []
     if vocabulary(arguments) is None:
         notes.append(
-            f"The script does not give the vocabulary, so {GPT2_VOCABULARY:,} is assumed. A larger one needs "
-            "more memory: give it with --set vocab-size=N."
+            f"The script does not give the vocabulary size, so {GPT2_VOCABULARY:,} is assumed. "
+            "A larger vocabulary needs more memory: give it with --set vocab-size=N."
         )
     if others := [
         f"--{flag}"
         for flag in arguments.values
-        if any(part in flag for part in _NOT_COUNTED) and "lora-rank" not in flag
+        if any(part in flag for part in _UNMODELLED_FLAGS) and "lora-rank" not in flag
     ]:
-        notes.append(f"The estimates take no account of {', '.join(others)}.")
-    if script.openings:
-        notes.append(f"Line {script.openings[0].line} may add flags, which the estimates do not know.")
+        notes.append(f"The estimates ignore {', '.join(others)}.")
+    if script.unknown_words:
+        notes.append(f"Line {script.unknown_words[0].line} may add flags that the estimates do not include.")
     return notes

@@ -45,7 +45,7 @@ def test_deep_asks_deepspeed_itself(cli, write):
 def test_accelerates_config_leads_to_its_deepspeed_file(cli, write):
     write(GOOD, "ds.json")
     write("num_processes: 3\ndeepspeed_config:\n  deepspeed_config_file: ds.json\n", "a.yaml")
-    assert "ds.json:2: error: Global batch 64 cannot be shared by 3" in cli("check", "a.yaml").stdout
+    assert "ds.json:2: error: Global batch 64 cannot be split evenly over 3" in cli("check", "a.yaml").stdout
 
 
 def test_the_pre_commit_hooks_pick_configs_and_fail_on_a_bad_one(cli, write):

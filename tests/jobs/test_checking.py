@@ -58,9 +58,9 @@ def test_real_files_get_deepspeeds_verdict_at_every_gpu_count(shared):
             key: value for key, value in document.data.items() if value != "auto" or key not in (G, M, A)
         }
         is_open = len(filled) < len(document.data)
-        per_copy = document.data.get("sequence_parallel_size", 1)
+        gpus_per_replica = document.data.get("sequence_parallel_size", 1)
         for ranks in (2, 6) if is_open else (1, 2, 3, 4, 6, 7, 8, 16, 64):
-            ours = check(document, Layout(ranks * per_copy))
+            ours = check(document, Layout(ranks * gpus_per_replica))
             theirs = deepspeed_sizes({M: 1} | filled if is_open else filled, ranks)
             assert bool(ours.errors) == (theirs is None), (file.name, ranks)
             assert is_open or ours.errors or triple(ours.sizes) == theirs, (file.name, ranks)
@@ -71,8 +71,8 @@ def test_edge_cases_get_deepspeeds_verdict_but_where_it_is_too_lenient(shared):
     for row in rows(shared / "configs/EDGE_CASES.tsv"):
         text = json.loads(row["text_as_json_string"])
         data = parse_hjson("", text).data
-        per_copy = data.get("sequence_parallel_size") or data.get("dsbatch", {}).get("stages", 1)
-        result = verdict(text, int(row["dp"]) * per_copy)
+        gpus_per_replica = data.get("sequence_parallel_size") or data.get("dsbatch", {}).get("stages", 1)
+        result = verdict(text, int(row["dp"]) * gpus_per_replica)
         is_fine = row["case"] not in stricter and (row["verdict"] == "ok" or bool(auto_paths(data)))
         assert (not result.errors) == is_fine, row["case"]
         if is_fine and row["verdict"] == "ok":
@@ -89,7 +89,7 @@ def test_a_file_made_for_another_machine():
 
 def test_one_rank_where_eight_were_launched():
     assert not verdict({G: 256, M: 4, A: 8}, 8).findings
-    assert "fit 8 ranks. If you launched 8 and DeepSpeed sees 1, the launcher" in said(
+    assert "fit 8 ranks. If you launched 8 but the world size is 1, the launcher" in said(
         verdict({G: 256, M: 4, A: 8}, 1), "error"
     )
 
@@ -168,7 +168,7 @@ def test_autotp_ranks_count_in_deepspeeds_rule_unless_the_script_has_a_grid():
 
 
 def test_stages_that_take_turns():
-    assert "take turns: each is idle 50%" in said(verdict({M: 4, A: 1}, 4, pp=2), "warning")
+    assert "take turns: the pipeline bubble is 50%" in said(verdict({M: 4, A: 1}, 4, pp=2), "warning")
     assert not verdict({M: 4, A: 8}, 8, pp=4).findings
 
 

@@ -1,4 +1,4 @@
-"""Faults that no other sizes would mend, and settings that leave speed or memory unused."""
+"""Errors that changing the sizes would not fix, and advice on settings that waste time or memory."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ from dsbatch.jobs.megatron.arguments import (
     size_of,
 )
 from dsbatch.jobs.megatron.rules import Rule, error, sizes_of
-from dsbatch.jobs.rules import idle_findings
+from dsbatch.jobs.rules import bubble_findings
 
 _RENAMED = {"batch-size": MICRO, "model-parallel-size": TP}
 _EXCLUSIVE = (
@@ -32,14 +32,16 @@ _EXCLUSIVE = (
 )
 
 
-def _forms(arguments: Arguments) -> Iterator[Finding]:
+def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
     given = {flag: words for flag, words in arguments.values.items() if words is not None}
     for flag in NUMBERS:
         if flag in given and flag != GPUS and not size_of(word := arguments.word(flag)):
             state = f'is "{word[:40]}"' if word else "has no value"
-            is_loaded = word == "-1" and "load" in given and "batch" not in flag  # Evaluation's habit.
+            is_loaded = (
+                word == "-1" and "load" in given and "batch" not in flag
+            )  # Common in evaluation scripts.
             fix = (
-                "That works only where the checkpoint gives it."
+                "That works only if the checkpoint supplies the value."
                 if is_loaded
                 else "Give a whole number from 1 up."
             )
@@ -49,11 +51,11 @@ def _forms(arguments: Arguments) -> Iterator[Finding]:
             yield error(old, f"Megatron refuses --{old}.", f"Use --{new}.")
     for first, second in _EXCLUSIVE:
         if first in given and second in given:
-            yield error(first, f"--{first} and --{second} exclude each other.", "Keep one.")
+            yield error(first, f"--{first} and --{second} are mutually exclusive.", "Keep one.")
     if not arguments.is_deepspeed:
         if RAMP in given:
             yield Finding(
-                "warning", (RAMP,), f"Today's Megatron-LM ignores --{RAMP}.", f"Use --{SCHEDULE} there."
+                "warning", (RAMP,), f"Current Megatron-LM ignores --{RAMP}.", f"Use --{SCHEDULE} instead."
             )
     elif "context-parallel-size" in given:
         cause = "Megatron-DeepSpeed has no --context-parallel-size."
@@ -84,22 +86,24 @@ def _sequence_parallelism(arguments: Arguments) -> Iterator[Finding]:
 def _data_parallelism(arguments: Arguments) -> Iterator[Finding]:
     if arguments.is_deepspeed or arguments.has("use-megatron-fsdp") or arguments.has("use-torch-fsdp2"):
         return
-    is_alone = bool(arguments.values.get(GPUS)) and arguments.number(GPUS) == arguments.tp * arguments.pp
-    level: Level = "note" if is_alone else "warning"
-    for flag, loss in (
+    is_single_replica = (
+        bool(arguments.values.get(GPUS)) and arguments.number(GPUS) == arguments.tp * arguments.pp
+    )
+    level: Level = "note" if is_single_replica else "warning"
+    for flag, cost in (
         ("use-distributed-optimizer", "every data-parallel rank keeps all of the optimizer's state"),
-        ("overlap-grad-reduce", "the gradients are sent only after the backward pass"),
+        ("overlap-grad-reduce", "the gradients are reduced only after the backward pass"),
     ):
         if not arguments.has(flag):
-            fix = "Add it once there is more than one data-parallel rank." if is_alone else "Add it."
-            yield Finding(level, (flag,), f"--{flag} is off, so {loss}.", fix)
+            fix = "Add it once there is more than one data-parallel rank." if is_single_replica else "Add it."
+            yield Finding(level, (flag,), f"--{flag} is off, so {cost}.", fix)
 
 
-def _idleness(arguments: Arguments) -> Iterator[Finding]:
+def _pipeline_bubble(arguments: Arguments) -> Iterator[Finding]:
     if arguments.virtual_stages == 1:
-        for finding in idle_findings({}, sizes_of(arguments), arguments.pp):
+        for finding in bubble_findings({}, sizes_of(arguments), arguments.pp):
             yield Finding(finding.level, (MICRO,), finding.cause, finding.fix)
 
 
-FORM_RULES: tuple[Rule, ...] = (_forms, _head_size, _idleness)
+FORM_RULES: tuple[Rule, ...] = (_flag_usage, _head_size, _pipeline_bubble)
 SPEED_RULES: tuple[Rule, ...] = (_sequence_parallelism, _data_parallelism)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from dsbatch.batch import MAX_SIZE
 
 GPUS = "gpus"
-"""Not a flag, but kept beside them."""
+"""The key of the world size, which is stored with the flags although it is not one."""
 TP = "tensor-model-parallel-size"
 PP = "pipeline-model-parallel-size"
 MICRO = "micro-batch-size"
@@ -28,8 +28,8 @@ NUMBERS = (
     *("num-experts", "expert-model-parallel-size", "moe-expert-parallel-size", "expert-tensor-parallel-size"),
     *(LAYERS_PER_VIRTUAL, VIRTUAL_STAGES, *END_LAYERS, "eval-micro-batch-size", "eval-global-batch-size"),
 )
-"""The sizes that the rules are about."""
-_OF_DEEPSPEED = (
+"""The integer flags that the rules check."""
+_DEEPSPEED_FLAGS = (
     *("deepspeed", "deepspeed-config", "zero-stage", "no-pipeline-parallel", "ds-sequence-parallel-size"),
     *(
         "moe-expert-parallel-size",
@@ -39,19 +39,19 @@ _OF_DEEPSPEED = (
     ),
 )
 Setting = int | str | bool
-"""A flag's value. For a switch, whether it is given."""
+"""A flag's value. For a boolean flag, whether it is present."""
 
 
 class UnknownError(Exception):
-    """The flag in its argument has no value that can be relied on."""
+    """The value of a flag cannot be determined from the script. `args[0]` is the flag's name."""
 
 
 @dataclass(frozen=True)
 class Arguments:
     values: Mapping[str, tuple[str, ...] | None]
-    """By a flag's name without its leading dashes; None where they are not known."""
+    """Each flag's words, by its name without the leading dashes. None if the value is unknown."""
     is_open: bool = False
-    """Whether flags that are not here may be given too."""
+    """True if the launch may also get flags that could not be read from the script."""
 
     def changed(self, settings: Mapping[str, Setting]) -> "Arguments":
         given = {flag: () if value is True else tuple(str(value).split()) for flag, value in settings.items()}
@@ -63,7 +63,7 @@ class Arguments:
     @property
     def is_deepspeed(self) -> bool:
         """Whether the flags are Megatron-DeepSpeed's, and not Megatron-LM's."""
-        return any(flag in self.values for flag in _OF_DEEPSPEED)
+        return any(flag in self.values for flag in _DEEPSPEED_FLAGS)
 
     @property
     def cp_flag(self) -> str:
@@ -77,7 +77,7 @@ class Arguments:
         return self.words(flag) is not None
 
     def words(self, flag: str) -> tuple[str, ...] | None:
-        """None if the flag is not given."""
+        """The words after the flag, or None if it is not given. Raises `UnknownError` if that is unknown."""
         if self.values.get(flag) is None and (flag in self.values or self.is_open or flag == GPUS):
             raise UnknownError(flag)
         return self.values.get(flag)
@@ -93,7 +93,7 @@ class Arguments:
         return size
 
     def needed(self, *flags: str) -> int:
-        """The first of these that is given."""
+        """The value of the first of these flags that is given. Raises `UnknownError` if none is."""
         for flag in flags:
             if size := self.number(flag):
                 return size
@@ -101,7 +101,7 @@ class Arguments:
 
     @property
     def tp(self) -> int:
-        """Megatron-DeepSpeed lowers this and `pp` to what the GPUs allow."""
+        """The tensor-parallel size. Megatron-DeepSpeed caps this and `pp` at what the world size allows."""
         size, gpus = self.number(TP, 1), self.values.get(GPUS)
         return min(size, self.number(GPUS)) if self.is_deepspeed and gpus else size
 
@@ -116,12 +116,12 @@ class Arguments:
 
     @property
     def parallel(self) -> dict[str, int]:
-        """As `solve` takes them."""
+        """The world size and the parallel sizes, as keyword arguments for `solve`."""
         return {"gpus": self.number(GPUS), "tp": self.tp, "pp": self.pp, "cp": self.cp}
 
     @property
     def has_deepspeeds_pipeline(self) -> bool:
-        """It deals out the layers by itself."""
+        """True if DeepSpeed's pipeline engine is used, which partitions the layers over the stages itself."""
         return self.is_deepspeed and self.has("deepspeed") and not self.has("no-pipeline-parallel")
 
     @property
@@ -132,13 +132,13 @@ class Arguments:
 
     @property
     def places(self) -> int:
-        """The layers, and the embedding and the loss where they count as one."""
+        """The number of layers to partition, plus the embedding and the loss where they count as layers."""
         extra = sum(self.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
         return self.needed(LAYERS) + extra
 
     @property
     def segments(self) -> int:
-        """The stages that a layout or a hybrid pattern spells out, or 0."""
+        """The number of stages that a pipeline layout or a hybrid pattern lists, or 0 if there is neither."""
         if self.has(LAYOUT):
             text = self.word(LAYOUT).strip("'\"")
             repeats = re.findall(r"(?:\(([^()]*)\)|(.))\*([0-9]{1,4})", text)
@@ -152,7 +152,7 @@ class Arguments:
 
     @property
     def virtual_stages(self) -> int:
-        """On each rank."""
+        """The number of virtual pipeline stages on each rank."""
         if self.segments:
             return max(1, self.segments // self.pp)
         if self.has(LAYERS_PER_VIRTUAL):
@@ -161,6 +161,6 @@ class Arguments:
 
 
 def size_of(word: str) -> int | None:
-    """As Python's `int` reads it, which allows `1_000`."""
+    """`word` as a valid size, or None. Like Python's `int`, it accepts `1_000`."""
     is_whole = re.fullmatch(r"\s*\+?[0-9](_?[0-9]){0,17}\s*", word)
     return int(word) if is_whole and 0 < int(word) <= MAX_SIZE else None

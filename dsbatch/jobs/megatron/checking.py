@@ -1,4 +1,4 @@
-"""Will Megatron accept what this script passes it?"""
+"""Check that Megatron accepts the flags that a launch script passes to it."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ Placed = tuple[Finding, Mark]
 class ScriptVerdict:
     script: Script
     arguments: Arguments
-    """The script's, under those of the command line."""
+    """The script's flags, overridden by the sizes on dsbatch's command line."""
     sizes: Sizes | None
     findings: list[Placed]
 
@@ -47,23 +47,23 @@ def check_script(script: Script, layout: Layout) -> ScriptVerdict:
         sizes = rules.sizes_of(arguments)
     found = rules.applied((*rules.LAYOUT_RULES, *advice.FORM_RULES), arguments)
     found += [] if script.is_wrapped else rules.applied(advice.SPEED_RULES, arguments)
-    found += _overruled(script, given)
+    found += _overridden(script, given)
     placed = [(finding, mark_of(script, finding.path[0])) for finding in found]
-    placed += [*_unknowns(script, arguments), *_of_the_shell(script), *config_findings(script, arguments)]
+    placed += [*_unknowns(script, arguments), *_shell_findings(script), *config_findings(script, arguments)]
     unique = {(finding, mark.file, mark.line): (finding, mark) for finding, mark in placed}
     return ScriptVerdict(script, arguments, sizes, sorted(unique.values(), key=lambda pair: pair[1][:2]))
 
 
 def mark_of(script: Script, name: str) -> Mark:
-    """Where the flag gets its value, or else the launch."""
+    """The position where the flag's value is defined, or that of the launch if there is none."""
     flag = script.flags.get(name)
     marks = (flag.mark, flag.name.marks[0]) if flag else ()
     return next((mark for mark in marks if mark.line), script.launches[0].mark)
 
 
 def why_unknown(script: Script, name: str) -> tuple[str, str]:
-    """The cause and the fix."""
-    mark = script.flags[name].gap if name in script.flags else next(iter(script.openings), None)
+    """Explain why a flag's value is unknown. Returns the cause and the fix."""
+    mark = script.flags[name].gap if name in script.flags else next(iter(script.unknown_words), None)
     gap = mark.gap if mark else None
     subject = "The number of GPUs" if name == GPUS else f"--{name}"
     fixes = (
@@ -77,7 +77,7 @@ def why_unknown(script: Script, name: str) -> tuple[str, str]:
     return f"{subject} is unknown: {why}.", f"Give {fixes[0]}." if fixes else "Write it as a number."
 
 
-def _overruled(script: Script, given: dict[str, int]) -> Iterator[Finding]:
+def _overridden(script: Script, given: dict[str, int]) -> Iterator[Finding]:
     for flag, size in given.items():
         with suppress(UnknownError):
             if (own := script.arguments.number(flag, 1)) != size:
@@ -102,39 +102,49 @@ def _unknowns(script: Script, arguments: Arguments) -> Iterator[Placed]:
                 cause = f"The JSON's {key} is unknown: {mark.gap and mark.gap.why}."
                 yield Finding("warning", (key,), cause, "It must agree with the flags."), config.mark((key,))
     if MICRO not in arguments.values:
-        is_error = not script.openings and not script.is_wrapped
-        cause = f"The launch has no --{MICRO}{'' if is_error else ' that can be seen'}."
+        is_error = not script.unknown_words and not script.is_wrapped
+        cause = f"The launch has no --{MICRO}{'' if is_error else ' that dsbatch can find'}."
         yield (
             Finding("error" if is_error else "warning", (MICRO,), cause, "Megatron needs it."),
             mark_of(script, MICRO),
         )
-    for mark in script.openings:
+    for mark in script.unknown_words:
         assert mark.gap
         cause = f"More flags may be given here: {mark.gap.why}."
         fix = f"Give them with --env {mark.gap.name}=…" if mark.gap.name.isidentifier() else ""
         if script.is_opaque(mark):
             yield (
                 Finding(
-                    "warning", (), cause, f"Rules about flags that are not seen are skipped. {fix}".strip()
+                    "warning", (), cause, f"Checks that depend on absent flags are skipped. {fix}".strip()
                 ),
                 mark,
             )
         else:
-            yield Finding("note", (), cause, f"It is read as empty. {fix}".strip()), mark
+            yield Finding("note", (), cause, f"The check assumes that there are none. {fix}".strip()), mark
 
 
-def _of_the_shell(script: Script) -> Iterator[Placed]:
+def _shell_findings(script: Script) -> Iterator[Placed]:
     trace, top = script.trace, Mark(script.name, 1)
     if "\r" in script.text:
         yield (
-            Finding("warning", (), "bash takes this file's carriage returns for text.", "Save it with LF."),
+            Finding(
+                "warning",
+                (),
+                "bash treats this file's carriage returns as ordinary characters.",
+                "Save it with LF line endings.",
+            ),
             top,
         )
     if script.encoding not in ("utf-8", "latin-1") or script.text.startswith("\ufeff"):
         yield Finding("warning", (), "bash misreads this file's encoding.", "Save it as plain UTF-8."), top
     for mark in trace.unread:
         yield (
-            Finding("note", (), "This runs code that is not at hand.", "It is taken to change no variable."),
+            Finding(
+                "note",
+                (),
+                "This line runs code that dsbatch cannot read.",
+                "The check assumes that it changes no variable.",
+            ),
             mark,
         )
     for mark in trace.unparsed:
@@ -145,14 +155,17 @@ def _of_the_shell(script: Script) -> Iterator[Placed]:
     for mark in trace.exits:
         yield (
             Finding(
-                "warning", (), "With these values the script exits here.", "It is read as if it went on."
+                "warning",
+                (),
+                "With these values the script exits here.",
+                "The check continues as if it did not.",
             ),
             mark,
         )
-    for call in script.strays:
+    for call in script.stray_flag_lines:
         name = call.words[0].chars.strip()[:60]
         has_size = any(word.chars.strip(" -").partition("=")[0] in NUMBERS for word in call.words)
-        cause = f"bash takes {name} for a command, so Megatron gets neither it nor what follows."
+        cause = f"bash runs {name} as a command, so Megatron gets neither this flag nor those after it."
         fix = "Above it, look for a comment, a missing backslash, or a space after one."
         yield Finding("error" if has_size else "warning", (), cause, fix), call.mark
     for name, flag in script.flags.items():

@@ -1,4 +1,4 @@
-"""Change a script's values where they are defined, and prove each edit by reading the script again."""
+"""Change a script's values where they are defined, and verify each edit by parsing the script again."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,8 +18,8 @@ _PLAIN = re.compile(r"[\w.,:/+-]+")
 Span = tuple[int, int]
 
 
-class Wrong(NamedTuple):
-    """A flag or a key of the JSON that is not yet as wanted."""
+class PendingEdit(NamedTuple):
+    """A flag, or a key of the DeepSpeed JSON, that does not have its wanted value yet."""
 
     name: str
     text: Text | None
@@ -27,7 +27,10 @@ class Wrong(NamedTuple):
 
 
 def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> Script:
-    """`keys` are for the JSON, where it has them. No other size changes."""
+    """The script with these flags, and with `keys` set wherever its DeepSpeed JSON already has them.
+
+    Raises if an edit would also change a size that was not asked for.
+    """
     for flag, value in flags.items():
         if not _PLAIN.fullmatch(flag) or not _PLAIN.fullmatch(str(value)):
             raise DsbatchError(
@@ -45,16 +48,16 @@ def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[Ke
     raise failure
 
 
-def followers(before: Script, after: Script, asked: Mapping[str, Setting]) -> list[str]:
+def dependent_flags(before: Script, after: Script, asked: Mapping[str, Setting]) -> list[str]:
     """The other flags whose values the edit has changed."""
 
-    def spelt(script: Script, name: str) -> list[str] | None:
+    def words_of(script: Script, name: str) -> list[str] | None:
         return [word.chars for word in script.flags[name].words] if name in script.flags else None
 
     return [
         name
         for name in before.flags | after.flags
-        if name not in asked and spelt(before, name) != spelt(after, name)
+        if name not in asked and words_of(before, name) != words_of(after, name)
     ]
 
 
@@ -62,19 +65,21 @@ def _edited(
     script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int], follows_formulas: bool
 ) -> Script:
     for _ in range(3 * (len(flags) + len(keys)) + 1):
-        # A formula may come right by itself, once the numbers in it have changed.
-        wrong = sorted(
-            _wrong(script, flags, keys),
+        # Edit literals first: a formula may give the wanted value once its inputs have changed.
+        pending = sorted(
+            _pending_edits(script, flags, keys),
             key=lambda each: bool(each.text and each.text.marks[0].inputs is not None),
         )
-        if not wrong:
+        if not pending:
             return script
-        script = _mended(script, wrong[0], flags, keys, follows_formulas)
-    mark = wrong[0].text.marks[0] if wrong[0].text else mark_of(script, wrong[0].name)
-    raise _refusal(mark, wrong[0], "another size is taken from the same place")
+        script = _applied(script, pending[0], flags, keys, follows_formulas)
+    mark = pending[0].text.marks[0] if pending[0].text else mark_of(script, pending[0].name)
+    raise _cannot_edit_error(mark, pending[0], "another size comes from the same definition")
 
 
-def _wrong(script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> Iterator[Wrong]:
+def _pending_edits(
+    script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]
+) -> Iterator[PendingEdit]:
     for name, wanted in flags.items():
         flag = script.flags.get(name)
         if flag and flag.gap:
@@ -82,62 +87,62 @@ def _wrong(script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, 
             raise DsbatchError(f"{script.name}:{mark_of(script, name).line}: {cause} {fix}")
         if isinstance(wanted, bool):
             if wanted != bool(flag):
-                yield Wrong(name, flag.name if flag else None, wanted)
+                yield PendingEdit(name, flag.name if flag else None, wanted)
         elif not flag or not _is_same(flag.value, wanted):
-            yield Wrong(name, flag.value if flag else None, wanted)
+            yield PendingEdit(name, flag.value if flag else None, wanted)
     for config in configs_of(script):
         for path, wanted in keys.items():
             text = config.value(*path)
             if text and text.is_known and text.marks[0].file == script.name and not _is_same(text, wanted):
-                yield Wrong(".".join(path), text, wanted)
+                yield PendingEdit(".".join(path), text, wanted)
 
 
 def _is_same(text: Text, wanted: Setting) -> bool:
     return text.chars == str(wanted) or size_of(text.chars) == wanted
 
 
-def _mended(
+def _applied(
     script: Script,
-    wrong: Wrong,
+    edit: PendingEdit,
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     follows_formulas: bool,
 ) -> Script:
-    for text in _attempts(script, wrong, follows_formulas):
+    for text in _attempts(script, edit, follows_formulas):
         with suppress(UnreadableError):
             edited = script.with_text(text)
-            is_whole = len(edited.strays) == len(script.strays) and (
-                wrong.text or not followers(script, edited, flags)
+            is_intact = len(edited.stray_flag_lines) == len(script.stray_flag_lines) and (
+                edit.text or not dependent_flags(script, edited, flags)
             )
-            left = [each for each in _wrong(edited, flags, keys) if each.name == wrong.name]
-            if is_whole and not any(_start(each) == _start(wrong) for each in left):
+            left = [each for each in _pending_edits(edited, flags, keys) if each.name == edit.name]
+            if is_intact and not any(_start(each) == _start(edit) for each in left):
                 return edited
-    mark = wrong.text.marks[0] if wrong.text else mark_of(script, MICRO)
+    mark = edit.text.marks[0] if edit.text else mark_of(script, MICRO)
     if mark.file != script.name:
-        raise _refusal(
-            mark, wrong, "it is set outside the script" if mark.line else "it comes from --env", script
+        raise _cannot_edit_error(
+            mark, edit, "it is set outside the script" if mark.line else "it comes from --env", script
         )
-    raise _refusal(mark, wrong, "no one place in the script holds it")
+    raise _cannot_edit_error(mark, edit, "it has no single definition in the script")
 
 
-def _start(wrong: Wrong) -> int | None:
-    return wrong.text.marks[0].start if wrong.text else None
+def _start(edit: PendingEdit) -> int | None:
+    return edit.text.marks[0].start if edit.text else None
 
 
-def _attempts(script: Script, wrong: Wrong, follows_formulas: bool) -> Iterator[str]:
-    if not wrong.text:
-        yield from _insertions(script, wrong)
+def _attempts(script: Script, edit: PendingEdit, follows_formulas: bool) -> Iterator[str]:
+    if not edit.text:
+        yield from _insertions(script, edit)
         return
-    current = size_of(wrong.text.chars)
-    if follows_formulas and wrong.name == GLOBAL and current and isinstance(wrong.wanted, int):
-        for name, text in _inputs(wrong.text):
+    current = size_of(edit.text.chars)
+    if follows_formulas and edit.name == GLOBAL and current and isinstance(edit.wanted, int):
+        for name, text in _inputs(edit.text):
             if (
                 _ACCUMULATION.search(name)
                 and (count := size_of(text.chars))
-                and not count * wrong.wanted % current
+                and not count * edit.wanted % current
             ):
-                yield _spliced(script, _spans(script, text), str(count * wrong.wanted // current))
-    yield _spliced(script, _spans(script, wrong.text), "" if wrong.wanted is False else str(wrong.wanted))
+                yield _spliced(script, _spans(script, text), str(count * edit.wanted // current))
+    yield _spliced(script, _spans(script, edit.text), "" if edit.wanted is False else str(edit.wanted))
 
 
 def _inputs(text: Text) -> Iterator[tuple[str, Text]]:
@@ -148,7 +153,7 @@ def _inputs(text: Text) -> Iterator[tuple[str, Text]]:
 
 
 def _spans(script: Script, text: Text) -> list[Span]:
-    """Where the text stands, in each branch that sets it. None if it is not all in one place."""
+    """The spans of the script that define `text`, one per branch. Empty unless each is contiguous."""
     first, last = text.marks[0], text.marks[-1]
     spans = []
     for start, end in zip((first, *first.twins), (last, *last.twins), strict=False):
@@ -170,40 +175,38 @@ def _spliced(script: Script, spans: list[Span], new: str) -> str:
     return text
 
 
-def _insertions(script: Script, wrong: Wrong) -> Iterator[str]:
-    """Ahead of the micro-batch's flag, in its style."""
+def _insertions(script: Script, edit: PendingEdit) -> Iterator[str]:
+    """Variants of the script with the missing flag inserted before --micro-batch-size, in the same style."""
     neighbour, text = script.flags.get(MICRO), script.text
     if not neighbour or not (spans := _spans(script, neighbour.name)):
         return
     start, end = spans[0]
-    name = wrong.name.replace("-", "_") if "_" in neighbour.name.chars else wrong.name
+    name = edit.name.replace("-", "_") if "_" in neighbour.name.chars else edit.name
     new = f"--{name}" + (
-        "" if wrong.wanted is True else f"{'=' if text[end : end + 1] == '=' else ' '}{wrong.wanted}"
+        "" if edit.wanted is True else f"{'=' if text[end : end + 1] == '=' else ' '}{edit.wanted}"
     )
-    places = [(start, new)]
+    insertions = [(start, new)]
     if (quote := text[start - 1 : start]) in ('"', "'"):
-        places.append((start - 1, f"{quote}{new}{quote}"))
-    for place, word in places:
-        indent = re.split(r"[\r\n]", text[:place])[-1]
-        ending = re.compile(r"( ?\\)?(\r\n|\n|\r)").search(text, place)
+        insertions.append((start - 1, f"{quote}{new}{quote}"))
+    for offset, word in insertions:
+        indent = re.split(r"[\r\n]", text[:offset])[-1]
+        ending = re.compile(r"( ?\\)?(\r\n|\n|\r)").search(text, offset)
         if not indent.strip() and ending:
-            yield f"{text[:place]}{word}{ending[0]}{indent}{text[place:]}"
-        yield f"{text[:place]}{word} {text[place:]}"
+            yield f"{text[:offset]}{word}{ending[0]}{indent}{text[offset:]}"
+        yield f"{text[:offset]}{word} {text[offset:]}"
 
 
 def _check_others(before: Script, after: Script, asked: Mapping[str, Setting]) -> None:
-    for name in followers(before, after, asked):
+    for name in dependent_flags(before, after, asked):
         is_ours = name == GPUS or name.startswith("eval-") or name == "expert-tensor-parallel-size"
         if name in NUMBERS and not is_ours:
             mark = mark_of(before, name)
             raise DsbatchError(
-                f"{mark.file}:{mark.line}: --{name} follows from a size that would change. "
+                f"{mark.file}:{mark.line}: --{name} is derived from a size that would change. "
                 "Write it as a number first."
             )
 
 
-def _refusal(mark: Mark, wrong: Wrong, why: str, script: Script | None = None) -> DsbatchError:
+def _cannot_edit_error(mark: Mark, edit: PendingEdit, why: str, script: Script | None = None) -> DsbatchError:
     where = f"{mark.file}:{mark.line}" if mark.line or not script else script.name
-    return DsbatchError(
-        f"{where}: {wrong.name} cannot be changed, as {why}. Set it to {wrong.wanted} by hand."
-    )
+    return DsbatchError(f"{where}: {edit.name} cannot be changed, as {why}. Set it to {edit.wanted} by hand.")

@@ -28,7 +28,7 @@ CONFIG_FLAG = "deepspeed-config"
 class Embedded:
     text: Text
     document: Document | None
-    """With 1 for what is unknown; None if it cannot be parsed."""
+    """The parsed JSON, with 1 in place of each unknown value; None if it cannot be parsed."""
 
     def value(self, *path: str) -> Text | None:
         place = self.document.places.get(path) if self.document else None
@@ -42,7 +42,7 @@ class Embedded:
 
 
 def configs_of(script: Script) -> list[Embedded]:
-    """Where the flag's path is not sure, all that the script writes."""
+    """The JSON that --deepspeed_config names. If its path is uncertain, each one that the script writes."""
     if not (flag := script.flags.get(CONFIG_FLAG)):
         return []
     files, path = script.launches[-1].files, flag.value
@@ -67,7 +67,7 @@ def config_findings(script: Script, arguments: Arguments) -> Iterator[tuple[Find
     if (flag := script.flags.get(CONFIG_FLAG)) and not any(
         each.document or each.text.is_known for each in configs
     ):
-        cause = "The DeepSpeed JSON is not at hand."
+        cause = "The DeepSpeed JSON could not be found or read."
         yield (
             Finding("note", (CONFIG_FLAG,), cause, "Its batch sizes must agree with the flags."),
             flag.name.marks[0],
@@ -115,8 +115,8 @@ def _findings(
 
 def _conflicts(stated: dict[str, int | None], arguments: Arguments) -> Iterator[Finding]:
     for key, flag, outcome in (
-        (GLOBAL_KEY, GLOBAL, "The flag wins, without a word."),
-        (MICRO_KEY, MICRO, "DeepSpeed would count the micro-batches of a step wrongly."),
+        (GLOBAL_KEY, GLOBAL, "The flag silently overrides the JSON."),
+        (MICRO_KEY, MICRO, "DeepSpeed would compute the wrong accumulation."),
     ):
         with suppress(UnknownError, SizeError):
             size = arguments.number(flag) or sizes_of(arguments).global_batch

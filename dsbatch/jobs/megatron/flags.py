@@ -18,10 +18,10 @@ _FOR_FLAGS = re.compile(r"arg|opt|param|flag|extra|@", re.IGNORECASE)
 @dataclass(frozen=True)
 class Flag:
     name: Text
-    """As it is written, with its dashes."""
+    """The flag's name as it is written, with its dashes."""
     words: list[Text] = field(default_factory=list)
     doubt: Mark | None = None
-    """Set where it may or may not be given."""
+    """Set if it is unknown whether the flag is passed at all. The mark holds the reason."""
 
     @property
     def value(self) -> Text:
@@ -33,25 +33,25 @@ class Flag:
 
     @property
     def mark(self) -> Mark:
-        """Where its value is defined."""
+        """The position where the flag's value is defined."""
         return self.gap or (self.value or self.name).marks[0]
 
 
 @dataclass(frozen=True)
 class Flags:
     given: dict[str, Flag]
-    openings: list[Mark]
+    unknown_words: list[Mark]
     """Unknown words that may hold more flags."""
 
 
 def flags_of(launches: Sequence[Sequence[Text]]) -> Flags:
-    """What all the launches agree on."""
-    return reduce(_agreed, map(_read, launches))
+    """The flags of all launches, merged. A flag that differs between them is unknown."""
+    return reduce(_merged, map(_read, launches))
 
 
 def _read(words: Sequence[Text]) -> Flags:
     given: dict[str, Flag] = {}
-    openings, name, has_begun = [], "", False
+    unknown_words, name, has_begun = [], "", False
     for word in words:
         match = re.match(rf"{_FLAG}(=|$)", word.chars)
         gap = word.marks[0].gap if word else None
@@ -59,12 +59,12 @@ def _read(words: Sequence[Text]) -> Flags:
             name = match[1].replace("_", "-")
             given[name] = Flag(word[: match.end(1)], [word[match.end() :]] if match[2] else [])
         elif gap and len(word) == 1 and has_begun and _may_hold_flags(gap, name, given.get(name)):
-            openings += [word.marks[0]] if gap.kind != "either" else []
+            unknown_words += [word.marks[0]] if gap.kind != "either" else []
             name = ""
         elif word.chars.startswith("--"):
             name = ""
             given |= {maybe: Flag(word, doubt=word.gaps[0]) for maybe in _completions(word)}
-            openings += [mark for mark in word.gaps[:1] if mark.gap and mark.gap.kind != "either"]
+            unknown_words += [mark for mark in word.gaps[:1] if mark.gap and mark.gap.kind != "either"]
         elif name:
             given[name].words.append(word)
         has_begun |= word.chars.endswith(".py") or bool(re.search(r"-(size|layers|length)\b", word.chars))
@@ -73,9 +73,9 @@ def _read(words: Sequence[Text]) -> Flags:
                 rf"(?<![\w-]){_FLAG}(?![\w{GAP}-])", mark.gap.options if mark.gap else ""
             ):
                 known = given.get(maybe := maybe.replace("_", "-"))
-                if not known or known.words or maybe == name:  # A switch cannot be taken back.
+                if not known or known.words or maybe == name:  # A boolean flag that is set stays set.
                     given[maybe] = Flag(word, doubt=mark)
-    return Flags(given, openings)
+    return Flags(given, unknown_words)
 
 
 def _completions(word: Text) -> list[str]:
@@ -86,14 +86,14 @@ def _completions(word: Text) -> list[str]:
 
 
 def _may_hold_flags(gap: Gap, name: str, last: Flag | None) -> bool:
-    """And not the value of the flag before it."""
+    """True if an unknown word may expand to more flags, rather than to the value of the flag before it."""
     if last is None or _SWITCH.fullmatch(name):
         return True
     is_list = name.endswith(("path", "paths", "rampup-batch-size"))
     return bool(last.words) and (not is_list or bool(_FOR_FLAGS.search(gap.name)))
 
 
-def _agreed(first: Flags, second: Flags) -> Flags:
+def _merged(first: Flags, second: Flags) -> Flags:
     given = {}
     for name, flag in (second.given | first.given).items():
         other = second.given.get(name) if name in first.given else None
@@ -103,4 +103,4 @@ def _agreed(first: Flags, second: Flags) -> Flags:
         else:
             gap = Gap("either", "it differs between the script's launches")
             given[name] = Flag(flag.name, doubt=flag.gap or flag.mark._replace(gap=gap))
-    return Flags(given, first.openings + second.openings)
+    return Flags(given, first.unknown_words + second.unknown_words)

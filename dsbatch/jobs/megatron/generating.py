@@ -1,4 +1,4 @@
-"""New sizes for a launch script, or the flags for a new one."""
+"""Write new sizes into a launch script, or generate the flags for a new script."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +21,7 @@ from dsbatch.jobs.megatron.arguments import (
     UnknownError,
 )
 from dsbatch.jobs.megatron.checking import check_script, given_by, mark_of, why_unknown
-from dsbatch.jobs.megatron.editing import followers, with_settings
+from dsbatch.jobs.megatron.editing import dependent_flags, with_settings
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.sizes import size_keys
@@ -32,7 +32,7 @@ class GeneratedScript:
     script: Script
     sizes: Sizes
     before: dict[str, int]
-    """Under the names of `Sizes.as_dict`, and `tp`, `pp` and `cp`."""
+    """The original sizes, with the keys of `Sizes.as_dict` and `tp`, `pp` and `cp`."""
     after: dict[str, int]
     warnings: list[str]
 
@@ -47,11 +47,11 @@ def new_flags(layout: Layout, sizes: Sizes) -> list[str]:
 def resized_script(
     script: Script, layout: Layout, asked: dict[str, int], from_gpus: int | None
 ) -> GeneratedScript:
-    """What is not asked for stays as near to the script as it can."""
+    """The script with sizes that are valid on `layout`. Those not in `asked` change as little as possible."""
     old = script.arguments.changed({GPUS: from_gpus} if from_gpus else {})
     given = given_by(layout, old)
     arguments, before = old.changed(given), sizes_before(old)
-    rate = {"optimizer": {"params": {"lr": _rate(old)}}}
+    rate = {"optimizer": {"params": {"lr": _learning_rate(old)}}}
     try:
         for flag, name in ((MICRO, "micro_batch"), (GLOBAL, "global_batch")):
             if name not in asked and flag in old.values:
@@ -77,7 +77,7 @@ def rewritten(
     sizes: Sizes,
     keys: Mapping[KeyPath, int] | None = None,
 ) -> tuple[Script, list[str]]:
-    """The script with these sizes and other settings, and what its user should know."""
+    """The script with these sizes and other settings, and warnings for the user."""
     own = script.arguments.values
     flags = {
         flag: value
@@ -100,8 +100,10 @@ def rewritten(
             and flag.value.default
             and own.get(name) != edited.arguments.values[name]
         ):
-            warnings.append(f"--{name} is changed in its default, which ${flag.value.default} overrides.")
-    if others := [f"--{name}" for name in followers(script, edited, flags) if name != GPUS]:
+            warnings.append(
+                f"Only the default of --{name} is changed, and ${flag.value.default} overrides it."
+            )
+    if others := [f"--{name}" for name in dependent_flags(script, edited, flags) if name != GPUS]:
         warnings.append(f"These flags are built from the sizes, and change with them: {', '.join(others)}.")
     return edited, warnings
 
@@ -133,12 +135,15 @@ def unknown_size(script: Script, error: UnknownError) -> DsbatchError:
     name = error.args[0]
     cause, fix = why_unknown(script, name)
     if script.arguments.values.get(name) is not None:
-        cause, fix = f"--{name} is not a whole number from 1 up.", "Mend it first."
+        cause, fix = f"--{name} is not a whole number from 1 up.", "Fix it first."
     return DsbatchError(f"{script.name}:{mark_of(script, name).line}: {cause} {fix}")
 
 
 def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:
-    """Where the micro-batch is open, the largest that a ramp and virtual stages allow too."""
+    """Solve for the sizes. If the micro-batch is free, take the largest that Megatron's rules allow.
+
+    A batch-size ramp-up or virtual pipeline stages can rule out the one that `solve` picks.
+    """
     first = solve(**arguments.parallel, **{name: size for name, size in wanted.items() if len(name) > 2})
     smaller = (
         [size for size in divisors(first.per_rank) if size <= first.micro_batch]
@@ -152,7 +157,7 @@ def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:
     return first
 
 
-def _rate(arguments: Arguments) -> float | None:
+def _learning_rate(arguments: Arguments) -> float | None:
     with suppress(UnknownError, ValueError):
         return float(arguments.word("lr"))
     return None

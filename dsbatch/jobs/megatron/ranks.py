@@ -1,4 +1,4 @@
-"""The number of ranks that a launch starts."""
+"""The world size of a launch, from its launcher's options and Slurm's variables."""
 
 import math
 import posixpath
@@ -11,13 +11,13 @@ from dsbatch.jobs.shell import slurm
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Gap, Text, joined
 
-_UNSAID = Gap("opaque", "the launch does not say")
+_NOT_GIVEN = Gap("opaque", "the launch command does not give it")
 _TORCH = ("--nproc_per_node", "--nproc-per-node")
 
 
-def ranks_of(call: Call) -> Text:
-    """A number, or a gap that says what is missing."""
-    end = next((place for place, word in enumerate(call.words) if word.chars.endswith(".py")), None)
+def world_size_of(call: Call) -> Text:
+    """The world size as a number, or a gap that says why it is unknown."""
+    end = next((index for index, word in enumerate(call.words) if word.chars.endswith(".py")), None)
     words = call.words[:end]
     names = [posixpath.basename(word.chars) for word in words]
     variables = dict(call.environment)
@@ -38,7 +38,7 @@ def ranks_of(call: Call) -> Text:
         machines = slurm.option(words, "--nnodes") or single
         ways = [[machines, per_node], [machines, on_node], [nodes, per_node], [nodes, on_node]]
     elif "deepspeed" in names:
-        ways = [_of_deepspeed(words, single), allocated]
+        ways = [_deepspeed_launcher_factors(words, single), allocated]
     elif {"mpirun", "mpiexec"} & set(names):
         ways = [[slurm.option(words, "-np", "-n", "--np")]]
     elif "NPROC_PER_NODE" in variables and "megatron" in names:
@@ -53,13 +53,13 @@ def ranks_of(call: Call) -> Text:
         sizes = [size_of(factor.chars) if factor else None for factor in factors]
         if all(sizes):
             whole = joined(filter(None, factors))
-            place = next((mark for mark in whole.marks if mark.line != call.mark.line), call.mark)
-            return Text.of(str(math.prod(filter(None, sizes))), place).by_default(whole.default)
+            origin = next((mark for mark in whole.marks if mark.line != call.mark.line), call.mark)
+            return Text.of(str(math.prod(filter(None, sizes))), origin).by_default(whole.default)
     gaps = joined(factor for factors in ways for factor in factors if factor).gaps
-    return Text.unknown(gaps[0].gap, gaps[0]) if gaps and gaps[0].gap else Text.unknown(_UNSAID, call.mark)
+    return Text.unknown(gaps[0].gap, gaps[0]) if gaps and gaps[0].gap else Text.unknown(_NOT_GIVEN, call.mark)
 
 
-def _of_deepspeed(words: Sequence[Text], single: Text | None) -> list[Text | None]:
+def _deepspeed_launcher_factors(words: Sequence[Text], single: Text | None) -> list[Text | None]:
     if included := slurm.option(words, "--include", "-i"):
         is_listed = re.fullmatch(r"[\w.-]+:[0-9,]+(@[\w.-]+:[0-9,]+)*", included.chars)
         return [Text.of(str(len(re.split("[,@]", included.chars))), included.marks[0]) if is_listed else None]

@@ -1,4 +1,4 @@
-"""What the two Megatrons demand of their sizes. A rule that meets an unknown one is skipped."""
+"""The constraints of Megatron-LM and Megatron-DeepSpeed on sizes. A rule with an unknown input is skipped."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -32,18 +32,18 @@ Rule = Callable[[Arguments], Iterator[Finding]]
 def applied(rules: tuple[Rule, ...], arguments: Arguments) -> list[Finding]:
     findings: list[Finding] = []
     for rule in rules:
-        with suppress(UnknownError, SizeError):  # `_ranks` and `_batch` report the second.
+        with suppress(UnknownError, SizeError):  # `_world_size` and `_batch` report a SizeError.
             findings.extend(rule(arguments))
     return findings
 
 
 def layout_errors(arguments: Arguments) -> list[Finding]:
-    """What keeps these sizes from running on these GPUs."""
+    """The errors that keep these sizes from running on these GPUs."""
     return [finding for finding in applied(LAYOUT_RULES, arguments) if finding.level == "error"]
 
 
 def sizes_of(arguments: Arguments) -> Sizes:
-    """Raises `UnknownError` or `SizeError`."""
+    """The batch sizes that Megatron would run with. Raises `UnknownError` or `SizeError`."""
     micro_batch, total = arguments.needed(MICRO), arguments.number(GLOBAL)
     if not total and SCHEDULE in arguments.values:
         raise UnknownError(GLOBAL)
@@ -68,12 +68,11 @@ def _dividing(flag: str, part: int, whole: int, what: str) -> Iterator[Finding]:
         )
 
 
-def _ranks(arguments: Arguments) -> Iterator[Finding]:
+def _world_size(arguments: Arguments) -> Iterator[Finding]:
     for flag, size in ((TP, arguments.tp), (PP, arguments.pp)):
         if size < arguments.number(flag, 1):
             cause = (
-                f"Megatron-DeepSpeed will lower --{flag} from {arguments.number(flag)} to {size}, "
-                "and not say so."
+                f"Megatron-DeepSpeed will silently lower --{flag} from {arguments.number(flag)} to {size}."
             )
             yield Finding("warning", (flag,), cause, f"Write {size}, or use more GPUs.")
     try:
@@ -100,7 +99,7 @@ def _batch(arguments: Arguments) -> Iterator[Finding]:
 
 
 def _other_batches(arguments: Arguments) -> Iterator[Finding]:
-    """A ramp's and a schedule's sizes fail only when the run reaches them."""
+    """Check the global batches of a ramp-up, a schedule and evaluation, which would fail only in mid-run."""
     ranks, micro_batch = data_parallel(**arguments.parallel), arguments.needed(MICRO)
     totals = {}
     if arguments.is_deepspeed:
@@ -128,7 +127,7 @@ def _ramp(arguments: Arguments) -> Iterator[Finding]:
     if arguments.is_deepspeed and start and step:
         total = arguments.needed(GLOBAL)
         if total <= start or (total - start) % step:
-            cause = f"A ramp from {start} in steps of {step} does not end at the global batch, {total}."
+            cause = f"A ramp-up from {start} in steps of {step} does not end at the global batch, {total}."
             yield error(RAMP, cause, "Change its start or its step.")
 
 
@@ -142,7 +141,7 @@ def _heads(arguments: Arguments) -> Iterator[Finding]:
         yield from _dividing(TP, tp, groups, "the query groups")
 
 
-def _width(arguments: Arguments) -> Iterator[Finding]:
+def _ffn_size(arguments: Arguments) -> Iterator[Finding]:
     yield from _dividing(TP, arguments.tp, arguments.needed("ffn-hidden-size"), "--ffn-hidden-size")
 
 
@@ -156,7 +155,7 @@ def _stages(arguments: Arguments) -> Iterator[Finding]:
         ):
             yield from _dividing(PP, pp - own, arguments.needed(LAYERS), "the layers")
     elif arguments.has(LAYOUT) or arguments.segments > 1:
-        yield from _dividing(PP, pp, arguments.segments, "the stages that are spelt out")
+        yield from _dividing(PP, pp, arguments.segments, "the stages in the layout or pattern")
     elif any(map(arguments.has, END_LAYERS)):
         yield from _uneven_stages(arguments)
     elif not arguments.segments:
@@ -171,8 +170,11 @@ def _uneven_stages(arguments: Arguments) -> Iterator[Finding]:
     ends = [size for size in map(arguments.number, END_LAYERS) if size]
     layers, stages = arguments.needed(LAYERS) - sum(ends), arguments.pp - len(ends)
     if layers < 0 or stages < 0 or bool(layers) != bool(stages) or (stages and layers % stages):
-        cause = f"The end stages leave {counted(layers, 'layer')} for {counted(stages, 'other stage')}."
-        yield error(PP, cause, "Give them a count that the others can share equally.")
+        cause = (
+            f"The first and last stages leave {counted(layers, 'layer')} "
+            f"for {counted(stages, 'other stage')}."
+        )
+        yield error(PP, cause, "Change their layer counts so that the remaining layers divide evenly.")
         return
     for size in [*ends, layers // stages] if stages else ends:
         yield from _dividing(VIRTUAL_STAGES, arguments.number(VIRTUAL_STAGES, 1), size, "a stage's layers")
@@ -189,9 +191,11 @@ def _interleaving(arguments: Arguments) -> Iterator[Finding]:
     elif arguments.virtual_stages == 1:
         return
     pp = arguments.pp
-    least = 3 if arguments.is_deepspeed or arguments.has("no-overlap-p2p-communication") else 2
-    if pp < least:
-        yield error(flag, f"Virtual stages need a pipeline of {least} stages or more.", f"Drop --{flag}.")
+    min_stages = 3 if arguments.is_deepspeed or arguments.has("no-overlap-p2p-communication") else 2
+    if pp < min_stages:
+        yield error(
+            flag, f"Virtual stages need a pipeline of {min_stages} stages or more.", f"Drop --{flag}."
+        )
     elif not arguments.has_deepspeeds_pipeline:
         count, group = (
             sizes_of(arguments).accumulation,
@@ -200,7 +204,7 @@ def _interleaving(arguments: Arguments) -> Iterator[Finding]:
         if not pp <= group <= count or 0 < count % group < pp:
             cause = (
                 f"With virtual stages on {pp} ranks, "
-                f"{counted(count, 'micro-batch')} a step do not make groups of {group}."
+                f"{counted(count, 'micro-batch')} per step cannot be scheduled in groups of {group}."
             )
             yield error(GLOBAL, cause, f"Choose sizes that give a multiple of {max(group, pp)}.")
 
@@ -208,11 +212,11 @@ def _interleaving(arguments: Arguments) -> Iterator[Finding]:
 def _sequence(arguments: Arguments) -> Iterator[Finding]:
     length, cp = arguments.needed(SEQUENCE), arguments.cp
     if arguments.is_deepspeed and cp > 1 and arguments.tp * arguments.pp > 1:
-        cause = "DeepSpeed's sequence parallelism goes with neither tensor nor pipeline parallelism."
+        cause = "DeepSpeed's sequence parallelism cannot be combined with tensor or pipeline parallelism."
         yield error(arguments.cp_flag, cause, "Use one kind.")
     if length % (unit := cp if arguments.is_deepspeed or cp == 1 else 2 * cp):
         cause = (
-            f"--{arguments.cp_flag} {cp} cuts the sequence into {unit} parts, which {length} does not allow."
+            f"--{arguments.cp_flag} {cp} splits the sequence into {unit} parts, but its length is {length}."
         )
         yield error(SEQUENCE, cause, f"Use a multiple of {unit}.")
     elif (
@@ -220,20 +224,20 @@ def _sequence(arguments: Arguments) -> Iterator[Finding]:
         and not arguments.has("decoder-seq-length")
         and length % (unit := arguments.tp * cp)
     ):
-        cause = f"--sequence-parallel cuts the sequence into {unit} parts, which {length} does not allow."
+        cause = f"--sequence-parallel splits the sequence into {unit} parts, but its length is {length}."
         yield error(SEQUENCE, cause, f"Use a multiple of {unit}.")
 
 
 def _positions(arguments: Arguments) -> Iterator[Finding]:
-    length, most = (
+    length, max_positions = (
         arguments.needed(SEQUENCE, "encoder-seq-length"),
         arguments.needed("max-position-embeddings"),
     )
-    if length > most:
+    if length > max_positions:
         yield error(
             SEQUENCE,
-            f"The sequence of {length} is longer than --max-position-embeddings, {most}.",
-            "Raise that.",
+            f"The sequence length, {length}, exceeds --max-position-embeddings, {max_positions}.",
+            "Raise --max-position-embeddings.",
         )
 
 
@@ -245,7 +249,9 @@ def _experts(arguments: Arguments) -> Iterator[Finding]:
             yield from _dividing(flag, ep, experts, "the experts")
         return
     if ep > 1 and not experts and not arguments.has("use-checkpoint-args"):
-        yield error(flag, f"--{flag} {ep} has no experts to deal out.", "Add --num-experts, or drop it.")
+        yield error(
+            flag, f"--{flag} {ep} is set, but the model has no experts.", "Add --num-experts, or drop it."
+        )
     yield from _dividing(flag, ep, experts, "the experts")
     if experts and arguments.tp > 1 and not arguments.has("sequence-parallel"):
         yield error(TP, "Experts train under tensor parallelism only with --sequence-parallel.", "Add it.")
@@ -254,10 +260,13 @@ def _experts(arguments: Arguments) -> Iterator[Finding]:
         arguments.pp,
         arguments.number(GPUS),
     )
-    if gpus % (copy := tp * ep * pp) and not gpus % (arguments.tp * pp * arguments.cp):
+    if gpus % (replica_gpus := tp * ep * pp) and not gpus % (arguments.tp * pp * arguments.cp):
         factors = f"expert-parallel {ep} × expert tensor-parallel {tp} × pipeline-parallel {pp}"
-        cause = f"One copy of the experts takes {copy} GPUs ({factors}), which does not divide {gpus}."
-        yield error(flag, cause, f"Use a multiple of {copy} GPUs, or split them another way.")
+        cause = (
+            f"One replica of the experts takes {replica_gpus} GPUs ({factors}), "
+            f"which does not divide the world size, {gpus}."
+        )
+        yield error(flag, cause, f"Use a multiple of {replica_gpus} GPUs, or change the parallel sizes.")
 
 
 def _overlap(arguments: Arguments) -> Iterator[Finding]:
@@ -269,6 +278,6 @@ def _overlap(arguments: Arguments) -> Iterator[Finding]:
 
 
 LAYOUT_RULES: tuple[Rule, ...] = (
-    *(_ranks, _batch, _other_batches, _ramp, _heads, _width, _stages, _interleaving),
+    *(_world_size, _batch, _other_batches, _ramp, _heads, _ffn_size, _stages, _interleaving),
     *(_sequence, _positions, _experts, _overlap),
 )

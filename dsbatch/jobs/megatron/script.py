@@ -10,15 +10,15 @@ from pathlib import Path
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.megatron.arguments import GPUS, Arguments
 from dsbatch.jobs.megatron.flags import Flag, flags_of
-from dsbatch.jobs.megatron.ranks import ranks_of
+from dsbatch.jobs.megatron.ranks import world_size_of
 from dsbatch.jobs.reading import read_text, script_templates
 from dsbatch.jobs.shell.flow import Flow
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text, either
-from dsbatch.jobs.shell.trace import ScriptTrace, too_much
+from dsbatch.jobs.shell.trace import ScriptTrace, limit_error
 
 _SIZE_FLAG = re.compile(r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b")
-_MOST_LAUNCHES = 64
+_MAX_LAUNCHES = 64
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Script:
     trace: ScriptTrace = field(repr=False)
     launches: list[Call] = field(repr=False)
     flags: dict[str, Flag] = field(repr=False)
-    """With the number of ranks, as `GPUS`."""
-    openings: list[Mark] = field(repr=False)
+    """The launch's flags, with the world size under the key `GPUS`."""
+    unknown_words: list[Mark] = field(repr=False)
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -39,10 +39,10 @@ class Script:
             name: None if flag.gap else tuple(word.chars for word in flag.words)
             for name, flag in self.flags.items()
         }
-        if self.is_wrapped:  # Its switches take `true` or `false`, and it has defaults of its own.
+        if self.is_wrapped:  # A wrapper's boolean flags take `true` or `false`, and it has its own defaults.
             values = {name: words for name, words in values.items() if words != ("false",)}
             values.setdefault("global-batch-size", None)
-        return Arguments(values, is_open=any(self.is_opaque(mark) for mark in self.openings))
+        return Arguments(values, is_open=any(self.is_opaque(mark) for mark in self.unknown_words))
 
     @property
     def program(self) -> str:
@@ -52,18 +52,21 @@ class Script:
 
     @property
     def is_wrapped(self) -> bool:
-        """Whether another program, such as ms-swift, takes the flags in its own spelling."""
+        """True if the flags go to a wrapper, such as ms-swift, which spells them with underscores."""
         spellings = (flag.name.chars for name, flag in self.flags.items() if _SIZE_FLAG.match(f"--{name}"))
         return not self.program.startswith("pretrain_") and any("_" in name for name in spellings)
 
-    def is_opaque(self, opening: Mark) -> bool:
-        """And not just empty unless the environment fills it."""
-        gap = opening.gap
+    def is_opaque(self, word: Mark) -> bool:
+        """True if an unknown word could hold anything.
+
+        False if it is empty unless the environment sets it.
+        """
+        gap = word.gap
         return not gap or gap.kind != "outside" or (bool(self.trace.unread) and gap.name.isidentifier())
 
     @property
-    def strays(self) -> list[Call]:
-        """Lines of flags that bash takes for commands of their own."""
+    def stray_flag_lines(self) -> list[Call]:
+        """Lines of flags that bash runs as commands of their own, as after a missing backslash."""
         return [call for call in self.trace.calls if _is_stray(call)]
 
     def to_bytes(self) -> bytes:
@@ -85,17 +88,17 @@ def parse_script(name: str, text: str, environment: Mapping[str, str], encoding:
     try:
         Flow(trace).commands.start(name, text, environment)
     except RecursionError as error:
-        raise too_much(Mark(name, 1)) from error
+        raise limit_error(Mark(name, 1)) from error
     calls = [call for call in trace.calls if not _is_stray(call)]
     launches = [call for call in calls if _mentions(call, r"--micro[-_]batch[-_]size")] or calls
-    if len(launches) > _MOST_LAUNCHES:
-        raise too_much(launches[-1].mark)
+    if len(launches) > _MAX_LAUNCHES:
+        raise limit_error(launches[-1].mark)
     if not launches:
         raise _no_launch(name, trace)
     found = flags_of([call.words for call in launches])
-    ranks = reduce(lambda a, b: either(a, b, launches[-1].mark), map(ranks_of, launches))
+    ranks = reduce(lambda a, b: either(a, b, launches[-1].mark), map(world_size_of, launches))
     flags = found.given | {GPUS: Flag(Text.of(GPUS, launches[0].mark), [ranks])}
-    return Script(name, text, encoding, environment, trace, launches, flags, found.openings)
+    return Script(name, text, encoding, environment, trace, launches, flags, found.unknown_words)
 
 
 def _is_launch(call: Call) -> bool:
@@ -118,7 +121,7 @@ def _no_launch(name: str, trace: ScriptTrace) -> UnreadableError:
     fix = "Give the script that starts Megatron."
     if trace.unread:
         fix += (
-            f" Line {trace.unread[0].line} runs code that is not at hand; "
+            f" Line {trace.unread[0].line} runs code that dsbatch cannot read; "
             "--env NAME=VALUE can complete its path."
         )
-    return UnreadableError(f"{name} reaches no command with --micro-batch-size. {fix}")
+    return UnreadableError(f"{name} runs no command with --micro-batch-size. {fix}")

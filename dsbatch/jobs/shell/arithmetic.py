@@ -9,7 +9,7 @@ from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text
 _TOKEN = rf"[\w#{GAP}]+|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S"
 _NAME = r"[A-Za-z_]\w*"
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< > <= >=", "<< >>", "+ -", "* / %", "**")
-_BINDING = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
+_PRECEDENCE = {symbol: level for level, symbols in enumerate(_LEVELS) for symbol in symbols.split()}
 
 
 def _quotient(a: int, b: int) -> int:
@@ -40,14 +40,14 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 
 
 def calculate(
-    formula: Text, place: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+    formula: Text, span: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
 ) -> Text:
-    """`place` is the span that a number could take in place of the formula."""
-    calculation = _Calculation(formula, place, read, write)
+    """Evaluate an arithmetic expression. `span` is the source text that a literal number could replace."""
+    calculation = _Calculation(formula, span, read, write)
     try:
         return calculation.result()
     except (ValueError, ArithmeticError, IndexError):
-        unknown = calculation.spelt(None)
+        unknown = calculation.as_text(None)
         for groups in re.findall(
             rf"({_NAME})\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)({_NAME})", formula.chars
         ):
@@ -57,16 +57,16 @@ def calculate(
 
 class _Calculation:
     def __init__(
-        self, formula: Text, place: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+        self, formula: Text, span: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
     ) -> None:
-        self._tokens, self._place, self._read, self._write = (
+        self._tokens, self._span, self._read, self._write = (
             list(formula.find_all(_TOKEN))[::-1],
-            place,
+            span,
             read,
             write,
         )
         self._inputs = [("", token) for token in self._tokens[::-1] if not token.is_known or token.default]
-        self._choices = 0
+        self._conditional_depth = 0
 
     def result(self) -> Text:
         value = self._assignment()
@@ -74,17 +74,17 @@ class _Calculation:
             value = self._assignment()
         if self._tokens:
             raise ValueError
-        return self.spelt(value)
+        return self.as_text(value)
 
-    def spelt(self, value: int | None) -> Text:
+    def as_text(self, value: int | None) -> Text:
         if value is None:
-            cause = next((mark for _, text in self._inputs for mark in text.gaps), self._place)
+            cause = next((mark for _, text in self._inputs for mark in text.gaps), self._span)
             why, name = (
-                (cause.gap.why, cause.gap.name) if cause.gap else ("its formula cannot be worked out", "")
+                (cause.gap.why, cause.gap.name) if cause.gap else ("its formula cannot be evaluated", "")
             )
             return Text.unknown(Gap("either", why, name), cause)
         default = next((text.default for _, text in self._inputs if text.default), "")
-        mark = self._place._replace(default=default, inputs=tuple(self._inputs))
+        mark = self._span._replace(default=default, inputs=tuple(self._inputs))
         return Text(str(value), (mark,) * len(str(value)))
 
     def _take(self, *symbols: str) -> str:
@@ -98,18 +98,18 @@ class _Calculation:
         condition = self._binary(0)
         if not self._take("?"):
             return condition
-        self._choices += 1
+        self._conditional_depth += 1
         if_true, _, if_false = self._assignment(), self._take(":"), self._assignment()
-        self._choices -= 1
+        self._conditional_depth -= 1
         return None if condition is None else if_true if condition else if_false
 
-    def _binary(self, least: int) -> int | None:
+    def _binary(self, min_precedence: int) -> int | None:
         value = self._unary()
-        while self._tokens and (level := _BINDING.get(self._tokens[-1].chars, -1)) >= least:
+        while self._tokens and (level := _PRECEDENCE.get(self._tokens[-1].chars, -1)) >= min_precedence:
             symbol = self._tokens.pop().chars
-            self._choices += level < 2
+            self._conditional_depth += level < 2
             value = _apply(symbol, value, self._binary(level + (symbol != "**")))
-            self._choices -= level < 2
+            self._conditional_depth -= level < 2
         return value
 
     def _unary(self) -> int | None:
@@ -137,14 +137,14 @@ class _Calculation:
         return whole_number(text.chars.strip() or "0")
 
     def _set(self, name: str, value: int | None) -> int | None:
-        if self._choices or not re.fullmatch(_NAME, name):
+        if self._conditional_depth or not re.fullmatch(_NAME, name):
             raise ValueError
-        self._write(name, self.spelt(value))
+        self._write(name, self.as_text(value))
         return value
 
 
 def whole_number(word: str) -> int | None:
-    """As bash reads it, where a leading zero means octal."""
+    """Parse an integer as bash does, where a leading zero means octal. None if it is not one."""
     for pattern, base in (
         (r"(?:10#|(?!0))(-?[0-9]{1,18})", 10),
         ("(0[0-7]{0,18})", 8),

@@ -12,14 +12,14 @@ from dsbatch.jobs.shell.state import ARGUMENTS, Truth, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
 
 _TRUE = Truth(True)
-_MOST_ARGUMENTS = 999
+_MAX_ARGUMENTS = 999
 
 
 class Assigner:
     def __init__(self, flow: Interpreter) -> None:
         self._flow = flow
-        self._hidden: list[dict[str, Value | None]] = []
-        """For each running function, what its local variables hide."""
+        self._shadowed: list[dict[str, Value | None]] = []
+        """For each function on the call stack, the outer values that its local variables shadow."""
         self._exports_all = False
 
     def run(self, node: Node) -> Truth:
@@ -35,7 +35,7 @@ class Assigner:
         return _TRUE
 
     def assign(self, node: Node) -> str:
-        """Returns the variable's name."""
+        """Run an assignment, and return the variable's name."""
         flow, raw, mark = self._flow, self._flow.source.raw(node), self._flow.source.mark(node)
         head = parameters.head_of(raw, flow.words.whole)
         array = node.child_by_field_name("value")
@@ -58,7 +58,7 @@ class Assigner:
         return head.name
 
     def built_in(self, name: str, words: list[Text], mark: Mark) -> Truth | None:
-        """None if it is not one that sets variables."""
+        """Run a built-in that sets variables, and return its status. Returns None for any other command."""
         flow, symbols = self._flow, [word.chars for word in words]
         if name == "getopts" and not self._arguments():
             return Truth(False, "1")
@@ -82,21 +82,21 @@ class Assigner:
 
     @contextmanager
     def scope(self, arguments: Sequence[Text] | None) -> Iterator[None]:
-        self._hidden.append({})
+        self._shadowed.append({})
         if arguments is not None:
-            self._hide(ARGUMENTS)
+            self._shadow(ARGUMENTS)
             self._flow.state.variables[ARGUMENTS] = tuple(arguments)
         yield
         variables = self._flow.state.variables
-        for name, value in self._hidden.pop().items():
+        for name, value in self._shadowed.pop().items():
             variables.pop(name, None)
             variables |= {} if value is None else {name: value}
 
     def _arguments(self) -> Value:
-        """Those of the running function, or those that --env gives by number."""
+        """The positional arguments: those of the running function, or those that --env gives by number."""
         variables = self._flow.state.variables
         given: list[Text] = []
-        while len(given) < _MOST_ARGUMENTS and (value := variables.get(str(len(given) + 1))):
+        while len(given) < _MAX_ARGUMENTS and (value := variables.get(str(len(given) + 1))):
             given.append(value[0])
         return variables.get(ARGUMENTS, tuple(given))
 
@@ -106,7 +106,7 @@ class Assigner:
         for child in node.named_children:
             raw = flow.source.raw(child)
             is_local = (
-                keyword in ("local", "declare", "typeset") and "g" not in options and bool(self._hidden)
+                keyword in ("local", "declare", "typeset") and "g" not in options and bool(self._shadowed)
             )
             if raw.chars.startswith("-"):
                 options += raw.chars
@@ -116,7 +116,7 @@ class Assigner:
                     flow.trace.unread.append(flow.source.mark(node))
                     continue
                 if is_local:
-                    self._hide(match[1])
+                    self._shadow(match[1])
                 if child.type == "variable_assignment":
                     self.assign(child)
                 elif match[2] or is_local:
@@ -130,8 +130,8 @@ class Assigner:
                 if keyword == "export" or "x" in options:
                     flow.state.exported.add(match[1])
 
-    def _hide(self, name: str) -> None:
-        self._hidden[-1].setdefault(name, self._flow.state.variables.get(name))
+    def _shadow(self, name: str) -> None:
+        self._shadowed[-1].setdefault(name, self._flow.state.variables.get(name))
 
     def _set(self, name: str, value: Value, *, keeps_items: bool = False) -> None:
         state = self._flow.state

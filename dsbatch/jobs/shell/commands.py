@@ -51,7 +51,11 @@ class Commands:
         return _TRUE
 
     def _redirected(self, body: Node | None, redirects: Sequence[Node]) -> Truth:
-        """The tree hangs redirections on a whole list, and the rest of a line on its here-document."""
+        """Run a statement with its redirections.
+
+        tree-sitter attaches a redirection to a whole list or pipeline, although it applies to the last
+        command only. It also nests the rest of a line under that line's here-document.
+        """
         flow = self._flow
         if body and body.type in ("list", "pipeline"):
             *earlier, last = (child for child in body.named_children if child.type != "comment")
@@ -76,13 +80,16 @@ class Commands:
             if redirect.type == "heredoc_redirect":
                 flow.stdin = self._heredoc(redirect)
             elif redirect.type == "file_redirect" and (
-                places := redirect.children_by_field_name("destination")
+                destinations := redirect.children_by_field_name("destination")
             ):
-                extra += places[1:]
+                extra += destinations[1:]
                 if symbol == "<":
                     flow.stdin = None
                 elif not redirect.child_by_field_name("descriptor"):
-                    target, appends = flow.words.whole(flow.source.raw(places[0])), symbol.endswith(">>")
+                    target, appends = (
+                        flow.words.whole(flow.source.raw(destinations[0])),
+                        symbol.endswith(">>"),
+                    )
         flow.state.output = Text()
         truth = _TRUE if not body else self.run(body, extra) if body.type == "command" else flow.run(body)
         made, flow.stdin = flow.state.output, stdin
@@ -193,32 +200,32 @@ class Commands:
         return _TRUE
 
     def _program(self, words: list[Text], mark: Mark) -> None:
-        """Start it, or follow the script that it is given."""
+        """Record a call of an external program, or interpret the shell script that the program is given."""
         flow, state = self._flow, self._flow.state
         environment = {name: text for name in state.exported if (text := state.scalar(name)) is not None}
         names = [posixpath.basename(word.chars) for word in words]
-        script, arguments, place = None, [], 0
-        for place, word in enumerate(words):
+        script, arguments, index = None, [], 0
+        for index, word in enumerate(words):
             is_code = (
-                place and re.fullmatch("-[a-z]*c|--wrap", names[place - 1]) and _SHELLS & set(names[:place])
+                index and re.fullmatch("-[a-z]*c|--wrap", names[index - 1]) and _SHELLS & set(names[:index])
             )
             if is_code or re.search(r"\.py\s+--", word.chars):
                 script = word.replaced("^--wrap=", Text())
-            elif (not place or _SHELLS & set(names[:place])) and re.search(
+            elif (not index or _SHELLS & set(names[:index])) and re.search(
                 r"\.(sh|slurm|sbatch)$", word.chars
             ):
-                script, arguments = self.read(word), words[place + 1 :]
+                script, arguments = self.read(word), words[index + 1 :]
             if script:
                 break
         if not script and (_SHELLS | {"ssh"}) & set(names):
-            script, place = flow.stdin, len(words)
+            script, index = flow.stdin, len(words)
         if not script:
             call = Call([*self._wrappers, *words], mark, environment, dict(state.files))
             flow.trace.calls += [call] if flow.trace.is_launch(call) else []
             return
-        if "sbatch" in names[:place]:
-            environment |= slurm.environment([*slurm.directives(script), *words[:place]], environment)
-        outer, self._wrappers = self._wrappers, [*self._wrappers, *words[:place] * ("sbatch" not in names)]
+        if "sbatch" in names[:index]:
+            environment |= slurm.environment([*slurm.directives(script), *words[:index]], environment)
+        outer, self._wrappers = self._wrappers, [*self._wrappers, *words[:index] * ("sbatch" not in names)]
         flow.in_subshell(partial(self._run_script, script, script.marks[0].file, environment, arguments))
         self._wrappers = outer
 
@@ -235,12 +242,16 @@ class Commands:
     def _write(self, path: Text, content: Text, *, appends: bool) -> None:
         files, key = self._flow.state.files, path_key(path)
         if appends:
-            earlier = Text.unknown(Gap("opaque", "it is added to a file"), path.marks[0]) if path else Text()
+            earlier = (
+                Text.unknown(Gap("opaque", "it is appended to an existing file"), path.marks[0])
+                if path
+                else Text()
+            )
             content = files.get(key, earlier) + content
         files[key] = content
 
     def read(self, path: Text) -> Text | None:
-        """A file that the script has written, or one that is here."""
+        """The content of a file that the script has written, or else of the file on disk."""
         return self._flow.state.files.get(path_key(path)) or read_beside(self._folder, path)
 
 
@@ -249,7 +260,7 @@ def path_key(path: Text) -> str:
 
 
 def read_beside(folder: Path, path: Text) -> Text | None:
-    """A relative path is looked for beside the script, and then in the working directory."""
+    """Read a file from disk. A relative path is tried next to the script, then in the working directory."""
     name = path.chars
     if name.startswith(GAP) and (gap := path.marks[0].gap) and gap.name == "PWD":
         name = "." + name[1:]

@@ -8,23 +8,25 @@ from dsbatch.jobs.shell.state import State, Truth
 from dsbatch.jobs.shell.text import Text, joined
 from dsbatch.jobs.shell.words import Kind, Segment, as_pattern
 
-_ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth:
     words = [joined(text for text, _ in field) for field in fields]
-    symbols, depth, joints = [word.chars for word in words], 0, {}
-    for place, symbol in enumerate(symbols):
+    symbols, depth, top_level = [word.chars for word in words], 0, {}
+    for index, symbol in enumerate(symbols):
         depth += (symbol == "(") - (symbol == ")")
-        if not depth and 0 < place < len(symbols) - 1:
-            joints[symbol] = place
+        if not depth and 0 < index < len(symbols) - 1:
+            top_level[symbol] = index
 
     def part(span: slice) -> Truth:
         return test(fields[span], state, is_double=is_double)
 
     for symbol, decisive in (("||", True), ("-o", True), ("&&", False), ("-a", False)):
-        if symbol in joints:
-            return combined(part(slice(joints[symbol])), part(slice(joints[symbol] + 1, None)), decisive)
+        if symbol in top_level:
+            return combined(
+                part(slice(top_level[symbol])), part(slice(top_level[symbol] + 1, None)), decisive
+            )
     match symbols:
         case []:
             return Truth(False)
@@ -33,38 +35,38 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
         case ["(", *_, ")"]:
             return part(slice(1, -1))
         case [_]:
-            return _is_filled(words[0])
+            return _is_non_empty(words[0])
         case ["-n", _] if not is_double and words[1].outside and fields[1][0][1] is Kind.EXPANDED:
             return Truth(True)  # Unquoted and empty, it leaves `[ -n ]`.
         case ["-n", _]:
-            return _is_filled(words[1])
+            return _is_non_empty(words[1])
         case ["-z", _]:
-            return _is_filled(words[1]).negated()
+            return _is_non_empty(words[1]).negated()
         case ["-v", name] if words[1].is_known:
             return Truth(bool(state.variables[name])) if name in state.variables else Truth(False, name)
         case [_, "=" | "==" | "!=", _]:
             truth = matches(words[0], as_pattern(fields[2]) if is_double else words[2], is_pattern=is_double)
             return truth.negated() if symbols[1] == "!=" else truth
-        case [left, order, right] if order in _ORDERS:
+        case [left, comparison, right] if comparison in _COMPARISONS:
             numbers = [whole_number(side if is_double else f"10#{side}") for side in (left, right)]
             if None not in numbers:
-                return Truth(_ORDERS[order](*numbers), joined(words).default)
-    return doubted(joined(words))
+                return Truth(_COMPARISONS[comparison](*numbers), joined(words).default)
+    return unknown_truth(joined(words))
 
 
 def matches(word: Text, pattern: Text, *, is_pattern: bool = True) -> Truth:
     if not word or not pattern:
-        return _is_filled(word + pattern).negated() if pattern.chars != "*" else Truth(is_pattern)
+        return _is_non_empty(word + pattern).negated() if pattern.chars != "*" else Truth(is_pattern)
     if is_pattern and pattern.chars == "*":
         return Truth(True)
     if not (word + pattern).is_known or (is_pattern and "(" in pattern.chars):
-        return doubted(word + pattern)
+        return unknown_truth(word + pattern)
     is_equal = fnmatchcase(word.chars, pattern.chars) if is_pattern else word.chars == pattern.chars
     return Truth(is_equal, (word + pattern).default)
 
 
 def combined(first: Truth, second: Truth, decisive: bool) -> Truth:
-    """`or` where `decisive` is true, and `and` where it is false."""
+    """Combine two conditions in three-valued logic: with `or` if `decisive` is true, else with `and`."""
     for wanted in (decisive, None):
         for truth in (first, second):
             if truth.value is wanted:
@@ -72,11 +74,11 @@ def combined(first: Truth, second: Truth, decisive: bool) -> Truth:
     return first._replace(default=first.default or second.default)
 
 
-def doubted(text: Text) -> Truth:
+def unknown_truth(text: Text) -> Truth:
     return Truth(None, doubt=next(iter(text.gaps), None))
 
 
-def _is_filled(word: Text) -> Truth:
+def _is_non_empty(word: Text) -> Truth:
     if word.outside:
         return Truth(False, word.outside)
-    return doubted(word) if word and len(word.gaps) == len(word) else Truth(bool(word), word.default)
+    return unknown_truth(word) if word and len(word.gaps) == len(word) else Truth(bool(word), word.default)

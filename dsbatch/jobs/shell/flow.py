@@ -1,4 +1,4 @@
-"""Following a script's statements. Where a condition is unknown, both ways are followed and then joined."""
+"""Control flow. If a condition is unknown, both branches are interpreted and their states are merged."""
 
 import re
 from collections import defaultdict
@@ -12,13 +12,13 @@ from dsbatch.jobs.shell import conditions
 from dsbatch.jobs.shell.commands import Commands
 from dsbatch.jobs.shell.interpreter import Branch
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
-from dsbatch.jobs.shell.syntax import Source, faults
+from dsbatch.jobs.shell.syntax import Source, syntax_errors
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
 from dsbatch.jobs.shell.trace import ScriptTrace
 from dsbatch.jobs.shell.words import Expander
 
 _TRUE = Truth(True)
-_MOST_ROUNDS = 32
+_MAX_ITERATIONS = 32
 
 
 class Flow:
@@ -28,17 +28,17 @@ class Flow:
         self.source = Source(Text())
         self.stdin: Text | None = None
         self.commands = Commands(self)
-        self._leavers: dict[str, list[tuple[State, Mark]]] = defaultdict(list)
+        self._early_exits: dict[str, list[tuple[State, Mark]]] = defaultdict(list)
 
     def run_text(self, text: Text) -> Truth:
-        """Up to the first statement that cannot be parsed."""
+        """Interpret `text` up to the first statement that cannot be parsed."""
         source = Source(text)
         self.spend(len(text), source.text.marks[0])
         statements = list(source.root.children if not source.root.is_error else [source.root])
-        for place, statement in enumerate(statements):
-            if fault := next(faults(statement), None):
-                self.trace.unparsed.append(source.mark(fault))
-                del statements[place:]
+        for index, statement in enumerate(statements):
+            if error := next(syntax_errors(statement), None):
+                self.trace.unparsed.append(source.mark(error))
+                del statements[index:]
                 break
         return self.run_in(source, statements)
 
@@ -53,11 +53,13 @@ class Flow:
         unparsed = len(self.trace.unparsed)
         output = self.in_subshell(partial(self.run_text, commands))
         if len(self.trace.unparsed) > unparsed:
-            return Text.unknown(Gap("opaque", "its form is not followed"), self.trace.unparsed.pop())
+            return Text.unknown(
+                Gap("opaque", "it uses syntax that dsbatch does not interpret"), self.trace.unparsed.pop()
+            )
         return output
 
     def in_subshell(self, branch: Branch) -> Text:
-        """Its output. Only the files that it writes outlast it."""
+        """Run `branch` in a subshell and return its output. Only its file writes outlast the subshell."""
         outer, self.state = self.state, self.state.copy()
         self.state.output = Text()
         with self.catching("return"), self.catching("break"), self.catching("continue"):
@@ -68,15 +70,15 @@ class Flow:
 
     @contextmanager
     def catching(self, ending: str) -> Iterator[None]:
-        """Join the branches that left the block by `return`, `break` or `continue`."""
-        outer, self._leavers[ending] = self._leavers[ending], []
+        """At the end of the block, merge in the branches that left it by `return`, `break` or `continue`."""
+        outer, self._early_exits[ending] = self._early_exits[ending], []
         yield
         if self.state.ended == ending:
             self.state.ended = ""
-        for state, doubt in self._leavers[ending]:
+        for state, doubt in self._early_exits[ending]:
             state.ended = ""
             self.state = merged(state, self.state, doubt)
-        self._leavers[ending] = outer
+        self._early_exits[ending] = outer
 
     def run(self, node: Node) -> Truth:
         self.spend(50, mark := self.source.mark(node))
@@ -114,7 +116,7 @@ class Flow:
         return self.commands.run(node)
 
     def chain(self, truth: Truth, node: Node, second: Branch) -> Truth:
-        """`&&` or `||`, whichever `node` has."""
+        """Run the right side of the `&&` or `||` in `node`, given the result of the left side."""
         is_or = any(child.type == "||" for child in node.children)
         if self.state.ended:
             return truth
@@ -144,13 +146,13 @@ class Flow:
             second_truth, second = if_false(), self.state
             for state in (first, second):
                 if state.ended not in ("", "exit"):
-                    self._leavers[state.ended].append((state.copy(), doubt))
+                    self._early_exits[state.ended].append((state.copy(), doubt))
             self.state = merged(first, second, doubt)
             return first_truth if first_truth.value is second_truth.value else Truth(None)
         taken, other = (if_true, if_false) if truth.value else (if_false, if_true)
         result = taken()
         if self.state.ended == "exit" and not self.trace.has_launched(calls):
-            # A guard: what matters is the run in which it does not stop the script.
+            # The branch is a guard that exits before any launch, so continue as if it was not taken.
             self.state = before
             if truth.default and truth.default not in before.variables:
                 gap = Gap(
@@ -182,7 +184,7 @@ class Flow:
         if not clauses:
             return _TRUE
         parts = [child for child in clauses[0].children if not child.type.endswith("_clause")]
-        then = next((place for place, child in enumerate(parts) if child.type == "then"), None)
+        then = next((index for index, child in enumerate(parts) if child.type == "then"), None)
         if then is None:
             return self._all(parts)
         truth = self._all(parts[:then])
@@ -204,7 +206,7 @@ class Flow:
 
     def _arm(self, value: Text, items: Sequence[Node], node: Node) -> Truth:
         children = items[0].children
-        truth = self._all(children[next(place for place, each in enumerate(children) if each.type == ")") :])
+        truth = self._all(children[next(index for index, each in enumerate(children) if each.type == ")") :])
         if children[-1].type == ";&" and items[1:]:
             return self._arm(value, items[1:], node)
         return self._case(value, items[1:], node) if children[-1].type == ";;&" else truth
@@ -212,7 +214,7 @@ class Flow:
     def _loop(self, node: Node, mark: Mark) -> None:
         body = node.children_by_field_name("body")
 
-        def round_() -> Truth:
+        def iteration() -> Truth:
             with self.catching("continue"):
                 return self._all(body)
 
@@ -224,31 +226,31 @@ class Flow:
             whole = joined(items)
             if whole.outside == ARGUMENTS or (not raws and not items):
                 return self._mark_as_default(node, "1")
-            if whole.is_known and len(items) <= _MOST_ROUNDS and not re.search(r"[*?\[{]", whole.chars):
+            if whole.is_known and len(items) <= _MAX_ITERATIONS and not re.search(r"[*?\[{]", whole.chars):
                 for item in items:
                     if not self.state.ended:
                         self.state.variables[name] = (item,)
-                        round_()
+                        iteration()
                 return None
             self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
         elif node.type == "while_statement":
-            for _ in range(_MOST_ROUNDS):
+            for _ in range(_MAX_ITERATIONS):
                 truth = self._all(node.children_by_field_name("condition"))
                 truth = truth.negated() if node.children[0].type == "until" else truth
                 if truth.value is False or self.state.ended:
                     return self._mark_as_default(node, truth.default)
                 if truth.value is None:
                     break
-                round_()
+                iteration()
         else:
             for name in re.findall(
                 r"(\w+)\s*=(?!=)", self.source.text.chars[node.start_byte : body[0].start_byte]
             ):
                 self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
-        # Any number of rounds: go on until one more makes nothing unknown.
+        # The iteration count is unknown: repeat until an iteration makes no more variables unknown.
         known = None
         while not self.state.ended and known != (known := self._known_names()):
-            self._branch(Truth(None, doubt=truth.doubt), round_, lambda: _TRUE, node)
+            self._branch(Truth(None, doubt=truth.doubt), iteration, lambda: _TRUE, node)
         return None
 
     def _known_names(self) -> set[str]:
@@ -256,4 +258,8 @@ class Flow:
 
     def _is_nonzero(self, raw: Text) -> Truth:
         result = self.words.calculate(raw, raw)
-        return Truth(result.chars != "0", result.default) if result.is_known else conditions.doubted(result)
+        return (
+            Truth(result.chars != "0", result.default)
+            if result.is_known
+            else conditions.unknown_truth(result)
+        )

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
 
-_LONGEST = 1000
-"""Characters of a value that a pattern is tried on."""
+_MAX_MATCH_CHARS = 1000
+"""The length in characters above which a value is not matched against a pattern."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,9 @@ def read(state: State, name: str, mark: Mark, index: str = "") -> Value:
         return variables[name]
     number = joined(variables.get(index, ())).chars if index.isidentifier() else index or "0"
     return (
-        _item(variables[name], int(number), mark) if re.fullmatch("[0-9]{1,9}", number) else _unfollowed(mark)
+        _item(variables[name], int(number), mark)
+        if re.fullmatch("[0-9]{1,9}", number)
+        else _unsupported(mark)
     )
 
 
@@ -77,7 +79,7 @@ def changed(
             return (Text(text.chars.lower() if rest.chars == ",," else text.chars.upper(), text.marks),)
         if match := re.match("##?|%%?", rest.chars):
             pattern = pattern_of(rest[match.end() :])
-            if pattern.is_known and len(text) <= _LONGEST:
+            if pattern.is_known and len(text) <= _MAX_MATCH_CHARS:
                 return (_trimmed(text, match[0], pattern.chars),)
         if match := re.fullmatch(r"/(/?)([\w ,.=-]+)(?:/|$)([^&]*)", rest.chars):
             return (text.replaced(re.escape(match[2]), expand(rest[match.start(3) :]), 0 if match[1] else 1),)
@@ -85,7 +87,7 @@ def changed(
 
 
 def maybe(text: Text, cause: Text) -> Text:
-    """Some of `text` or none of it, for the reason that `cause` is unknown."""
+    """An unknown value that may hold any part of `text`. It is unknown for the same reason as `cause`."""
     return one_of([text], cause.gaps[0])
 
 
@@ -97,10 +99,10 @@ def _trimmed(text: Text, symbol: str, pattern: str) -> Text:
     return text
 
 
-def _item(value: Value, place: int, mark: Mark) -> Value:
-    """An unknown item may stand for several, or none."""
-    gaps = [item for item in value[:place] if not item.is_known and len(item) == 1 and not item.outside]
-    return (maybe(Text(), gaps[0]),) if gaps else value[place : place + 1]
+def _item(value: Value, index: int, mark: Mark) -> Value:
+    """The array item at `index`. It is unknown after an unknown item, which may expand to several or none."""
+    gaps = [item for item in value[:index] if not item.is_known and len(item) == 1 and not item.outside]
+    return (maybe(Text(), gaps[0]),) if gaps else value[index : index + 1]
 
 
 def _length(value: Value, mark: Mark) -> Text:
@@ -108,5 +110,5 @@ def _length(value: Value, mark: Mark) -> Text:
     return Text.of(str(len(value)), mark) if text.is_known else maybe(Text(), text)
 
 
-def _unfollowed(mark: Mark) -> Value:
-    return (Text.unknown(Gap("opaque", "its form is not followed"), mark),)
+def _unsupported(mark: Mark) -> Value:
+    return (Text.unknown(Gap("opaque", "it uses syntax that dsbatch does not interpret"), mark),)

@@ -16,7 +16,7 @@ _VARIABLES = {
 
 
 def directives(script: Text) -> list[Text]:
-    """Slurm stops reading them at the first command."""
+    """The words of the `#SBATCH` lines. Like Slurm, it stops reading at the first command."""
     header = re.match(rf"(?:[ \t]*(?:#.*|{GAP})?\n)*", script.chars)
     lines = script[: header.end() if header else 0].find_all(r"(?m)(?<=^#SBATCH)[^#\n]*")
     return [word for line in lines for word in line.find_all(r"""[^\s"']+""")]
@@ -46,10 +46,10 @@ def environment(words: Sequence[Text], inherited: Mapping[str, Text]) -> dict[st
 def option(words: Sequence[Text], *names: str) -> Text | None:
     """The last value that `words` give to one of these options."""
     found = None
-    for place, word in enumerate(words):
+    for index, word in enumerate(words):
         for name in names:
-            if word.chars == name and words[place + 1 :]:
-                found = words[place + 1]
+            if word.chars == name and words[index + 1 :]:
+                found = words[index + 1]
             elif match := re.match(rf"{name}=" if len(name) > 2 else rf"{name}(?=[0-9{GAP}])", word.chars):
                 found = word[match.end() :]
     return found

@@ -7,17 +7,17 @@ from typing import NamedTuple
 from dsbatch.jobs.shell.text import Gap, Mark, Text, either, joined, one_of
 
 Value = tuple[Text, ...]
-"""An array. A plain variable is one of one item, and one that the script has unset has none."""
+"""A variable's value, as an array. A scalar has one item, and a variable that was unset has none."""
 ARGUMENTS = "@"
-"""Holds the positional arguments, where they are known."""
+"""The name of the variable that holds the positional arguments, if they are known."""
 
 
 class Truth(NamedTuple):
     value: bool | None
     default: str = ""
-    """The variable by which the environment may change it."""
+    """If the value is only a default, the environment variable that can override it."""
     doubt: Mark | None = None
-    """Why it is not known."""
+    """If the value is None, the position and the reason why it is unknown."""
 
     def negated(self) -> "Truth":
         return self if self.value is None else self._replace(value=not self.value)
@@ -28,7 +28,7 @@ class State:
     variables: dict[str, Value] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     files: dict[str, Text] = field(default_factory=dict)
-    """What the script has written, by the `key` of the path."""
+    """The contents of the files that the script has written, by the `key` of their paths."""
     output: Text = field(default_factory=Text)
     ended: str = ""
     """The `exit`, `return`, `break` or `continue` that skips what follows."""
@@ -47,14 +47,17 @@ class Call:
     """A program that the script starts."""
 
     words: list[Text]
-    """After those of any `srun` or `ssh` that it runs in."""
+    """The command's words, preceded by those of any `srun` or `ssh` that it runs under."""
     mark: Mark
     environment: Mapping[str, Text]
     files: Mapping[str, Text]
 
 
 def merged(first: State, second: State, doubt: Mark) -> State:
-    """The state after one of two branches. One that exits is a guard, and is taken not to run."""
+    """Merge the states of two branches, either of which may run.
+
+    A branch that exits is treated as a guard, and assumed not to run.
+    """
     if first.ended or second.ended:
         return second if first.ended else first
     variables = {}
@@ -84,7 +87,7 @@ def _either_value(first: Value, second: Value, doubt: Mark) -> Value:
         tail += 1
     rest = [*first[head : len(first) - tail], *second[head : len(second) - tail]]
     return (
-        *(either(first[place], second[place], doubt) for place in range(head)),
+        *(either(first[index], second[index], doubt) for index in range(head)),
         *([one_of(rest, doubt)] if rest else []),
-        *(either(first[place], second[place], doubt) for place in range(-tail, 0)),
+        *(either(first[index], second[index], doubt) for index in range(-tail, 0)),
     )

@@ -45,7 +45,8 @@ def marked(name: str, content: str) -> Text:
 
 class Source:
     def __init__(self, text: Text) -> None:
-        self.text = text + Text.of("\n\n", text.marks[-1] if text else Mark("", 0))  # After a last backslash.
+        # The newlines end a line continuation at the end of the text.
+        self.text = text + Text.of("\n\n", text.marks[-1] if text else Mark("", 0))
         # One byte for each character, so that the tree's offsets are the text's.
         self.root = _parser().parse(re.sub(r"[^\x01-\x7f]", ".", self.text.chars).encode()).root_node
 
@@ -56,13 +57,13 @@ class Source:
         return self.text.marks[min(node.start_byte, len(self.text) - 1)]
 
 
-def faults(node: Node) -> Iterator[Node]:
-    """Where the structure is unclear. What stands inside a word is read apart from the tree."""
+def syntax_errors(node: Node) -> Iterator[Node]:
+    """The nodes that tree-sitter could not parse. Errors inside a word are skipped: `words` parses those."""
     if node.is_error or node.is_missing:
         yield node
     elif node.has_error and node.type not in _WORDS:
         for child in node.children:
-            yield from faults(child)
+            yield from syntax_errors(child)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Strings in which each character knows where it was written, or why it cannot be known."""
+"""Strings that track each character's source position (a `Mark`), and can have unknown parts (a `Gap`)."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,12 +12,16 @@ GAP = "\ufffc"
 @dataclass(frozen=True)
 class Gap:
     kind: Literal["outside", "opaque", "either"]
-    """From the environment, which may leave it unset; anything at all; or one of several known texts."""
+    """What the unknown text can be.
+
+    `outside` comes from the environment, and may be unset. `opaque` can be anything. `either` is one of
+    several known texts.
+    """
     why: str
     name: str = ""
-    """The variable that would supply it."""
+    """The variable that would supply the text."""
     options: str = ""
-    """Those known texts."""
+    """For `either`, the words of the known alternatives."""
 
 
 class Mark(NamedTuple):
@@ -27,12 +31,12 @@ class Mark(NamedTuple):
     end: int = -1
     """The span of the file that holds the character, or the formula that gave it."""
     default: str = ""
-    """The variable by which the environment may change it."""
+    """If the character is only a default, the environment variable that can override it."""
     gap: Gap | None = None
     inputs: "tuple[tuple[str, Text], ...] | None" = None
     """For the result of a formula, the variables in it."""
     twins: "tuple[Mark, ...]" = ()
-    """Other branches that write the same character."""
+    """The positions in other branches that produce the same character."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Text:
 
     @classmethod
     def of(cls, chars: str, mark: Mark) -> "Text":
-        """Characters that stand in no file, made at that place."""
+        """Generated text, which has the file and line of `mark` but no span that could be edited."""
         return cls(chars, (Mark(mark.file, mark.line, default=mark.default),) * len(chars))
 
     @classmethod
@@ -72,13 +76,13 @@ class Text:
 
     @property
     def outside(self) -> str:
-        """The variable, if all of the text comes from the environment."""
+        """The name of the environment variable, if the whole text comes from the environment."""
         gaps = [mark.gap for mark in self.marks if mark.gap and mark.gap.kind == "outside"]
         return gaps[0].name if gaps and len(gaps) == len(self) else ""
 
     @property
     def key(self) -> str:
-        """The same for two texts only if they are surely equal."""
+        """A string that is equal for two texts only if their values are certain to be equal."""
         gaps = (mark.gap for mark in self.gaps if mark.gap)
         names = (gap.name if gap.kind == "outside" else str(id(gap)) for gap in gaps)
         return re.sub(GAP, lambda _: f"<{next(names)}>", self.chars)
@@ -114,14 +118,14 @@ def joined(texts: Iterable[Text], separator: str = "") -> Text:
 
 
 def either(first: Text, second: Text, doubt: Mark) -> Text:
-    """The words that both have at their start and at their end, with a gap for the rest."""
+    """Merge two alternatives: keep their common leading and trailing words, with a gap for the rest."""
     a, b = first.chars, second.chars
     if first.key == second.key:
         return _twinned(first, second)
-    head = _shared(a, b)
+    head = _common_prefix_length(a, b)
     while not (_is_between_words(a, head) and _is_between_words(b, head)):
         head -= 1
-    tail = _shared(a[head:][::-1], b[head:][::-1])
+    tail = _common_prefix_length(a[head:][::-1], b[head:][::-1])
     while not (_is_between_words(a, len(a) - tail) and _is_between_words(b, len(b) - tail)):
         tail -= 1
     middle = one_of([first[head : len(a) - tail], second[head : len(b) - tail]], doubt)
@@ -138,14 +142,14 @@ def one_of(texts: Iterable[Text], doubt: Mark) -> Text:
     return Text.unknown(Gap("either", why, name, " ".join(words)), doubt)
 
 
-def _shared(a: str, b: str) -> int:
-    """The known characters at the start of both."""
+def _common_prefix_length(a: str, b: str) -> int:
+    """The length of the common prefix of both strings, up to the first gap."""
     pairs = enumerate(zip(a, b, strict=False))
-    return next((place for place, (x, y) in pairs if x != y or x == GAP), min(len(a), len(b)))
+    return next((index for index, (x, y) in pairs if x != y or x == GAP), min(len(a), len(b)))
 
 
-def _is_between_words(chars: str, place: int) -> bool:
-    return place in (0, len(chars)) or chars[place - 1].isspace() or chars[place].isspace()
+def _is_between_words(chars: str, index: int) -> bool:
+    return index in (0, len(chars)) or chars[index - 1].isspace() or chars[index].isspace()
 
 
 def _twinned(first: Text, second: Text) -> Text:

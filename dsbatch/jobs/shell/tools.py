@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
 
 Reader = Callable[[Text], Text | None]
-"""From a path to that file's content."""
+"""A function that returns a file's content, given its path."""
 
 
 def output(name: str, words: list[Text], stdin: Text | None, read: Reader, mark: Mark) -> Text | None:
-    """None where only running the command would tell."""
+    """The command's output, or None if only running it would tell."""
     options = [word.chars for word in words if word.chars.startswith("-")]
     operands = [word for word in words if not word.chars.startswith("-")]
     if name == "echo":
@@ -23,7 +23,7 @@ def output(name: str, words: list[Text], stdin: Text | None, read: Reader, mark:
     if name in ("cat", "tee") and (name == "tee" or not words):
         return stdin
     if name == "sed":
-        return _edited(words, stdin, read)
+        return _sed_output(words, stdin, read)
     if len(operands) != 1:
         return None
     [path] = operands
@@ -43,8 +43,8 @@ def unknown_output(name: str, mark: Mark) -> Text:
     return Text.unknown(Gap("opaque", f"it is the output of {shown}"), mark)
 
 
-def _edited(words: list[Text], stdin: Text | None, read: Reader) -> Text | None:
-    """For `sed s/NAME/$value/`, which fills in a template."""
+def _sed_output(words: list[Text], stdin: Text | None, read: Reader) -> Text | None:
+    """The output of `sed s/NAME/$value/`, which scripts use to fill in templates. None for other uses."""
     rest = [word for word in words if word.chars != "-e"]
     count = max(1, len(words) - len(rest))
     text = read(rest[count]) if len(rest) == count + 1 else stdin if len(rest) == count else None

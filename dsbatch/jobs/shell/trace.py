@@ -1,4 +1,4 @@
-"""What following a script has found, and the limits on that work."""
+"""What interpreting a script has found, and the limits on the interpreter's work."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,20 +8,20 @@ from dsbatch.errors import UnreadableError
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark
 
-_MOST_WORK = 3_000_000
-_MOST_DEPTH = 32
+_MAX_WORK = 3_000_000
+_MAX_DEPTH = 32
 
 
 @dataclass
 class ScriptTrace:
     is_launch: Callable[[Call], bool]
     calls: list[Call] = field(default_factory=list)
-    """Those that `is_launch` takes."""
+    """The calls for which `is_launch` is true."""
     unread: list[Mark] = field(default_factory=list)
-    """Where it runs code that is not at hand, and that may set variables."""
+    """Positions where the script runs code that could not be read, and that may set variables."""
     unparsed: list[Mark] = field(default_factory=list)
     exits: list[Mark] = field(default_factory=list)
-    """Conditions that would stop it before a launch."""
+    """Conditions that would make the script exit before a launch."""
     _work: int = 0
     _depth: int = 0
 
@@ -30,20 +30,21 @@ class ScriptTrace:
 
     def spend(self, chars: int, mark: Mark) -> None:
         self._work += chars
-        if self._work > _MOST_WORK:
-            raise too_much(mark)
+        if self._work > _MAX_WORK:
+            raise limit_error(mark)
 
     @contextmanager
     def deeper(self, mark: Mark) -> Iterator[None]:
         self._depth += 1
-        if self._depth > _MOST_DEPTH:
-            raise too_much(mark)
+        if self._depth > _MAX_DEPTH:
+            raise limit_error(mark)
         yield
         self._depth -= 1
 
 
-def too_much(mark: Mark) -> UnreadableError:
+def limit_error(mark: Mark) -> UnreadableError:
     return UnreadableError(
-        f"{mark.file}:{mark.line}: The script nests, repeats or expands past the limit of what is followed. "
+        f"{mark.file}:{mark.line}: "
+        "The script nests, repeats or expands past the limit of dsbatch's interpreter. "
         "Give a script that holds just the launch."
     )

@@ -1,4 +1,4 @@
-"""From a word as it is written to the fields that a command gets: quotes, expansions and splitting."""
+"""Word expansion: quote removal, parameter and command substitution, and field splitting."""
 
 import glob
 import re
@@ -19,9 +19,9 @@ class Kind(Enum):
     BARE = auto()
     QUOTED = auto()
     EXPANDED = auto()
-    """Outside quotes."""
+    """The result of an unquoted expansion."""
     BREAK = auto()
-    """Between an array's items."""
+    """The boundary between two items of an array."""
 
 
 Segment = tuple[Text, Kind]
@@ -58,21 +58,21 @@ class Expander:
         return [field for field in found if field]
 
     def whole(self, raw: Text, quote: str = "") -> Text:
-        """Without splitting. `quote` is `"` inside double quotes, and `<<` in a here-document."""
+        """Expand without field splitting. `quote` is `"` in double quotes, and `<<` in a here-document."""
         return joined(text for text, _ in self._segments(raw, quote))
 
     def pattern(self, raw: Text) -> Text:
         return as_pattern(list(self._segments(raw)))
 
     def calculate(self, formula: Text, around: Text) -> Text:
-        """`around` is what a number could replace."""
+        """Evaluate an arithmetic expression. `around` is the source text that a number could replace."""
         first, last, state = around.marks[0], around.marks[-1], self._shell.state
         is_one_span = first.file == last.file and 0 <= first.start < last.end and around.chars[0] in "$`"
-        place = Mark(first.file, first.line, *((first.start, last.end) if is_one_span else (-1, -1)))
+        span = Mark(first.file, first.line, *((first.start, last.end) if is_one_span else (-1, -1)))
         text = self.whole(formula, "<<").replaced('"', Text())
         result = arithmetic.calculate(
             text,
-            place,
+            span,
             lambda name: joined(parameters.read(state, name, first)[:1]),
             lambda name, value: state.variables.update({name: (value,)}),
         )
@@ -83,42 +83,45 @@ class Expander:
         return Text(result.chars, (mark,) * len(result))
 
     def _segments(self, raw: Text, quote: str = "") -> Iterator[Segment]:
-        chars, place = raw.chars, 0
+        chars, position = raw.chars, 0
         plain, expanded = (Kind.QUOTED, Kind.QUOTED) if quote else (Kind.BARE, Kind.EXPANDED)
-        while match := _SPECIAL.search(chars, place):
+        while match := _SPECIAL.search(chars, position):
             start, symbol, mark = match.start(), match[0], raw.marks[match.start()]
-            if place < start:
-                yield raw[place:start], plain
-            place, following = start + 1, chars[start + 1 : start + 2]
+            if position < start:
+                yield raw[position:start], plain
+            position, following = start + 1, chars[start + 1 : start + 2]
             if symbol == "\\":
                 if quote and following not in "$`\\\n" + quote.strip("<"):
-                    yield raw[start:place], plain
+                    yield raw[start:position], plain
                 else:
-                    place += 1
+                    position += 1
                     if following != "\n":
-                        yield raw[start + 1 : place], Kind.QUOTED
+                        yield raw[start + 1 : position], Kind.QUOTED
             elif symbol in "'\"" and not quote:
-                place = closing(chars, start)
-                inner = raw[start + 1 : place - 1]
+                position = closing(chars, start)
+                inner = raw[start + 1 : position - 1]
                 if not re.fullmatch(r"\$@|\$\{(@|\w+\[@\])\}", inner.chars):
                     yield Text(), Kind.QUOTED
                 yield from self._segments(inner, '"') if symbol == '"' else [(inner, Kind.QUOTED)]
             elif symbol == "`" or (symbol == "$" and following in ("(", "[")):
-                place = closing(chars, start + (symbol == "$"))
-                yield self._substitution(raw[start:place]), expanded
+                position = closing(chars, start + (symbol == "$"))
+                yield self._substitution(raw[start:position]), expanded
             elif symbol == "$" and following == "{":
-                place = closing(chars, start + 1)
-                yield from self._braced(raw[start + 2 : place - 1], mark, quote)
-            elif symbol == "$" and (name := _NAME.match(chars, place)):
-                place = name.end()
-                yield from self._braced(raw[start + 1 : place], mark, quote)
+                position = closing(chars, start + 1)
+                yield from self._braced(raw[start + 2 : position - 1], mark, quote)
+            elif symbol == "$" and (name := _NAME.match(chars, position)):
+                position = name.end()
+                yield from self._braced(raw[start + 1 : position], mark, quote)
             elif not quote and (len(symbol) == 2 or following == "'"):
-                place = closing(chars, start + 1)
-                yield Text.unknown(Gap("opaque", "its form is not followed"), mark), Kind.QUOTED
+                position = closing(chars, start + 1)
+                yield (
+                    Text.unknown(Gap("opaque", "it uses syntax that dsbatch does not interpret"), mark),
+                    Kind.QUOTED,
+                )
             else:
-                yield raw[start:place], plain
-        if place < len(raw):
-            yield raw[place:], plain
+                yield raw[start:position], plain
+        if position < len(raw):
+            yield raw[position:], plain
 
     def _substitution(self, raw: Text) -> Text:
         if raw.chars.startswith("$[") or (raw.chars.startswith("$((") and raw.chars.endswith("))")):
@@ -177,7 +180,7 @@ def _may_be_empty(text: Text) -> bool:
 
 
 def as_pattern(segments: list[Segment]) -> Text:
-    """For `fnmatch`. What was quoted stands for itself."""
+    """The segments as an `fnmatch` pattern, in which quoted text matches literally."""
     return joined(
         Text.of(glob.escape(text.chars), text.marks[0])
         if kind is Kind.QUOTED and text and text.is_known
@@ -187,19 +190,19 @@ def as_pattern(segments: list[Segment]) -> Text:
 
 
 def closing(chars: str, start: int) -> int:
-    """Just past what closes the quote or bracket at `start`."""
-    open_ones, place = [chars[start]], start + 1
-    while open_ones and place < len(chars):
-        char, inside = chars[place], open_ones[-1]
+    """The offset just past the character that closes the quote or bracket at `start`."""
+    stack, position = [chars[start]], start + 1
+    while stack and position < len(chars):
+        char, inside = chars[position], stack[-1]
         if char == _CLOSERS[inside]:
-            open_ones.pop()
+            stack.pop()
         elif char == "\\" and inside != "'":
-            place += 1
+            position += 1
         elif inside not in "'`":
-            if char == "$" and chars[place + 1 : place + 2] in ("(", "{"):
-                place += 1
-                open_ones.append(chars[place])
+            if char == "$" and chars[position + 1 : position + 2] in ("(", "{"):
+                position += 1
+                stack.append(chars[position])
             elif char == "`" or (inside != '"' and (char in "'\"" or char == inside != "{")):
-                open_ones.append(char)
-        place += 1
-    return place
+                stack.append(char)
+        position += 1
+    return position

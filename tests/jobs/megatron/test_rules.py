@@ -1,4 +1,4 @@
-"""The rules, held against megatron-core's own code."""
+"""The rules, tested against megatron-core's own code."""
 
 from contextlib import suppress
 from types import SimpleNamespace
@@ -156,7 +156,7 @@ def test_micro_batches_of_virtual_stages(core, pp, count, group):
 @pytest.mark.parametrize(
     ("flags", "of_lm", "of_deepspeed"),
     [
-        ({GPUS: 2, TP: 4}, "does not divide 2", None),
+        ({GPUS: 2, TP: 4}, "does not divide the world size, 2", None),
         ({GPUS: 12, PP: 12, LAYERS: 70}, "does not divide the layers", None),
         ({GPUS: 2, PP: 2, LAYERS: 8, "num-layers-per-virtual-pipeline-stage": 2}, None, "3 stages or more"),
         ({GPUS: 8, MICRO: 4, GLOBAL: 256, "rampup-batch-size": "16 16 1_000"}, None, "global batch of 16"),

@@ -64,7 +64,7 @@ def test_a_missing_flag_is_added_and_a_dead_variable_is_left():
     ("text", "cause"),
     [
         (f"M=$1; G=64\n{RUN} {SIZES}", "--env 1=VALUE"),
-        (f"M=4; G=64\n{RUN} {SIZES} --num-layers $M", "--num-layers follows"),
+        (f"M=4; G=64\n{RUN} {SIZES} --num-layers $M", "--num-layers is derived from"),
     ],
 )
 def test_an_edit_that_cannot_be_made(text, cause):
@@ -76,8 +76,8 @@ def test_case_10_script_and_file_disagree():
     text = WITH_JSON.replace("size «64»", "size 1024")
     [(line, message)] = findings(text, "error")
     assert line == 3 and "train_batch_size 64" in message and "1024" in message
-    mended = resized(text, global_batch=256)
-    assert mended.count("256") == 2 and '_steps": 8' in mended and not findings(mended, "error")
+    fixed = resized(text, global_batch=256)
+    assert fixed.count("256") == 2 and '_steps": 8' in fixed and not findings(fixed, "error")
 
 
 @pytest.mark.parametrize(

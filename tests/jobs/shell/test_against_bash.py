@@ -1,4 +1,4 @@
-"""Each script ends in a launch. What is read of it must be what bash passes."""
+"""Each script ends in a launch. The words that dsbatch reads from it must equal those that bash passes."""
 
 import os
 import subprocess
