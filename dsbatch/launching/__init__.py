@@ -1,1 +1,1 @@
-"""Starting ranks on this machine, and making sure that they end."""
+"""Launching ranks on this machine, and making sure that no process is left behind."""

@@ -1,4 +1,4 @@
-"""Which devices the ranks get."""
+"""Assigning GPUs or CPU slots to the ranks."""
 
 import os
 import re
@@ -26,45 +26,46 @@ class Placement:
     kind: str
     """`cpu` or `cuda`, as `DS_ACCELERATOR` takes it."""
     slots: list[str]
-    """One for each rank. On CUDA, as `CUDA_VISIBLE_DEVICES` takes them: numbers or UUIDs."""
+    """One device per rank. On CUDA, an index or a UUID as in `CUDA_VISIBLE_DEVICES`."""
     note: str = ""
-    """What the user should know about the choice."""
+    """A message for the user about this placement, such as a fallback to CPU ranks."""
 
 
 def place_ranks(ranks: int, device: Device) -> Placement:
     wants_cpu = device is Device.CPU or (device is Device.AUTO and os.environ.get("DS_ACCELERATOR") == "cpu")
-    gpus, obstacle = ([], "") if wants_cpu else _find_gpus()
+    gpus, unusable_reason = ([], "") if wants_cpu else _find_gpus()
     if gpus and ranks > 1 and os.environ.get(SHARE_GPU_VARIABLE) == "1":
         return Placement(
-            "cuda", gpus[:1] * ranks, f"{ranks} ranks share one GPU, so their times mean nothing."
+            "cuda", gpus[:1] * ranks, f"{ranks} ranks share one GPU, so timings are not representative."
         )
     if gpus or device is Device.CUDA:
         if len(gpus) < ranks:
-            raise DsbatchError(_too_few(ranks, len(gpus), obstacle))
+            raise DsbatchError(_too_few_gpus_message(ranks, len(gpus), unusable_reason))
         return Placement("cuda", gpus[:ranks])
     if ranks > MAX_CPU_RANKS:
-        raise DsbatchError(f"{ranks} CPU ranks are past the limit of {MAX_CPU_RANKS}. Lower --gpus.")
-    found = f"No usable GPU found ({obstacle})" if obstacle else "No GPU found"
+        raise DsbatchError(f"{ranks} CPU ranks exceed the limit of {MAX_CPU_RANKS}. Lower --gpus.")
+    found = f"No usable GPU found ({unusable_reason})" if unusable_reason else "No GPU found"
     note = "" if wants_cpu else f"{found}: using {counted(ranks, 'CPU rank')}."
     return Placement("cpu", [str(rank) for rank in range(ranks)], note)
 
 
 def visible_gpus() -> list[str]:
-    """Those that PyTorch can compute on."""
+    """The visible GPUs that PyTorch can compute on."""
     return _find_gpus()[0]
 
 
-def _too_few(ranks: int, found: int, obstacle: str) -> str:
+def _too_few_gpus_message(ranks: int, found: int, unusable_reason: str) -> str:
     cause = f"The job needs {counted(ranks, 'GPU')}, and PyTorch can use {found}"
     fewer = {0: "Run", 1: "Use --gpus 1 --set dsbatch.stages=1, or run"}.get(found, "Lower --gpus, or run")
-    return f"{cause}{f' ({obstacle})' * bool(obstacle)}. {fewer} on CPU ranks with --device cpu."
+    reason = f" ({unusable_reason})" if unusable_reason else ""
+    return f"{cause}{reason}. {fewer} on CPU ranks with --device cpu."
 
 
 def _find_gpus() -> tuple[list[str], str]:
-    """The usable GPUs, and why others that the driver lists are not."""
+    """The usable GPUs, and the reason why any others that the driver lists are unusable."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not (nvml.has_gpu_device_files() or "torch" in sys.modules or listed):
-        return [], ""  # Without the two seconds of the import.
+        return [], ""  # This saves the two seconds that importing torch takes.
     import torch
 
     # device_count only asks the driver. is_available starts CUDA, and warns of what went wrong.
@@ -77,7 +78,7 @@ def _find_gpus() -> tuple[list[str], str]:
             said = str(caught[0].message).split(". ")[0] if caught else "PyTorch cannot start CUDA"
             return [], " ".join(said.split())[:200]
         torch.cuda.init()
-        count = torch.cuda.device_count()  # From now on it is CUDA's own count, which may be lower.
+        count = torch.cuda.device_count()  # After init this is CUDA's own count, which may be lower.
         capabilities = [torch.cuda.get_device_capability(index) for index in range(count)]
     builds = torch.cuda.get_arch_list()
     usable = [name for name, each in zip(names, capabilities, strict=False) if _has_kernels(builds, each)]
@@ -86,7 +87,11 @@ def _find_gpus() -> tuple[list[str], str]:
 
 
 def _has_kernels(builds: list[str], capability: tuple[int, int]) -> bool:
-    """Machine code runs on later GPUs of its major version, and PTX on any later GPU. ROCm lists neither."""
+    """True if the PyTorch build has kernels for a GPU of this compute capability.
+
+    A cubin (`sm_*`) also runs on later GPUs of the same major version, and PTX (`compute_*`) on any later
+    GPU. A ROCm build lists neither, and is assumed to work.
+    """
     found = [match for build in builds if (match := re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", build))]
     return not found or any(
         (int(major), int(minor)) <= capability and (kind == "compute" or int(major) == capability[0])

@@ -1,6 +1,7 @@
 """`python -m dsbatch.launching.keeper COMMAND...` runs a command, and leaves no process of it behind.
 
-It ends them when the command does, or when its own input closes, as it does if its starter is killed.
+It kills all descendants when the command exits, or when its own stdin closes, which happens if its parent
+process is killed.
 """
 
 import ctypes
@@ -14,7 +15,7 @@ import psutil
 
 _SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 5
-"""For `srun`, `mpirun` or a container's client to end what runs elsewhere."""
+"""Time after SIGTERM for `srun`, `mpirun` or a container client to stop its remote processes."""
 
 
 def keep(command: list[str]) -> int:

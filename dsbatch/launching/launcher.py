@@ -1,4 +1,4 @@
-"""Run DeepSpeed's launcher for this machine, and turn its end into a result or one error."""
+"""Run DeepSpeed's launcher on this machine, and turn a failed launch into a single error."""
 
 import base64
 import json
@@ -30,7 +30,7 @@ def launch_job(
     output: IO[Any] | int | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> None:
-    """Run dsbatch's own ranks on a copy of the job, which no later edit of the user's file can reach."""
+    """Launch dsbatch's entry point on a copy of the job, so that later edits of the file have no effect."""
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         job = Path(scratch, "job.json")
         job.write_text(json.dumps(config))
@@ -65,38 +65,44 @@ def launch(
             with _forwarding_sigterm(process):
                 exit_code = process.wait()
         finally:
-            _end_tree(process)
+            _kill_tree(process)
         if exit_code:
             raise _failure(int(exit_code), failure)
 
 
 @contextmanager
 def _forwarding_sigterm(launcher: psutil.Popen) -> Iterator[None]:
-    """Pass the signal to the ranks, and wait for them; a second ends them. The launcher allows only 30 s."""
-    heard = False
+    """Forward SIGTERM to the ranks and wait for them to exit. A second SIGTERM kills them.
+
+    The signal bypasses DeepSpeed's launcher, which would give the ranks only 30 s.
+    """
+    was_signalled = False
 
     def forward(number: int, _: object) -> None:
-        nonlocal heard
+        nonlocal was_signalled
         ranks: list[psutil.Process] = []
         with suppress(psutil.NoSuchProcess):
-            ranks = [] if heard else launcher.children()
+            ranks = [] if was_signalled else launcher.children()
             for rank in ranks:
                 rank.terminate()
-        heard = True
+        was_signalled = True
         if not ranks:
             sys.exit(128 + number)
 
-    usual = signal.signal(signal.SIGTERM, forward)
+    previous_handler = signal.signal(signal.SIGTERM, forward)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, usual)
-    if heard:
+        signal.signal(signal.SIGTERM, previous_handler)
+    if was_signalled:
         sys.exit(128 + signal.SIGTERM)
 
 
 def free_port() -> int:
-    """Not one that the kernel picks: while the ranks import, it could give that to an outgoing connection."""
+    """A free port from below the kernel's ephemeral range.
+
+    The kernel could assign an ephemeral port to an outgoing connection while the ranks are still importing.
+    """
     for port in random.SystemRandom().sample(PORTS, 100):
         with suppress(OSError), socket.socket() as probe:
             probe.bind(("", port))
@@ -119,7 +125,7 @@ def _launcher(placement: Placement) -> list[str]:
     ]
 
 
-def _end_tree(launcher: psutil.Popen) -> None:
+def _kill_tree(launcher: psutil.Popen) -> None:
     if not launcher.is_running():
         return
     tree: list[psutil.Process] = [launcher]
@@ -140,6 +146,6 @@ def _failure(exit_code: int, report: Path) -> DsbatchError:
         error.exit_code = 2 if exit_code == 2 else 1
         return error
     if exit_code % 256 == 256 - signal.SIGKILL:
-        return OutOfMemoryError("A rank was killed, most often by the kernel for want of memory.")
+        return OutOfMemoryError("A rank was killed, most likely by the kernel's OOM killer.")
     ending = f"signal {-exit_code % 256}" if exit_code < 0 or exit_code > 192 else f"exit code {exit_code}"
     return DsbatchError(f"A rank ended with {ending}. Any message that it left is above.")

@@ -1,4 +1,4 @@
-"""Training to the end: start again, at a smaller micro-batch, when the ranks die for want of memory."""
+"""Restart training with a smaller micro-batch when the ranks die of an OOM."""
 
 import tempfile
 from collections.abc import Callable
@@ -16,9 +16,12 @@ from dsbatch.records import checkpoints
 def supervise(
     job: Job, placement: Placement, output: IO[Any] | None, warn: Callable[[str], None], *, overwrite: bool
 ) -> None:
-    """Each restart halves the micro-batch. A job that fixes its sizes and saves nothing has none."""
+    """Run the job to its end, halving the micro-batch at each restart.
+
+    A job with neither a monitor nor `checkpoint_every` is not restarted.
+    """
     limit: list[str] = []
-    most = None
+    max_micro_batch = None
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         status = Path(scratch)
         while True:
@@ -29,12 +32,12 @@ def supervise(
             except OutOfMemoryError as error:
                 failed, has_started = read_status(status)
                 can_change = job.monitor is not None or job.checkpoint_every
-                if not can_change or failed <= 1 or (most and failed > most):
+                if not can_change or failed <= 1 or (max_micro_batch and failed > max_micro_batch):
                     raise
                 cause = error.cause
-            most, overwrite = failed // 2, overwrite and not has_started
-            limit = [f"--most-micro-batch={most}"]
+            max_micro_batch, overwrite = failed // 2, overwrite and not has_started
+            limit = [f"--most-micro-batch={max_micro_batch}"]
             origin = (
                 "the last checkpoint" if checkpoints.listed(job.output_dir) and not overwrite else "step 0"
             )
-            warn(f"{cause} Restarting from {origin}, at a micro-batch of at most {most}.")
+            warn(f"{cause} Restarting from {origin}, with a micro-batch of at most {max_micro_batch}.")

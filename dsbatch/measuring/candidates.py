@@ -1,7 +1,7 @@
-"""The candidates of a sweep or a plan: listing them, and measuring one.
+"""Measuring one candidate of a sweep or a plan.
 
-An engine that is dropped leaves about 100 MB behind in its process, so only fresh ranks give a
-candidate's own memory.
+Each candidate gets its own launch: a deleted engine leaves about 100 MB behind in its process, which would
+count towards the next candidate's peak memory.
 """
 
 import json
@@ -20,7 +20,7 @@ from dsbatch.runtime.tasks.requests import RESULT_FILE, SweepRequest
 
 
 def config_of(config: dict[str, Any], candidate: Candidate, gpus: int) -> dict[str, Any]:
-    """The job as the candidate has it."""
+    """The job's config with the candidate's sizes, stages, cuts and options."""
     sizes = solve(
         gpus, pp=candidate.stages, global_batch=candidate.global_batch, micro_batch=candidate.micro_batch
     )
@@ -30,7 +30,7 @@ def config_of(config: dict[str, Any], candidate: Candidate, gpus: int) -> dict[s
 def measure(
     job: Document, candidate: Candidate, placement: Placement, steps: int
 ) -> tuple[Candidate, dict[str, Any] | None]:
-    """The candidate with its figures or its error, and the machine."""
+    """The candidate with its measurements or its error, and a description of the machine if it ran."""
     gpus = len(placement.slots)
     try:
         candidate = replace(candidate, data_parallel=data_parallel(gpus, pp=candidate.stages))

@@ -1,4 +1,4 @@
-"""Examine a job on its ranks and on one, and say what holds it back."""
+"""Time a job on all its ranks and on a single rank, and identify its bottleneck."""
 
 import os
 from dataclasses import replace
@@ -22,14 +22,14 @@ from dsbatch.runtime.tasks.requests import RESULT_FILE, DiagnoseRequest
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
     config, notes = with_options(job.config, {}), []
     if config["dsbatch"].pop("monitor", None) is not None:
-        notes.append("This is the job at its starting sizes. Its monitor would go on to change them.")
+        notes.append("The job was timed at its starting sizes. In training, its monitor may change them.")
     found = _timed_runs(config, placement, DiagnoseRequest(steps), {}, notes)
     own = found.runs[0]
     alone = own if len(placement.slots) == 1 else None
     if not alone:
         total = own.sizes.global_batch if "global_batch" in stated_sizes(config) else own.sizes.per_rank
         single = with_layout(config, Sizes(own.micro_batch, total // own.micro_batch, 1), 1, None)
-        # A lone CPU rank would take all cores, and be no measure of one rank's worth.
+        # Keep the threads per rank: a single CPU rank would otherwise use all cores, and skew the speed-up.
         threads = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(found.machine["threads_per_rank"]))
         }
@@ -39,7 +39,7 @@ def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
                 single, one, DiagnoseRequest(steps, with_variants=False), threads, notes
             ).runs[0]
         except DsbatchError as error:
-            notes.append(f"The job does not run on one rank, so there is no speed-up to give. {error}")
+            notes.append(f"The job does not run on one rank, so the speed-up is unknown. {error}")
     return Diagnosis(found, alone, causes(found), notes)
 
 
@@ -50,6 +50,6 @@ def _timed_runs(
     variables: dict[str, str],
     notes: list[str],
 ) -> DiagnosisRuns:
-    note = partial(notes.append, "A variant ran out of memory, so the later ones are missing.")
+    note = partial(notes.append, "A variant ran out of memory, so the remaining variants were not timed.")
     with run_task(config, request, placement, variables, note) as folder:
         return json_io.read_record(DiagnosisRuns, folder / RESULT_FILE)

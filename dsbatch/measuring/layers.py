@@ -1,4 +1,4 @@
-"""A job's layers as a table, from this process alone."""
+"""List a job's layers in this process, without launching ranks."""
 
 from bisect import bisect_right
 from typing import Any
@@ -28,12 +28,12 @@ def list_layers(job: Job) -> dict[str, Any]:
     check_stages(lazy_model.trainable(), job.stages)
     check_cuts(lazy_model.trainable(), job.cuts or [])
     dry_run = make_dry_run(lazy_model, example)
-    values, work = dry_run.values[2], []
+    values, flops = dry_run.values[2], []
     for plan, value in zip(lazy_model.layers, values, strict=False):
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
             Layer(plan, plan.parts, device=tensors_of(value)[0].device)(value)
-        work.append(counter.get_total_flops())
-    cuts = job.cuts or even_cuts(work, lazy_model.trainable(), job.stages)
+        flops.append(counter.get_total_flops())
+    cuts = job.cuts or even_cuts(flops, lazy_model.trainable(), job.stages)
     layers = [
         {
             "layer": index,
@@ -51,7 +51,7 @@ def list_layers(job: Job) -> dict[str, Any]:
 
 
 def _shapes(of_two: Any, of_three: Any) -> list[list[int]]:
-    """Of one sample."""
+    """The output shapes of one sample, inferred from the outputs for batches of two and three samples."""
     pairs = zip(tensors_of(of_two), tensors_of(of_three), strict=True)
     shapes = ([(low, high) for low, high in zip(a.shape, b.shape, strict=True)] for a, b in pairs)
     return [[high - low or low for low, high in shape if high - low != 1] for shape in shapes]

@@ -24,15 +24,18 @@ from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 _PROFILED_SIZES = 4
 
 
-def combinations(config: dict[str, Any], gpus: int, lists: Lists, most_stages: int) -> list[Candidate]:
-    """As for a sweep, but with every number of stages unless some are listed. One of them must work."""
-    stages = lists.stages or [count for count in divisors(gpus) if count <= most_stages]
+def combinations(config: dict[str, Any], gpus: int, lists: Lists, max_stages: int) -> list[Candidate]:
+    """The candidates to predict. Raises if none of them has valid sizes.
+
+    The grid is that of a sweep, except that every number of stages is included unless the user lists some.
+    """
+    stages = lists.stages or [count for count in divisors(gpus) if count <= max_stages]
     asked = grid(config, gpus, replace(lists, stages=stages), MAX_CANDIDATES)
     working, errors = [], []
     for each in asked:
         try:
-            copies = data_parallel(gpus, pp=each.stages)
-            solve(copies, global_batch=each.global_batch, micro_batch=each.micro_batch)
+            data_parallel_size = data_parallel(gpus, pp=each.stages)
+            solve(data_parallel_size, global_batch=each.global_batch, micro_batch=each.micro_batch)
             working.append(each)
         except DsbatchError as error:
             errors.append(error)
@@ -47,7 +50,7 @@ def take_profile(job: Document, placement: Placement, lists: Lists, precisions: 
     wanted = {each.micro_batch for each in asked if each.micro_batch <= each.global_batch}
     # Smaller sizes cost little, and let the profile answer for a tighter budget.
     sizes = profile_sizes({*wanted, *halvings(max(wanted))}, _PROFILED_SIZES)
-    # The ranks lay the job out themselves, so its own sizes and stages need not suit this many.
+    # The profiler chooses its own layouts, so the job's sizes and stages need not suit this world size.
     config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group", 2), 1, gpus), 1, None)
     job_for(Document(job.name, "", config), gpus)
     with run_task(config, PlanRequest(sizes, list(precisions)), placement) as folder:
@@ -59,7 +62,7 @@ class Plan:
     profile: Profile
     gpus: int
     memory: Sequence[Any]
-    """Budgets as a job spells them: one for all ranks, one for each, or none for the job's own."""
+    """Budgets in a job's syntax: one for all ranks, or one per rank. If empty, the job's budget is used."""
 
     def __post_init__(self) -> None:
         self.candidates: list[Candidate] = []
@@ -80,12 +83,12 @@ class Plan:
         self.candidates = Planner(profile, self._budgets).plan(asked, precisions)
 
     def confirm(self, count: int, placement: Placement, steps: int) -> Iterator[Candidate]:
-        """Measure the fastest that are predicted to fit."""
-        fitting = [place for place, each in enumerate(self.candidates) if each.fits]
-        for place in sorted(fitting, key=lambda place: -self.candidates[place].samples_per_second)[:count]:
-            predicted = self.candidates[place]
+        """Measure the `count` fastest candidates among those that are predicted to fit."""
+        fitting = [index for index, each in enumerate(self.candidates) if each.fits]
+        for index in sorted(fitting, key=lambda index: -self.candidates[index].samples_per_second)[:count]:
+            predicted = self.candidates[index]
             measured, _ = measure(Document("the job", "", self.profile.job), predicted, placement, steps)
-            self.candidates[place] = replace(
+            self.candidates[index] = replace(
                 measured,
                 budget_bytes=self._budgets,
                 headroom_bytes=None,
@@ -94,7 +97,7 @@ class Plan:
                 predicted_peak_bytes=predicted.peak_bytes,
             )
             self.candidates = mark_front(self.candidates)
-            yield self.candidates[place]
+            yield self.candidates[index]
 
     @property
     def about(self) -> dict[str, Any]:
@@ -119,7 +122,7 @@ class Plan:
         config = config_of(self.profile.job, candidate, self.gpus)
         section = config["dsbatch"]
         if len(set(self._budgets)) > 1:
-            section.pop("monitor", None)  # It has one budget for all ranks, and would outgrow the smaller.
+            section.pop("monitor", None)  # Its single budget would let it exceed the smaller ones.
         elif self.memory and "monitor" in section:
             section["monitor"]["memory_budget"] = self.memory[0]
         return config

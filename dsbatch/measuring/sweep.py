@@ -1,4 +1,4 @@
-"""Measure micro-batch × global batch × stages, each in a launch of its own."""
+"""Measure each combination of micro-batch, global batch and stages in a launch of its own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,23 +42,23 @@ class Sweep:
         return [candidate for candidate in self.asked if _key(candidate) not in finished]
 
     def resume(self) -> None:
-        """Take up what the directory holds, if the same job made it."""
+        """Load the results in the directory. Raises if they are from another job, world size or device."""
         if not (self.directory / CANDIDATES_FILE).exists():
             return
         self.done, about = read_candidates(self.directory)
         if all(candidate.error for candidate in self.done):
-            self.done = []  # The fault was the job's, such as missing data, and there is nothing to lose.
+            self.done = []  # The job itself failed, as with missing data, so no result is worth keeping.
             return
         self._machine = about.get("machine")
         is_other = about.get("kind", "sweep") != "sweep"
         if is_other or any(about.get(key) != value for key, value in self._identity().items()):
-            held = "a plan or a tuning" if is_other else "a sweep of another job, GPU count or device"
+            held = "a plan or a tuning study" if is_other else "a sweep of another job, GPU count or device"
             raise DsbatchError(
                 f"{self.directory} holds {held}. Replace it with --overwrite, or choose another directory."
             )
 
     def run(self) -> Iterator[Candidate]:
-        """Measure what is pending. The records are whole after each candidate."""
+        """Measure the pending candidates, saving the records after each one so that a sweep can resume."""
         for candidate in self.pending:
             measured, machine = measure(self.job, candidate, self.placement, self.steps)
             self.done.append(measured)

@@ -1,4 +1,4 @@
-"""Hold a few steps of the launched job against the unsplit model in plain PyTorch, in this process."""
+"""Compare a few steps of the launched job with the unsplit model, run in plain PyTorch in this process."""
 
 import copy
 import math
@@ -25,32 +25,32 @@ from dsbatch.models.precision import use_exact_fp32
 from dsbatch.records.verification import LEARNING_RATE, ComparedStep, Difference, Verification
 from dsbatch.runtime.tasks.requests import VerifyRequest
 
-# The share by which an update, and a loss, may differ.
+# The relative tolerances of a weight update and of the loss.
 _TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}
 _Weights = dict[tuple[int, str], torch.Tensor]
-"""By layer and name. A tied parameter is there for each layer that has it."""
+"""Weights by layer index and parameter name. A tied parameter appears once for each layer that uses it."""
 
 
 def verify(job: Job, placement: Placement, steps: int) -> Verification:
     config = _for_comparison(job.config)
     with run_task(config, VerifyRequest(steps), placement) as folder:
         run = torch.load(folder / "run.pt", weights_only=True)
-        torch.set_num_threads(run["threads"])  # The same sums, in the same order.
+        torch.set_num_threads(run["threads"])  # So that floating-point sums run in the same order.
         plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
         compared = []
         for number, record in enumerate(run["steps"]):
             before, after = _read(folder, number), _read(folder, number + 1)
             compared.append(plain.compare(record, before, after, run["clipping"] if number else 0))
-    cuts, copies = run["cuts"], run["steps"][0]["data_parallel"]
+    cuts, data_parallel = run["cuts"], run["steps"][0]["data_parallel"]
     count = len(list(plain.model.parameters()))
     notes = _notes(job, plain.model, compared)
     if placement.kind == "cuda":
-        notes.append("TF32 is off on both sides, as its rounding depends on the kernel that a shape gets.")
-    return Verification(len(cuts) + 1, cuts, copies, count, compared, notes)
+        notes.append("TF32 is off in both runs, as its rounding depends on the kernel chosen for a shape.")
+    return Verification(len(cuts) + 1, cuts, data_parallel, count, compared, notes)
 
 
 def _for_comparison(config: dict[str, Any]) -> dict[str, Any]:
-    """Under plain SGD an update is the gradient. Adam would hide a wrong scale."""
+    """The job with plain SGD, whose update is proportional to the gradient. Adam would hide a wrong scale."""
     config = with_options(config, {"fp16.enabled": False}) if "fp16" in config else copy.deepcopy(config)
     config["dsbatch"].pop("monitor", None)
     config.pop("scheduler", None)
@@ -84,7 +84,7 @@ class _PlainRun:
     def compare(
         self, record: dict[str, Any], before: _Weights, after: _Weights, clipping: float
     ) -> ComparedStep:
-        """Each step starts from the job's weights, so that rounding does not add up."""
+        """Repeat one step in plain PyTorch, from the job's weights so that rounding does not accumulate."""
         self.model.load_state_dict({name: value for (_, name), value in before.items()}, strict=False)
         loss, gradients = self._gradients(record)
         norm = math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
@@ -97,7 +97,8 @@ class _PlainRun:
             update = after[layer, name].float() - start.float()
             expected = -rate * gradients.get(parameters[name], torch.zeros_like(update))
             error, size = float((update - expected).norm()), float(expected.norm())
-            # Rounding: of the weights, and of a gradient that is truly zero, like a bias's before BatchNorm.
+            # Allow for rounding in the weights, and in a gradient that is exactly zero in theory, such as
+            # that of a bias before BatchNorm.
             noise = 1e-7 * float(start.float().norm()) + 0.05 * self._tolerance * typical * math.sqrt(
                 start.numel()
             )
@@ -117,7 +118,7 @@ class _PlainRun:
         )
 
     def _gradients(self, record: dict[str, Any]) -> tuple[float, dict[nn.Parameter, torch.Tensor]]:
-        """Over batches of what BatchNorm sees at once."""
+        """The step's loss and gradients, accumulated over batches of the size that BatchNorm sees."""
         is_grouped = self._job.batch_norm_group and has_batch_norm(self.model.modules())
         size = (is_grouped and self._job.batch_norm_group) or record["micro_batch"]
         count, total = record["global_batch"] // size, 0.0
@@ -142,21 +143,21 @@ def _finite(number: float) -> float:
 
 def _notes(job: Job, model: nn.Module, steps: list[ComparedStep]) -> list[str]:
     notes = [
-        "Dropout is off on both sides.",
-        "Both use plain SGD, and the first step no clipping, as Adam and clipping hide a wrong scale.",
+        "Dropout is off in both runs.",
+        "Both use plain SGD, with no clipping in the first step, as Adam and clipping hide a wrong scale.",
     ]
     if Settings.of(job.config).precision == "fp16":
         notes.append("Both run in fp32, as fp16 skips steps until its loss scale has settled.")
     if len({step.micro_batch for step in steps}) == 1:
-        notes.append("There was no resize: the batch has no other micro-batch.")
+        notes.append("No resize was tested, as the per-rank batch allows no other micro-batch.")
     if has_batch_norm(model.modules()) and job.batch_norm_group:
         notes.append(
-            f"BatchNorm sees groups of {job.batch_norm_group} on both sides, whatever the micro-batch."
+            f"BatchNorm sees groups of {job.batch_norm_group} in both runs, whatever the micro-batch."
         )
     elif has_batch_norm(model.modules()):
         notes.append(
-            "BatchNorm takes its statistics over a micro-batch, so plain PyTorch was given the same ones. "
-            "At another size, or on the whole batch, the gradients differ. "
-            '"batch_norm_group" makes them the same.'
+            "BatchNorm takes its statistics over a micro-batch, so plain PyTorch ran the same micro-batches. "
+            "With another micro-batch, or the whole batch at once, the gradients would differ. "
+            '"batch_norm_group" makes them independent of the micro-batch.'
         )
     return notes

@@ -1,4 +1,4 @@
-"""A user's command, as a list of words with placeholders. No shell sees it."""
+"""A user's command, as a list of words with placeholders. It is run without a shell."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ class Command:
         return any(name in _PLACEHOLDER.findall(word) for word in self.words)
 
     def check_spelling(self, varied: Collection[str]) -> None:
-        """Other braces are the program's own."""
+        """Raise if a name in braces looks like a misspelt placeholder. Other braces are left alone."""
         known = [*PLACEHOLDERS, *varied]
         for name in _PLACEHOLDER.findall(" ".join(self.words)):
             if name not in known and (near := nearest_word(name, known, 0.8)):
@@ -28,8 +28,8 @@ class Command:
                     f"The command has {{{name}}}, which is not filled in. Write {{{near}}}."
                 )
 
-    def naming(self, path: str) -> "Command":
-        """With `{config}` where the file is named."""
+    def with_config_placeholder(self, path: str) -> "Command":
+        """The command with `{config}` in place of each mention of the file at `path`."""
 
         def swapped(word: str) -> str:
             flag, sign, value = word.partition("=") if word.startswith("-") else ("", "", word)
@@ -40,34 +40,34 @@ class Command:
 
     def filled(self, values: Mapping[str, Any]) -> list[str]:
         def value(match: re.Match[str]) -> str:
-            return spelt(values[match[1]]) if match[1] in values else match[0]
+            return as_argument(values[match[1]]) if match[1] in values else match[0]
 
         return [_PLACEHOLDER.sub(value, word) for word in self.words]
 
     def value(self, flag: str) -> str | None:
-        if (place := self._place(flag)) is None:
+        if (index := self._index_of(flag)) is None:
             return None
-        _, sign, value = self.words[place].partition("=")
-        return value if sign else "".join(self.words[place + 1 : place + 2])
+        _, sign, value = self.words[index].partition("=")
+        return value if sign else "".join(self.words[index + 1 : index + 2])
 
     def with_flag(self, flag: str, value: Any) -> "Command":
-        words, place = list(self.words), self._place(flag)
-        if place is None:
-            words += [flag, spelt(value)]
-        elif "=" in words[place]:
-            words[place] = f"{words[place].partition('=')[0]}={spelt(value)}"
+        words, index = list(self.words), self._index_of(flag)
+        if index is None:
+            words += [flag, as_argument(value)]
+        elif "=" in words[index]:
+            words[index] = f"{words[index].partition('=')[0]}={as_argument(value)}"
         else:
-            is_bare = "".join(words[place + 1 : place + 2]).startswith("--")
-            words[place + 1 : place + 2 - is_bare] = [spelt(value)]
+            is_bare = "".join(words[index + 1 : index + 2]).startswith("--")
+            words[index + 1 : index + 2 - is_bare] = [as_argument(value)]
         return Command(tuple(words))
 
-    def _place(self, flag: str) -> int | None:
-        """Of the last, in either spelling."""
+    def _index_of(self, flag: str) -> int | None:
+        """The index of the flag's last occurrence, spelt with hyphens or underscores, or None."""
         names = (word.partition("=")[0].replace("_", "-") for word in self.words)
         return max(
-            (place for place, name in enumerate(names) if name == flag.replace("_", "-")), default=None
+            (index for index, name in enumerate(names) if name == flag.replace("_", "-")), default=None
         )
 
 
-def spelt(value: Any) -> str:
+def as_argument(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)

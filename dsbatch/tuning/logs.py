@@ -23,23 +23,23 @@ class Reading(NamedTuple):
 
 
 class Reader(ABC):
-    """For one trial's lines."""
+    """Parses the log of one trial, line by line."""
 
     unit = ""
     iterations = 100
-    """The default."""
+    """The default number of iterations to time."""
     missing = ""
-    """Why a sound run may give no figure."""
+    """The hint to show when a run succeeds but its log has no metric."""
     is_minimized = False
     size_patterns: tuple[tuple[str, str], ...] = ()
-    """Where the log states a size, with # for the number."""
+    """Pairs of a size's name and the log pattern that states it, with # for the number."""
 
     def __init__(self, sizes: Sizes, iterations: int) -> None:
         self.sizes, self.iterations = sizes, iterations or self.iterations
         self.peak_bytes: dict[int, int] = {}
         self._stated: dict[str, set[int]] = defaultdict(set)
         self._timed: dict[int, float] = {}
-        """By iteration: the mean seconds of those since the line before."""
+        """For each logged iteration, the mean seconds per iteration since the previous log line."""
 
     def read(self, line: str) -> None:
         for name, pattern in self.size_patterns:
@@ -54,7 +54,7 @@ class Reader(ABC):
 
     @property
     def other_sizes(self) -> str:
-        """What the log gives in place of the sizes asked for."""
+        """A description of the sizes in the log that differ from those asked for. Empty if none does."""
         return " and ".join(
             f"{word} {min(self._stated[name])}, not {getattr(self.sizes, name)}"
             for name, word in _WORDS.items()
@@ -67,12 +67,15 @@ class Reader(ABC):
     @abstractmethod
     def _read(self, line: str) -> None: ...
 
-    def _hold(self, rank: int, amount: float) -> None:
+    def _record_peak(self, rank: int, amount: float) -> None:
         if amount:
             self.peak_bytes[rank] = max(self.peak_bytes.get(rank, 0), round(amount))
 
     def _spans(self) -> list[tuple[int, int, float]]:
-        """Start, end and mean seconds. The first line and the first tenth are the warm-up."""
+        """The timed intervals, as start iteration, end iteration and mean seconds per iteration.
+
+        The first log line and the first tenth of the iterations are left out as warm-up.
+        """
         ends = list(self._timed)
         origin = max(0, 2 * ends[0] - ends[1]) if ends[1:] else 0  # The run may be a resumed one.
         spans = [(start - origin, end - origin, self._timed[end]) for start, end in pairwise(ends)]
@@ -80,7 +83,7 @@ class Reader(ABC):
         return [span for number, span in enumerate(spans) if not number or span[0] < self.iterations]
 
     def _mean_seconds(self) -> float | None:
-        """A run that ends within its warm-up has only its last line."""
+        """The mean seconds per iteration. If the run ended during warm-up, its last log line is used."""
         spans = self._spans() or [(0, 1, seconds) for seconds in list(self._timed.values())[-1:]]
         count = sum(end - start for start, end, _ in spans)
         return sum((end - start) * seconds for start, end, seconds in spans) / count if count else None
@@ -92,7 +95,7 @@ class Reader(ABC):
 
 class DeepSpeedReader(Reader):
     unit, iterations = "samples/s", 30
-    missing = "DeepSpeed gives its speed from the third step on. For Hugging Face, use --metric trainer."
+    missing = "DeepSpeed logs its throughput from the third step on. For Hugging Face, use --metric trainer."
     size_patterns = (
         ("micro_batch", r"\btrain_micro_batch_size_per_gpu \.* #"),
         ("accumulation", r"\bgradient_accumulation_steps \.+ #"),
@@ -114,10 +117,10 @@ class DeepSpeedReader(Reader):
         elif match := re.search(rf"global_step=(\d+), RunningAvgSamplesPerSec={_NUMBER}", line):
             self._average = float(match[2])
             self._timed[steps := int(match[1])] = 0
-            if (passes := re.search(r"epoch=0/micro_step=(\d+)", line)) and steps:
-                self._stated["accumulation"].add(round(int(passes[1]) / steps))
+            if (micro_steps := re.search(r"epoch=0/micro_step=(\d+)", line)) and steps:
+                self._stated["accumulation"].add(round(int(micro_steps[1]) / steps))
         if match := re.search(rf"MaxMemAllocated={_NUMBER}GB", line):
-            self._hold(0, float(match[1]) * GIB)
+            self._record_peak(0, float(match[1]) * GIB)
 
 
 class TrainerReader(Reader):
@@ -147,7 +150,7 @@ class TrainerReader(Reader):
 
 class MegatronReader(Reader):
     unit = "samples/s"
-    missing = "Megatron's last rank prints the times, so the command must pass that rank's output on."
+    missing = "Megatron's last rank prints the times, so the command must forward that rank's output."
     size_patterns = (
         ("micro_batch", r"\bmicro_batch_size \.+ #"),
         ("global_batch", r"\| global batch size: +#"),
@@ -161,11 +164,11 @@ class MegatronReader(Reader):
         if match := re.search(rf"iteration +(\d+)/.*elapsed time per iteration \((m?s)\): +{_NUMBER}", line):
             self._timed[int(match[1])] = float(match[3]) / (1000 if match[2] == "ms" else 1)
         elif match := re.search(rf"\[Rank (\d+)\].* memory \(MB\).* max reserved: {_NUMBER}", line):
-            self._hold(int(match[1]), float(match[2]) * MIB)
+            self._record_peak(int(match[1]), float(match[2]) * MIB)
 
 
 class MMEngineReader(Reader):
-    """Its iterations are micro-batches, and its sizes stand in the config that it prints at the start."""
+    """MMEngine counts micro-batches as iterations, and prints its sizes in the config at start-up."""
 
     unit, is_minimized = "s/iteration", True
     missing = "MMEngine logs a time every few iterations. Is the run shorter than its logger's interval?"
@@ -186,11 +189,11 @@ class MMEngineReader(Reader):
         if match := re.search(rf"\(train\) +(?:\[ *(\d+)\])?\[ *(\d+)/(\d+)\].* time: {_NUMBER}", line):
             self._timed[(int(match[1] or 1) - 1) * int(match[3]) + int(match[2])] = float(match[4])
             if match := re.search(r" memory: (\d+)", line):
-                self._hold(0, int(match[1]) * MIB)
+                self._record_peak(0, int(match[1]) * MIB)
 
 
 class PatternReader(Reader):
-    """The last match counts."""
+    """Reads the metric with the user's regular expression. The last match in the log counts."""
 
     unit = "metric"
     missing = "The --metric pattern matched no number."
@@ -223,7 +226,7 @@ READERS: dict[str, type[Reader]] = {
 @dataclass(frozen=True)
 class Metric:
     name: str
-    """A reader's, or a regular expression."""
+    """The name of a built-in reader, or a regular expression."""
     is_minimized: bool
     iterations: int
 
@@ -231,21 +234,21 @@ class Metric:
     def parse(cls, name: str, *, maximize: bool, minimize: bool, iterations: int = 0) -> "Metric":
         if name in READERS:
             if maximize or minimize:
-                raise UnreadableError(f"--metric {name} seeks the fastest. Drop --maximize and --minimize.")
+                raise UnreadableError(
+                    f"--metric {name} always optimizes speed. Drop --maximize and --minimize."
+                )
             return cls(name, READERS[name].is_minimized, iterations)
         try:
             groups = re.compile(name).groups
         except (re.error, OverflowError, RecursionError) as error:
-            raise UnreadableError(f"--metric is not a regular expression ({error}). Mend it.") from error
+            raise UnreadableError(f"--metric is not a regular expression ({error}). Fix it.") from error
         if groups != 1:
             raise UnreadableError(
                 f"--metric {name} is neither a reader nor a pattern with one group, such as "
                 f"'speed: ([0-9.]+)'. {did_you_mean(name, READERS)}"
             )
         if maximize == minimize:
-            raise UnreadableError(
-                "A pattern does not say which way is better. Give --maximize or --minimize."
-            )
+            raise UnreadableError("A --metric pattern needs a direction. Give --maximize or --minimize.")
         return cls(name, minimize, iterations)
 
     @property

@@ -16,7 +16,7 @@ _SMALLEST_CONTEXT_BYTES = 64 * MIB
 
 
 class Peaks:
-    """Make it before the command starts, so that it knows what the GPUs held already."""
+    """Create this before the command starts, so that memory already in use on the GPUs is not counted."""
 
     def __init__(self, environment: Mapping[str, str], world_size: int) -> None:
         self._world_size = world_size
@@ -39,43 +39,50 @@ class Peaks:
                         peaks[rank] = max(peaks.get(rank, 0), amount)
 
     def by_rank(self, logged: list[int]) -> list[int] | None:
-        """None where the real use is not known. `logged`, the program's own figure, is a lower bound."""
+        """Each rank's peak in bytes, or None if unknown. The program's `logged` peaks are a lower bound."""
         if self._is_on_cpu:
             resident = self._listed(self._resident)
             return max(logged, resident, key=lambda peaks: max(peaks, default=0)) if resident else None
         peaks = self._listed(self._on_gpus) or self._by_gpu()
-        # Below the program's own figure, the samples have missed the peak or belong to another job.
+        # A peak below the logged one means that sampling missed the real peak, or measured another job.
         return peaks if peaks and max(peaks) >= max(logged, default=0) else None
 
     def _by_gpu(self) -> list[int]:
-        """For a container that hides process ids. More busy GPUs than ranks mean that another job started."""
+        """The peak of each busy GPU, for containers that hide process ids.
+
+        Empty if more GPUs are busy than there are ranks, which means that another job has started.
+        """
         peaks = [gpu.peak_bytes for gpu in self._gpus if gpu.peak_bytes >= _SMALLEST_CONTEXT_BYTES]
         return peaks if len(peaks) <= self._world_size else []
 
     def _listed(self, peaks: dict[int | None, int]) -> list[int]:
-        """With no ranks in sight, the largest process, unless that only waits for work done elsewhere."""
+        """The peaks in rank order.
+
+        If no process has a rank variable, the largest process counts, unless the ranks run remotely, as under
+        `srun` or `docker`.
+        """
         ranks = sorted(rank for rank in peaks if rank is not None)
         listed = [peaks[rank] for rank in ranks] or [peaks.get(None, 0) * (not self._is_remote)]
         return listed if any(listed) else []
 
 
 class _GpuGrowth:
-    """The most that one GPU has held for processes that were not on it at the start."""
+    """The peak memory on one GPU of the processes that were not on it at the start."""
 
     def __init__(self, gpu: nvml.Gpu) -> None:
         self._gpu, self._earlier_pids = gpu, set(gpu.bytes_by_process())
-        self._least_used_bytes = gpu.used_bytes() or 0
+        self._min_used_bytes = gpu.used_bytes() or 0
         self.peak_bytes = 0
 
     def sample(self) -> dict[int, int]:
-        """Returns the bytes by process id."""
+        """Update the peak, and return the bytes in use by process id."""
         by_process = self._gpu.bytes_by_process()
         if by_process:
             held = sum(amount for pid, amount in by_process.items() if pid not in self._earlier_pids)
         else:
             used = self._gpu.used_bytes() or 0
-            self._least_used_bytes = min(self._least_used_bytes, used)
-            held = used - self._least_used_bytes
+            self._min_used_bytes = min(self._min_used_bytes, used)
+            held = used - self._min_used_bytes
         self.peak_bytes = max(self.peak_bytes, held)
         return by_process
 

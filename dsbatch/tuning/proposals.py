@@ -1,4 +1,4 @@
-"""Points that optuna's TPE thinks promising."""
+"""Proposals for further trials from Optuna's TPE sampler."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,11 +8,14 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 
 from dsbatch.tuning.space import Point, Space
 
-_MOST = 20
+_MAX_PROPOSALS = 20
 
 
 def proposals(space: Space, scores: Mapping[Point, float | None], seed: int) -> Iterator[Point]:
-    """They may be invalid, or known. A trial with no score counts as the worst."""
+    """Yield proposed points, which may be invalid or already tried.
+
+    A trial with no score counts as the worst.
+    """
     sizes = sorted({size for total in space.global_batches for size in space.micro_batches(total)})
     lists = [sizes, space.global_batches, *(axis.values for axis in space.axes)]
     ranges = {str(number): _range(list(values)) for number, values in enumerate(lists)}
@@ -23,12 +26,12 @@ def proposals(space: Space, scores: Mapping[Point, float | None], seed: int) -> 
     for point, score in scores.items():
         values = [point.micro_batch, point.global_batch, *map(point.value, space.axes)]
         if all(value in listed for value, listed in zip(values, lists, strict=True)):
-            places = {
+            indices = {
                 name: listed.index(value) for name, listed, value in zip(ranges, lists, values, strict=True)
             }
             value = worst if score is None else score
-            study.add_trial(optuna.trial.create_trial(params=places, distributions=ranges, value=value))
-    for _ in range(_MOST):
+            study.add_trial(optuna.trial.create_trial(params=indices, distributions=ranges, value=value))
+    for _ in range(_MAX_PROPOSALS):
         trial = study.ask(ranges)
         size, total, *rest = (listed[trial.params[name]] for name, listed in zip(ranges, lists, strict=True))
         point = Point(size, total)

@@ -22,8 +22,8 @@ _EXCEPTION = re.compile(r"(?:^|: )[\w.]*(Error|Exception)(: |$)|: error: ")
 _KILLED_CODES = (128 + signal.SIGKILL, 256 - signal.SIGKILL)
 _POLL_SECONDS = 0.2
 _HUNG_SECONDS = 60
-"""Of silence after one rank has run out of memory, as the others may wait for it for ever."""
-_LONGEST_LINE = 10_000
+"""How long the log may stay silent after an OOM on one rank, as the others may wait for it for ever."""
+_MAX_LINE_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def run_trial(
     lock: int,
     world_size: int,
 ) -> Outcome:
-    """The file descriptor `lock` stays open until the last process has gone."""
+    """Run one trial and parse its log. The file descriptor `lock` stays open until its last process exits."""
     environment = {"PYTHONUNBUFFERED": "1", "TRANSFORMERS_VERBOSITY": "info", **os.environ, **variables}
     peaks = Peaks(environment, world_size)
     with log.open("wb") as output, log.open("rb") as written:
@@ -62,12 +62,12 @@ def run_trial(
             code = follower.follow(keeper, peaks, timeout)
     reading = reader.reading()
     if code != 0 and not reader.has_enough:
-        ending = "It was ended, as it hung" if code is None else f"It ended with exit code {code}"
-        if code is None and not follower.shortage:
-            return Outcome(None, None, f"It passed the --timeout of {timeout:g} s.")
+        ending = "It hung and was killed" if code is None else f"It ended with exit code {code}"
+        if code is None and not follower.oom_line:
+            return Outcome(None, None, f"It exceeded the --timeout of {timeout:g} s.")
         is_killed = code in _KILLED_CODES or (follower.was_killed and not follower.exception)
-        if follower.shortage or is_killed:
-            cause = follower.shortage or "A process was killed, most often by the kernel."
+        if follower.oom_line or is_killed:
+            cause = follower.oom_line or "A process was killed, most likely by the kernel's OOM killer."
             return Outcome(None, None, f"It ran out of memory: {cause}", is_out_of_memory=True)
         return Outcome(
             None, None, f"{ending}: {follower.exception or ' | '.join(follower.last) or 'no output'}"
@@ -76,8 +76,8 @@ def run_trial(
         fix = "Does the command set the batch itself?"
         return Outcome(None, None, f"It ignored the sizes asked for: its log has {reader.other_sizes}. {fix}")
     if not reading:
-        cause = follower.shortage or follower.exception or reader.missing
-        return Outcome(None, None, f"Its log has no figure. {cause}", bool(follower.shortage))
+        cause = follower.oom_line or follower.exception or reader.missing
+        return Outcome(None, None, f"Its log has no value for the metric. {cause}", bool(follower.oom_line))
     logged = [amount for _, amount in sorted(reader.peak_bytes.items())]
     return Outcome(reading, peaks.by_rank(logged), logged_peak_bytes=logged or None)
 
@@ -85,22 +85,24 @@ def run_trial(
 class _Follower:
     def __init__(self, log: BinaryIO, reader: Reader) -> None:
         self._log, self._reader, self._rest = log, reader, b""
-        self.shortage = self.exception = ""
-        """The first line of each kind. A launcher's own errors come after the real one."""
+        self.oom_line = self.exception = ""
+        """The first OOM line and the first exception line. A launcher's own errors follow the real one."""
         self.was_killed = False
         self.last: deque[str] = deque(maxlen=3)
 
     def follow(self, keeper: "subprocess.Popen[bytes]", peaks: Peaks, timeout: float | None) -> int | None:
         """The exit code, or None if the command is still running."""
-        start = heard = time.monotonic()
+        start = last_output_at = time.monotonic()
         while True:
             code = keeper.poll()
             peaks.sample(keeper.pid)
             for line in self._lines(is_last=code is not None):
-                heard = time.monotonic()
+                last_output_at = time.monotonic()
                 self._read(line)
             now = time.monotonic()
-            is_over = (timeout and now - start > timeout) or (self.shortage and now - heard > _HUNG_SECONDS)
+            is_over = (timeout and now - start > timeout) or (
+                self.oom_line and now - last_output_at > _HUNG_SECONDS
+            )
             if code is not None or self._reader.has_enough or is_over:
                 return code
             with suppress(subprocess.TimeoutExpired):
@@ -110,17 +112,17 @@ class _Follower:
         end = os.fstat(self._log.fileno()).st_size
         while self._log.tell() < end or (is_last and self._rest):
             *lines, rest = re.split(rb"[\r\n]", self._rest + (self._log.read(2**20) or b"\n"))
-            self._rest = rest[-_LONGEST_LINE:]
+            self._rest = rest[-_MAX_LINE_BYTES:]
             for line in filter(None, lines):
-                yield re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line[-_LONGEST_LINE:].decode(errors="replace"))
+                yield re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line[-_MAX_LINE_BYTES:].decode(errors="replace"))
 
     def _read(self, line: str) -> None:
-        with suppress(ValueError, OverflowError):  # A number of thousands of digits.
+        with suppress(ValueError, OverflowError):  # A number with thousands of digits cannot be parsed.
             self._reader.read(line)
         short = line.strip()[:300]
         self.last.append(short)
         if reports_out_of_memory(short) and not re.search(r"(?i)warn|\bINFO\b|\bexcept\b|\bif\b.*:$", short):
-            self.shortage = self.shortage or short
+            self.oom_line = self.oom_line or short
         elif _EXCEPTION.search(short) and "ChildFailedError" not in short:
             self.exception = self.exception or short
         self.was_killed |= bool(_KILLED.search(short))

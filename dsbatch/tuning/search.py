@@ -1,4 +1,4 @@
-"""Which trial comes next. The order follows from the results alone, so a resumed study retraces it."""
+"""Choosing the next trial. The order depends only on the results, so a resumed study repeats it."""
 
 import math
 import random
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from dsbatch.tuning.space import Axis, Point, Space
 
-_LEAP = 8
-"""A micro-batch grows by this factor until a trial is slower or does not fit."""
-_NEAR = 1.25
+_GROWTH = 8
+"""The micro-batch grows by this factor until a trial is slower or does not fit."""
+_MIN_SIZE_RATIO = 1.25
 
 
 class Result(NamedTuple):
@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
 
 class SpentError(Exception):
-    """No trial is left."""
+    """The study has used up its number of trials."""
 
 
 class Search:
@@ -30,21 +30,25 @@ class Search:
         self, space: Space, measure: Callable[[Point], Result], known: dict[Point, Result], seed: int = 0
     ) -> None:
         self._space, self._measure, self._known, self._seed = space, measure, known, seed
-        self._is_wide = bool(space.axes or space.global_batches[1:])
+        self._is_multidimensional = bool(space.axes or space.global_batches[1:])
         self._results: dict[Point, Result] = {}
 
     def run(self, *, is_thorough: bool) -> None:
-        """Until `measure` raises `SpentError`. Unless it is thorough, a lone micro-batch's peak ends it."""
+        """Search until `measure` raises `SpentError`, or no point is left.
+
+        If only the micro-batch varies and `is_thorough` is false, the search stops when both neighbours of
+        the best are slower.
+        """
         space = self._space
         self._score(space.own)
-        if space.least_split_first:
-            self._by_least_split()
+        if space.smallest_tp_pp_first:
+            self._by_smallest_tp_pp()
         self._climb()
-        if is_thorough or self._is_wide:
+        if is_thorough or self._is_multidimensional:
             self._explore()
 
     def _score(self, given: Point) -> float:
-        """Launches the point if it is valid, new and not known to be too large."""
+        """The point's score, or -inf. It is launched if it is valid, new, and not known to be too large."""
         point = given if given == self._space.own else self._space.accepted(given)
         if point and point not in self._results:
             if point in self._known:
@@ -57,7 +61,7 @@ class Search:
     def _is_new(self, point: Point) -> bool:
         results = self._known | self._results
         return point not in results and not any(
-            result.is_too_large and self._space.needs_no_less(point, other)
+            result.is_too_large and self._space.needs_no_less_memory(point, other)
             for other, result in results.items()
         )
 
@@ -65,19 +69,19 @@ class Search:
         return max(self._results, key=self._score)
 
     def _sizes(self, point: Point) -> list[Point]:
-        """At each valid micro-batch."""
+        """The point at each of its valid micro-batches, in ascending order."""
         resized = (replace(point, micro_batch=size) for size in self._space.micro_batches(point.global_batch))
         return [each for each in map(self._space.accepted, resized) if each]
 
     def _near(self, point: Point) -> Point:
-        """At its own micro-batch, or else the next smaller one that is valid."""
+        """The point if it is valid, else at the next smaller valid micro-batch, else at the smallest."""
         if self._space.accepted(point):
             return point
         sizes = self._sizes(point)
         return ([point, *sizes[:1]] + [each for each in sizes if each.micro_batch < point.micro_batch])[-1]
 
-    def _by_least_split(self) -> None:
-        """The least TP × PP that fits, then larger micro-batches, then larger global batches."""
+    def _by_smallest_tp_pp(self) -> None:
+        """Find the smallest TP × PP that fits, then try larger micro-batches, then larger global batches."""
         space = self._space
         axes = [axis for role in ("pp", "tp") for axis in space.axes if axis.role == role]
         for values in sorted(
@@ -98,7 +102,7 @@ class Search:
         self._walk(point, [replace(point, global_batch=total) for total in larger])
 
     def _walk(self, point: Point, onward: Iterable[Point]) -> Point:
-        """For as long as each valid step gains."""
+        """Move through the valid points of `onward` while the score improves, and return the best."""
         for each in list(onward):
             if self._space.accepted(each):
                 if self._score(each) <= self._score(point):
@@ -107,14 +111,14 @@ class Search:
         return point
 
     def _climb(self) -> None:
-        """One setting at a time, from the best so far, until none gains."""
+        """Coordinate ascent: vary one setting at a time from the best point, until none improves it."""
         space, point = self._space, None
         while point != (point := self._best()):
-            self._along_sizes(point, 2 if space.least_split_first else _LEAP, is_rough=True)
+            self._along_sizes(point, 2 if space.smallest_tp_pp_first else _GROWTH, is_rough=True)
             for axis in space.axes:
                 self._along(axis)
             best = self._best()
-            self._both_ways(best, space.global_batches, best.global_batch, partial(_with_total, best))
+            self._both_ways(best, space.global_batches, best.global_batch, partial(_with_global_batch, best))
             self._along_sizes(self._best(), 2, is_rough=False)
 
     def _along(self, axis: Axis) -> None:
@@ -131,18 +135,23 @@ class Search:
                 start, (self._near(at(value)) for value in sorted(values, reverse=True) if value < own)
             )
 
-    def _along_sizes(self, start: Point, leap: int, *, is_rough: bool) -> None:
-        """Leap, then halve the gaps beside the best. A rough pass leaves those below it for later."""
+    def _along_sizes(self, start: Point, growth: int, *, is_rough: bool) -> None:
+        """Grow the micro-batch by the factor `growth`, then bisect the gaps on both sides of the best size.
+
+        A rough search skips the sizes below the best, unless no size has worked yet.
+        """
         sizes = {each.micro_batch: each for each in (*self._sizes(start), start)}
         scores = {start.micro_batch: self._score(start)}
         while True:
             best = max(scores, key=lambda size: (scores[size], -size))
             above = min((size for size in scores if size > best), default=math.inf)
             below = max((size for size in scores if size < best), default=0)
-            larger = [size for size in sizes if _NEAR * best <= size < above and scores[best] > -math.inf]
-            smaller = [size for size in sizes if below < size <= best / _NEAR]
+            larger = [
+                size for size in sizes if _MIN_SIZE_RATIO * best <= size < above and scores[best] > -math.inf
+            ]
+            smaller = [size for size in sizes if below < size <= best / _MIN_SIZE_RATIO]
             if larger:
-                choices, aim = larger, min(best * leap, math.sqrt(best * above))
+                choices, aim = larger, min(best * growth, math.sqrt(best * above))
             elif smaller and scores[best] == -math.inf:
                 choices, aim = smaller, math.sqrt(best * smaller[0])
             elif smaller and not is_rough:
@@ -156,7 +165,7 @@ class Search:
             scores[size] = self._score(sizes[size])
 
     def _explore(self) -> None:
-        """Optuna's TPE, which starts from all results so far, proposes the rest."""
+        """Spend the remaining trials on proposals from Optuna's TPE, seeded with all results so far."""
         space = self._space
         points = list(space.points())
         random.Random(self._seed).shuffle(points)
@@ -175,7 +184,7 @@ class Search:
             self._score(next(filter(is_open, self._proposals()), points[-1]))
 
     def _proposals(self) -> Iterable[Point]:
-        if not self._is_wide:
+        if not self._is_multidimensional:
             return ()
         from dsbatch.tuning.proposals import proposals  # Optuna takes a while to import.
 
@@ -184,5 +193,5 @@ class Search:
         )
 
 
-def _with_total(point: Point, total: int) -> Point:
+def _with_global_batch(point: Point, total: int) -> Point:
     return replace(point, global_batch=total)

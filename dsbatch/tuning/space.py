@@ -1,4 +1,4 @@
-"""What a search may change."""
+"""The search space of a tuning study."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +12,9 @@ class Axis(NamedTuple):
     key: str
     values: tuple[Any, ...]
     own: Any = None
-    """The user's value; None where the program chooses."""
+    """The value in the user's own job; None if it is left to the program's default."""
     role: str = ""
-    """The name that `--vary` has for it, if it has one."""
+    """The built-in `--vary` name of this setting, such as `zero_stage`, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Point:
     micro_batch: int
     global_batch: int
     settings: tuple[tuple[str, Any], ...] = ()
-    """Those that differ from the user's, sorted."""
+    """The settings that differ from the user's own, as sorted pairs of key and value."""
 
     def value(self, axis: Axis) -> Any:
         return dict(self.settings).get(axis.key, axis.own)
@@ -38,28 +38,28 @@ class Space:
     axes: Sequence[Axis]
     global_batches: Sequence[int]
     listed_micro_batches: Sequence[int]
-    """With none, all divisors."""
+    """The micro-batches to try. If empty, all divisors of the global batch are tried."""
     accepted: Callable[[Point], Point | None]
-    """The point without its settings that have no effect, or None if it is not valid."""
-    least_split_first: bool = False
+    """Returns the point without any settings that have no effect, or None if the point is not valid."""
+    smallest_tp_pp_first: bool = False
     may_fit: Callable[[Point], bool] = lambda _: True
-    """By an estimate."""
+    """False if a memory estimate says that the point does not fit."""
     exclusion: Callable[[Point], str | None] = lambda _: None
-    """Why a point must not be recommended. Only the user's own is launched despite that."""
+    """Returns why a point must not be recommended. No such point is launched, except the user's own."""
 
     def micro_batches(self, global_batch: int) -> list[int]:
         listed = self.listed_micro_batches
         return [size for size in divisors(global_batch) if not listed or size in listed]
 
     def points(self) -> Iterator[Point]:
-        """Valid or not."""
+        """Every combination of settings and sizes, including the invalid ones."""
         for values, total in product(product(*(axis.values for axis in self.axes)), self.global_batches):
             point = Point(1, total)
             for axis, value in zip(self.axes, values, strict=True):
                 point = point.at(axis, value)
             yield from (replace(point, micro_batch=size) for size in self.micro_batches(total))
 
-    def needs_no_less(self, point: Point, other: Point) -> bool:
+    def needs_no_less_memory(self, point: Point, other: Point) -> bool:
         """Whether `point` needs at least the memory of `other`."""
         mine, theirs = dict(point.settings), dict(other.settings)
         for axis in self.axes:

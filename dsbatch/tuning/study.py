@@ -1,4 +1,4 @@
-"""A tuning's trials and its directory, which is whole after each of them."""
+"""A tuning study: its trials, and its directory, which is saved after each trial so that it can resume."""
 
 import fcntl
 import hashlib
@@ -28,7 +28,7 @@ from dsbatch.tuning.running import run_trial
 from dsbatch.tuning.search import Result, Search, SpentError
 from dsbatch.tuning.space import Point, Space
 from dsbatch.tuning.targets.base import Setup, Target
-from dsbatch.tuning.varying import fills_of, setup_of
+from dsbatch.tuning.varying import placeholder_values, setup_of
 
 DEFAULT_TRIALS = 20
 _LOCK_SECONDS = 15
@@ -47,14 +47,14 @@ class Study:
 
     def __post_init__(self) -> None:
         self.trials: list[Candidate] = []
-        self._again: list[Candidate] = []
+        self._reruns: list[Candidate] = []
         self._lock = -1
         self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)
         self._best_file = self.directory / f"best{self.target.suffix}"
 
     @contextmanager
     def opened(self, *, overwrite: bool) -> Iterator[None]:
-        """Hold the directory, and take up the trials that it has."""
+        """Lock the directory, and load the trials that it already has."""
         self._check_paths()
         self._setup(self.space.own, is_trial=True)
         try:
@@ -94,11 +94,11 @@ class Study:
             raise DsbatchError(f"Every trial failed. Trial {first.trial}: {self._failure(first)}")
 
     def confirm(self) -> None:
-        """Run trial 0 and the best again, as the best of many noisy figures is too good."""
+        """Run trial 0 and the best again, because the best of many noisy measurements is biased upwards."""
         best = self._best()
         wanted = [each for each in (self.trials[0], best) if best and best.trial and each and not each.error]
-        if [each.trial for each in self._again] != [each.trial for each in wanted]:
-            self._again = [self._launch(_point(each), each.trial or 0, "again") for each in wanted]
+        if [each.trial for each in self._reruns] != [each.trial for each in wanted]:
+            self._reruns = [self._launch(_point(each), each.trial or 0, "again") for each in wanted]
             self._write()
 
     def _launch(self, point: Point, number: int, kind: str) -> Candidate:
@@ -111,7 +111,8 @@ class Study:
                 config = folder / f"{config.stem}{self.target.suffix}"
                 write_atomically(config, setup.content, like=self.target.path)
                 if self.target.stays_in_its_folder:
-                    study = zlib.crc32(bytes(folder.parent))  # So that it replaces what a kill has left.
+                    # The name is stable, so that this copy replaces one that a killed study left behind.
+                    study = zlib.crc32(bytes(folder.parent))
                     config = self.target.path.absolute().with_name(f".dsbatch-{study:x}-{config.name}")
                     stack.callback(config.unlink, missing_ok=True)
                     write_atomically(config, setup.content, like=self.target.path)
@@ -152,9 +153,9 @@ class Study:
         return setup_of(self.target, self.space.axes, point, is_trial=is_trial)
 
     def _words(self, point: Point, setup: Setup, config: Path, folder: Path) -> list[str]:
-        fills = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
-        del fills["data_parallel"]
-        return setup.command.filled(fills_of(self.target, self.space.axes, point) | fills)
+        placeholders = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
+        del placeholders["data_parallel"]
+        return setup.command.filled(placeholder_values(self.target, self.space.axes, point) | placeholders)
 
     def _budgeted(self, trial: Candidate) -> Candidate:
         ranks = len(trial.peak_bytes or trial.logged_peak_bytes or ())
@@ -165,7 +166,7 @@ class Study:
         return choices.fastest if choices else None
 
     def _failure(self, trial: Candidate) -> str:
-        return f"{trial.error}\nIts whole output is in {self.directory / str(trial.log)}."
+        return f"{trial.error}\nIts full output is in {self.directory / str(trial.log)}."
 
     def _identity(self) -> dict[str, Any]:
         request = self.target.request
@@ -176,7 +177,7 @@ class Study:
             self.metric,
             bool(self._length),
         )
-        owns = sorted(fills_of(self.target, self.space.axes, self.space.own).items())
+        owns = sorted(placeholder_values(self.target, self.space.axes, self.space.own).items())
         return {
             "kind": "tuning",
             "command": list(request.command.words),
@@ -186,15 +187,15 @@ class Study:
         }
 
     def _check_paths(self) -> None:
-        file, place = self.target.path.resolve(), self.directory.resolve()
-        name = file.relative_to(place).parts[0] if place in file.parents else ""
+        file, folder = self.target.path.resolve(), self.directory.resolve()
+        name = file.relative_to(folder).parts[0] if folder in file.parents else ""
         if name in (self._best_file.name, CANDIDATES_FILE) or _FOLDER.fullmatch(name):
             raise UnreadableError(
                 f"The results in {self.directory} would replace {file.name}. Choose another -o."
             )
 
     def _wait_for_lock(self) -> None:
-        """A study that was just killed may still be ending its trial."""
+        """Wait for the directory's lock, as a study that was just killed may still be stopping its trial."""
         deadline = time.monotonic() + _LOCK_SECONDS
         while time.monotonic() < deadline:
             try:
@@ -206,7 +207,7 @@ class Study:
                 pass
             return
         raise DsbatchError(
-            f"Another tuning is running in {self.directory}. Wait for it, or choose another -o."
+            f"Another tuning study is running in {self.directory}. Wait for it, or choose another -o."
         )
 
     def _resume(self) -> None:
@@ -219,11 +220,11 @@ class Study:
             if about.get("kind") == "tuning" and all(
                 each.error and not each.out_of_memory for each in trials[:1]
             ):
-                return  # The command itself was at fault, and there is nothing to lose.
+                return  # The command itself failed, so no result is worth keeping.
             self.trials = [
                 replace(self._budgeted(each), excluded=self.space.exclusion(_point(each))) for each in trials
             ]
-            self._again = candidates_of(about.get("again", []), self.directory)
+            self._reruns = candidates_of(about.get("again", []), self.directory)
         if not is_ours:
             raise DsbatchError(
                 f"{self.directory} holds results for another file, command or setting. "
@@ -243,7 +244,7 @@ class Study:
             if self._length
             else "samples/s",
             "notes": self.target.notes,
-            "again": [each.as_dict() for each in self._again],
+            "again": [each.as_dict() for each in self._reruns],
             "best": None,
             "best_command": None,
         }

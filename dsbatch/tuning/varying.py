@@ -1,4 +1,4 @@
-"""From the command line to the space of a search."""
+"""Building the search space from the `--vary` options."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SEQUENCE, TP
 from dsbatch.jobs.reading import is_script
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
-from dsbatch.tuning.command import spelt
+from dsbatch.tuning.command import as_argument
 from dsbatch.tuning.space import Axis, Point, Space
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
@@ -23,7 +23,7 @@ ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "ove
 _ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
 _ALIASES |= {GLOBAL_KEY: "global_batch", MICRO_KEY: "micro_batch", ACCUMULATION_KEY: "accumulation"}
 _COUNTED = ("global_batch", "micro_batch", "tp", "pp", "seq_length", "buckets")
-_MOST_COMBINATIONS, _MOST_EXPLAINED = 20_000, 30
+_MAX_COMBINATIONS, _MAX_EXPLAINED = 20_000, 30
 
 
 def target_of(request: Request) -> Target:
@@ -40,18 +40,18 @@ def target_of(request: Request) -> Target:
     return DeepSpeedConfig(request)
 
 
-def fills_of(target: Target, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
+def placeholder_values(target: Target, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
     """The values of the settings that the command has placeholders for."""
     names = ((name, axis) for axis in axes for name in (axis.key, axis.role))
     return {name: point.value(axis) for name, axis in names if target.request.command.uses(name)}
 
 
 def setup_of(target: Target, axes: Sequence[Axis], point: Point, *, is_trial: bool) -> Setup:
-    return target.setup(point, fills_of(target, axes, point), is_trial=is_trial)
+    return target.setup(point, placeholder_values(target, axes, point), is_trial=is_trial)
 
 
 def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) -> Space:
-    """Each of `varied` is `key=a,b,c`, or a role alone."""
+    """Build the search space. Each of `varied` is `key=a,b,c`, or one of `ROLES` for its default values."""
     own = Point(target.own.micro_batch, target.own.global_batch)
     lists: dict[str, list[int]] = {"micro_batch": [], "global_batch": []}
     found: dict[str, Axis] = {}
@@ -64,10 +64,10 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
         else:
             for axis in _axes(target, key, role, values):
                 found[axis.key] = axis
-                asked += [(f"{key} {spelt(value)}", own.at(axis, value)) for value in values]
+                asked += [(f"{key} {as_argument(value)}", own.at(axis, value)) for value in values]
     axes, totals = list(found.values()), sorted({own.global_batch, *lists["global_batch"]})
-    if math.prod(len(axis.values) for axis in axes) * len(totals) > _MOST_COMBINATIONS:
-        raise UnreadableError(f"--vary gives over {_MOST_COMBINATIONS:,} combinations. Shorten the lists.")
+    if math.prod(len(axis.values) for axis in axes) * len(totals) > _MAX_COMBINATIONS:
+        raise UnreadableError(f"--vary gives over {_MAX_COMBINATIONS:,} combinations. Shorten the lists.")
     target.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
 
     exclusion = _fp16_exclusion(target, axes, own)
@@ -79,7 +79,7 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
 
     @cache
     def accepted(given: Point) -> Point | None:
-        point = target.without_idle_settings(given)
+        point = target.without_ineffective_settings(given)
         try:
             validate(point)
         except DsbatchError:
@@ -92,11 +92,11 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
         totals,
         lists["micro_batch"],
         accepted,
-        target.least_split_first,
+        target.smallest_tp_pp_first,
         lambda point: not budget_bytes or target.may_fit(point, budget_bytes),
         exclusion,
     )
-    for name, point in asked[:_MOST_EXPLAINED]:
+    for name, point in asked[:_MAX_EXPLAINED]:
         sizes = [] if point.micro_batch != own.micro_batch else space.micro_batches(point.global_batch)
         try:
             if not any(accepted(replace(point, micro_batch=size)) for size in sizes):
@@ -107,11 +107,14 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
 
 
 def _fp16_exclusion(target: Target, axes: Sequence[Axis], own: Point) -> Callable[[Point], str | None]:
-    """Excludes fp16 at ZeRO 0. Where the user has it and varies nothing that avoids it, there is a note."""
+    """A function that excludes points with fp16 at ZeRO 0.
+
+    If the user's own job has that and no varied setting avoids it, nothing is excluded and a note is added.
+    """
 
     def is_unscaled(point: Point) -> bool:
         with suppress(DsbatchError):  # Such a point is not valid, which `setup` will say.
-            return target.leaves_fp16_unscaled(point, fills_of(target, axes, point))
+            return target.leaves_fp16_unscaled(point, placeholder_values(target, axes, point))
         return False
 
     if is_unscaled(own) and all(is_unscaled(own.at(axis, value)) for axis in axes for value in axis.values):
@@ -125,7 +128,9 @@ def _parsed(text: str) -> tuple[str, str, list[Any]]:
     name = key.lstrip("-").replace("-", "_")
     role = _ALIASES.get(name) or _ALIASES.get(name.replace("_", "-"), name)
     if role == "accumulation":
-        raise UnreadableError("The accumulation follows from the batches. Vary micro_batch or global_batch.")
+        raise UnreadableError(
+            "The accumulation is derived from the other sizes. Vary micro_batch or global_batch."
+        )
     role = role if role in (*ROLES, "micro_batch") else ""
     words = [word.strip() for word in listed.split(",")] if sign else []
     if (
@@ -155,7 +160,7 @@ def _value(word: str) -> Any:
 def _axes(target: Target, key: str, role: str, values: list[Any]) -> list[Axis]:
     command = target.request.command
     placeholder = next((name for name in (key, role) if name and command.uses(name)), None)
-    if placeholder and role not in ("tp", "pp") and not (role and target.least_split_first):
+    if placeholder and role not in ("tp", "pp") and not (role and target.smallest_tp_pp_first):
         if not values:
             raise UnreadableError(f"Give the values for {{{placeholder}}}, yours first: --vary {key}=a,b,c.")
         axes = [Axis(placeholder, (), values[0])]
@@ -163,16 +168,16 @@ def _axes(target: Target, key: str, role: str, values: list[Any]) -> list[Axis]:
         axes = target.axes(role) if role else [target.axis(key)]
     if not axes:
         raise UnreadableError(
-            f"{target.request.file} has no place for {key}. "
+            f"{target.request.file} has no setting for {key}. "
             f"Put {{{role}}} in the command, and give --vary {role}=a,b,c with your own value first."
         )
     return [_completed(axis._replace(role=role), values or list(axis.values)) for axis in axes]
 
 
 def _completed(axis: Axis, values: list[Any]) -> Axis:
-    """With the user's own value among the others, however that is spelt."""
+    """The axis with these values and the user's own, which is listed once however it is spelt."""
     own = _value(axis.own) if isinstance(axis.own, str) else axis.own
     own = False if own is None and False in values and True in values and "." not in axis.key else own
-    others = [value for value in values if value != own and spelt(value) != spelt(own)]
+    others = [value for value in values if value != own and as_argument(value) != as_argument(own)]
     is_ordered = all(type(value) in (int, float) for value in (own, *others))
     return axis._replace(own=own, values=tuple(sorted([own, *others]) if is_ordered else [own, *others]))

@@ -68,7 +68,7 @@ def test_the_best_is_found_confirmed_and_reported(cli, job, tmp_path):
     assert "would replace" in cli("tune", "out/best.json", *TUNE[2:], "--overwrite", *RUN).stderr
 
 
-def test_megatron_takes_the_least_split_then_larger_batches(cli, write, tmp_path):
+def test_megatron_takes_the_smallest_tp_pp_then_larger_batches(cli, write, tmp_path):
     write(SCRIPT, "run.sh")
     write("LENGTH=16", "beside.sh")
     varied = ["--vary", "tp", "--vary", "global-batch=512"]
@@ -108,7 +108,7 @@ def test_a_killed_study_ends_its_trial_and_resumes(cli, tmp_path):
         wait_until((tmp_path / "pids").exists)
         study.kill()
     first = trials(tmp_path)
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert cli(*arguments).returncode == 0 and have_ended(tmp_path)
     assert [each["micro_batch"] for each in launches(tmp_path)][:3] == [2, 16, 16]
     assert trials(tmp_path)[0]["metric"] == first[0]["metric"]

@@ -18,7 +18,7 @@ size, total, tp = given.micro_batch_size, given.global_batch_size, given.tensor_
 with Path("launches").open("a") as file:
     file.write(json.dumps({"micro_batch": size, "global_batch": total, "tp": tp, "rest": rest}) + "\n")
 
-if size == given.hangs_at and not Path("mended").exists():
+if size == given.hangs_at and not Path("fixed").exists():
     deaf = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
     orphan = f"import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', {deaf!r}]).pid)"
     with Path("pids.part").open("w") as file:

@@ -38,7 +38,7 @@ def space_of(start, total, axes=(), ranks=2):
 
 
 @pytest.mark.parametrize("start", range(9))
-def test_it_finds_a_lone_peak_within_its_launches(start):
+def test_it_finds_the_best_micro_batch_within_its_launches(start):
     for peak, fits in product(range(9), range(10)):
 
         def measure(point, peak=peak, fits=fits):

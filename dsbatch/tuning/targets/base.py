@@ -1,4 +1,4 @@
-"""What a study needs of the file that it tunes."""
+"""The interface between a study and the file that it tunes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -14,39 +14,39 @@ from dsbatch.tuning.space import Axis, Point
 
 @dataclass(frozen=True)
 class Request:
-    """What the user gave."""
+    """The user's arguments to `dsbatch tune`."""
 
     file: str
     layout: Layout
     command: Command
     metric: str = ""
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """The present ones, under `solve`'s names, where the file does not say."""
+    """The job's current sizes, if the file does not give them, keyed by the argument names of `solve`."""
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Setup:
-    """A point, ready to launch."""
+    """Everything that is needed to launch one point."""
 
     sizes: Sizes
     stages: int
     tensor_parallel: int
     content: bytes | None
-    """None if the user's file is passed on as it is."""
+    """The content of the edited file, or None if the user's file is used unchanged."""
     command: Command
 
 
 class Target(ABC):
-    """Reads the file and the user's own sizes, and refuses a job that cannot start."""
+    """A file to tune. The constructor reads the user's own sizes, and raises if the job cannot start."""
 
     metric: str
     suffix: str
     own: Sizes
     source: bytes
     stays_in_its_folder = False
-    """Whether the file finds others by its own path."""
-    least_split_first = False
+    """True if the file refers to others relative to its own path, so a trial's copy must be beside it."""
+    smallest_tp_pp_first = False
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -54,20 +54,23 @@ class Target(ABC):
 
     @abstractmethod
     def axes(self, role: str) -> list[Axis]:
-        """For one of `--vary`'s own names, with default values. None if this kind has no such setting."""
+        """The axes for a built-in `--vary` name, with default values. Empty if the file has no such key."""
 
     @abstractmethod
     def axis(self, key: str) -> Axis:
-        """For any other key, with no values."""
+        """The axis for a key that is not a built-in `--vary` name. The caller adds the values to try."""
 
     @abstractmethod
-    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
-        """Raises `DsbatchError` for a point that is not valid. `fills` go into the command's placeholders."""
+    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
+        """Build the file and the command for a point. Raises `DsbatchError` if the point is not valid.
 
-    def without_idle_settings(self, point: Point) -> Point:
+        `placeholders` holds the settings that are passed through the command's placeholders.
+        """
+
+    def without_ineffective_settings(self, point: Point) -> Point:
         return point
 
-    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+    def leaves_fp16_unscaled(self, point: Point, placeholders: Mapping[str, Any]) -> bool:
         """Whether DeepSpeed would run fp16 at ZeRO 0, which is fast and barely learns."""
         return False
 
@@ -75,7 +78,7 @@ class Target(ABC):
         return True
 
     def whole_file(self, point: Point, setup: Setup) -> bytes | None:
-        """What the result's file holds."""
+        """The content of the `best` file that the study writes for this point."""
         return setup.content
 
     @property

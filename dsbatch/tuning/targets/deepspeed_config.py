@@ -11,7 +11,7 @@ from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.generating import Origin, resized_config
-from dsbatch.jobs.layout import count, stated_splits
+from dsbatch.jobs.layout import count, stated_parallel_sizes
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
@@ -23,7 +23,7 @@ _FLAGS = {"micro_batch": "--per_device_train_batch_size", "accumulation": "--gra
 _ZERO = "zero_optimization"
 _BUCKETS = (5_000_000, 50_000_000, 500_000_000)
 _LOGGING = {("steps_per_print",): 1, ("log_level",): "info"}
-"""Without these DeepSpeed prints neither its speed nor its sizes."""
+"""Without these settings, DeepSpeed logs neither its throughput nor its batch sizes."""
 
 
 class DeepSpeedConfig(Target):
@@ -48,23 +48,24 @@ class DeepSpeedConfig(Target):
             defaults = vars(TrainerFlags())
             known = ({"max_micro_batch": 8} if "global_batch" in known else defaults) | known
             self.notes.append("Sizes that neither the file nor the flags give are the Trainer's defaults.")
-        self._faults = {each.path for each in check(document, request.layout).errors}
+        self._existing_errors = {each.path for each in check(document, request.layout).errors}
         try:
             self.own = solve(**request.layout.resolved(self._config), **known)
         except DsbatchError as error:
-            raise DsbatchError(f"{request.file}: {error} `dsbatch generate --base` mends a file.") from error
+            raise DsbatchError(
+                f"{request.file}: {error} `dsbatch generate --base` can fix the file."
+            ) from error
 
     def axes(self, role: str) -> list[Axis]:
         config, layout = self._config, self.request.layout
-        if role in ("tp", "pp") and (stated_splits(config, role) or self.request.command.uses(role)):
+        if role in ("tp", "pp") and (stated_parallel_sizes(config, role) or self.request.command.uses(role)):
             return [Axis(role, tuple(divisors(layout.gpus or 1)), layout.splits(config)[role])]
         if role == "workers" and (self._is_trainer or "dsbatch" in config):
             axis = self.axis("--dataloader_num_workers" if self._is_trainer else "dsbatch.num_workers")
             return [axis._replace(values=(0, 2, 4, 8), own=axis.own or 0)]
         if (root := accelerate.root_of(self._document)) and _ZERO not in self._document.data[root[0]]:
-            return [Axis(role, (0, 1, 2, 3), zero_stage(config))] * (
-                role == "zero_stage"
-            )  # accelerate's name.
+            # accelerate's own key for the ZeRO stage has the same name as the role.
+            return [Axis(role, (0, 1, 2, 3), zero_stage(config))] * (role == "zero_stage")
         keys: dict[str, list[tuple[str, tuple[Any, ...], Any]]] = {
             "zero_stage": [("stage", (0, 1, 2, 3), 0)],
             "buckets": [(f"{kind}_bucket_size", _BUCKETS, _BUCKETS[-1]) for kind in ("reduce", "allgather")],
@@ -83,37 +84,39 @@ class DeepSpeedConfig(Target):
         own = lookup(self._config, *key.split("."), default=0 if key == f"{_ZERO}.stage" else None)
         return Axis(key, (), own if isinstance(own, int | float | str) else None)
 
-    def without_idle_settings(self, point: Point) -> Point:
+    def without_ineffective_settings(self, point: Point) -> Point:
         stage = dict(point.settings).get(f"{_ZERO}.stage", zero_stage(self._config))
-        idle = {0: ("overlap_comm", "_bucket_size"), 3: ("allgather_bucket_size",)}.get(stage, ())
-        return replace(point, settings=tuple(pair for pair in point.settings if not pair[0].endswith(idle)))
+        ineffective = {0: ("overlap_comm", "_bucket_size"), 3: ("allgather_bucket_size",)}.get(stage, ())
+        return replace(
+            point, settings=tuple(pair for pair in point.settings if not pair[0].endswith(ineffective))
+        )
 
-    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
+    def leaves_fp16_unscaled(self, point: Point, placeholders: Mapping[str, Any]) -> bool:
         settings = dict(point.settings)
-        in_file = [key for key in settings if not key.startswith("--") and key not in fills]
+        in_file = [key for key in settings if not key.startswith("--") and key not in placeholders]
         document = self._with(self._document, {tuple(key.split(".")): settings[key] for key in in_file})
         config = accelerate.deepspeed_part(document).data
-        if "zero_stage" in fills:
-            config = config | {_ZERO: {"stage": fills["zero_stage"]}}
+        if "zero_stage" in placeholders:
+            config = config | {_ZERO: {"stage": placeholders["zero_stage"]}}
         flag = settings.get("--fp16", self.request.command.value("--fp16"))
         has_flag = flag is not None and str(flag).lower() not in ("false", "0", "no")
         return has_unscaled_fp16(config, is_asked_for=has_flag or accelerate.asks_for_fp16(document))
 
-    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
         command, settings = self.request.command, dict(point.settings)
         layout = replace(
             self.request.layout, **{key: settings.pop(key) for key in {"tp", "pp"} & settings.keys()}
         )
         for flag in [key for key in settings if key.startswith("--")]:
             command = command.with_flag(flag, settings.pop(flag))
-        values = {tuple(key.split(".")): value for key, value in settings.items() if key not in fills}
+        values = {tuple(key.split(".")): value for key, value in settings.items() if key not in placeholders}
         document = self._with(self._document, values)
         parallel = layout.resolved(accelerate.deepspeed_part(document).data)
         sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
         document = resized_config(document, layout, asked, Origin(), resolve_auto=True).document
         for finding in check(document, layout).errors:
-            if finding.path not in self._faults:
+            if finding.path not in self._existing_errors:
                 raise DsbatchError(finding.message)
         for name, flag in _FLAGS.items() if self._is_trainer else ():
             if command.value(flag) is not None or not command.uses(name):

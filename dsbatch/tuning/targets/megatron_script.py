@@ -37,7 +37,7 @@ _SHARDED, _OVERLAPS = "use-distributed-optimizer", ("overlap-grad-reduce", "over
 
 
 class MegatronScript(Target):
-    least_split_first = True
+    smallest_tp_pp_first = True
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -55,7 +55,8 @@ class MegatronScript(Target):
         self._arguments = Arguments(verdict.arguments.values)
         if self._arguments.has(SCHEDULE) or (self._arguments.has(RAMP) and self._arguments.is_deepspeed):
             raise DsbatchError(
-                f"{script.name} ramps its batch up, which a trial would time. Tune a copy without that."
+                f"{script.name} ramps up its global batch, so a trial would time only the ramp-up. "
+                "Tune a copy without the ramp-up."
             )
         try:
             self.own = sizes_of(self._arguments)
@@ -105,14 +106,15 @@ class MegatronScript(Target):
         word = " ".join(words or ())
         return Axis(flag, (), None if words is None else 0 if word == "0" else size_of(word) or word or True)
 
-    def without_idle_settings(self, point: Point) -> Point:
-        is_idle = not self._at(point).has(_OVERLAPS[0])
+    def without_ineffective_settings(self, point: Point) -> Point:
+        is_ineffective = not self._at(point).has(_OVERLAPS[0])
         return replace(
-            point, settings=tuple(p for p in point.settings if not (is_idle and p[0] == "ddp-bucket-size"))
+            point,
+            settings=tuple(p for p in point.settings if not (is_ineffective and p[0] == "ddp-bucket-size")),
         )
 
-    def leaves_fp16_unscaled(self, point: Point, fills: Mapping[str, Any]) -> bool:
-        stage = fills.get("zero_stage", dict(point.settings).get("zero_optimization.stage"))
+    def leaves_fp16_unscaled(self, point: Point, placeholders: Mapping[str, Any]) -> bool:
+        stage = placeholders.get("zero_stage", dict(point.settings).get("zero_optimization.stage"))
         varied = {} if stage is None else {"zero_optimization": {"stage": stage}}
         documents = (config.document for config in configs_of(self._script))
         return any(has_unscaled_fp16(document.data | varied) for document in documents if document)
@@ -125,7 +127,7 @@ class MegatronScript(Target):
             return self._arguments.is_deepspeed or max(each.total for each in model.stages()) <= budget_bytes
         return True
 
-    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
         arguments = self._at(point)
         sizes, gpus = self._sizes(point, arguments), arguments.number(GPUS)
         for finding in layout_errors(arguments.changed(batch_flags(arguments, sizes))):
@@ -133,18 +135,18 @@ class MegatronScript(Target):
         lacks = not all(map(arguments.has, (_SHARDED, _OVERLAPS[0])))
         if arguments.has(_OVERLAPS[1]) and lacks and {_SHARDED, *_OVERLAPS} & dict(point.settings).keys():
             raise DsbatchError(f"--{_OVERLAPS[1]} needs --{_SHARDED} and --{_OVERLAPS[0]}.")
-        settings = {key: value for key, value in point.settings if key not in fills}
+        settings = {key: value for key, value in point.settings if key not in placeholders}
         keys = {tuple(key.split(".")): settings.pop(key) for key in list(settings) if "." in key}
         if (stage := keys.get(("zero_optimization", "stage"))) is not None and arguments.has("zero-stage"):
             settings["zero-stage"] = stage
         own = self._script
         script = parse_script(
-            own.name, own.text, self._environment({**fills, **sizes.as_dict()}), own.encoding
+            own.name, own.text, self._environment({**placeholders, **sizes.as_dict()}), own.encoding
         )
         script = rewritten(script, gpus, settings, sizes, keys)[0]
         for finding in check_script(script, Layout(gpus)).errors:
             raise DsbatchError(finding.message)
-        content = (self._logging_often(script) if is_trial else script).to_bytes()
+        content = (self._with_frequent_logging(script) if is_trial else script).to_bytes()
         return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command)
 
     def _at(self, point: Point) -> Arguments:
@@ -156,14 +158,14 @@ class MegatronScript(Target):
             **arguments.parallel | splits, global_batch=point.global_batch, micro_batch=point.micro_batch
         )
 
-    def _logging_often(self, script: Script) -> Script:
+    def _with_frequent_logging(self, script: Script) -> Script:
         with suppress(DsbatchError, UnknownError):
             if self.metric == "megatron" and script.arguments.number("log-interval") > 10:
                 return with_settings(script, {"log-interval": 1}, {})
         return script
 
-    def _environment(self, fills: Mapping[str, Any]) -> dict[str, str]:
-        """As the trial will have it, with the words after the script as its arguments."""
-        words = self.request.command.filled(fills)
+    def _environment(self, placeholders: Mapping[str, Any]) -> dict[str, str]:
+        """The trial's environment, with the words after the script as its positional arguments."""
+        words = self.request.command.filled(placeholders)
         after = words[words.index("{config}") + 1 :] if "{config}" in words else []
         return {**os.environ, **{str(n): word for n, word in enumerate(after, 1)}, **self.request.environment}

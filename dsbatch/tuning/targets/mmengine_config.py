@@ -10,7 +10,7 @@ from dsbatch.errors import UnreadableError, one_line
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.layout import count
 from dsbatch.jobs.reading import read_text
-from dsbatch.tuning.command import Command, spelt
+from dsbatch.tuning.command import Command, as_argument
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
@@ -49,13 +49,13 @@ class MMEngineConfig(Target):
         own = given.get(key, lookup(self._config and self._config.to_dict(), *key.split(".")))
         return Axis(key, (), (count(own) or own) if isinstance(own, int | float | str) else None)
 
-    def setup(self, point: Point, fills: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
         sizes = solve(**self._parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         command = self.request.command
         options = {key: getattr(sizes, name) for name, key in _KEYS.items() if not command.uses(name)}
-        options |= {key: value for key, value in point.settings if key not in fills}
+        options |= {key: value for key, value in point.settings if key not in placeholders}
         added = [_FLAG] * (bool(options) and _FLAG not in command.words)
-        added += [f"{key}={spelt(value)}" for key, value in options.items()]
+        added += [f"{key}={as_argument(value)}" for key, value in options.items()]
         words = (*command.words[: self._end], *added, *command.words[self._end :])
         return Setup(sizes, self._parallel["pp"], self._parallel["tp"], None, Command(words))
 
@@ -68,7 +68,7 @@ class MMEngineConfig(Target):
         return str(config.dump()).encode()
 
     def _load(self) -> Any:
-        """By MMEngine itself, as a config is a program. None where it is not installed."""
+        """Load the config with MMEngine itself, as it is Python code. None if MMEngine is not installed."""
         try:
             from mmengine.config import Config
         except ImportError as error:
@@ -76,11 +76,11 @@ class MMEngineConfig(Target):
                 return None
             raise UnreadableError(
                 f"Reading {self.request.file} needs mmengine ({one_line(error)}). "
-                "Install it, or give the present --micro-batch and --accumulation."
+                "Install it, or give the current --micro-batch and --accumulation."
             ) from error
         try:
             return Config.fromfile(self.request.file, import_custom_modules=False)
         except Exception as error:
             raise UnreadableError(
-                f"MMEngine cannot read {self.request.file} ({one_line(error)}). Mend it."
+                f"MMEngine cannot read {self.request.file} ({one_line(error)}). Fix it."
             ) from error
