@@ -1,4 +1,4 @@
-"""The `dsbatch` command. A file per subcommand, which parses, calls and prints."""
+"""The `dsbatch` command. Each subcommand has a module, which parses its flags and prints its result."""
 
 import gc
 import json
@@ -49,9 +49,9 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(100_000)  # Imports make many objects and little garbage.
-    # As an exception, so that whatever was launched is ended on the way out.
+    # Turn SIGTERM into an exception, so that launched processes are stopped as the stack unwinds.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    # Only the command that is asked for: the others' imports would slow `check` by a tenth of a second.
+    # Import only the requested command: importing the others would slow `check` by a tenth of a second.
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         app.command()(getattr(import_module(f"dsbatch.cli.{name}"), name))
     try:

@@ -31,14 +31,18 @@ def check(
     trainer_micro_batch: options.TrainerMicroBatch = None,
     trainer_accumulation: options.TrainerAccumulation = None,
     env: options.Environment = None,
-    deep: Annotated[bool, Option("--deep", help="Ask the installed DeepSpeed too. Takes seconds.")] = False,
+    deep: Annotated[
+        bool, Option("--deep", help="Also validate with the installed DeepSpeed, which takes a few seconds.")
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Say whether DeepSpeed or Megatron will accept each file, why not, and the nearest sizes that work."""
+    """Check that DeepSpeed or Megatron accepts each file, or give the cause and the nearest valid sizes."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
     flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
     if flags and not layout.gpus:
-        raise UnreadableError("The Trainer's flags give a global batch only on a number of GPUs. Add --gpus.")
+        raise UnreadableError(
+            "The global batch of the Trainer's flags depends on the world size. Add --gpus."
+        )
     results: list[dict[str, Any]] = []
     exit_code, environment = 0, options.pairs("--env", env)
     for name in files:

@@ -16,10 +16,10 @@ def diagnose(
     device: DeviceChoice = Device.AUTO,
     as_json: AsJson = False,
 ) -> None:
-    """Say where a step's time goes, and what to change."""
+    """Show a job's step-time breakdown and its bottleneck, and suggest what to change."""
     job = job_for(read_job(config, overrides or ()), gpus)
     placement = place_ranks(gpus, device)
-    say(f"{placement.note} Timing the job and its variants, then one rank.".strip(), stderr=True)
+    say(f"{placement.note} Timing the job and its variants, then a single rank.".strip(), stderr=True)
     diagnosis = diagnosing.diagnose(job, placement, steps)
     if as_json:
         print_json(diagnosis.as_dict())

@@ -37,21 +37,28 @@ def generate(
     global_batch: Annotated[int | None, size_option(text="Samples in one optimizer step.")] = None,
     micro_batch: Annotated[int | None, size_option(text="Samples in one forward pass on one rank.")] = None,
     max_micro_batch: Annotated[
-        int | None, size_option(text="Take the largest micro-batch up to this.")
+        int | None, size_option(text="Use the largest valid micro-batch up to this size.")
     ] = None,
     accumulation: Annotated[int | None, size_option(text="Micro-batches in one optimizer step.")] = None,
     base: Annotated[
-        str | None, Option(metavar="FILE", help="Change just the sizes of this config or Megatron script.")
+        str | None,
+        Option(metavar="FILE", help="An existing config or Megatron script. Only its sizes are changed."),
     ] = None,
     template: Annotated[str | None, Option(metavar="NAME", help="Start from a shipped config.")] = None,
-    from_gpus: Annotated[int | None, size_option(text="The GPUs that the base was written for.")] = None,
+    from_gpus: Annotated[int | None, size_option(text="The world size that --base was written for.")] = None,
     trainer_micro_batch: options.TrainerMicroBatch = None,
     trainer_accumulation: options.TrainerAccumulation = None,
-    resolve_auto: Annotated[bool, Option("--resolve-auto", help='Write numbers over "auto" sizes.')] = False,
+    resolve_auto: Annotated[
+        bool, Option("--resolve-auto", help='Replace "auto" sizes with numbers.')
+    ] = False,
     env: options.Environment = None,
-    form: Annotated[Format, Option("--format", help="megatron prints its flags too.")] = Format.DEEPSPEED,
-    output: Annotated[Path | None, Option("-o", "--output", help="Write here, not to stdout.")] = None,
-    in_place: Annotated[bool, Option("--in-place", help="Replace the base, atomically.")] = False,
+    form: Annotated[
+        Format, Option("--format", help="With megatron, also print Megatron's flags.")
+    ] = Format.DEEPSPEED,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="Write to this file instead of stdout.")
+    ] = None,
+    in_place: Annotated[bool, Option("--in-place", help="Replace the --base file atomically.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
@@ -63,10 +70,16 @@ def generate(
             not layout.gpus and not script,
             "The sizes depend on the number of GPUs. Give --gpus or --hostfile.",
         ),
-        (base and template, "--base and --template are two starting points. Give one."),
-        (micro_batch and max_micro_batch, "--micro-batch leaves --max-micro-batch no choice. Give one."),
-        (in_place and (output or not base), "--in-place replaces the --base file. Give that, and no -o."),
-        (origin != Origin() and not base, "--from-gpus and the Trainer's flags describe a --base. Give one."),
+        (base and template, "--base and --template are mutually exclusive. Give one."),
+        (
+            micro_batch and max_micro_batch,
+            "--micro-batch and --max-micro-batch are mutually exclusive. Give one.",
+        ),
+        (in_place and (output or not base), "--in-place replaces the --base file. Give --base, and no -o."),
+        (
+            origin != Origin() and not base,
+            "--from-gpus and the Trainer's flags describe an existing file. Add --base.",
+        ),
     ):
         if is_wrong:
             raise UnreadableError(message)
@@ -97,15 +110,15 @@ def generate(
         facts["megatron_flags"] = new_flags(replace(layout, **layout.splits(made.document.data)), made.sizes)
         if not as_json:
             print(*facts["megatron_flags"], flush=True)
-    _deliver(made.document.text, made.document.encoding, target, None, as_json=as_json)
+    _write_output(made.document.text, made.document.encoding, target, None, as_json=as_json)
     if as_json:
         facts["trainer_flags"] = str(TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)).split()
         options.print_json({"ok": True, **made.sizes.as_dict(), **facts, "config": made.document.data})
         return
-    is_aside = not target or form is Format.MEGATRON
-    print_resize(made, has_base=bool(base), stderr=is_aside)
+    uses_stderr = not target or form is Format.MEGATRON
+    print_resize(made, has_base=bool(base), stderr=uses_stderr)
     if target:
-        say(f"Wrote {target}.", stderr=is_aside)
+        say(f"Wrote {target}.", stderr=uses_stderr)
 
 
 def _generate_script(
@@ -122,7 +135,7 @@ def _generate_script(
     from dsbatch.jobs.megatron.script import read_script
 
     made = resized_script(read_script(name, environment), layout, asked, from_gpus)
-    _deliver(made.script.text, made.script.encoding, target, Path(name), as_json=as_json)
+    _write_output(made.script.text, made.script.encoding, target, Path(name), as_json=as_json)
     if as_json:
         facts = {"before": made.before, "warnings": made.warnings, "script": made.script.text}
         options.print_json({"ok": True, **made.after, **facts})
@@ -133,12 +146,12 @@ def _generate_script(
         say(f"Wrote {target}.")
 
 
-def _deliver(text: str, encoding: str, target: Path | None, like: Path | None, *, as_json: bool) -> None:
+def _write_output(text: str, encoding: str, target: Path | None, like: Path | None, *, as_json: bool) -> None:
     if target:
         write_atomically(target, text.encode(encoding), like)
     elif not as_json and sys.stdout.isatty():
         shown = text.replace("\r\n", "\n").expandtabs(4).rstrip()
-        console().print(plain(shown), soft_wrap=True)  # No escape in it may act.
+        console().print(plain(shown), soft_wrap=True)  # So that the terminal runs no escape sequence in it.
     elif not as_json:
         sys.stdout.buffer.write(text.encode(encoding))
         sys.stdout.flush()

@@ -15,35 +15,57 @@ def size_option(*names: str, text: str) -> Any:
     return Option(*names, min=1, max=MAX_SIZE, metavar="N", help=text, show_default=False)
 
 
-Gpus = Annotated[int, size_option("--gpus", text="Ranks over all nodes.")]
-AnyGpus = Annotated[int | None, size_option("--gpus", text="Ranks over all nodes.")]
-Nodes = Annotated[int | None, size_option("--nodes", text="Machines; with --hostfile, its first ones.")]
-PerNode = Annotated[int | None, size_option("--gpus-per-node", text="With --nodes, in place of --gpus.")]
-Hostfile = Annotated[str | None, Option("--hostfile", metavar="FILE", help="Count the GPUs of a hostfile.")]
+Gpus = Annotated[int, size_option("--gpus", text="The world size: ranks over all nodes.")]
+AnyGpus = Annotated[int | None, size_option("--gpus", text="The world size: ranks over all nodes.")]
+Nodes = Annotated[
+    int | None, size_option("--nodes", text="Number of nodes. With --hostfile, use its first N hosts.")
+]
+PerNode = Annotated[
+    int | None, size_option("--gpus-per-node", text="GPUs per node. Use with --nodes instead of --gpus.")
+]
+Hostfile = Annotated[
+    str | None, Option("--hostfile", metavar="FILE", help="Take the world size from a DeepSpeed hostfile.")
+]
 TrainerMicroBatch = Annotated[
     int | None,
-    size_option("--per_device_train_batch_size", "--per-device-train-batch-size", text="The Trainer's flag."),
+    size_option(
+        "--per_device_train_batch_size",
+        "--per-device-train-batch-size",
+        text="The micro-batch that you pass to the Hugging Face Trainer.",
+    ),
 ]
 TrainerAccumulation = Annotated[
     int | None,
-    size_option("--gradient_accumulation_steps", "--gradient-accumulation-steps", text="The Trainer's flag."),
+    size_option(
+        "--gradient_accumulation_steps",
+        "--gradient-accumulation-steps",
+        text="The accumulation that you pass to the Hugging Face Trainer.",
+    ),
 ]
-Pp = Annotated[int | None, size_option("--pp", text="Pipeline stages, if the file does not say.")]
-Tp = Annotated[int | None, size_option("--tp", text="Tensor-parallel size, if the file does not say.")]
-Cp = Annotated[int | None, size_option("--cp", text="Context- or sequence-parallel size, likewise.")]
+Pp = Annotated[int | None, size_option("--pp", text="Pipeline stages. Default: from the file.")]
+Tp = Annotated[int | None, size_option("--tp", text="Tensor-parallel size. Default: from the file.")]
+Cp = Annotated[
+    int | None, size_option("--cp", text="Context- or sequence-parallel size. Default: from the file.")
+]
 Config = Annotated[str, Option("--config", metavar="JOB", help="A job file, or the name of a template.")]
 Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY.PATH=VALUE", help="Override a key of the job. May repeat.")
+    list[str] | None, Option("--set", metavar="KEY.PATH=VALUE", help="Override a key of the job. Repeatable.")
 ]
 Environment = Annotated[
     list[str] | None,
-    Option("--env", metavar="NAME=VALUE", help="A script's variable, or its argument by number. May repeat."),
+    Option(
+        "--env",
+        metavar="NAME=VALUE",
+        help="Set a script's environment variable, or a positional argument such as 1=VALUE. Repeatable.",
+    ),
 ]
-MicroBatches = Annotated[str, Option(metavar="8,16", help="Default: halvings of the batch.")]
-GlobalBatches = Annotated[str, Option(metavar="128,256", help="Default: the job's.")]
-Steps = Annotated[int, Option(min=1, max=10_000, metavar="N", help="Timed steps, after two to warm up.")]
-DeviceChoice = Annotated[Device, Option("--device", help="auto takes GPUs, or CPU ranks if there is none.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace finished results.")]
+MicroBatches = Annotated[
+    str, Option(metavar="8,16", help="Micro-batches to try. Default: the per-rank batch, halved repeatedly.")
+]
+GlobalBatches = Annotated[str, Option(metavar="128,256", help="Global batches to try. Default: the job's.")]
+Steps = Annotated[int, Option(min=1, max=10_000, metavar="N", help="Steps to time, after two warm-up steps.")]
+DeviceChoice = Annotated[Device, Option("--device", help="auto uses GPUs, or CPU ranks if there is no GPU.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 
 

@@ -44,19 +44,29 @@ def plan(
         str, Option(metavar="JOB", help="A job or a template to profile, or a Megatron script.")
     ] = "",
     profile: Annotated[
-        Path | None, Option(metavar="FILE", help="A saved profile, in place of --config.")
+        Path | None, Option(metavar="FILE", help="Use a saved profile instead of --config.")
     ] = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="DIR", help="Where the records go.")
+        Path | None, Option("-o", "--output", metavar="DIR", help="The directory for the results.")
     ] = None,
     memory: Annotated[
-        str, Option(metavar="SIZE", help="The budget of all ranks, or of each: 8GiB,24GiB.")
+        str,
+        Option(
+            metavar="SIZE",
+            help="The memory budget per rank: one size, or one for each rank, as in 8GiB,24GiB.",
+        ),
     ] = "",
     micro_batches: MicroBatches = "",
     global_batches: GlobalBatches = "",
-    stages: Annotated[str, Option(metavar="1,2", help="Default: all that divide the GPUs.")] = "",
-    precisions: Annotated[str, Option(metavar="fp32,bf16", help="Allow these besides the job's own.")] = "",
-    confirm: Annotated[int, Option(min=0, metavar="K", help="Measure the best K.")] = 0,
+    stages: Annotated[
+        str, Option(metavar="1,2", help="Stage counts to try. Default: all divisors of the world size.")
+    ] = "",
+    precisions: Annotated[
+        str, Option(metavar="fp32,bf16", help="Precisions to try besides the job's own.")
+    ] = "",
+    confirm: Annotated[
+        int, Option(min=0, metavar="K", help="Launch and measure the K fastest candidates that fit.")
+    ] = 0,
     steps: Steps = 5,
     overrides: Overrides = None,
     env: Environment = None,
@@ -75,19 +85,19 @@ def plan(
     if config and is_script(config):
         if confirm or precisions:
             raise UnreadableError(
-                "A script's plan launches nothing. Drop --confirm and --precisions, or use tune."
+                "A plan for a script only makes estimates. Drop --confirm and --precisions, or use tune."
             )
         if output:
             _check_output(output, [CANDIDATES_FILE, best_name(config)], overwrite)
-        facts = {
+        assumed = {
             name.lstrip("-").replace("_", "-"): value
             for name, value in pairs("--set", overrides, r"[\w-]+").items()
         }
-        _plan_script(config, pairs("--env", env), gpus, memory, lists, facts, output, as_json=as_json)
+        _plan_script(config, pairs("--env", env), gpus, memory, lists, assumed, output, as_json=as_json)
     if not gpus:
         raise UnreadableError("The plan depends on the number of GPUs. Give --gpus.")
     if config and not output:
-        raise UnreadableError("The profile needs a place. Add -o DIR.")
+        raise UnreadableError("The profile needs an output directory. Add -o DIR.")
     if profile and overrides:
         raise UnreadableError("--set would change the job that was profiled. Use it with --config.")
     if gpus > MAX_GPUS:
@@ -133,7 +143,7 @@ def _plan_script(
     gpus: int | None,
     memory: str,
     lists: Lists,
-    facts: dict[str, str],
+    assumed: dict[str, str],
     output: Path | None,
     *,
     as_json: bool,
@@ -142,20 +152,20 @@ def _plan_script(
     from dsbatch.measuring.estimate import estimate
 
     if not (budget_bytes := parse_bytes(memory)):
-        raise UnreadableError("A script's plan needs one GPU's memory as a size, such as --memory 80GiB.")
-    settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in facts.items()}
+        raise UnreadableError("A plan for a script needs the memory of one GPU, such as --memory 80GiB.")
+    settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in assumed.items()}
     work = estimate(read_script(name, environment), gpus, budget_bytes, lists, settings)
     summary = LayoutReport(output or Path(), work.candidates, work.about)
     if not as_json:
         show(summary)
     best, warnings = work.write(output) if output else (None, [])
-    facts_found = summary.as_dict()
+    result = summary.as_dict()
     if as_json:
-        print_json({**facts_found, "best": best and str(best), "warnings": warnings})
-    elif facts_found["recommended"]:
+        print_json({**result, "best": best and str(best), "warnings": warnings})
+    elif result["recommended"]:
         print_warnings(warnings, stderr=False)
         say(f"Wrote {best}." if best else "Add -o DIR to get that script.")
-    raise Exit(0 if facts_found["recommended"] else 1)
+    raise Exit(0 if result["recommended"] else 1)
 
 
 def _check_output(output: Path, replaced: list[str], overwrite: bool) -> None:

@@ -14,16 +14,19 @@ from dsbatch.reports.page.writing import page_of
 from dsbatch.reports.spreadsheet import csv_of
 from dsbatch.terminal import console, say
 
-_WIDEST_PLOT = 100
+_MAX_PLOT_WIDTH = 100
 
 
 def report(
     directories: Annotated[
-        list[Path], Argument(metavar="DIR...", help="Of a run, a sweep, a plan or a tuning.")
+        list[Path],
+        Argument(metavar="DIR...", help="The output directory of a run, sweep, plan or tuning study."),
     ],
-    html: Annotated[Path | None, Option(metavar="FILE", help="Write a page that works offline.")] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write an HTML report that works offline.")
+    ] = None,
     csv: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a row for each candidate or step.")
+        Path | None, Option(metavar="FILE", help="Write a CSV file with a row for each candidate or step.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -31,7 +34,7 @@ def report(
     reports = [found for directory in directories for found in reports_of(directory)]
     for path, write in ((html, page_of), (csv, csv_of)):
         if path and path.name in RECORDS:
-            raise UnreadableError(f"{path} is the name of a record. Choose another.")
+            raise UnreadableError(f"{path} has the name of one of dsbatch's record files. Choose another.")
         if str(path) == "-" and not as_json:
             sys.stdout.buffer.write(write(reports).encode(errors="replace"))
         elif path:
@@ -49,5 +52,5 @@ def report(
 
 def show(report: Report) -> None:
     out = console()
-    for part in report.render(min(out.width, _WIDEST_PLOT)):
+    for part in report.render(min(out.width, _MAX_PLOT_WIDTH)):
         out.print(part)

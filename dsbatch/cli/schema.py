@@ -4,5 +4,5 @@ from dsbatch.jobs.schema import SCHEMA_FILE
 
 
 def schema() -> None:
-    """Print the JSON Schema of a config, which gives editors completion."""
+    """Print the JSON Schema of a config, for completion and validation in editors."""
     print(SCHEMA_FILE.read_text(encoding="utf-8"), end="")

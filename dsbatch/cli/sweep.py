@@ -31,17 +31,17 @@ from dsbatch.terminal import say
 def sweep(
     config: Config,
     gpus: Gpus,
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the records go.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The directory for the results.")],
     micro_batches: MicroBatches = "",
     global_batches: GlobalBatches = "",
-    stages: Annotated[str, Option(metavar="1,2", help="Default: the job's.")] = "",
+    stages: Annotated[str, Option(metavar="1,2", help="Stage counts to try. Default: the job's.")] = "",
     steps: Steps = 5,
     overrides: Overrides = None,
     device: DeviceChoice = Device.AUTO,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure micro-batch × global batch × stages. Run it again to resume."""
+    """Measure each combination of micro-batch, global batch and stages. Run it again to resume."""
     job = read_job(config, overrides or ())
     lists = Lists(
         numbers("--micro-batches", micro_batches),

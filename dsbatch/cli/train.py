@@ -31,7 +31,7 @@ def train(
     warn = partial(say, style="yellow", stderr=True)
     supervise(job, placement, sys.stderr if as_json else None, warn, overwrite=overwrite)
     if not (job.output_dir / SUMMARY_FILE).exists():
-        raise Exit(128 + signal.SIGTERM)  # A rank was told to stop, and all have saved.
+        raise Exit(128 + signal.SIGTERM)  # A rank got SIGTERM, and all ranks have saved and stopped.
     if as_json:
         summary = read_summary(job.output_dir) or {}
         print_json({"ok": True, "output_dir": str(job.output_dir), **summary})

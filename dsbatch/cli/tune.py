@@ -28,37 +28,57 @@ def tune(
         str, Argument(metavar="FILE", help="A DeepSpeed or MMEngine config, or a Megatron script.")
     ],
     words: Annotated[
-        list[str], Argument(metavar="-- COMMAND...", help="With {config} for each trial's copy.")
+        list[str],
+        Argument(metavar="-- COMMAND...", help="Your launch command, with {config} in place of the file."),
     ],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where the records go.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The directory for the results.")],
     gpus: options.AnyGpus = None,
     trials: Annotated[
-        int | None, size_option(text=f"Launches in all. Default: up to {DEFAULT_TRIALS}.")
+        int | None, size_option(text=f"The total number of trials. Default: up to {DEFAULT_TRIALS}.")
     ] = None,
     metric: Annotated[
-        str, Option(help="deepspeed, trainer, megatron, mmengine, or a pattern with one group.")
+        str,
+        Option(
+            help="How to read the log: deepspeed, trainer, megatron, mmengine, or a regex with one group."
+        ),
     ] = "",
-    maximize: Annotated[bool, Option("--maximize", help="For a pattern.")] = False,
-    minimize: Annotated[bool, Option("--minimize", help="For a pattern.")] = False,
+    maximize: Annotated[bool, Option("--maximize", help="Maximize a --metric regex.")] = False,
+    minimize: Annotated[bool, Option("--minimize", help="Minimize a --metric regex.")] = False,
     vary: Annotated[
         list[str] | None,
-        Option(metavar="KEY[=a,b,c]", help=f"Any key, or one of {', '.join(ROLES)}. May repeat."),
+        Option(
+            metavar="KEY[=a,b,c]",
+            help=f"A setting to vary: any key, or one of {', '.join(ROLES)}. Repeatable.",
+        ),
     ] = None,
-    micro_batches: Annotated[str, Option(metavar="8,16", help="Default: all that divide the batch.")] = "",
-    global_batches: Annotated[str, Option(metavar="128,256", help="Besides your own.")] = "",
-    iterations: Annotated[int | None, size_option(text="End a trial after so many.")] = None,
-    timeout: Annotated[float | None, Option(min=0.1, metavar="SECONDS", help="For each trial.")] = None,
-    memory: Annotated[
-        str, Option(metavar="SIZE", help="A trial whose peak is above this does not fit.")
+    micro_batches: Annotated[
+        str, Option(metavar="8,16", help="Micro-batches to try. Default: all divisors of the per-rank batch.")
     ] = "",
-    micro_batch: Annotated[int | None, size_option(text="Yours, if the file does not say.")] = None,
-    accumulation: Annotated[int | None, size_option(text="Likewise.")] = None,
-    global_batch: Annotated[int | None, size_option(text="Likewise.")] = None,
+    global_batches: Annotated[
+        str, Option(metavar="128,256", help="Global batches to try besides your own.")
+    ] = "",
+    iterations: Annotated[int | None, size_option(text="Stop each trial after this many iterations.")] = None,
+    timeout: Annotated[
+        float | None, Option(min=0.1, metavar="SECONDS", help="The time limit for each trial.")
+    ] = None,
+    memory: Annotated[
+        str,
+        Option(metavar="SIZE", help="The memory budget per rank. A trial that peaks above it does not fit."),
+    ] = "",
+    micro_batch: Annotated[
+        int | None, size_option(text="Your current micro-batch, if the file does not give it.")
+    ] = None,
+    accumulation: Annotated[
+        int | None, size_option(text="Your current accumulation, if the file does not give it.")
+    ] = None,
+    global_batch: Annotated[
+        int | None, size_option(text="Your current global batch, if the file does not give it.")
+    ] = None,
     pp: options.Pp = None,
     tp: options.Tp = None,
     cp: options.Cp = None,
     env: options.Environment = None,
-    seed: Annotated[int, Option(min=0, max=2**31, help="Of the search.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**31, help="The random seed of the search.")] = 0,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
 ) -> None:
@@ -66,7 +86,7 @@ def tune(
     if memory and not parse_bytes(memory):
         raise UnreadableError(f"--memory {memory} is not a size. Write it like 80GiB.")
     sizes = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": global_batch}
-    command = Command(tuple(words)).naming(file)
+    command = Command(tuple(words)).with_config_placeholder(file)
     given = {name: size for name, size in sizes.items() if size}
     target = target_of(
         Request(file, Layout(gpus, pp, tp, cp), command, metric, given, options.pairs("--env", env))
@@ -97,7 +117,7 @@ def tune(
         for note in target.notes:
             say(note, "yellow", stderr=True)
         if study.trials:
-            say(f"Going on from the {counted(len(study.trials), 'trial')} in {output}.", stderr=True)
+            say(f"Resuming from the {counted(len(study.trials), 'trial')} in {output}.", stderr=True)
         study.search(trials, seed)
         study.confirm()
     summary = TuningReport.of(output, *read_candidates(output))

@@ -17,12 +17,15 @@ from dsbatch.terminal import say
 def verify(
     config: Config,
     gpus: Gpus,
-    steps: Annotated[int, Option(min=2, max=20, metavar="N", help="The resize comes after the first.")] = 3,
+    steps: Annotated[
+        int,
+        Option(min=2, max=20, metavar="N", help="Steps to compare. The micro-batch changes after the first."),
+    ] = 3,
     overrides: Overrides = None,
     device: DeviceChoice = Device.AUTO,
     as_json: AsJson = False,
 ) -> None:
-    """Show that the launched job computes what the unsplit model does in plain PyTorch."""
+    """Compare the launched job's losses and weight updates with the unsplit model in plain PyTorch."""
     job = job_for(read_job(config, overrides or ()), gpus)
     placement = place_ranks(gpus, device)
     say(f"{placement.note} Running {steps} steps of the job, then of the unsplit model.".strip(), stderr=True)

@@ -1,1 +1,1 @@
-"""Views of records, for a terminal of 80 columns or a pipe."""
+"""Rendering records for an 80-column terminal or a pipe."""

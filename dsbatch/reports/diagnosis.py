@@ -42,12 +42,13 @@ def render(diagnosis: Diagnosis) -> Iterator[RenderableType]:
 
 def gpu_line(gpu: dict[str, Any]) -> RenderableType:
     facts = [f"{gpu['utilisation']:.0%} busy"] if "utilisation" in gpu else []
-    link, most = (
+    link, max_link = (
         [gpu.get(f"{prefix}pcie_{name}") for name in ("generation", "width")] for prefix in ("", "most_")
     )
     if all(link):
         facts.append(
-            "PCIe {} x{}".format(*link) + (" of {} x{}".format(*most) if all(most) and most != link else "")
+            "PCIe {} x{}".format(*link)
+            + (" of {} x{}".format(*max_link) if all(max_link) and max_link != link else "")
         )
     return plain(f"Rank {gpu['rank']}'s GPU: {', '.join(facts)}.")
 
@@ -64,12 +65,12 @@ def _scaling(scaling: dict[str, Any]) -> Iterator[RenderableType]:
     if (growth := many["global_batch"] // one["global_batch"]) > 1:
         yield f"{line}They make the global batch {growth} times as large, so an epoch has fewer updates."
     else:
-        yield f"{line}They share the same global batch, so the updates are as many."
+        yield f"{line}The global batch is the same, so an epoch has as many updates."
 
 
 def _name(run: VariantRun) -> str:
     return {
-        "own": "as it is",
+        "own": "unchanged",
         "synthetic": "synthetic data",
         "workers": counted(run.num_workers, "loader worker"),
         "accumulated": f"accumulation {run.accumulation}",

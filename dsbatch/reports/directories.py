@@ -1,4 +1,4 @@
-"""From a directory to the reports on what it holds."""
+"""Choosing the reports for the records in a directory."""
 
 from pathlib import Path
 

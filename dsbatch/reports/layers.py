@@ -26,6 +26,6 @@ def print_layers(listed: dict[str, Any]) -> None:
     say("Outputs are for one sample.", "dim")
     if listed["cuts_estimated"]:
         say(
-            "The stages are an estimate from arithmetic alone: the job cuts by measured time when it starts.",
+            "The stages are an estimate from FLOP counts. A real launch balances them by measured time.",
             "dim",
         )

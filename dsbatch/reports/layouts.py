@@ -44,7 +44,7 @@ class LayoutReport:
     def render(self, width: int) -> Iterator[RenderableType]:
         best, ordered = recommended(self.candidates), by_preference(self.candidates)
         yield plain(self.title, "bold")
-        # For each split, its largest micro-batch that fits, or else its smallest.
+        # For each TP, PP and global batch, show the largest micro-batch that fits, or else the smallest.
         by_split = {
             (each.tensor_parallel, each.stages, each.global_batch): each
             for each in sorted(
@@ -60,11 +60,11 @@ class LayoutReport:
             "DP",
             "micro",
             "accum",
-            "idle",
+            "bubble",
             "weights",
             "optim",
             "activ",
-            "GiB/GPU",
+            "total",
             " ",
         )
         rows = table(*headings, text_columns=("", " "))
@@ -89,15 +89,19 @@ class LayoutReport:
             )
         yield from ("", rows)
         if len(shown) < len(ordered):
-            yield plain("Each split is at its largest micro-batch that fits. --json lists all.", "dim")
-        yield plain("● on the Pareto front: no other is both leaner and less idle   ○ beaten", "dim")
+            yield plain(
+                "Each TP × PP is shown at its largest micro-batch that fits. --json lists all.", "dim"
+            )
+        yield plain("● on the Pareto front of memory and pipeline bubble   ○ dominated", "dim")
         yield plain(
-            "Memory is the fullest stage's. GiB/GPU adds 1.5 GiB and 5% for CUDA, NCCL and fragments.", "dim"
+            "Memory is in GiB per GPU, for the stage that needs the most. "
+            "The total adds 1.5 GiB and 5% for CUDA, NCCL and fragmentation.",
+            "dim",
         )
         yield ""
         if best:
             yield plain(f"Recommended: {_describe(best)}.", "bold green")
-            yield plain("That is the least TP × PP that fits, at its largest micro-batch.", "dim")
+            yield plain("That is the smallest TP × PP that fits, at its largest micro-batch.", "dim")
         elif ordered:
             lean = min(ordered, key=lambda each: each.highest_peak_bytes)
             fix = "Use more GPUs, --use-distributed-optimizer, --sequence-parallel or recomputation."
@@ -112,5 +116,6 @@ def _describe(each: Candidate) -> str:
     )
     return (
         f"{sizes}, "
-        f"at an estimated {format_bytes(each.highest_peak_bytes)} and {each.idle_share or 0:.0%} idle"
+        f"at an estimated {format_bytes(each.highest_peak_bytes)} "
+        f"and a pipeline bubble of {each.idle_share or 0:.0%}"
     )

@@ -15,7 +15,7 @@ class PlotPoint:
     symbol: str
     style: str = ""
     length: float = 0
-    """How far it reaches to the right."""
+    """How far the mark extends to the right, in units of x."""
 
 
 def scatter(
@@ -26,7 +26,7 @@ def scatter(
     x_label: Callable[[float], str],
     y_label: Callable[[float], str],
 ) -> Text:
-    """The marks between labelled axes. Where two share a cell, the later one shows."""
+    """Plot the marks with labelled axes. If two fall in the same cell, the later one is drawn."""
     columns = max(10, width - _LABEL_WIDTH - 3)
     left, right = min(mark.x for mark in marks), max(mark.x + mark.length for mark in marks)
     bottom, top = min(mark.y for mark in marks), max(mark.y for mark in marks)

@@ -1,4 +1,4 @@
-"""What `generate` made of a user's file."""
+"""The output of `dsbatch generate`: the sizes before and after, and warnings."""
 
 from dsbatch.jobs.generating import Generated
 from dsbatch.jobs.trainer import TrainerFlags

@@ -49,18 +49,18 @@ class RunReport:
             "",
             self._table(),
         )
-        if split := summary_of(self.steps)["split_seconds"]:
+        if breakdown := summary_of(self.steps)["split_seconds"]:
             yield from (
                 "",
-                "where a step's time goes",
-                breakdown_table(split, self.steps[-1].data_parallel),
+                "step-time breakdown",
+                breakdown_table(breakdown, self.steps[-1].data_parallel),
                 "",
             )
         if over := [step.step for step in self.steps if _peak(step) > _budget(step)]:
             listed = ", ".join(map(str, over[:8])) + (", …" if len(over) > 8 else "")
-            yield plain(f"{counted(len(over), 'step')} passed the budget: {listed}.", "yellow")
+            yield plain(f"{counted(len(over), 'step')} exceeded the budget: {listed}.", "yellow")
         else:
-            yield "No step passed the budget."
+            yield "No step exceeded the budget."
         if any(step.change for step in self.steps):
             yield from (plain(note, "dim") for note in lookup(self.summary, "notes", default=[]))
 
@@ -84,7 +84,7 @@ class RunReport:
         budgets = [
             PlotPoint(s.step, _budget(s), "─", "yellow", 1) for s in self.steps if _budget(s) <= ceiling
         ]
-        hidden = " (left out where far above)" if len(budgets) < len(peaks) else ""
+        hidden = " (hidden where far above the peak)" if len(budgets) < len(peaks) else ""
         yield f"memory by step: ● peak, ─ budget{hidden}"
         yield scatter(budgets + peaks, width=width, height=9, x_label=_step_label, y_label=format_bytes)
 

@@ -22,13 +22,15 @@ def print_script_verdict(verdict: ScriptVerdict) -> None:
         say(one_line_of(f"{script.name}: defaults that the environment may override: {', '.join(defaults)}"))
     if verdict.errors:
         return
-    is_whole = verdict.sizes and not verdict.unknowns and not arguments.is_open
-    line = f"{script.name}: {'ok' if is_whole else 'no error in what is known'} for {_dialect(verdict)}"
+    is_fully_known = verdict.sizes and not verdict.unknowns and not arguments.is_open
+    line = (
+        f"{script.name}: {'ok' if is_fully_known else 'no error in the known values'} for {_dialect(verdict)}"
+    )
     if verdict.sizes:
         gpus, *splits = arguments.parallel.items()
         divisors = "".join(f" / {name.upper()} {size}" for name, size in splits if size > 1)
         line += f", {verdict.sizes} ({counted(gpus[1], 'GPU')}{divisors})"
-    say(one_line_of(line), "green" if is_whole else "yellow")
+    say(one_line_of(line), "green" if is_fully_known else "yellow")
 
 
 def script_verdict_as_dict(verdict: ScriptVerdict) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 from dsbatch.reports.directories import Report
 from dsbatch.reports.run import RunReport
 
-# What a spreadsheet would run: at a cell's start, and where one that splits at semicolons would start a cell.
+# Text that a spreadsheet would evaluate as a formula: at the start of a cell, or after a character such as a
+# semicolon, which some spreadsheets treat as the start of a new cell.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 

@@ -39,7 +39,7 @@ class SweepReport:
         return "samples/s"
 
     def shown(self, candidate: Candidate) -> float:
-        """The figure that stands for its merit."""
+        """The value that the table and the plot show for a candidate, in `unit`."""
         return candidate.samples_per_second
 
     @cached_property
@@ -70,16 +70,18 @@ class SweepReport:
                 *self._table(known),
                 *self._confirmed(known),
                 "",
-                "samples/s against the highest rank's peak memory",
+                "samples/s versus peak memory (maximum over ranks)",
             )
             yield self._plot(known, width)
-            yield plain("● on the Pareto front: no other is both faster and leaner   ○ beaten", "dim")
+            yield plain("● on the Pareto front of speed and memory   ○ dominated", "dim")
             yield ""
             for name, candidate in self.choices.items():
                 line = f"{name.capitalize() + ':':13}{describe(candidate)}: {figures(candidate)}"
                 yield plain(line, "bold green" if name == "recommended" else "")
             if self.choices:
-                yield plain("The recommended one is the leanest within 5% of the fastest.", "dim")
+                yield plain(
+                    "The recommended one uses the least memory of those within 5% of the fastest.", "dim"
+                )
             else:
                 lean = min(known, key=lambda candidate: candidate.highest_peak_bytes)
                 need = format_bytes(lean.highest_peak_bytes + max(lean.headroom_bytes or [0]))
@@ -159,7 +161,7 @@ class SweepReport:
                 rows.add_row(plain(describe(each)), *(f"{time:.3g} s" for time in seconds), _error(*seconds))
                 rows.add_row("", *map(format_bytes, peaks), _error(*peaks))
         if rows.row_count:
-            yield from ("", "a step's time and the highest peak", rows)
+            yield from ("", "step time and peak memory, with errors relative to the measurement", rows)
 
     def _plot(self, known: list[Candidate], width: int) -> RenderableType:
         marks = [

@@ -1,11 +1,11 @@
-"""The look that all tables share."""
+"""The style of all tables."""
 
 from rich import box
 from rich.table import Table
 
 
 def table(*headings: str, text_columns: tuple[str, ...] = ()) -> Table:
-    """Numbers stand to the right. The `text_columns` stand to the left."""
+    """An empty table whose columns are right-aligned, except for the `text_columns`."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         made.add_column(heading, justify="left" if heading in text_columns else "right", overflow="fold")

@@ -1,4 +1,4 @@
-"""The trials of a tuning, and what the best of them gains."""
+"""The trials of a tuning study, and the gain of the best one over the user's settings."""
 
 import shlex
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class TuningReport(SweepReport):
             "best": str(self.directory / best) if isinstance(best, str) else None,
             "best_command": self.about.get("best_command"),
             "gain": self._gain(self.candidates),
-            "confirmed_gain": self._gain(self._again()),
+            "confirmed_gain": self._gain(self._reruns()),
         }
 
     def render(self, width: int) -> Iterator[RenderableType]:
@@ -47,8 +47,8 @@ class TuningReport(SweepReport):
         if known:
             yield from ("", self._trials(known))
         if (sized := [each for each in known if each.peak_bytes])[1:]:
-            yield from ("", f"{self.unit} against the highest rank's peak memory", self._plot(sized, width))
-            yield plain("● on the Pareto front: no other is both better and leaner   ○ beaten", "dim")
+            yield from ("", f"{self.unit} versus peak memory (maximum over ranks)", self._plot(sized, width))
+            yield plain("● on the Pareto front of the metric and memory   ○ dominated", "dim")
         for each in self.candidates:
             if not each.has_figures:
                 yield plain(
@@ -87,13 +87,13 @@ class TuningReport(SweepReport):
 
     def _conclusion(self) -> Iterator[RenderableType]:
         if not (best := self.choices.get("fastest")):
-            yield plain("No trial has worked within the memory.", "red")
+            yield plain("No trial succeeded within the memory budget.", "red")
             return
         yield plain(f"Best: trial {best.trial}, {describe(best)}.", "bold green")
-        gain, again = self._gain(self.candidates), self._gain(self._again())
+        gain, again = self._gain(self.candidates), self._gain(self._reruns())
         if not best.trial:
             yield "Your own settings are the best that were tried."
-        elif failed := [each for each in self._again() if each.error]:
+        elif failed := [each for each in self._reruns() if each.error]:
             yield plain(f"Trial {failed[0].trial} failed when it was run again. {failed[0].error}", "yellow")
         elif gain and again:
             verdict = "" if again > 1 else " So the gain is not confirmed."
@@ -108,11 +108,11 @@ class TuningReport(SweepReport):
         words = self.about.get("best_command")
         return shlex.join(map(str, words)) if isinstance(words, list) else ""
 
-    def _again(self) -> list[Candidate]:
+    def _reruns(self) -> list[Candidate]:
         return candidates_of(self.about.get("again", []), self.directory)
 
     def _gain(self, runs: list[Candidate]) -> float | None:
-        """Above 1 is better, for a figure that is minimised too."""
+        """The best trial's gain over trial 0, as a ratio. Above 1 is better, even for a minimized metric."""
         best = self.choices.get("fastest")
         scores = {each.trial: each.score for each in runs}
         own, new = scores.get(0), scores.get(best.trial) if best else None

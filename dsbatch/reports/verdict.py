@@ -1,4 +1,4 @@
-"""The outcome of checking one file, in the `file:line: level: message` form that editors follow."""
+"""The outcome of checking one file, in the `file:line: level: message` format that editors can parse."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def verdict_as_dict(verdict: Verdict) -> dict[str, Any]:
 
 def _sizes(verdict: Verdict) -> str:
     if verdict.layout.gpus is None:
-        return "but with no --gpus the sizes are not held to a number of GPUs"
+        return "but without --gpus the sizes are not checked against a world size"
     if verdict.sizes is None:
         return "and the sizes come from the Trainer's flags"
     splits = verdict.layout.splits(verdict.document.data)

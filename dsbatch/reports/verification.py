@@ -12,7 +12,7 @@ def print_verification(result: Verification) -> None:
         f"{counted(result.stages, 'stage')}{cuts}, {counted(result.data_parallel, 'data-parallel rank')}",
         "bold",
     )
-    rows = table("step", "micro", "loss", "plain loss", "largest update error", " ", text_columns=(" ",))
+    rows = table("step", "micro", "loss", "plain loss", "max relative update error", " ", text_columns=(" ",))
     for number, step in enumerate(result.steps):
         losses = ("not finite" if loss is None else f"{loss:.6f}" for loss in (step.loss, step.plain_loss))
         verdict = "same" if step.ok else "differs"
@@ -28,16 +28,18 @@ def print_verification(result: Verification) -> None:
         return
     number, step = next((number, step) for number, step in enumerate(result.steps) if not step.ok)
     if not step.loss_matches:
-        say(f"In step {number} the loss differs, so the fault is in the forward pass or the samples.", "red")
+        say(f"In step {number} the loss differs, so the bug is in the forward pass or the data.", "red")
     if step.differences:
         first, last = step.differences[0], step.differences[-1]
         say(
             f"The first layer that differs is {first.layer}, in step {number}: the update of "
-            f"{first.parameter} is off by {first.error:.0%}, and {first.scale:.3g} times plain PyTorch's.",
+            f"{first.parameter} is off by {first.error:.0%}, "
+            f"and its norm is {first.scale:.3g} times plain PyTorch's.",
             "bold red",
         )
         if last.layer != first.layer:
             say(
-                f"The last is {last.layer} ({last.parameter}). A fault in the backward pass starts there.",
+                f"The last layer that differs is {last.layer} ({last.parameter}). "
+                "A bug in the backward pass would start there.",
                 "red",
             )

@@ -40,7 +40,7 @@ def test_flags_and_a_json_that_agree(cli):
     assert list(json.loads(config).values()) == [64, 4, 4]
 
 
-def test_plan_recommends_the_least_split_that_fits(cli, tmp_path):
+def test_plan_recommends_the_smallest_tp_pp_that_fits(cli, tmp_path):
     found = json.loads(
         cli("plan", "--config", "megatron-gpt", "--memory", "40GiB", "-o", "p", "--json").stdout
     )

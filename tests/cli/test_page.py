@@ -13,13 +13,13 @@ from dsbatch.units import MIB
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--$script"
 FORMULA = '=HYPERLINK("x");@SUM(1)'
-SPLIT = {part: [0.1 * (place + 1), 0.1 * (5 - place)] for place, part in enumerate(PARTS)}
+BREAKDOWN = {part: [0.1 * (index + 1), 0.1 * (5 - index)] for index, part in enumerate(PARTS)}
 
 
 @pytest.fixture
 def directories(tmp_path):
     def measured(size, seconds, peak):
-        figures = {"seconds_per_step": seconds, "peak_bytes": [MIB, peak * MIB], "split_seconds": SPLIT}
+        figures = {"seconds_per_step": seconds, "peak_bytes": [MIB, peak * MIB], "split_seconds": BREAKDOWN}
         return Candidate(2, size, 256, 1, 256 // size, [6], measured=True, **figures)
 
     candidates = [
@@ -47,7 +47,7 @@ def directories(tmp_path):
             *memory,
             change,
             0,
-            SPLIT,
+            BREAKDOWN,
         )
         StepLog(tmp_path / "run").append(step)
     return "<b>one", FORMULA, "run"

@@ -45,7 +45,7 @@ def test_a_run_shows_memory_budget_and_sizes_over_time(cli, run):
     lines = [" ".join(line.split()) for line in cli("report", run).stdout.splitlines()]
     assert lines[0] == "run: 300 steps, 512 samples/s, not finished (measured)"
     assert "100-199 8 32 512 800 MiB 850 MiB 1.000 memory" in lines
-    assert "1 step passed the budget: 250." in lines
+    assert "1 step exceeded the budget: 250." in lines
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])

@@ -40,20 +40,20 @@ function explain(node, textAt) {
 
 const extent = (values) => values.reduce(([a, b], v) => [Math.min(a, v), Math.max(b, v)], [Infinity, -Infinity]);
 
-// An axis has `values` and a `label`. Its ticks are round in its `unit`, and at least `least` apart.
-function scale({ values, unit = 1, least = 0 }, from, to, count) {
+// An axis has `values` and a `label`. Its ticks are round in its `unit`, and at least `minStep` apart.
+function scale({ values, unit = 1, minStep = 0 }, from, to, count) {
   const [low, high] = extent(values);
   const margin = (high - low || Math.abs(high) || 1) * 0.06;
   const span = high - low + 2 * margin;
   const power = 10 ** Math.floor(Math.log10(span / unit / count)) * unit;
-  const step = Math.max(least, [1, 2, 5, 10].find((times) => times * power * count >= span) * power);
+  const step = Math.max(minStep, [1, 2, 5, 10].find((times) => times * power * count >= span) * power);
   const first = Math.ceil((low - margin) / step);
   const ticks = Array.from({ length: count + 1 }, (_, number) => (first + number) * step);
   const at = (value) => from + ((value - low + margin) / span) * (to - from);
   return Object.assign(at, { ticks: ticks.filter((tick) => tick <= high + margin) });
 }
 
-const memoryAxis = (values) => ({ values, label: bytes, least: MIB, unit: extent(values)[1] > 10240 * MIB ? 1024 * MIB : MIB });
+const memoryAxis = (values) => ({ values, label: bytes, minStep: MIB, unit: extent(values)[1] > 10240 * MIB ? 1024 * MIB : MIB });
 
 function chart(parent, title, height, across, up) {
   add(parent, "h3", {}, title);

@@ -13,7 +13,7 @@ from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport, source_of
 
-_MOST_STEPS, _MOST_RANKS = 2000, 64
+_MAX_STEPS, _MAX_RANKS = 2000, 64
 
 
 def content_of(reports: Sequence[Report]) -> dict[str, Any]:
@@ -25,9 +25,9 @@ def content_of(reports: Sequence[Report]) -> dict[str, Any]:
 
 
 def _search(report: SweepReport | LayoutReport) -> dict[str, Any]:
-    """Its points stand in the order of preference."""
+    """The data of a sweep, a plan or a tuning study, with its points in order of preference."""
     if isinstance(report, LayoutReport):
-        unit = "% of the time busy (estimate)"
+        unit = "% of the step outside the pipeline bubble (estimate)"
         points = [
             _point(each, 100 * (1 - (each.idle_share or 0)), "estimate")
             for each in by_preference(report.candidates)
@@ -80,9 +80,9 @@ def _settings(each: Candidate) -> str:
 
 
 def _run(report: RunReport) -> dict[str, Any]:
-    """Of a long run: for each stretch of steps, the one with the least room."""
+    """The data of a run. A long run is downsampled to the step with the least headroom in each interval."""
     steps = report.steps
-    width = max(1, -(-len(steps) // _MOST_STEPS))
+    width = max(1, -(-len(steps) // _MAX_STEPS))
     stretches = (steps[start : start + width] for start in range(0, len(steps), width))
     kept = [max(stretch, key=lambda step: step.fullest[0] - step.fullest[1]) for stretch in stretches]
     names = ("step", "micro_batch", "accumulation", "global_batch", "loss")
@@ -99,14 +99,14 @@ def _run(report: RunReport) -> dict[str, Any]:
     }
 
 
-def _ranks(split: Breakdown | None, data_parallel: int | None) -> list[dict[str, Any]]:
-    """Of many ranks, some from all along."""
-    count = len(split["data"]) if split else 0
+def _ranks(breakdown: Breakdown | None, data_parallel: int | None) -> list[dict[str, Any]]:
+    """The step-time breakdown by rank. With many ranks, an evenly spaced sample of them."""
+    count = len(breakdown["data"]) if breakdown else 0
     return [
         {
             "label": f"stage {rank // max(1, data_parallel or 1)}, rank {rank}",
-            "seconds": [split[part][rank] for part in PARTS],
+            "seconds": [breakdown[part][rank] for part in PARTS],
         }
-        for rank in range(0, count, 1 + (count - 1) // _MOST_RANKS or 1)
-        if split
+        for rank in range(0, count, 1 + (count - 1) // _MAX_RANKS or 1)
+        if breakdown
     ]

@@ -4,16 +4,16 @@ const PART_COLOURS = ["#e07b1a", "#2a78d6", "#b455b8", "#aab2bf", "#1f9d6b"];
 
 function timeByStage(parent, title, ranks) {
   if (!ranks.length) return;
-  add(parent, "h3", {}, `Time by stage: ${title}`);
+  add(parent, "h3", {}, `Step-time breakdown: ${title}`);
   const legend = add(parent, "p", { class: "legend" });
-  content.parts.forEach((part, place) => keyed(legend, "span", PART_COLOURS[place], part));
+  content.parts.forEach((part, index) => keyed(legend, "span", PART_COLOURS[index], part));
   for (const { label, seconds } of ranks) {
     const bar = add(parent, "div", { class: "bar" });
     const total = seconds.reduce((a, b) => a + b) || 1;
     add(bar, "span", {}, label);
-    seconds.forEach((time, place) => {
-      const text = `${content.parts[place]}: ${figure(time)} s a step, ${((100 * time) / total).toFixed(1)}%`;
-      const style = `flex: ${(100 * time) / total}; background: ${PART_COLOURS[place]}`;
+    seconds.forEach((time, index) => {
+      const text = `${content.parts[index]}: ${figure(time)} s per step, ${((100 * time) / total).toFixed(1)}%`;
+      const style = `flex: ${(100 * time) / total}; background: ${PART_COLOURS[index]}`;
       explain(add(bar, "div", { style, role: "img", "aria-label": text }), () => text);
     });
   }
@@ -24,7 +24,7 @@ function front(searches) {
   const unit = searches[0].unit;
   const results = (point) =>
     `${figure(point.value)} ${unit}, ${point.peak ? bytes(point.peak) : "memory not known"} (${point.source})`;
-  add(section, "h2", {}, "Speed against memory");
+  add(section, "h2", {}, "Speed versus memory");
   const titles = add(section, "ul");
   searches.forEach((search, number) => keyed(titles, "li", colour(number), search.title));
   const sized = searches.flatMap((search) => search.points).filter((point) => point.peak);
@@ -47,7 +47,7 @@ function front(searches) {
   if (sized.length) {
     const across = memoryAxis(sized.flatMap((point) => [point.peak, point.need]));
     const up = { values: sized.map((point) => point.value), label: figure };
-    const plot = chart(section, `${unit} against the highest rank's peak`, 340, across, up);
+    const plot = chart(section, `${unit} versus peak memory (maximum over ranks)`, 340, across, up);
     const limit = add(plot.svg, "line", { y1: 0, y2: plot.height - 24, stroke: "currentColor", "stroke-dasharray": 4 });
     searches.forEach((search, number) => {
       const points = search.points.filter((point) => point.peak).sort((a, b) => a.peak - b.peak);
@@ -55,14 +55,14 @@ function front(searches) {
       for (const point of points.sort((a, b) => a.front - b.front)) {
         const text = `${search.name}\n${point.settings}\n${results(point)}`;
         const look = { r: point.front ? 6 : 4, stroke: colour(number), fill: point.front ? colour(number) : "transparent" };
-        const place = { cx: plot.x(point.peak), cy: plot.y(point.value), tabindex: point.front ? 0 : -1 };
-        point.node = add(plot.svg, "circle", { class: "point", "aria-label": text, ...look, ...place });
+        const position = { cx: plot.x(point.peak), cy: plot.y(point.value), tabindex: point.front ? 0 : -1 };
+        point.node = add(plot.svg, "circle", { class: "point", "aria-label": text, ...look, ...position });
         explain(point.node, () => text);
       }
     });
-    add(section, "p", { class: "note" }, "Filled points are on the Pareto front. A prediction fits only with room to spare.");
+    add(section, "p", { class: "note" }, "Filled points are on the Pareto front. A predicted peak needs headroom to fit.");
     const [low, high] = extent(sized.map((point) => Math.ceil(point.need / MIB)));
-    const label = add(section, "label", {}, "Memory for each rank");
+    const label = add(section, "label", {}, "Memory budget per rank");
     const slider = add(label, "input", { type: "range", min: low - 1, max: high, value: high });
     const shown = add(label, "output");
     slider.oninput = () => {
@@ -90,7 +90,7 @@ function overSteps(section, runs, title, height, axisOf, solid, dashed) {
   );
   const all = lines.flatMap(([points]) => points);
   if (!all.length) return;
-  const across = { values: all.map(([step]) => step), label: figure, least: 1 };
+  const across = { values: all.map(([step]) => step), label: figure, minStep: 1 };
   const plot = chart(section, title, height, across, axisOf(all.map(([, value]) => value)));
   for (const line of lines) stairs(plot, ...line);
   explain(plot.svg, (pointer) => {
@@ -114,9 +114,9 @@ function timelines(runs) {
   const [low, high] = extent(runs.flatMap((run) => run.steps.map((step) => step.peak)));
   const ceiling = high + Math.max(high - low, 0.1 * high);
   const isCut = runs.some((run) => run.steps.some((step) => step.budget > ceiling));
-  const memory = `Peak memory by step, and the budget (dashed${isCut ? "; at the top where it is higher" : ""})`;
+  const memory = `Peak memory by step, and the budget (dashed${isCut ? "; clipped at the top of the chart" : ""})`;
   overSteps(section, runs, memory, 220, memoryAxis, (step) => step.peak, (step) => Math.min(ceiling, step.budget));
-  const doublings = (values) => ({ values, least: 1, label: (power) => figure(2 ** power) });
+  const doublings = (values) => ({ values, minStep: 1, label: (power) => figure(2 ** power) });
   const [micro, total] = ["micro_batch", "global_batch"].map((name) => (step) => Math.log2(Math.max(1, step[name])));
   overSteps(section, runs, "Micro-batch by step, and the global batch (dashed)", 190, doublings, micro, total);
   overSteps(section, runs, "Loss by step", 170, (values) => ({ values, label: figure }), (step) => step.loss);

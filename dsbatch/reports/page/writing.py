@@ -1,4 +1,4 @@
-"""The page's parts, put into one file."""
+"""Assembling the report's HTML, CSS, scripts and data into one file."""
 
 import base64
 import hashlib
@@ -12,7 +12,11 @@ from dsbatch.reports.page.content import content_of
 
 
 def page_of(reports: Sequence[Report]) -> str:
-    """Users' text travels as JSON, and is set only as text. The policy lets nothing else run or load."""
+    """The HTML of the report.
+
+    Users' text is embedded as JSON and inserted only as text. The Content-Security-Policy blocks every other
+    script and resource.
+    """
     frame, style, *scripts = (
         (files(__package__) / name).read_text(encoding="utf-8")
         for name in ("page.html", "page.css", "charts.js", "page.js")
