@@ -1,4 +1,4 @@
-"""What a `Monitor` needs of its data."""
+"""What a `Monitor` needs from its data source."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -7,44 +7,44 @@ from dsbatch.batch import Sizes
 
 
 class StepBatches(NamedTuple):
-    """One rank's micro-batches of one optimizer step. All ranks get equally many."""
+    """One rank's micro-batches of one optimizer step. All ranks get the same number of them."""
 
     batches: Iterator[Any]
     weights: list[float]
-    """For each, the factor on its mean loss that makes all samples of the step count alike.
+    """For each micro-batch, the factor on its mean loss that makes all samples of the step count equally.
 
-    It is 0 for a stand-in that a rank runs because a short step has left it without samples.
+    It is 0 for a placeholder batch, which a rank runs when a short step has left it without samples.
     """
     samples: int
-    """Over all ranks."""
+    """The number of samples in the step, over all ranks."""
     own_samples: int
     is_full: bool
     """False if the step is shorter than is usual at these sizes, as the last of an epoch may be."""
 
 
 class BatchSource(Protocol):
-    """It gives the same samples at any micro-batch until `commit`, so that a step can be replayed."""
+    """A source gives the same samples at any micro-batch until `commit`, so that a step can be replayed."""
 
     @property
     def epoch(self) -> int:
-        """The passes over the data that are complete."""
+        """The number of completed epochs."""
 
     @property
     def samples_done(self) -> int:
-        """Over all epochs and ranks."""
+        """The number of committed samples, over all epochs and ranks."""
 
     def micro_batches(self, sizes: Sizes) -> StepBatches: ...
 
     def commit(self) -> None:
-        """Move past the samples that `micro_batches` gave last."""
+        """Advance the data position past the samples that `micro_batches` returned last."""
 
     def check_sizes(self, sizes: Sizes) -> None:
-        """Raise `SettingError` if it cannot give steps of these sizes."""
+        """Raise `SettingError` if the source cannot give steps of these sizes."""
 
     def steps_until(self, epochs: int, sizes: Sizes) -> int:
         """The steps from here until that many epochs are complete."""
 
     def state_dict(self) -> dict[str, int]:
-        """The data position. It is the same on all ranks, and holds at any sizes and world size."""
+        """The data position. It is the same on all ranks, and valid at any sizes and world size."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...

@@ -8,13 +8,13 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from dsbatch.data.images import Images, Turn
+from dsbatch.data.images import Images, SeedAndEpoch
 from dsbatch.data.sampling import epoch_order
 from dsbatch.errors import DsbatchError, one_line
 
 
 class ReadyMade:
-    """Stands in for a dataset, and costs nothing: all batches of one size are the same."""
+    """A dataset wrapper with no loading cost: it fetches one batch of each size, and then reuses it."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
@@ -23,7 +23,7 @@ class ReadyMade:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def batch(self, indices: list[int], turn: Turn | None) -> Any:
+    def batch(self, indices: list[int], seed_and_epoch: SeedAndEpoch | None) -> Any:
         if len(indices) not in self._batches:
             self._batches[len(indices)] = fetch(self._dataset, indices)
         return self._batches[len(indices)]
@@ -36,17 +36,17 @@ def is_uniform(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> b
     return collate_fn is None and type(dataset) in (Images, ReadyMade, TensorDataset)
 
 
-def fetch(dataset: Any, indices: list[int], turn: Turn | None = None) -> Any:
+def fetch(dataset: Any, indices: list[int], seed_and_epoch: SeedAndEpoch | None = None) -> Any:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
     if isinstance(dataset, Images | ReadyMade):
-        return dataset.batch(indices, turn)
+        return dataset.batch(indices, seed_and_epoch)
     many = getattr(dataset, "__getitems__", None)
     return default_collate(many(indices) if many else [dataset[i] for i in indices])
 
 
 def first_samples(dataset: Any, name: str) -> tuple[Any, Any]:
-    """The inputs and the targets of two."""
+    """The inputs and the targets of a batch of the first two samples."""
     try:
         inputs, target = on_device(fetch(dataset, [0, 1 % len(dataset)]), torch.device("cpu"), torch.float32)
     except Exception as error:
@@ -58,7 +58,7 @@ def first_samples(dataset: Any, name: str) -> tuple[Any, Any]:
 
 
 def full_steps(dataset: Any, samples: int, seed: int) -> Any:
-    """That many samples in a shuffled order, round and round: an epoch with no short step."""
+    """A dataset of that many shuffled samples, repeated as needed, to make an epoch with no short step."""
     return Subset(dataset, np.resize(epoch_order(len(dataset), seed, 0), samples).tolist())
 
 
@@ -71,7 +71,7 @@ def on_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
         return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=is_cuda)
 
     if type(batch) in (tuple, list) and all(type(each) is torch.Tensor for each in batch):
-        return type(batch)(map(move, batch))  # The usual batch, without the time that a tree's walk takes.
+        return type(batch)(map(move, batch))  # A fast path for the usual batch, with no pytree walk.
     if isinstance(batch, Mapping) and not isinstance(batch, dict):  # Such as a tokenizer's output.
         batch = dict(batch)
     return tree_map_only(torch.Tensor, move, batch)

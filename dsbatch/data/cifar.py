@@ -87,7 +87,7 @@ def _batch(path: Path, content: bytes) -> Raw:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """A pickle can run code. This one may only make numpy arrays."""
+    """An unpickler that can only make numpy arrays, because an arbitrary pickle can run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {"_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar"}

@@ -49,7 +49,7 @@ def check_map_style(dataset: Any) -> None:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, DataLoader):
         raise SettingError(
-            "A DataLoader fixes its own batches, by size or by tokens: give its dataset instead."
+            "A DataLoader decides its own batch sizes, in samples or in tokens: give its dataset instead."
         )
     if isinstance(dataset, IterableDataset) or not indexed:
         raise SettingError(

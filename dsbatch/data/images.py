@@ -10,14 +10,14 @@ from torch.nn import functional
 from torch.utils.data import Dataset
 
 Sample = tuple[torch.Tensor, torch.Tensor]
-Turn = tuple[int, int]
-"""A seed and an epoch."""
+SeedAndEpoch = tuple[int, int]
+"""The seed and the epoch, which together determine each sample's augmentation."""
 _SHIFT = 4
 
 
 @dataclass(frozen=True)
 class Raw:
-    """A split as it lies in the files."""
+    """A training or test set as its files store it."""
 
     pixels: np.ndarray
     """Bytes, by sample, channel, row and column."""
@@ -43,10 +43,10 @@ class Images(Dataset[Sample]):
         images, labels = self.batch([index])
         return images[0], labels[0]
 
-    def batch(self, indices: list[int], turn: Turn | None = None) -> Sample:
+    def batch(self, indices: list[int], seed_and_epoch: SeedAndEpoch | None = None) -> Sample:
         pixels = self._pixels[indices]
-        if self._augments and turn:
-            pixels = _cropped_and_flipped(pixels, _draws(len(self), turn)[indices])
+        if self._augments and seed_and_epoch:
+            pixels = _cropped_and_flipped(pixels, _draws(len(self), seed_and_epoch)[indices])
         images = torch.from_numpy(pixels)
         if margin := (32 - images.shape[-1]) // 2:
             images = functional.pad(images, [margin] * 4)
@@ -57,9 +57,9 @@ class Images(Dataset[Sample]):
 
 
 @lru_cache(2)
-def _draws(length: int, turn: Turn) -> np.ndarray:
+def _draws(length: int, seed_and_epoch: SeedAndEpoch) -> np.ndarray:
     """For each sample: the row and the column of its crop, and whether it is flipped."""
-    return np.random.RandomState([*turn, 1]).randint([2 * _SHIFT + 1] * 2 + [2], size=(length, 3))
+    return np.random.RandomState([*seed_and_epoch, 1]).randint([2 * _SHIFT + 1] * 2 + [2], size=(length, 3))
 
 
 def _cropped_and_flipped(pixels: np.ndarray, draws: np.ndarray) -> np.ndarray:

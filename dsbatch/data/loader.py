@@ -1,4 +1,4 @@
-"""Micro-batches for one rank, made in the process or by loader workers that outlast a resize."""
+"""One rank's micro-batches, made in its own process or by loader workers that survive a resize."""
 
 import math
 import random
@@ -26,11 +26,11 @@ _Request = tuple[int, list[int]]
 class DataPosition:
     epoch: int = 0
     position: int = 0
-    """Samples of the epoch that are done."""
+    """The number of samples of the epoch that are done."""
 
 
 class IndexedLoader:
-    """A `BatchSource` over a dataset that has a length and an index."""
+    """A `BatchSource` over a map-style dataset, which has `__len__` and `__getitem__`."""
 
     def __init__(
         self,
@@ -69,7 +69,8 @@ class IndexedLoader:
             pin_memory=self._pins,
             collate_fn=_as_it_is,
             persistent_workers=True,
-            generator=torch.Generator(),  # Or each restart would draw from the training's random numbers.
+            # Otherwise each restart of the workers would draw from the training's random generator.
+            generator=torch.Generator(),
         )
         self._stream: Iterator[Any] = iter(())
         self._stream_is_at: tuple[DataPosition, Sizes] | None = None
@@ -132,8 +133,8 @@ class IndexedLoader:
         for key in ("dataset_length", "seed"):
             if state[key] != own[key]:
                 raise SettingError(
-                    f"The saved position is for {key} {state[key]}, not {own[key]}, and would point at other "
-                    "samples. Resume with the same data, seed and shuffle."
+                    f"The saved data position is for {key} {state[key]}, not {own[key]}, and would point at "
+                    "other samples. Resume with the same data, seed and shuffle."
                 )
         self._position = self._next_position = DataPosition(state["epoch"], state["position"])
 
@@ -153,7 +154,7 @@ class IndexedLoader:
         return shard(*arguments) if self._group == 1 else shard_in_groups(*arguments, self._group)
 
     def _batches(self, at: DataPosition, sizes: Sizes, own: Sequence[MicroBatch]) -> Iterator[Any]:
-        """Workers run ahead at these sizes, and start over after a resize or a replay."""
+        """Yield the micro-batches. Workers prefetch at these sizes, and restart on a resize or a replay."""
         if not isinstance(self._loader, DataLoader):
             for each in own:
                 batch = self._maker[at.epoch, each.indices]
@@ -186,9 +187,9 @@ class _Requests:
 
 
 class _BatchMaker(Dataset[Any]):
-    """A sample's random numbers depend on the seed, the epoch and its index alone.
+    """Makes batches in which a sample's random numbers depend only on the seed, the epoch and its index.
 
-    So a pipeline's first and last stage see the same augmentation, as do a replay and a resumed run.
+    A pipeline's first and last stage therefore see the same augmentation, as do a replay and a resumed run.
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, seed: int) -> None:
@@ -213,7 +214,7 @@ class _BatchMaker(Dataset[Any]):
                 start(seed)
             return index
 
-        # Subset has this method whether or not its dataset gains by it.
+        # Subset always has `__getitems__`, even if the dataset inside it does not.
         inner = getattr(self._dataset, "dataset", self._dataset)
         if getattr(self._dataset, "__getitems__", None) and getattr(inner, "__getitems__", None):
             seeded(indices[0])

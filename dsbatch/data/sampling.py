@@ -1,4 +1,4 @@
-"""Which samples a step takes, and how they are dealt to micro-batches and ranks."""
+"""Which samples a step takes, and how they are sharded over micro-batches and data-parallel ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ class MicroBatch:
 
     indices: list[int]
     weight: float
-    """The factor on its mean loss that makes all samples of the step count alike; 0 for a stand-in."""
+    """The factor on its mean loss that makes all samples of the step count equally; 0 for a placeholder."""
 
 
 def epoch_order(length: int, seed: int, epoch: int) -> np.ndarray:
@@ -22,22 +22,23 @@ def epoch_order(length: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def shard(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> list[MicroBatch]:
-    """The micro-batches of `rank` in a step over `indices`.
+    """The micro-batches of data-parallel rank `rank` in a step over `indices`.
 
-    Every rank gets equally many, as they must make the same calls. A short step is spread evenly,
-    and a rank left with nothing runs a stand-in at weight 0. With 10 samples, micro-batch 4, 2 ranks:
+    All ranks get the same number of micro-batches, as they must run the same collectives. A short step is
+    spread evenly, and a rank left with no samples runs a placeholder at weight 0. With 10 samples,
+    micro-batch 4 and 2 ranks:
 
         rank 0:  0 1 2   6 7
         rank 1:  3 4 5   8 9
     """
     count = ranks * -(-len(indices) // (micro_batch * ranks))
     size, larger = divmod(len(indices), count)
-    shares = []
+    micro_batches = []
     for number in range(rank, count, ranks):
         start = number * size + min(number, larger)
         own = list(indices[start : start + size + (number < larger)])
-        shares.append(MicroBatch(own or [indices[0]], len(own) * count / len(indices)))
-    return shares
+        micro_batches.append(MicroBatch(own or [indices[0]], len(own) * count / len(indices)))
+    return micro_batches
 
 
 def shard_in_groups(

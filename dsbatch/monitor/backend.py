@@ -1,4 +1,4 @@
-"""What the monitor needs of the framework that trains."""
+"""What the monitor needs from the training framework."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from dsbatch.records.step_breakdown import PipelinePosition
 
 
 class Backend(ABC):
-    """What a `Controller` reads of the engine on this rank."""
+    """What a `Controller` reads from the engine on this rank."""
 
     module: nn.Module
     """This rank's part of the model."""
@@ -26,16 +26,16 @@ class Backend(ABC):
     """The PyTorch optimizer inside any wrappers, or None."""
     device: torch.device
     in_flight = 1
-    """The micro-batches whose activations this rank holds at once."""
+    """The number of micro-batches whose activations this rank holds at once."""
     recovers = False
     """True if an OOM error in forward or backward drops the step on all ranks, so that it can be replayed."""
     memory_limit: AbstractContextManager[None] = nullcontext()
-    """The controller sets this. Enter it around the work whose OOM error can be replayed, and no other."""
+    """The controller sets this. Enter it only around work that can be replayed after an OOM error."""
     was_skipped = False
     """True if the last step made no update, because its fp16 gradients overflowed."""
     position = PipelinePosition()
     untimed_part = "compute"
-    """The part of the step-time breakdown that gets the time which the timer is told nothing about."""
+    """The part of the step-time breakdown that gets all time outside the timer's marked sections."""
 
     @cached_property
     def ranks(self) -> RankGroup:
@@ -56,7 +56,7 @@ class Backend(ABC):
 
 
 class SteppingBackend(Backend):
-    """What a `Monitor` needs besides, as it owns the loop. It calls every method on all ranks."""
+    """What a `Monitor` also needs, because it owns the loop. It calls every method on all ranks."""
 
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
@@ -75,7 +75,7 @@ class SteppingBackend(Backend):
         """
 
     def forget_step(self) -> None:
-        """Clear what a dropped step has left in the engine."""
+        """Clear the state that a step dropped after an OOM error has left in the engine."""
 
     def announce(self, step: Step) -> None:
         """Send the record to the framework's own loggers."""
@@ -88,7 +88,7 @@ class LrScaler(Protocol):
     reference: int
     """The global batch that the learning rate and its schedule were written for."""
     samples: int
-    """The samples of all steps that made an update."""
+    """The number of samples in all steps that made an update."""
 
     def step(self, global_batch: int, samples: int) -> AbstractContextManager[None]:
         """A context that scales the rate for one step, and advances the schedule if the step completes."""

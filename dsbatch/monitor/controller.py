@@ -40,7 +40,7 @@ class Controller:
     _state: PolicyState
     _budgets: Budgets
     _running_sizes: Sizes
-    """Those that the last step was started at."""
+    """The sizes that the last step was started at."""
     _outside_change: dict[str, str] | None
     """Why the sizes changed, if the policy has not changed them since."""
 
@@ -50,7 +50,7 @@ class Controller:
         self._step = self._replays = 0
         self._started_at = self._lr = 0.0
         self.last_sizes = backend.sizes
-        """Those of the last complete step."""
+        """The sizes of the last complete step."""
         self._bind(backend, limits)
 
     @property
@@ -62,7 +62,7 @@ class Controller:
         return self._state.limits
 
     def rebind(self, backend: Backend) -> None:
-        """Go on with a rebuilt engine, as with other cuts. The run's position stays, and measurements go."""
+        """Continue with a rebuilt engine, as after new cuts. The step count is kept; measurements are not."""
         self._measurer.abort()
         self._bind(backend, self.limits)
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
@@ -92,7 +92,8 @@ class Controller:
         self._lr, rank = backend.lr, backend.ranks.rank
         is_first = self.has_budget and not state.is_measured
         self._measurer.start(NEAR_BUDGET * self._budgets.in_force[rank], self._heap_care(), is_first=is_first)
-        # The smallest micro-batch could not be replayed, and must show how much it needs.
+        # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
+        # peak must show how much memory it needs.
         is_limited = backend.recovers and state.can_shrink
         backend.memory_limit = meter.limit(self._budgets.configured[rank]) if is_limited else nullcontext()
 
@@ -108,8 +109,8 @@ class Controller:
         """Learn from the step, and return its record.
 
         Args:
-            loss: this rank's. The record has the mean over the ranks.
-            samples: over all ranks. `own_samples` are this rank's, by default an equal part.
+            loss: this rank's loss. The record has the mean over the ranks.
+            samples: the count over all ranks. `own_samples` is this rank's count, by default an equal part.
             is_full: false for a short step, which says nothing about its sizes. By default a step is full if
                 it has the whole global batch.
         """
@@ -137,7 +138,7 @@ class Controller:
         )
 
     def on_oom(self, rank: int) -> Sizes:
-        """The sizes to replay the step at, after `rank` ran out of memory. Raises if there are no smaller."""
+        """The sizes to replay the step at, after an OOM on `rank`. Raises if there is no smaller size."""
         self._measurer.abort()
         self._replays += 1
         self._measurer.poll_reachable()  # Another process may be the cause.
@@ -161,7 +162,7 @@ class Controller:
         return self._take(self._state.moved_near(per_rank, micro_batch, reason, message))
 
     def resume(self, last_sizes: Sizes, message: str) -> None:
-        """Go on after a step that another process took at `last_sizes`."""
+        """Continue a run whose last step another process took at `last_sizes`."""
         self.last_sizes, self._outside_change = last_sizes, {"reason": "resume", "message": message}
 
     def expect(self, predictions: Sequence[Candidate], maximum: float = math.inf) -> None:

@@ -35,7 +35,7 @@ def check_sizes(sizes: Sizes, backend: SteppingBackend, source: BatchSource) -> 
 
 
 class Monitor:
-    """Made by `attach`. All ranks must make the same calls in the same order."""
+    """The training loop that `attach` returns. All ranks must make the same calls in the same order."""
 
     def __init__(
         self,
@@ -60,16 +60,16 @@ class Monitor:
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._step = 0
         self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
-        [normalises] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
+        [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
         limits = SizeLimits(
-            minimum=2 if any(normalises) else 1,  # BatchNorm cannot take statistics from one sample.
+            minimum=2 if any(uses_batch_norm) else 1,  # BatchNorm cannot take statistics from one sample.
             multiple_of=multiple_of,
             accumulation_multiple_of=backend.accumulation_multiple_of,
             per_rank_batches=per_rank_batches,
         )
         self._controller, sizes = Controller(backend, budget, limits), self.sizes
         if per_rank_batches and sizes.per_rank not in per_rank_batches:
-            message = "the nearest in the elastic range"
+            message = "the nearest global batch in the elastic range"
             self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
 
     @property
@@ -90,7 +90,7 @@ class Monitor:
         return self._lr_scaler.samples // self._lr_scaler.reference if self._lr_scaler else None
 
     def steps_until(self, epochs: int) -> int:
-        """All steps of a run of that many epochs, those done included, if the sizes stay as they are."""
+        """The total steps of a run of that many epochs, including those done, if the sizes do not change."""
         return self._step + self._source.steps_until(epochs, self.sizes)
 
     def epoch(self) -> Iterator[Step]:
@@ -143,11 +143,11 @@ class Monitor:
         self._controller.expect(predictions, most_micro_batch or math.inf)
 
     def time_every_step(self) -> None:
-        """Measure the breakdown of each step, not of a sample of them. That slows short steps on a GPU."""
+        """Measure the step-time breakdown of every step, not of a sample. That slows short GPU steps."""
         self._controller.time_every_step()
 
     def state_dict(self) -> dict[str, int]:
-        """The data position, counted in samples. It is the same on all ranks, and holds at any sizes."""
+        """The data position, counted in samples. It is the same on all ranks, and valid at any sizes."""
         return {
             "format": json_io.FORMAT,
             "step": self._step,
@@ -157,7 +157,7 @@ class Monitor:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a `state_dict`. Later steps leave `steps.jsonl`, as they will be taken again."""
+        """Resume from a `state_dict`. Later steps will run again, so they are removed from `steps.jsonl`."""
         if not isinstance(state, Mapping) or any(
             type(state.get(key)) is not int for key in self.state_dict()
         ):
@@ -196,7 +196,7 @@ class Monitor:
                 rank = dropped.rank
             finally:
                 self._controller.abort_step()
-            # Only now has the exception let go of the failed step's tensors.
+            # Only outside the except block has the exception released the failed step's tensors.
             assert self._snapshot
             self._backend.forget_step()
             self._snapshot.restore()
@@ -213,7 +213,9 @@ class Monitor:
             self._controller.start_step()
             batches, weights = data.batches, data.weights if is_short else None
             if self._loss_weights:
-                made, weights = backend.timer.run("data", self._loss_weights.weigh, batches, data.weights)
+                made, weights = backend.timer.run(
+                    "data", self._loss_weights.weighted_batches, batches, data.weights
+                )
                 batches = iter(made)
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples)

@@ -13,23 +13,23 @@ from dsbatch.records.memory_usage import MemoryUsage
 from dsbatch.records.step_breakdown import Breakdown, BreakdownSampler, PipelinePosition, Timing, breakdown_of
 
 _BREAKDOWN_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.25}
-"""Timing a step's parts takes thousands of CUDA events at ZeRO 3, and next to nothing on a CPU."""
+"""Timing a step's parts takes thousands of CUDA events at ZeRO 3, and costs almost nothing on a CPU."""
 
 
 @dataclass
 class StepFigures:
-    """The same on all ranks."""
+    """The measurements of one step, which are the same on all ranks."""
 
     loss: float
     seconds: float
-    """Of the slowest rank."""
+    """The step time of the slowest rank."""
     peaks: list[MemoryUsage]
     breakdown: Breakdown
     is_breakdown_estimated: bool
     is_skipped: bool
-    """A step that fp16 skipped has no update, and early in a run no optimizer state either."""
+    """True if an fp16 overflow skipped the update. Early in a run, such a step has no optimizer state."""
     is_autotuned: bool
-    """A step in which cuDNN tried out kernels took time and memory that later ones will not."""
+    """True if cuDNN benchmarked kernels in the step, which took time and memory that later steps will not."""
 
     @property
     def is_representative(self) -> bool:
@@ -48,7 +48,7 @@ class StepMeasurer:
         self._started_at = 0.0
         device_bytes, *positions = self._ranks.gather([meter.device_bytes, *backend.position])
         self.device_bytes = [int(each) for each in device_bytes]
-        """By rank, its part of its device."""
+        """Each rank's part of its device's memory."""
         self._positions = [PipelinePosition(*map(int, each)) for each in zip(*positions, strict=True)]
         self.poll_reachable()
 
@@ -60,20 +60,20 @@ class StepMeasurer:
         self._sampler.restart()
 
     def poll_reachable(self) -> None:
-        """Update `reachable_bytes`: by rank, what it holds and could get. `finish` does so now and then."""
+        """Update `reachable_bytes`, each rank's held plus available memory. `finish` also polls at times."""
         self._own_reachable_bytes, self._polled_at = self._meter.reachable_bytes(), time.perf_counter()
         [self.reachable_bytes] = self._ranks.gather([self._own_reachable_bytes])
 
     def start(self, near_bytes: float, within: AbstractContextManager[None], *, is_first: bool) -> None:
-        """The step runs `within` that context. The first also has its saved activations counted."""
+        """Start a step inside the context `within`. With `is_first`, also count its saved activations."""
         backend = self._backend
         self._is_timed, self._started_at = self._sampler.is_due(), time.perf_counter()
         self._hooks.enter_context(within)
         self._meter.start_step(near_bytes)
         self._first_step = None
         if is_first:
-            watching = measuring_first_step(backend.module, backend.optimizer, self._meter)
-            self._first_step = self._hooks.enter_context(watching)
+            measuring = measuring_first_step(backend.module, backend.optimizer, self._meter)
+            self._first_step = self._hooks.enter_context(measuring)
         if self._is_timed:
             backend.timer.start(backend.untimed_part)
 
@@ -85,7 +85,7 @@ class StepMeasurer:
     def finish(self, loss: SupportsFloat, *, is_full: bool) -> StepFigures:
         backend, meter = self._backend, self._meter
         self.abort()
-        own_loss = float(loss)  # The step's one wait for the device.
+        own_loss = float(loss)  # This is the only synchronisation with the device in a step.
         timing, now = backend.timer.read() if self._is_timed else (), time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
@@ -121,7 +121,7 @@ class StepMeasurer:
         return [MemoryUsage(int(total), int(part)) for total, part in zip(totals, fragments, strict=True)]
 
     def memory_models(self, figures: StepFigures, own_samples: float) -> list[RankMemoryModel]:
-        """Each rank's, after a step that was started with `is_first`. It releases the caches."""
+        """Each rank's memory model, after a step that was started with `is_first`. Releases the caches."""
         assert self._first_step
         first, sizes = self._first_step, self._backend.sizes
         own = (

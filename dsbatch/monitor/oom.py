@@ -7,15 +7,18 @@ from dsbatch.errors import is_out_of_memory
 
 
 class DroppedStep(Exception):
-    """Raised on all ranks at once."""
+    """Raised on all ranks at once, when any of them ran out of memory in the step."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        """The first that ran out of memory."""
+        """The lowest rank that ran out of memory."""
 
 
 def raises_oom(work: Callable[[], object]) -> bool:
-    """Do the work. By the return, the error is gone, and with it the tensors that its frames held."""
+    """Run `work`, and return True if it ran out of memory.
+
+    By the time this returns, the exception is freed, and so are the tensors that its frames held.
+    """
     try:
         work()
     except (RuntimeError, MemoryError) as error:
@@ -26,7 +29,7 @@ def raises_oom(work: Callable[[], object]) -> bool:
 
 
 def vote(ranks: RankGroup, has_failed: bool) -> None:
-    """Raises `DroppedStep` on all ranks if any has failed."""
+    """Raise `DroppedStep` on all ranks if any rank ran out of memory."""
     [failures] = ranks.gather([has_failed])
     if any(failures):
         raise DroppedStep(failures.index(1))

@@ -1,4 +1,4 @@
-"""What a step changes before its update: random state and buffers."""
+"""A snapshot of what a step changes before its update: the random state and the model's buffers."""
 
 import ctypes
 import random
@@ -11,7 +11,7 @@ from torch import nn
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """In types that `torch.load` takes with `weights_only`."""
+    """The state of all random generators, in types that `torch.load` accepts with `weights_only`."""
     state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": _NUMPY_STATE.read()}
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
@@ -28,7 +28,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 
 class _NumpyState:
-    """`numpy.random.get_state` takes 1% of a short step, and few steps change the state. So it is cached."""
+    """Caches `numpy.random.get_state`, which takes 1% of a short step. Few steps change the state."""
 
     _BYTES = 625 * 4  # The Mersenne Twister's words, and its position in them.
 
@@ -40,7 +40,8 @@ class _NumpyState:
         generator = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
         is_usual = type(generator) is np.random.MT19937
         memory = ctypes.string_at(generator.ctypes.state_address, self._BYTES) if is_usual else b""
-        # A normal draw keeps a second one for the next call, which lies outside that memory.
+        # A draw from a normal distribution caches a second value for the next call, and that value is stored
+        # outside this memory.
         if not memory or memory != self._memory or self._state[3]:
             name, key, *rest = np.random.get_state()
             self._memory, self._state = (
@@ -56,8 +57,8 @@ _NUMPY_STATE = _NumpyState()
 class Snapshot:
     """The random state and a model's buffers, as they were at the last `take`.
 
-    A ResNet18 has 60 buffers, and a kernel for each would slow a short step on a GPU. So they are copied
-    together, as bytes, through views that are kept for as long as the buffers stay the same tensors.
+    A ResNet18 has 60 buffers, and a copy kernel for each would slow a short step on a GPU. So they are all
+    copied at once, as bytes, through views that are reused for as long as the buffers stay the same tensors.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
@@ -74,12 +75,13 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self) -> None:
-        """It may be called more than once."""
+        """Go back to the last `take`. One snapshot can be restored more than once."""
         set_random_state(self._random, self._device)
         for view, saved in zip(self._views, self._bytes.split(self._lengths), strict=False):
             view.copy_(saved)
         for other, saved in zip(self._others, self._clones, strict=True):
-            if other.layout is torch.strided and 0 not in other.stride():  # Else no step writes into it.
+            # No step writes into a sparse or an expanded tensor.
+            if other.layout is torch.strided and 0 not in other.stride():
                 other.copy_(saved)
         for table, name, buffer, data in self._buffers:  # The step may have replaced or resized it.
             table[name] = buffer
@@ -87,7 +89,7 @@ class Snapshot:
                 buffer.data = data
 
     def _identity(self) -> tuple[list[int], list[int], list[int]]:
-        """It changes when a buffer is added, replaced, or given other data."""
+        """A value that changes when a buffer is added, replaced, or given other data."""
         ids = list(map(id, chain.from_iterable([table.values() for table in self._tables])))
         return ids, list(map(torch.Tensor.data_ptr, self._dense)), list(map(torch.Tensor.numel, self._dense))
 

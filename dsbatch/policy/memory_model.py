@@ -1,4 +1,4 @@
-"""A rank's peak memory at any micro-batch, from the peaks that it has had. Pure."""
+"""A pure model that predicts a rank's peak memory at any micro-batch from its measured peaks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,20 +9,20 @@ class RankMemoryModel:
     """What is known of one rank's memory."""
 
     per_rank: int
-    """Micro-batch × accumulation, which a resize keeps."""
+    """The per-rank batch: micro-batch × accumulation, which a change of micro-batch keeps."""
     in_flight: int
     """Micro-batches whose activations the rank holds at once: one more for each later stage."""
     sample_bytes: float
     """Activations that autograd saves for one sample."""
     gradient_bytes: int
     resting_bytes: int
-    """What the rank holds between steps, with its caches given back."""
+    """What the rank holds between steps, with its caches released."""
     peaks: Mapping[int, int] = field(default_factory=dict)
     """The highest peak so far, by micro-batch."""
     provisional: int | None = None
-    """The micro-batch whose peak comes from the first step alone, and gives way to a later one."""
+    """The micro-batch whose peak comes from the first step alone. A later measurement replaces that peak."""
     expected: Mapping[int, int] = field(default_factory=dict)
-    """A profile's predictions. Only their differences are used."""
+    """A profile's predicted peaks, by micro-batch. Only the differences between them are used."""
     floors: Mapping[int, int] = field(default_factory=dict)
     """The latest peak without the allocator's fragments, by micro-batch."""
     fragments: Mapping[int, int] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class RankMemoryModel:
         if micro_batch == provisional:
             provisional = None
         elif provisional and min(peaks) < provisional < max(peaks):
-            del peaks[provisional]  # Whole steps on either side say more.
+            del peaks[provisional]  # Full measurements of a smaller and a larger size are more reliable.
             provisional = None
         floors = {**known.floors, micro_batch: floor_bytes}
         fragments = {**known.fragments, micro_batch: peaks[micro_batch] - max(highest_floor, floor_bytes)}
@@ -54,10 +54,11 @@ class RankMemoryModel:
         )
 
     def _without_stale_fragments(self, floor_bytes: int, fragment_bytes: int) -> "RankMemoryModel":
-        """The tensors' peak stands for ever, as the sample that caused it may come again.
+        """This model without fragmentation that has since gone. The arguments are the latest step's.
 
-        Fragments of over half of it come from a large segment that a stray tensor had pinned. They stand only
-        while the latest step, which is given, still has them.
+        The peak of the tensors is kept for ever, because the sample that caused it may come again. Fragments
+        of more than half of that peak come from a large segment that a stray tensor had pinned, so they are
+        kept only while the latest step still has them.
         """
         stale = {
             size: self.peaks[size] - amount
@@ -77,9 +78,9 @@ class RankMemoryModel:
         )
 
     def at_rest(self, resting_bytes: int, current: int, fragment_bytes: int = 0) -> "RankMemoryModel":
-        """What the process has gained or lost since it ran the other sizes, they gain or lose too.
+        """Shift the peaks of all sizes but `current` by the change in the rank's memory between steps.
 
-        That leaves out the fragments, in which a step puts its own tensors.
+        The change excludes fragments, because a step reuses those for its own tensors.
         """
         drift = resting_bytes - fragment_bytes - (self.resting_bytes - self.resting_fragment_bytes)
 
@@ -95,12 +96,12 @@ class RankMemoryModel:
         )
 
     def floor_bytes(self, micro_batch: int) -> int:
-        """What this size is known to need now. An old peak or a fragmented cache must not end a job."""
+        """The memory that this size is known to need now. An old peak or fragmentation must not end a job."""
         resting = self.resting_bytes - self.resting_fragment_bytes
         return self.floors.get(micro_batch, self.peaks.get(micro_batch, resting))
 
     def with_per_rank_batch(self, per_rank: int) -> "RankMemoryModel":
-        """At another global batch, where more micro-batches may be held at once."""
+        """The model at another global batch, where more micro-batches may be in flight at once."""
         other = replace(self, per_rank=per_rank, provisional=None, expected={}, floors={})
         peaks = {}
         for size, peak in self.peaks.items():
@@ -109,7 +110,7 @@ class RankMemoryModel:
         return replace(other, peaks=peaks)
 
     def peak_bytes(self, micro_batch: int) -> float:
-        """The measured peak, or else a prediction that leans to the high side."""
+        """The measured peak, or else a prediction that errs on the high side."""
         if micro_batch in self.peaks:
             return self.peaks[micro_batch]
         below = max((size for size in self.peaks if size < micro_batch), default=0)
@@ -118,10 +119,11 @@ class RankMemoryModel:
             return self.peaks[below] + self._rise(below, micro_batch)
         upper = self.peaks[above]
         if above == self.per_rank:
-            upper += self.gradient_bytes  # With accumulation, they are there in the forward pass too.
+            upper += self.gradient_bytes  # With accumulation, gradients exist during forward too.
         if not below:
             return max(upper - self._fall(above, micro_batch), self.resting_bytes)
-        # A peak is the highest of several phases, each linear in the load, so a chord lies above it.
+        # A peak is the maximum over several phases, each linear in the number of samples in memory. It is
+        # therefore convex, and linear interpolation gives an upper bound.
         way = self._gap(below, micro_batch) / self._gap(below, above)
         return self.peaks[below] + way * max(0, upper - self.peaks[below])
 
@@ -141,8 +143,9 @@ class RankMemoryModel:
             return max(saved, 1.25 * (self.expected[larger] - self.expected[known]))
         if smaller:
             return saved
-        # One point cannot tell what is fixed from what grows, so suppose that all of it grows. Where
-        # that is too much, a smaller size gives the second point. The smallest have none below them.
+        # One measurement cannot separate fixed memory from memory that grows with the size, so assume that
+        # all of it grows. If that overestimates, a smaller size gives a second measurement. Sizes 1 and 2 are
+        # exempt, because they may have no smaller size to measure.
         unexplained = self.peaks[known] - self.resting_bytes - self.gradient_bytes if known > 2 else 0
         return max(self.sample_bytes, unexplained / self._load(known)) * gap
 
@@ -165,5 +168,5 @@ class RankMemoryModel:
         return min(micro_batch * self.in_flight, self.per_rank)
 
     def _load(self, micro_batch: int) -> int:
-        """Samples in memory: those held, and one micro-batch more for the workspace of the running pass."""
+        """The samples in memory: those in flight, plus one micro-batch for forward or backward workspace."""
         return self._held(micro_batch) + micro_batch

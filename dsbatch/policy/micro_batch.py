@@ -1,4 +1,4 @@
-"""The monitor's decision before each step. Pure: ranks with the same facts decide the same."""
+"""The choice of micro-batch before each step. It is pure, so ranks with the same inputs agree."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.speed_search import SpeedSearch
 from dsbatch.units import MIB, format_bytes
 
-# Room to spare, as a share of the varying part of a peak. Moving to a size takes more than
-# staying at it, so that a size near the budget is not entered and left in turn.
-_MARGIN_TO_ENTER = 0.20
-_MARGIN_TO_STAY = 0.08
+# Headroom, as a fraction of the part of a peak that varies with the micro-batch. Switching to a size needs
+# more headroom than staying at it, so that the policy does not oscillate around a size near the budget.
+_HEADROOM_TO_SWITCH = 0.20
+_HEADROOM_TO_STAY = 0.08
 _NOISE = 0.01
 
 
@@ -25,7 +25,7 @@ class Decision:
     micro_batch: int
     search: SpeedSearch
     reason: str = ""
-    """`memory`, `trial` or `speed`, where the micro-batch changes."""
+    """`memory`, `trial` or `speed` if the micro-batch changes, and otherwise empty."""
     message: str = ""
 
 
@@ -71,23 +71,24 @@ def fits(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[i
 
 
 def held_by_hand(search: SpeedSearch) -> SpeedSearch:
-    """A search that stays ended for as long as the size fits."""
+    """Mark the search as ended, so that it does not restart for as long as the current size fits."""
     return replace(search, ceiling=math.inf)
 
 
-def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, share: float) -> float:
-    """The peak, and room to spare."""
+def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, fraction: float) -> float:
+    """The memory that a size needs: its peak, plus headroom of `fraction` of the peak's varying part."""
     peak = rank.peak_bytes(micro_batch)
-    margin = share * rank.varying_bytes(micro_batch) + _NOISE * peak
+    headroom = fraction * rank.varying_bytes(micro_batch) + _NOISE * peak
     # Where weights and optimizer set the peak, a smaller size would be slower and no safer.
     to_be_saved = peak * (1 - _NOISE) - rank.peak_bytes(smallest)
-    return peak + max(0.0, min(margin, to_be_saved))
+    return peak + max(0.0, min(headroom, to_be_saved))
 
 
 def _fitting(
     current: int, sizes: Sequence[int], ranks: Sequence[RankMemoryModel], budgets: Sequence[int]
 ) -> list[int]:
-    # Without a profile, a prediction is trusted to twice the largest size measured, or to the next size.
+    # Without a profile, predictions are trusted up to twice the largest measured size, or up to the next size
+    # if that is larger.
     largest = max(ranks[0].peaks)
     reach = max(2 * largest, min((size for size in sizes if size > largest), default=0), *ranks[0].expected)
     return [
@@ -95,7 +96,8 @@ def _fitting(
         for size in sorted({*sizes, current})
         if (size <= reach or size == current)
         and all(
-            _need(size, sizes[0], rank, _MARGIN_TO_STAY if size == current else _MARGIN_TO_ENTER) <= budget
+            _need(size, sizes[0], rank, _HEADROOM_TO_STAY if size == current else _HEADROOM_TO_SWITCH)
+            <= budget
             for rank, budget in zip(ranks, budgets, strict=True)
         )
     ]
@@ -104,7 +106,7 @@ def _fitting(
 def _last_resort(
     current: int, sizes: Sequence[int], ranks: Sequence[RankMemoryModel], budgets: Sequence[int]
 ) -> list[int]:
-    """With no size predicted to fit, the smallest, unless that is known not to."""
+    """The smallest size, for when none is predicted to fit. Raises if that one is known not to fit."""
     smallest = min(sizes[0], current)
     pairs = list(zip(ranks, budgets, strict=True))
     if any(rank.floor_bytes(smallest) > budget for rank, budget in pairs):

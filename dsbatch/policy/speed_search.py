@@ -1,4 +1,4 @@
-"""Which micro-batch to time next, in the search for the fastest. Pure."""
+"""A pure search for the fastest micro-batch, which says what size to time next."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,31 +7,34 @@ from dataclasses import dataclass, field, replace
 MAX_STEPS = 27
 _TIMINGS = 3
 _SHORTLIST = 3
-# As multiples of the best time: a size worth looking past, and one that needs all its timings.
+# Step times as multiples of the best. The search goes on beyond a size that is within _PROMISING, gives all
+# timings to one within _CLOSE, and stops timing one above _HOPELESS.
 _PROMISING = 1.10
 _CLOSE = 1.15
 _HOPELESS = 1.5
-_WARM_UP = 1.2  # What a size's first step may take, as a multiple of its later ones.
+_WARM_UP = 1.2  # The time that a size's first step may take, as a multiple of its later steps.
 
 
 @dataclass(frozen=True)
 class SpeedSearch:
     seconds: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
-    """Step times by micro-batch. The least counts: warm-up and other processes only ever add."""
+    """Step times by micro-batch. The shortest counts, as warm-up and other processes only ever add time."""
     steps: int = 0
     """Steps that this search has taken."""
     ceiling: float | None = None
-    """Once the search has ended, the largest size that it could choose. Room for more starts it again."""
+    """None during the search, and then the largest size that fitted. The search restarts if a larger fits."""
     lost: int = 0
-    """The largest size that memory has forced the job to leave in this search."""
+    """The largest size that the job had to give up during this search because it did not fit."""
     expected: Mapping[int, float] = field(default_factory=dict)
     """A profile's predicted step times."""
     span: tuple[float, float] = (0, math.inf)
-    """The sizes that are worth timing, while any of them fits."""
+    """The range of sizes that are worth timing. It is ignored if none of them fits."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "SpeedSearch":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
-            return self  # Fresh times against stale ones would make the size flap as the machine drifts.
+            # Comparing fresh times with stale ones would make the size oscillate as the machine's speed
+            # drifts.
+            return self
         times = (*self.seconds.get(micro_batch, ()), seconds)
         return replace(self, seconds={**self.seconds, micro_batch: times}, steps=self.steps + 1)
 
@@ -50,7 +53,7 @@ class SpeedSearch:
         if self.guides(fitting):
             return self._shortlisted(current, fitting)
         if fitting[-1] < self.lost and fitting[-1] not in self.seconds:
-            return fitting[-1]  # A shrink errs on the small side: go back as near as fits, in one move.
+            return fitting[-1]  # A shrink errs on the small side, so jump back to the largest size that fits.
         if current in fitting and not self._is_judged(current):
             return current
         if best is None:
@@ -64,7 +67,7 @@ class SpeedSearch:
         )
 
     def guides(self, fitting: Sequence[int]) -> bool:
-        """Whether there are predictions, and the timed sizes have borne them out."""
+        """True if a profile predicts all `fitting` sizes, and the sizes timed so far agree with it."""
         if not self.expected.keys() >= set(fitting):
             return False
         timed = [size for size, times in self.seconds.items() if len(times) > 1 and size in self.expected]
@@ -97,12 +100,12 @@ class SpeedSearch:
             return None
         faster_above = [size for size in self.seconds if size > fitting[-1]]
         if any(_PROMISING * self.time(size) < self.time(best) for size in faster_above):
-            return None  # Speed is already falling with the size.
+            return None  # Larger sizes were faster, so still smaller ones would be slower.
         return min((size for size in below if 2 * size >= tried[0]), default=below[-1])
 
     def _between(self, best: int, tried: Sequence[int], fitting: Sequence[int]) -> int | None:
-        place = tried.index(best)
-        for neighbour in (*tried[place + 1 : place + 2], *tried[max(0, place - 1) : place]):
+        index = tried.index(best)
+        for neighbour in (*tried[index + 1 : index + 2], *tried[max(0, index - 1) : index]):
             low, high = sorted((best, neighbour))
             inside = [size for size in fitting if low < size < high]
             if inside and high > 1.5 * low:

@@ -33,28 +33,28 @@ class Candidate:
     pareto: bool = False
     error: str | None = None
     headroom_bytes: list[int] | None = None
-    """What predicted peaks must have to spare."""
+    """The headroom that each rank's predicted peak needs below its budget."""
     extrapolated: bool | None = None
     cut_gap: float | None = None
-    """The share by which other cuts might be quicker; 0 where none can."""
+    """The fraction of the step time that other cuts might save. It is 0 if these cuts are proved best."""
     predicted_seconds_per_step: float | None = None
     predicted_peak_bytes: list[int] | None = None
     tensor_parallel: int | None = None
     idle_share: float | None = None
     parts_bytes: dict[str, int] | None = None
-    """What the highest of an estimate's peaks is made of."""
+    """The components of an estimate's highest peak."""
     split_seconds: Breakdown | None = None
     trial: int | None = None
     metric: float | None = None
-    """What a tuning read from the log."""
+    """The value that a tuning study read from the trial's log."""
     score: float | None = None
-    """What it compares. Higher is better."""
+    """The value by which a tuning study compares trials. Higher is better."""
     out_of_memory: bool | None = None
     log: str | None = None
     logged_peak_bytes: list[int] | None = None
     """The peak that a tuned program logged. It leaves out the CUDA context, so it is a lower bound."""
     excluded: str | None = None
-    """Why it must not be recommended, whatever its speed."""
+    """Why the candidate must not be recommended, whatever its speed."""
 
     @property
     def has_figures(self) -> bool:
@@ -82,7 +82,7 @@ class Candidate:
     def has_room(self) -> bool:
         peaks = self.peak_bytes or self.logged_peak_bytes or ()
         ranks = zip(peaks, self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False)
-        return all(peak + spare <= budget for peak, budget, spare in ranks)
+        return all(peak + headroom <= budget for peak, budget, headroom in ranks)
 
     def as_dict(self) -> dict[str, Any]:
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
@@ -90,7 +90,7 @@ class Candidate:
 
 
 def best_name(source: str) -> str:
-    """For the best version of a user's own file."""
+    """The name under which the best version of the user's file `source` is written."""
     return f"best{Path(source).suffix or '.sh'}"
 
 

@@ -1,4 +1,4 @@
-"""A run's checkpoints on disk. Only a whole one ever has a name of the form `step-N`."""
+"""A run's checkpoints on disk. Only a complete checkpoint ever has a name of the form `step-N`."""
 
 import os
 import re
@@ -21,15 +21,15 @@ _KEPT = 2
 @dataclass(frozen=True)
 class Manifest:
     step: int
-    """Steps that are done."""
+    """The number of completed steps."""
     job: dict[str, Any]
     gpus: int
     cuts: list[int]
     monitor: dict[str, Any]
     engine: dict[str, int | float]
-    """Counters and the loss scale."""
+    """The engine's counters and loss scale."""
     files: dict[str, int]
-    """Bytes by name."""
+    """Each file's size in bytes, by its name."""
 
 
 def folder_of(directory: Path, step: int) -> Path:
@@ -37,13 +37,13 @@ def folder_of(directory: Path, step: int) -> Path:
 
 
 def listed(directory: Path) -> list[Path]:
-    """The newest first."""
+    """The run's checkpoint folders, newest first."""
     found = (path for path in (directory / FOLDER).glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
     return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
 
 
 def newest(directory: Path) -> tuple[Manifest | None, list[str]]:
-    """The newest that is whole, and what is wrong with any after it."""
+    """The manifest of the newest complete checkpoint, and what is wrong with each newer one."""
     faults: list[str] = []
     for folder in listed(directory):
         try:
@@ -51,7 +51,9 @@ def newest(directory: Path) -> tuple[Manifest | None, list[str]]:
         except UnreadableError as error:
             faults.append(str(error))
     if faults:
-        raise UnreadableError(f"{faults[0]} No other checkpoint is whole; --overwrite starts the run anew.")
+        raise UnreadableError(
+            f"{faults[0]} No other checkpoint is complete; --overwrite starts the run from scratch."
+        )
     return None, []
 
 
@@ -78,7 +80,7 @@ def commit(directory: Path, manifest: Manifest) -> None:
     json_io.write_json(scratch / _MANIFEST, {"format": json_io.FORMAT, **asdict(manifest)})
     try:
         for damaged in (path for path in listed(directory) if int(path.name[5:]) >= manifest.step):
-            _remove(damaged)  # The run went back behind it.
+            _remove(damaged)  # The run resumed from an earlier checkpoint than this one.
         scratch.rename(target)
         _flush(target.parent)
         for old in listed(directory)[_KEPT:]:
@@ -96,9 +98,9 @@ def _read(folder: Path) -> Manifest:
     path = folder / _MANIFEST
     manifest = json_io.read_record(Manifest, path)
     if name := _missing(folder, manifest):
-        raise UnreadableError(f"{folder / name} is missing or cut short.")
+        raise UnreadableError(f"{folder / name} is missing or truncated.")
     if folder != folder_of(folder.parents[1], manifest.step):
-        raise UnreadableError(f"{folder} holds step {manifest.step}, and so was renamed.")
+        raise UnreadableError(f"{folder} holds step {manifest.step}, so it must have been renamed.")
     return manifest
 
 
@@ -108,7 +110,7 @@ def _missing(folder: Path, manifest: Manifest) -> str | None:
 
 
 def _remove(folder: Path) -> None:
-    """Under another name, so that a kill cannot leave half of it looking like a checkpoint."""
+    """Rename the folder before deleting it, so that a kill cannot leave a partial `step-N` behind."""
     doomed = folder.with_name("removed")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed), ignore_errors=True)
@@ -116,6 +118,6 @@ def _remove(folder: Path) -> None:
 
 def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):  # Some network file systems cannot.
+    with suppress(OSError):  # Some network file systems cannot sync a folder.
         os.fsync(descriptor)
     os.close(descriptor)

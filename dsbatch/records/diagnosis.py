@@ -32,12 +32,12 @@ class VariantRun:
 
 @dataclass(frozen=True)
 class DiagnosisRuns:
-    """One launch. Its first run is the job's own."""
+    """The results of one launch. The first of `runs` is the unchanged job."""
 
     runs: list[VariantRun]
     dataset_length: int
     machine: dict[str, Any]
     same_work_seconds: list[float] = field(default_factory=list)
-    """By rank, where no two of them share a stage: its time for the whole model."""
+    """Each rank's time for the whole model. Measured only in a pipeline with data-parallel size 1."""
     gpus: list[dict[str, Any]] = field(default_factory=list)
-    """By rank: what NVML said during the job's own steps."""
+    """For each rank, what NVML reported during the steps of the unchanged job."""

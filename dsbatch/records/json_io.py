@@ -1,4 +1,4 @@
-"""Stored JSON with a format number, and its way back into typed dataclasses."""
+"""Writing JSON with a format number, and reading it back into typed dataclasses."""
 
 import json
 import math
@@ -23,7 +23,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _spread(value: Any, indent: str) -> str:
-    """Indented JSON in which a list of numbers keeps to one line, as it may have one for each rank."""
+    """Indented JSON in which a list of numbers stays on one line, as it may have an entry for each rank."""
     inner = indent + "  "
     if isinstance(value, Mapping) and value:
         lines = [f"{inner}{json.dumps(key)}: {_spread(item, inner)}" for key, item in value.items()]
@@ -60,7 +60,7 @@ def read_record(kind: type[_Record], path: Path) -> _Record:
 
 
 def build(kind: type[_Record], content: Any, where: str) -> _Record:
-    """`content` as the dataclass `kind`. Keys that it does not have are left out."""
+    """Convert `content` to the dataclass `kind`. Keys that the dataclass does not have are ignored."""
     try:
         record = msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
@@ -72,7 +72,7 @@ def build(kind: type[_Record], content: Any, where: str) -> _Record:
 
 
 def _is_bounded(value: Any) -> bool:
-    """It leaves out what dsbatch stores without computing with it, such as a job."""
+    """True if no number is too large to compute with. Untyped fields, such as a job, are not checked."""
     if isinstance(value, int | float):
         return abs(value) < _LARGEST
     kind: Any = type(value)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 class MemoryUsage(NamedTuple):
     total_bytes: int
     fragment_bytes: int = 0
-    """What the allocator could not reuse. It depends on what was cached, and is no reason to end a job."""
+    """Memory that the allocator could not reuse. It depends on the cache, so it is no reason to end a job."""
 
     @property
     def floor_bytes(self) -> int:

@@ -37,16 +37,16 @@ class Step:
     budget_bytes: list[int]
     change: dict[str, str] | None = None
     replays: int = 0
-    """How often the step ran out of memory before it went through."""
+    """How many times the step ran out of memory before it succeeded."""
     split_seconds: Breakdown | None = None
     split_estimated: bool | None = None
-    """True if its parts were not timed, so that its time is divided as that of the last timed step."""
+    """True if the step's parts were not timed, so that its breakdown is scaled from the last timed step."""
     skipped: bool | None = None
     """True if its fp16 gradients overflowed, so that it made no update."""
 
     @property
     def fullest(self) -> tuple[int, int]:
-        """The peak and the budget of the rank that has the least room."""
+        """The peak and the budget of the rank that has the least headroom."""
         ranks = zip(self.peak_bytes, self.budget_bytes, strict=False)
         return max(ranks, key=lambda rank: rank[0] - rank[1], default=(0, 0))
 
@@ -60,7 +60,10 @@ class _SummaryFields:
 
 
 def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
-    """The split leaves out skipped steps, and the first of the others, which warms up."""
+    """The throughput and the mean step-time breakdown.
+
+    The breakdown leaves out skipped steps, and also the first step that was not skipped, which is warm-up.
+    """
     seconds, real = sum(step.seconds for step in steps), [step for step in steps if not step.skipped]
     return {
         "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
@@ -73,14 +76,14 @@ def check_run_directory(
 ) -> None:
     """Refuse, before any work is done, a directory that cannot be written or holds a finished run.
 
-    One that has a checkpoint goes on, if the new job `outlasts` the old.
+    A finished run that has a checkpoint may continue, if the new job `outlasts` the old one.
     """
     try:
         is_finished = (directory / SUMMARY_FILE).exists() and not overwrite
         if is_finished and not (checkpoints.listed(directory) and outlasts(_job_of(directory))):
             raise DsbatchError(
                 f"{directory} holds a finished run. Replace it with --overwrite, or choose another "
-                "place with --set dsbatch.output_dir=DIR."
+                "directory with --set dsbatch.output_dir=DIR."
             )
     except OSError as error:
         raise cannot_write(directory, error) from error
@@ -92,7 +95,7 @@ def _job_of(directory: Path) -> Any:
 
 
 def start_run(directory: Path, steps_done: int) -> None:
-    """Clear what an earlier run left beyond that, so that it is never taken for this one's."""
+    """Clear an earlier run's results, and at step 0 all its records, so that none is taken for this run's."""
     if not steps_done:
         checkpoints.clear(directory)
         write_atomically(directory / STEPS_FILE, b"")
@@ -105,7 +108,7 @@ def _line(step: Step) -> str:
 
 
 class StepLog:
-    """Adds lines to a run's steps. The file stays open, as opening it can take longer than a short step."""
+    """Appends to `steps.jsonl`. The file stays open, as opening it can take longer than a short step."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -145,7 +148,8 @@ def read_steps(directory: Path) -> list[Step]:
     lines = read_text(path).split("\n")
     steps = []
     for number, line in enumerate(lines, start=1):
-        cut_short = number == len(lines) and line.startswith("{") and not _is_json(line)  # By a kill.
+        # A kill can truncate the last line.
+        cut_short = number == len(lines) and line.startswith("{") and not _is_json(line)
         if line.strip() and not cut_short:
             where = f"{path}:{number}"
             steps.append(build(Step, parse(line, where), where))

@@ -1,4 +1,4 @@
-"""Where each rank's time in a step goes."""
+"""The step-time breakdown: where each rank's time in a step goes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 PARTS = ("data", "compute", "communication", "idle", "optimizer")
 Breakdown = dict[str, list[float]]
-"""Seconds by part and rank. Each rank's add up to the step."""
+"""Seconds by part and then by rank. Each rank's parts add up to the step time."""
 
 
 class Timing(NamedTuple):
-    """What one rank can time. Its exchanges include the wait for the other side."""
+    """The seconds that one rank can measure. Its communication times include waiting for the other ranks."""
 
     data: float = 0
     compute: float = 0
@@ -24,13 +24,17 @@ class Timing(NamedTuple):
 class PipelinePosition(NamedTuple):
     stage: int = 0
     next_rank: int = -1
-    """In its pipeline."""
+    """The rank of the next stage in this rank's pipeline, or -1 if there is none."""
 
 
 def breakdown_of(
     timings: Sequence[Timing], positions: Sequence[PipelinePosition], seconds: float, accumulation: int
 ) -> Breakdown:
-    """Who comes last to an exchange waits for nobody, so the least time is the transfer's own."""
+    """The step-time breakdown from all ranks' timings.
+
+    The shortest time of a collective or a send over the ranks that take part is communication, because the
+    last rank to arrive does not wait. The rest is waiting, and counts as idle.
+    """
     least: dict[int, float] = {}
     for timing, position in zip(timings, positions, strict=True):
         least[position.stage] = min(timing.collectives, least.get(position.stage, timing.collectives))
@@ -50,14 +54,14 @@ def breakdown_of(
         )
         for each, sent in zip(timings, sending, strict=True)
     ]
-    return {part: [round(max(0, row[place]), 6) for row in rows] for place, part in enumerate(PARTS)}
+    return {part: [round(max(0, row[index]), 6) for row in rows] for index, part in enumerate(PARTS)}
 
 
-def mean_breakdown(splits: Iterable[Breakdown | None]) -> Breakdown | None:
-    """Of those with as many ranks as the last, since a run may have resumed on others."""
+def mean_breakdown(breakdowns: Iterable[Breakdown | None]) -> Breakdown | None:
+    """The mean of the breakdowns at the same world size as the last, since a resume may have changed it."""
     whole = [
         each
-        for each in splits
+        for each in breakdowns
         if each and len({len(each.get(part, ())) for part in PARTS}) == 1 and each.get("data")
     ]
     alike = [each for each in whole if len(each["data"]) == len(whole[-1]["data"])]
@@ -69,21 +73,22 @@ def mean_breakdown(splits: Iterable[Breakdown | None]) -> Breakdown | None:
     }
 
 
-def fractions_of(split: Breakdown) -> dict[str, float]:
-    """Of all ranks' time."""
-    total = sum(sum(split[part]) for part in PARTS) or 1
-    return {part: sum(split[part]) / total for part in PARTS}
+def fractions_of(breakdown: Breakdown) -> dict[str, float]:
+    """Each part's fraction of the total time of all ranks."""
+    total = sum(sum(breakdown[part]) for part in PARTS) or 1
+    return {part: sum(breakdown[part]) / total for part in PARTS}
 
 
 class BreakdownSampler:
-    """Chooses the steps whose parts are timed, and estimates the others from the last that was.
+    """Chooses the steps whose parts are timed, and estimates the others from the last timed step.
 
-    It is given only what all ranks have gathered, so they choose the same steps.
+    Its inputs are figures that all ranks have gathered, so all ranks choose the same steps.
     """
 
     _FIRST_STEPS = 3
     _LEAST_FRACTION = 1 / 16
-    _GOLDEN_RATIO = 0.6180339887  # Its multiples fall into step with no period, such as the loader workers'.
+    # Its multiples do not line up with any period, such as that of the loader workers.
+    _GOLDEN_RATIO = 0.6180339887
 
     def __init__(self, period_seconds: float) -> None:
         """A step as long as `period_seconds` is always timed."""
@@ -93,7 +98,7 @@ class BreakdownSampler:
         self.restart()
 
     def restart(self) -> None:
-        """For new sizes."""
+        """Time the next few steps again, because the sizes have changed."""
         self._timed_steps, self._shortest_seconds = 0, math.inf
 
     def is_due(self) -> bool:
@@ -103,8 +108,8 @@ class BreakdownSampler:
         fraction = max(self._LEAST_FRACTION, self._shortest_seconds / self._period_seconds)
         return self._steps * self._GOLDEN_RATIO % 1 < fraction
 
-    def keep(self, split: Breakdown, seconds: float) -> None:
-        self._last, self._last_seconds = split, seconds
+    def keep(self, breakdown: Breakdown, seconds: float) -> None:
+        self._last, self._last_seconds = breakdown, seconds
         self._timed_steps, self._shortest_seconds = (
             self._timed_steps + 1,
             min(seconds, self._shortest_seconds),

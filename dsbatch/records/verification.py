@@ -10,9 +10,9 @@ class Difference:
     layer: int
     parameter: str
     error: float
-    """Of the update, as a share of plain PyTorch's."""
+    """The error of the update, as a fraction of plain PyTorch's update."""
     scale: float
-    """The update's size over plain PyTorch's."""
+    """The size of the update divided by the size of plain PyTorch's."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ class ComparedStep:
     plain_loss: float | None
     loss_matches: bool
     largest_error: float
-    """Among the updates that are large enough to be told from rounding."""
+    """The largest error among the updates that are large enough to be distinguished from rounding."""
     differences: list[Difference]
-    """In the order of the layers."""
+    """The parameters whose updates differ, in the order of the layers."""
 
     @property
     def ok(self) -> bool:

@@ -60,8 +60,8 @@ def test_the_crop_and_flip_are_torchvisions_and_survive_a_resize():
             for column in range(9)
         }
         [way] = [
-            (*place, flips)
-            for place, crop in crops.items()
+            (*position, flips)
+            for position, crop in crops.items()
             for flips in (False, True)
             if torch.equal(made, transforms.hflip(crop) if flips else crop)
         ]

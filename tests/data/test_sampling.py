@@ -13,14 +13,14 @@ def test_the_order_depends_on_seed_and_epoch():
 
 
 @given(st.integers(1, 200), st.integers(1, 16), st.integers(1, 5))
-def test_every_sample_is_dealt_once_and_counts_alike(samples, micro_batch, ranks):
+def test_every_sample_is_in_one_shard_and_counts_equally(samples, micro_batch, ranks):
     by_rank = [shard(range(samples), micro_batch, ranks, rank) for rank in range(ranks)]
-    assert len({len(shares) for shares in by_rank}) == 1
-    shares = [share for shares in by_rank for share in shares]
-    real = [share for share in shares if share.weight]
-    assert sorted(index for share in real for index in share.indices) == list(range(samples))
-    assert all(1 <= len(share.indices) <= micro_batch for share in shares)
-    assert max(len(share.indices) for share in real) - min(len(share.indices) for share in real) <= 1
+    assert len({len(micro_batches) for micro_batches in by_rank}) == 1
+    micro_batches = [each for micro_batches in by_rank for each in micro_batches]
+    real = [each for each in micro_batches if each.weight]
+    assert sorted(index for each in real for index in each.indices) == list(range(samples))
+    assert all(1 <= len(each.indices) <= micro_batch for each in micro_batches)
+    assert max(len(each.indices) for each in real) - min(len(each.indices) for each in real) <= 1
     # The engine averages the micro-batches' mean losses.
-    for share in real:
-        assert share.weight / len(share.indices) / len(shares) == pytest.approx(1 / samples)
+    for each in real:
+        assert each.weight / len(each.indices) / len(micro_batches) == pytest.approx(1 / samples)

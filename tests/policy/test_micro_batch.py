@@ -74,13 +74,13 @@ class Pipeline:
         return max(self.peaks(size)) / MIB
 
     def padded_mib(self, size):
-        """With more to spare than the policy may ask for. An optimizer's peak can hide the activations'."""
+        """With more headroom than the policy may ask for. An optimizer's peak can hide the activations'."""
         pairs = zip(self.peaks(size), self.peaks(1), strict=True)
         return max(1.01 * peak + 0.45 * (peak - least) for peak, least in pairs) / MIB + 0.5 * size
 
 
 def cases(count=120):
-    """Seeded draws of a pipeline, a starting size, room above the least peak, and a step."""
+    """Seeded draws of a pipeline, a starting size, headroom above the least peak, and a step."""
     for seed in range(count):
         draw = random.Random(seed)
         pipeline = Pipeline(
@@ -94,20 +94,20 @@ def cases(count=120):
 
 
 def test_it_settles_within_30_steps_on_the_fastest_that_fits():
-    for seed, pipeline, start, room, _ in cases():
-        budget = pipeline.highest_mib(1) + room
+    for seed, pipeline, start, headroom, _ in cases():
+        budget = pipeline.highest_mib(1) + headroom
         sizes = pipeline.run(start, lambda _, budget=budget: budget)
         assert all(pipeline.highest_mib(size) <= budget for size in sizes[1:]), seed
         assert len(set(sizes[29:])) == 1, seed
         roomy = [size for size in pipeline.sizes if pipeline.padded_mib(size) <= budget]
-        # Leaving an accumulation of 1 takes room for the gradients as well.
+        # Leaving an accumulation of 1 needs memory for the gradients as well.
         if start < pipeline.per_rank or not 0 <= budget - pipeline.highest_mib(start) < 40:
             assert pipeline.seconds(sizes[-1]) <= 1.08 * min(map(pipeline.seconds, [1, *roomy])), seed
 
 
 def test_it_is_under_a_dropped_budget_at_once_and_comes_back():
-    for seed, pipeline, start, room, drop in cases():
-        low = pipeline.highest_mib(1) + room
+    for seed, pipeline, start, headroom, drop in cases():
+        low = pipeline.highest_mib(1) + headroom
         budgets = [low if drop <= step < 50 else 10**5 for step in range(90)]
         sizes = pipeline.run(start, budgets.__getitem__, steps=90)
         assert all(pipeline.highest_mib(size) <= low for size in sizes[drop:50]), seed
@@ -116,8 +116,8 @@ def test_it_is_under_a_dropped_budget_at_once_and_comes_back():
 
 
 def test_with_a_prediction_it_goes_straight_to_the_best_sizes():
-    for seed, pipeline, start, room, _ in cases():
-        budget = pipeline.highest_mib(1) + room
+    for seed, pipeline, start, headroom, _ in cases():
+        budget = pipeline.highest_mib(1) + headroom
         blind, guided = (
             pipeline.run(start, lambda _, b=budget: b, believed=each) for each in (None, pipeline)
         )

@@ -19,12 +19,12 @@ def test_the_newest_whole_one_counts(tmp_path):
     assert [path.name for path in checkpoints.listed(tmp_path)] == ["step-10", "step-9"]
     (checkpoints.folder_of(tmp_path, 10) / "state").write_text("12")
     saved, [fault] = checkpoints.newest(tmp_path)
-    assert saved.step == 9 and "cut short" in fault
+    assert saved.step == 9 and "truncated" in fault
     save(tmp_path, 10)
     assert checkpoints.newest(tmp_path)[0].step == 10
 
 
-def test_a_run_is_not_started_anew_over_a_damaged_checkpoint(tmp_path):
+def test_a_run_is_not_started_from_scratch_over_a_damaged_checkpoint(tmp_path):
     save(tmp_path, 2)
     (checkpoints.folder_of(tmp_path, 2) / "checkpoint.json").write_text("{")
     with pytest.raises(DsbatchError, match="--overwrite"):

@@ -12,8 +12,8 @@ from dsbatch.reports.diagnosis import gpu_line
 
 def test_the_wait_for_a_slower_copy_is_not_communication():
     quick, slow = Timing(compute=1, collectives=2.5), Timing(data=1, compute=2, collectives=0.5)
-    split = breakdown_of([quick, slow], [PipelinePosition(), PipelinePosition()], 3.5, 4)
-    assert (split["communication"], split["idle"]) == ([0.5, 0.5], [2, 0])
+    breakdown = breakdown_of([quick, slow], [PipelinePosition(), PipelinePosition()], 3.5, 4)
+    assert (breakdown["communication"], breakdown["idle"]) == ([0.5, 0.5], [2, 0])
 
 
 def test_a_link_costs_both_stages_its_quickest_transfer_each_way():
@@ -21,8 +21,8 @@ def test_a_link_costs_both_stages_its_quickest_transfer_each_way():
         Timing(compute=3, quickest_to_next=0.01),
         Timing(compute=1, optimizer=0.5, quickest_to_previous=0.4),
     )
-    split = breakdown_of([first, last], [PipelinePosition(0, 1), PipelinePosition(1)], 4, 5)
-    assert split["communication"] == [0.1, 0.1] and split["idle"] == pytest.approx([0.9, 2.4])
+    breakdown = breakdown_of([first, last], [PipelinePosition(0, 1), PipelinePosition(1)], 4, 5)
+    assert breakdown["communication"] == [0.1, 0.1] and breakdown["idle"] == pytest.approx([0.9, 2.4])
 
 
 def test_a_mean_leaves_out_steps_on_other_ranks_and_damaged_ones():
