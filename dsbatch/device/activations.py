@@ -1,4 +1,4 @@
-"""What the first step shows of a rank's memory, besides its peak."""
+"""Measuring a rank's activations, gradients and optimizer state during its first step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,33 +18,33 @@ class FirstStepMemory:
     """All activations that autograd saved in the step."""
     gradient_bytes: int = 0
     later_peak_bytes: int = 0
-    """The peak that later steps will have, in which the optimizer's state is there from the start."""
+    """The peak that later steps will have, since they hold the optimizer's state from their start."""
 
 
 @contextmanager
 def measuring_first_step(model: nn.Module, optimizer: Any, meter: Meter) -> Iterator[FirstStepMemory]:
-    survey = FirstStepMemory(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
+    memory = FirstStepMemory(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
     device = next(model.parameters()).device
     state_before = state_bytes(optimizer, device)
     peaks_before_update = [0]
 
     def count(storage: torch.UntypedStorage) -> None:
-        survey.saved_bytes += storage.nbytes()
+        memory.saved_bytes += storage.nbytes()
 
     hook = None
     if isinstance(optimizer, torch.optim.Optimizer):
         hook = optimizer.register_step_pre_hook(lambda *_: peaks_before_update.append(meter.peak_bytes()))
     try:
-        with watching_saved(model, count):
-            yield survey
+        with observing_saved_tensors(model, count):
+            yield memory
     finally:
         if hook:
             hook.remove()
     new_state = state_bytes(optimizer, device) - state_before
-    survey.later_peak_bytes = max(meter.peak_bytes(), peaks_before_update[-1] + new_state)
+    memory.later_peak_bytes = max(meter.peak_bytes(), peaks_before_update[-1] + new_state)
 
 
-def watching_saved(
+def observing_saved_tensors(
     model: nn.Module, observe: Callable[[torch.UntypedStorage], None]
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """A context in which `observe` sees each storage that autograd saves, once, unless it holds weights."""

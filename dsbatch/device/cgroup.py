@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-# The limit, the use, and the part of the use that is file cache which the kernel would drop first.
+# The names of the limit, the usage, and the part of the usage that is file cache, which the kernel drops
+# first.
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 _V2 = ("memory.max", "memory.current", "inactive_file")
 _UNLIMITED = 2**62
@@ -30,8 +31,8 @@ class Cgroups:
                     levels += [(folder, names) for folder in folders if (folder / names[0]).exists()]
         return cls(levels)
 
-    def room(self, machine_bytes: int, free_bytes: int) -> tuple[int, int]:
-        """The machine's memory and what is free of it, as far as the limits let the process have them."""
+    def capped(self, machine_bytes: int, free_bytes: int) -> tuple[int, int]:
+        """The total and the free bytes of the machine, each lowered to what the cgroup limits allow."""
         for folder, (limit_file, use_file, cache_key) in self.levels:
             with suppress(OSError, ValueError):  # "max" is no limit.
                 if (limit := int((folder / limit_file).read_text())) < _UNLIMITED:

@@ -1,4 +1,4 @@
-"""This rank's place among the others, from the variables of whichever launcher started it.
+"""The rank, local rank and world size, from the environment variables of whichever launcher started it.
 
 Free of torch, since the variables must be complete before CUDA and DeepSpeed read them.
 """
@@ -24,7 +24,7 @@ _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "S
 _LOCAL_SIZE = ("LOCAL_SIZE", "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _MPIRUN_JOB_ID = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 _SRUN_JOB_ID = ("SLURM_JOB_ID", "SLURM_STEP_ID")
-PORTS = range(20_000, 30_000)  # Below those that Linux hands out by itself.
+PORTS = range(20_000, 30_000)  # These are below Linux's range of ephemeral ports.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class RankPosition:
     world_size: int
     local_rank: int
     local_size: int
-    """The ranks on this machine."""
+    """The number of ranks on this machine."""
 
     @classmethod
     def read(cls, variables: Mapping[str, str] = os.environ) -> "RankPosition":
@@ -51,12 +51,12 @@ def local_rank() -> int:
 
 
 def local_ranks() -> int:
-    """The ranks on this machine."""
+    """The number of ranks on this machine."""
     return RankPosition.read().local_size
 
 
 def world_size() -> int:
-    """Raises unless a launcher started this process."""
+    """The launcher's world size. Raises if no launcher started this process."""
     is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
     if size := _first(
         os.environ, *(name for name in _WORLD_SIZE if not (is_batch_script and "SLURM" in name))
@@ -72,7 +72,7 @@ def export_rank_variables(variables: MutableMapping[str, str] = os.environ) -> N
     """Set the five variables that DeepSpeed needs. Without all of them, it imports mpi4py to find them."""
     position = RankPosition.read(variables)
     has_one_gpu_of_its_own = (
-        _first(variables, *_LOCAL_RANK[:-1]) is None  # srun alone, as with --gpus-per-task=1.
+        _first(variables, *_LOCAL_RANK[:-1]) is None  # Started by srun directly, as with --gpus-per-task=1.
         and re.fullmatch("[^,]+", variables.get("CUDA_VISIBLE_DEVICES", ""))
     )
     found = {
@@ -98,7 +98,7 @@ def export_rank_variables(variables: MutableMapping[str, str] = os.environ) -> N
 
 
 def _master_address(variables: Mapping[str, str], position: RankPosition) -> str | None:
-    """None where DeepSpeed can ask mpi4py for it."""
+    """The host of rank 0, or None if DeepSpeed can get it from mpi4py."""
     if position.local_size == position.world_size:
         return "127.0.0.1"
     is_mpirun = _is_mpirun(variables)
@@ -119,7 +119,7 @@ def _is_mpirun(variables: Mapping[str, str]) -> bool:
 
 
 def _port(variables: Mapping[str, str]) -> int:
-    """The same on all ranks of a job, and most likely another for other jobs on the same machine."""
+    """A port that is the same on all ranks of a job, and most likely differs from other jobs' ports."""
     # Under mpirun inside a Slurm job, only the ranks of some nodes have Slurm's ids.
     names = _MPIRUN_JOB_ID if _is_mpirun(variables) else _SRUN_JOB_ID
     job = " ".join(variables.get(name, "") for name in names)
@@ -127,7 +127,7 @@ def _port(variables: Mapping[str, str]) -> int:
 
 
 def _slurm_tasks_on_this_node(variables: Mapping[str, str]) -> int:
-    """From a list such as "8(x3),4", in which three nodes have 8 tasks each and the fourth has 4."""
+    """This node's task count, from a list such as "8(x3),4": three nodes of 8 tasks, and then one of 4."""
     listed = variables.get("SLURM_STEP_TASKS_PER_NODE") or variables.get("SLURM_TASKS_PER_NODE", "")
     node = _first(variables, "SLURM_NODEID") or 0
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed):

@@ -1,4 +1,4 @@
-"""The few things that all ranks do together."""
+"""The few collectives that dsbatch runs itself."""
 
 import uuid
 from collections.abc import Iterator, Sequence
@@ -27,11 +27,11 @@ class RankGroup:
 
     @staticmethod
     def of(device: torch.device, group: Any = None) -> "RankGroup":
-        """By default, all ranks. The same arguments give the same object, whose sockets are opened once."""
+        """The given group, or all ranks. The result is cached, so that its sockets are opened only once."""
         return _cached_group(torch.device(device), group or distributed.group.WORLD)
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        """Every rank's `values`: for each value, a list by rank. On one machine, no device takes part."""
+        """All-gather `values`, and return a list by rank for each. On one machine it uses no device."""
         if self._mesh:
             return self._mesh.gather(values)
         own = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -45,14 +45,14 @@ class RankGroup:
         return found
 
     def barrier(self) -> None:
-        """PyTorch warns at a barrier under NCCL that does not name its device."""
+        """A barrier that names its device, because PyTorch warns under NCCL if it does not."""
         distributed.barrier(
             self._group, device_ids=[self.device.index] if self.device.type == "cuda" else None
         )
 
     @contextmanager
     def together(self, *, may_be_slow: bool = False) -> Iterator[None]:
-        """Wait for all ranks to finish the block. If it fails on any, raise the first one's error on all.
+        """Wait for all ranks to finish the block. If any fails, raise the lowest such rank's error on all.
 
         NCCL's watchdog ends a job in which a collective waits for ten minutes. So after a block that
         `may_be_slow`, the ranks first wait for each other in the rendezvous store, for up to `LONGEST_WAIT`.
@@ -64,7 +64,7 @@ class RankGroup:
         except DsbatchError as error:
             failure = (str(error), error.exit_code)
         except BaseException:
-            if key:  # The others go on to the collective, where they find this rank gone.
+            if key:  # The other ranks go on to the collective, where they find that this one has ended.
                 store.set(f"{key}/done", "1")
             raise
         if key:

@@ -17,13 +17,13 @@ from dsbatch.records.memory_usage import MemoryUsage
 
 
 class CpuMeter(Meter):
-    """The peak resident size. The CPU accelerator's own figure is a sample, and misses the peak."""
+    """Measures the peak resident size. The CPU accelerator's own figure is a sample, and misses the peak."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._sharers = local_ranks()
+        self._local_ranks = local_ranks()
         self._cgroups = Cgroups.own()
-        self.device_bytes = self._room()[0] // self._sharers
+        self.device_bytes = self._total_and_free_bytes()[0] // self._local_ranks
         self._high_water: _KernelHighWater | SampledHighWater
         try:
             self._high_water = _KernelHighWater()
@@ -40,18 +40,18 @@ class CpuMeter(Meter):
         return MemoryUsage(self._process.memory_info().rss)
 
     def reachable_bytes(self) -> int:
-        return self.held_bytes() + self._room()[1] // self._sharers
+        return self.held_bytes() + self._total_and_free_bytes()[1] // self._local_ranks
 
     def release(self) -> None:
         glibc_heap.trim()
 
-    def _room(self) -> tuple[int, int]:
+    def _total_and_free_bytes(self) -> tuple[int, int]:
         machine = psutil.virtual_memory()
-        return self._cgroups.room(machine.total, machine.available)
+        return self._cgroups.capped(machine.total, machine.available)
 
 
 class _KernelHighWater:
-    """Linux's own exact record. The files stay open, as opening them takes longer than reading them."""
+    """Linux's exact peak resident size. The files stay open, as opening takes longer than reading them."""
 
     def __init__(self) -> None:
         self._clear_refs = self._open("/proc/self/clear_refs", os.O_WRONLY)
@@ -74,7 +74,7 @@ class _KernelHighWater:
 
 
 class SampledHighWater:
-    """Where the kernel's record cannot be reset. It can miss a peak shorter than its 2 ms interval."""
+    """The fallback if the kernel's peak cannot be reset. It samples every 2 ms, and can miss short peaks."""
 
     def __init__(self) -> None:
         self._process = psutil.Process()

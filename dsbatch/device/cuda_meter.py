@@ -29,7 +29,11 @@ _LARGEST_CONTEXT_BYTES = 4 * GIB  # With NCCL's buffers for a few groups.
 
 
 def nvml_gpu(device: int) -> nvml.Gpu | None:
-    """NVML numbers the GPUs in its own order, so the UUID is the safer way. PyTorch 2.4 does not have it."""
+    """The NVML handle of a CUDA device.
+
+    NVML numbers the GPUs in its own order, so a lookup by UUID is safer. PyTorch 2.4 does not report the
+    UUID.
+    """
     if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
         return nvml.with_uuid(str(uuid))
     try:
@@ -54,8 +58,9 @@ class CudaMeter(Meter):
 
     def start_step(self, near_bytes: float = math.inf) -> None:
         # Work between steps, such as an evaluation, can leave large free segments behind. The step would
-        # split them for its own tensors, and their rest would then count as its fragments. But where that
-        # work comes after every step, a release each time would make both allocate everything again.
+        # split them for its own tensors, and the remainders would count as its fragments, so they are
+        # released first. But if that work comes after every step, a release each time would make both it and
+        # the step allocate everything again, so it is then done only near the budget.
         reserved, self._steps_since_growth = self._statistics("current")[2], self._steps_since_growth + 1
         if reserved > self._reserved_after_step + _SLACK_BYTES:
             if self._steps_since_growth >= _RARE_STEPS or reserved + self._outside_bytes > near_bytes:
@@ -83,8 +88,8 @@ class CudaMeter(Meter):
 
     def limit(self, budget: int) -> AbstractContextManager[None]:
         if not hasattr(cuda, "get_per_process_memory_fraction"):
-            return nullcontext()  # Before PyTorch 2.6, a limit of the user's own could not be put back.
-        # A limit below what cannot be released would fail even the smallest new segment.
+            return nullcontext()  # Before PyTorch 2.6, a limit that the user had set could not be restored.
+        # A limit below the memory that cannot be released would fail even the smallest new segment.
         allowed = max(budget - self._outside_bytes, self._reserved_after_release + _SLACK_BYTES)
         usual = self._fraction()
         return _Limit(self._device, min(usual, allowed / self.device_bytes), usual)
@@ -109,14 +114,14 @@ class CudaMeter(Meter):
         return float(read(self._device)) if read else 1.0
 
     def _poll(self, reserved: int) -> int:
-        """Update what lies outside the allocator, and return the device's free bytes."""
+        """Update the figure for memory outside the allocator, and return the device's free bytes."""
         free, total = cuda.mem_get_info(self._device)
         self._polled_at, unreserved = time.monotonic(), max(0, total - free - reserved)
         if unreserved != self._unreserved_bytes:  # Otherwise nothing has changed, and NVML is slow.
             self._unreserved_bytes = unreserved
             self._least_unreserved_bytes = min(self._least_unreserved_bytes, unreserved)
             by_process = self._gpu.bytes_by_process() if self._gpu else {}
-            # Where a container hides our process id, ours is one of those that hold more than we reserve.
+            # If a container hides our process id, our process is one of those that hold more than we reserve.
             own = (
                 [by_process[os.getpid()]]
                 if by_process.get(os.getpid(), 0) > reserved
@@ -131,7 +136,10 @@ class CudaMeter(Meter):
 
 
 def _figures(statistics: dict[str, Any], moment: str) -> tuple[int, int, int]:
-    """Active bytes are the allocated ones, and those that are freed but still in use on another stream."""
+    """The allocator's active, inactive split and reserved bytes.
+
+    Active bytes are the allocated ones, plus those that are freed but still in use on another stream.
+    """
     return (
         max(statistics["active_bytes"]["all"][moment], statistics["allocated_bytes"]["all"][moment]),
         statistics["inactive_split_bytes"]["all"][moment],
@@ -140,7 +148,7 @@ def _figures(statistics: dict[str, Any], moment: str) -> tuple[int, int, int]:
 
 
 class _Limit:
-    """At the limit the allocator frees its cached segments and tries again, before it raises."""
+    """Caps the allocator's memory. At the cap, it frees its cached segments and retries before it raises."""
 
     def __init__(self, device: int, fraction: float, usual: float) -> None:
         self._device, self._fraction, self._usual = device, fraction, usual

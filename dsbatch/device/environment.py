@@ -8,22 +8,22 @@ from pathlib import Path
 from dsbatch.device.cluster import local_rank
 
 OWNER_VARIABLE = "DSBATCH_OWNER_PID"
-"""The dsbatch command that started this job, and without which it must not go on."""
+"""The process id of the dsbatch command that started this job. The job must end when that command does."""
 FAILURE_VARIABLE = "DSBATCH_FAILURE_FILE"
-"""Where the first rank to fail leaves its message for that command."""
+"""The file in which the first rank to fail leaves its message for that command."""
 STATUS_VARIABLE = "DSBATCH_STATUS_DIR"
-"""Where the ranks leave what that command needs for a restart, ahead of time: a killed rank says nothing."""
+"""The folder for what that command needs for a restart. Ranks write it early, as they may be killed."""
 OUT_OF_MEMORY_EXIT = 12  # ENOMEM
 
 
 @lru_cache(1)
 def report_micro_batch(size: int) -> None:
-    """That the ranks are about to run this size."""
+    """Tell the dsbatch command that the ranks are about to run this micro-batch."""
     _leave("micro_batch", str(size))
 
 
 def report_start() -> None:
-    """That the output directory now belongs to this run."""
+    """Tell the dsbatch command that the output directory now belongs to this run."""
     _leave("started", "")
 
 

@@ -32,7 +32,7 @@ _plugs: list[int] = []
 
 
 def compact(most_bytes: int) -> None:
-    """Let the steps that follow peak as they would in a new process."""
+    """Trim the heap and plug its holes, so that the next steps have the peak of a fresh process."""
     _unplug()
     trim()
     _plug(most_bytes)
@@ -41,7 +41,10 @@ def compact(most_bytes: int) -> None:
 def keeping_within(
     model: nn.Module, held_bytes: Callable[[], int], budget: int, peak: int, resting: int
 ) -> AbstractContextManager[None]:
-    """For a step that is expected to rise from `resting` to `peak` bytes. It acts only near the budget."""
+    """A context that trims the heap during a step, if its expected `peak` is near the budget.
+
+    `resting` is the rank's resident size between steps, in bytes.
+    """
     working_bytes, headroom = peak - resting, budget - peak
     if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug()):
         return nullcontext()
@@ -64,7 +67,7 @@ def _unplug() -> None:
 
 
 def _plug(most_bytes: int) -> None:
-    """Take the trimmed holes out of use, so that the next steps lie close together, as in a fresh process.
+    """Take the trimmed holes out of use, so that later allocations are as dense as in a fresh process.
 
     A plug is an allocation that is never touched. It costs address space, up to `most_bytes`, and no memory.
     """
@@ -89,7 +92,7 @@ def _trimming(
 
     `working_bytes` is what a step adds to the resting size.
     """
-    reserve = 0.3 * working_bytes + 0.01 * budget  # For the next layer, and the policy's margin.
+    reserve = 0.3 * working_bytes + 0.01 * budget  # For the next layer, and the policy's headroom.
     trim()
     trimmed_bytes = held_bytes()
 
@@ -104,7 +107,8 @@ def _trimming(
     leaves = (module for module in model.modules() if next(module.children(), None) is None)
     hooks = [module.register_forward_hook(check) for module in leaves]
     hooks += [p.register_post_accumulate_grad_hook(check) for p in model.parameters() if p.requires_grad]
-    hooks.append(register_optimizer_step_pre_hook(lambda *_: trim()))  # No hook sees its workspace.
+    # No hook runs while the optimizer holds its workspace, so trim before it.
+    hooks.append(register_optimizer_step_pre_hook(lambda *_: trim()))
     try:
         yield
     finally:

@@ -1,7 +1,7 @@
 """An all-gather of a few numbers between the ranks of one machine, over Unix sockets.
 
-The monitor needs two in each step. Under NCCL each would make the host wait for the device, and gloo passes
-a message through several threads, which takes longer than all else that the monitor does in a step.
+The monitor needs two all-gathers in each step. Under NCCL each would make the host wait for the device, and
+gloo passes a message through several threads, which takes longer than all the monitor's other work in a step.
 """
 
 import socket
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 MAX_RANKS = 16
-"""Each rank has a socket to every other."""
+"""The largest world size for a mesh, in which each rank has a socket to every other rank."""
 
 
 class LocalMesh:
@@ -25,7 +25,7 @@ class LocalMesh:
     def connect(
         cls, rank: int, gather_objects: Callable[[Any], list[Any]], timeout_seconds: float
     ) -> "LocalMesh | None":
-        """Call it on all ranks. All get None if any cannot reach another, as on several machines."""
+        """Call it on all ranks. All get None if any rank cannot reach another, as on several machines."""
         peers: dict[int, socket.socket] = {}
         with ExitStack() as stack:
             try:
@@ -53,7 +53,7 @@ class LocalMesh:
         return cls(peers, rank, timeout_seconds)
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        """For each value, a list by rank."""
+        """All-gather `values`, and return a list by rank for each."""
         if not self._peers:
             return [[float(value)] for value in values]
         own = array("d", values)
@@ -65,7 +65,7 @@ class LocalMesh:
                 if not (received := peer.recv(len(message) + 1)):
                     raise ConnectionResetError("Connection closed by peer")
                 if len(received) != len(message):
-                    raise ConnectionError("it made another call, and all ranks must make the same ones")
+                    raise ConnectionError("it made a different call, and all ranks must make the same calls")
                 rows[rank] = array("d", received)
         except OSError as error:
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""The facts about a machine that explain its figures."""
+"""The hardware and software versions that are stored with a measurement."""
 
 import os
 import platform

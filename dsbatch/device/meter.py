@@ -7,31 +7,31 @@ from contextlib import AbstractContextManager, nullcontext
 from dsbatch.records.memory_usage import MemoryUsage
 
 POLL_SECONDS = 0.25
-"""Asking the driver or the kernel what is free would slow a short step, so an answer is kept this long."""
+"""How long a reading of free memory is cached. Asking the driver or the kernel would slow a short step."""
 
 
 class Meter(ABC):
     device_bytes: int
-    """This rank's part of its device."""
+    """This rank's part of its device's memory."""
 
     @abstractmethod
     def start_step(self, near_bytes: float = math.inf) -> None:
-        """From `near_bytes` on, a peak would bear on the sizes, and so is worth time to get right."""
+        """Reset the peak. A peak above `near_bytes` affects the sizes, so it is worth time to get right."""
 
     @abstractmethod
     def peak(self) -> MemoryUsage:
-        """The most that the rank has needed since `start_step`."""
+        """The most memory that the rank has needed since `start_step`."""
 
     @abstractmethod
     def held(self) -> MemoryUsage: ...
 
     @abstractmethod
     def reachable_bytes(self) -> int:
-        """What the rank holds, and its part of what is free."""
+        """The memory that the rank holds, plus its part of the device's free memory."""
 
     @abstractmethod
     def release(self) -> None:
-        """Give back what the allocator keeps for reuse."""
+        """Release the memory that the allocator has cached for reuse."""
 
     def peak_bytes(self) -> int:
         return self.peak().total_bytes
@@ -41,7 +41,7 @@ class Meter(ABC):
 
     @property
     def autotunes(self) -> bool:
-        """Whether the first step at new shapes tries out kernels, which takes time and memory only once."""
+        """True if the first step at new shapes benchmarks kernels, which takes time and memory only once."""
         return False
 
     def limit(self, budget: int) -> AbstractContextManager[None]:

@@ -28,14 +28,14 @@ class Gpu:
         return None
 
     def bytes_by_process(self) -> dict[int, int]:
-        """Inside a container, the process ids may be those of the host."""
+        """Each process's GPU memory. Inside a container, the process ids may be those of the host."""
         with suppress(pynvml.NVMLError):
             processes = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle)
             return {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory}
         return {}
 
     def state(self) -> dict[str, float]:
-        """The utilisation from 0 to 1, and the PCIe link beside the best that it could be."""
+        """The utilisation from 0 to 1, and the PCIe link's current and maximum generation and width."""
         queries = {
             "utilisation": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
             "pcie_generation": pynvml.nvmlDeviceGetCurrPcieLinkGeneration,
@@ -52,7 +52,7 @@ class Gpu:
 
 @cache
 def gpus() -> list[Gpu]:
-    """In NVML's order, whatever `CUDA_VISIBLE_DEVICES` says. With no driver there are none."""
+    """All GPUs in NVML's order, whatever `CUDA_VISIBLE_DEVICES` says. Empty if there is no driver."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         return [Gpu(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -78,5 +78,5 @@ def driver_version() -> str | None:
 
 
 def has_gpu_device_files() -> bool:
-    """True for a GPU that NVML does not know too, such as AMD's."""
+    """True if /dev shows a GPU, even one that NVML does not know, such as AMD's."""
     return any(next(Path("/dev").glob(name), None) for name in _DEVICE_FILES)

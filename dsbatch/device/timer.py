@@ -15,9 +15,10 @@ _END = object()
 
 
 class StepTimer:
-    """Time counts for the innermost part. On CUDA the marks are events in the training's stream.
+    """Times the parts of a step. If parts are nested, the time counts for the innermost one.
 
-    Outside `start` and `stop` it costs nothing, so that most steps can go untimed.
+    On CUDA the marks are events in the training stream. Outside `start` and `stop` the timer costs nothing,
+    so that most steps can go untimed.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -57,7 +58,7 @@ class StepTimer:
         self.is_running = False
 
     def read(self) -> Timing:
-        """After `stop`. If the host has waited for the device since then, it does not wait again."""
+        """Call it after `stop`. If the host has synchronised with the device since, this does not wait."""
         if self.is_cuda and not self._marks[-1][1].query():
             self._marks[-1][1].synchronize()
         spans = defaultdict(list)

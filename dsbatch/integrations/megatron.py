@@ -50,11 +50,13 @@ def attach_megatron(
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     check_map_style(dataset)
     if not parallel_state.model_parallel_is_initialized():
-        raise SettingError("Megatron's ranks are not laid out yet. Call initialize_model_parallel first.")
+        raise SettingError(
+            "Megatron's process groups are not initialised yet. Call initialize_model_parallel first."
+        )
     running = getattr(calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", None)
     if running is not None and not isinstance(running, calculator.ConstantNumMicroBatchesCalculator):
         raise SettingError(
-            "Megatron has a batch ramp. Turn it off, and call monitor.resize(global_batch=...)."
+            "Megatron has a batch-size ramp-up. Turn it off, and call monitor.resize(global_batch=...)."
         )
     ranks = parallel_state.get_data_parallel_world_size()
     backend = _MegatronBackend(model, train_step, optimizer)
@@ -113,7 +115,7 @@ class _MegatronBackend(SteppingBackend):
             raise SettingError("On the last stage, train_step must return the step's mean loss.")
         parts = getattr(self._groups_owner, "chained_optimizers", [self._groups_owner])
         self.was_skipped = any(bool(part.found_inf) for part in parts if getattr(part, "grad_scaler", None))
-        # As a tensor on the device, so that reading it waits for the end of the step on every stage.
+        # Return a tensor on the device, so that reading it waits for the end of the step on every stage.
         own = loss * self._stages if self._later == 1 else 0.0
         if isinstance(own, torch.Tensor) and own.device == self.device:
             return own.detach()

@@ -1,4 +1,4 @@
-"""What a job leaves open at start-up, settled from a short profile: stages, cuts and first sizes."""
+"""Choosing the stages, cuts and first sizes that a job leaves open, from a short profile at start-up."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _TIMING_SECONDS = 1.5
 @dataclass(frozen=True)
 class StartingLayout:
     job: Job
-    """With its stages, cuts and first sizes."""
+    """The job with its stages, cuts and first sizes filled in."""
     expected: list[Candidate]
     """For the monitor: the prediction at each micro-batch, with these cuts."""
 
@@ -31,7 +31,7 @@ class StartingLayout:
 def choose_layout(
     job: Job, prepared: PreparedJob, step: int = 0, most_micro_batch: int | None = None
 ) -> StartingLayout:
-    """`step` is the first that the job will take."""
+    """`step` is the first step that the job will take, which selects the budget from a schedule."""
     is_monitored, least = job.monitor is not None, prepared.least_micro_batch
 
     def resizes(sizes: Sizes) -> list[Sizes]:
@@ -48,7 +48,8 @@ def choose_layout(
     def capped(sizes: Sizes) -> Sizes:
         return sizes if sizes in resizes(sizes) else resizes(sizes)[-1]
 
-    # One layer leaves no cuts to choose, and measuring it would take a whole copy of the model and its state.
+    # One layer leaves no cuts to choose, and profiling it would need a full copy of the model and its
+    # optimizer state.
     is_open = is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)
     if not is_open or len(prepared.lazy_model.layers) == 1:
         return StartingLayout(job.laid_out(capped(job.sizes), job.cuts or []), [])
@@ -72,7 +73,7 @@ def choose_layout(
     best = min(fitting, key=_seconds) if fitting else min(found, key=lambda each: each.highest_peak_bytes)
     cuts = best.cuts or []
     expected = [planner.predict(best.stages, each, cuts=cuts) for each in options[best.stages]]
-    # The job's own micro-batch takes the first step, unless it is the planner's to choose or will not fit.
+    # The first step runs at the job's own micro-batch, unless the stages are automatic or it will not fit.
     start = layouts[best.stages]
     too_large = any(
         each.micro_batch == start.micro_batch > best.micro_batch and not each.fits for each in expected

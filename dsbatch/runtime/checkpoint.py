@@ -26,7 +26,7 @@ from dsbatch.units import MIB
 
 _SHARD_BYTES = 256 * MIB
 _FIXED_KEYS = (("dsbatch", "model"), ("dsbatch", "dataset"), ("optimizer", "type"))
-_OR_ANEW = "Restore the job, choose another output_dir, or start anew with --overwrite."
+_OR_FROM_SCRATCH = "Restore the job, choose another output_dir, or start from scratch with --overwrite."
 
 
 def check_same_job(job: Job, saved: Manifest) -> None:
@@ -34,23 +34,23 @@ def check_same_job(job: Job, saved: Manifest) -> None:
         then, now = (str(lookup(config, *path)) for config in (saved.job, job.config))
         if then.lower() != now.lower():
             raise DsbatchError(
-                f"{job.output_dir} has a checkpoint with {dotted(path)} {then}, not {now}. {_OR_ANEW}"
+                f"{job.output_dir} has a checkpoint with {dotted(path)} {then}, not {now}. {_OR_FROM_SCRATCH}"
             )
 
 
 def save(job: Job, engine: Any, monitor: Monitor) -> None:
-    """Call it on all ranks, between steps."""
+    """Write a checkpoint. Call it on all ranks, between steps."""
     rank, state, tensors = distributed.get_rank(), EngineState(engine), unsplit_state(engine.module)
     with world().together():
         if rank == 0:
             checkpoints.begin(job.output_dir)
     writer = _Writer(checkpoints.scratch_of(job.output_dir))
-    is_first_copy = comm.get_rank(engine.data_parallel_group) == 0
+    is_first_data_rank = comm.get_rank(engine.data_parallel_group) == 0
     shard: dict[str, Any] = {}
     held_bytes = 0
     for number, (name, tensor) in enumerate(tensors.items(), start=1):
         entry = state.read(tensor) if isinstance(tensor, torch.Tensor) else None
-        if entry and is_first_copy:
+        if entry and is_first_data_rank:
             shard[name] = entry
             held_bytes += sum(leaf.nbytes for leaf in tree_leaves(entry) if isinstance(leaf, torch.Tensor))
         if shard and (held_bytes > _SHARD_BYTES or number == len(tensors)):
@@ -73,7 +73,7 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
 
 
 def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
-    """Into an engine that has taken no step. Call it on all ranks."""
+    """Load a checkpoint into an engine that has taken no step. Call it on all ranks."""
     folder = checkpoints.folder_of(job.output_dir, saved.step)
     tensors = {name: t for name, t in unsplit_state(engine.module).items() if isinstance(t, torch.Tensor)}
     is_same_layout = (saved.gpus, saved.cuts) == (distributed.get_world_size(), job.cuts or [])
@@ -83,12 +83,12 @@ def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
         own = _read(folder / f"rank-{distributed.get_rank()}.pt") if is_same_layout else None
         for name, tensor in tensors.items():
             if name not in entries or entries[name]["value"].shape != shape_of(tensor):
-                raise DsbatchError(f"{folder} has no {name} of the model's shape. {_OR_ANEW}")
+                raise DsbatchError(f"{folder} has no {name} of the model's shape. {_OR_FROM_SCRATCH}")
     with world().together():
         try:
             monitor.load_state_dict(saved.monitor)
         except SettingError as error:
-            raise DsbatchError(f"{folder}: {error} Or start anew with --overwrite.") from error
+            raise DsbatchError(f"{folder}: {error} Or start from scratch with --overwrite.") from error
 
     state = EngineState(engine)
     for name, tensor in tensors.items():
@@ -101,12 +101,12 @@ def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
             if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
                 buffer.copy_(own["buffers"][name])
         set_random_state(own["random"], engine.device)
-    else:  # Not the masks of the first steps again.
+    else:  # Reseed, so that dropout does not repeat the masks of the run's first steps.
         torch.manual_seed(hash((job.seed, saved.step, distributed.get_rank())) % 2**32)
 
 
 class _Writer:
-    """Keeps a failure for later, as the other ranks still expect this one in their collectives."""
+    """Writes files, and defers any failure, as the other ranks still expect this one in their collectives."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -121,7 +121,7 @@ class _Writer:
                 file.flush()
                 os.fsync(file.fileno())
                 self.sizes[name] = file.tell()
-        except (OSError, RuntimeError) as error:  # torch turns a full disk into the latter.
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
             self.failure = cannot_write(
                 self._folder / name, error if isinstance(error, OSError) else OSError(error)
             )
@@ -133,6 +133,6 @@ def _read(path: Path) -> dict[str, Any]:
     except Exception as error:
         raise UnreadableError(
             f"Cannot read {path} ({one_line(error)}). All nodes must share the output_dir; "
-            "if the file is damaged, delete its folder to resume from the checkpoint before."
+            "if the file is damaged, delete its folder to resume from the previous checkpoint."
         ) from error
     return content

@@ -1,4 +1,4 @@
-"""Where a launcher's ranks begin. A bad job is refused here, before the slow imports."""
+"""The entry point of each launched rank. An invalid job is refused here, before the slow imports."""
 
 import argparse
 import gc
@@ -15,12 +15,12 @@ from dsbatch.jobs.job import job_for, read_job
 from dsbatch.runtime.shutdown import as_rank
 from dsbatch.runtime.tasks.requests import decode
 
-# Warnings that every rank of a sound job would print. The job's first line names the device.
+# Warnings that every rank of a healthy job would print. The job's first line of output names the device.
 _NEEDLESS = re.compile("Setting accelerator to CPU|from scheduler before it has started")
 _NEEDLESS_WARNINGS = (
     r".*torch\.distributed\.\w+.* is deprecated",  # ZeRO 3's calls.
     r".*torch\.cuda\.\w*memory_cached.* has been renamed",  # DeepSpeed's memory log.
-    "This DataLoader will create",  # Workers that wait need no core.
+    "This DataLoader will create",  # Workers that mostly wait do not need a core each.
     # DeepSpeed's own barriers name no device. The current one is right, as join_ranks has set it.
     r"barrier\(\): using the device under current context|No device id is provided via",
     # Autograd's thread sets its CUDA context at its first kernel, which for a profiled layer may be cuBLAS.
@@ -56,11 +56,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def joined() -> Iterator[None]:
-    """Import DeepSpeed, and be one of the ranks for the length of the block."""
+    """Import DeepSpeed, and join the process group for the length of the block."""
     logging.getLogger("DeepSpeed").addFilter(lambda record: not _NEEDLESS.search(str(record.msg)))
     for pattern in _NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", pattern)
-    # DeepSpeed's pipeline schedule is made for sends that block, so it loses nothing by what this warns of.
+    # DeepSpeed's pipeline schedule is made for blocking sends, so serialising them costs it nothing.
     os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "false")
     export_rank_variables()
     gc.disable()  # The imports make many objects and little garbage.

@@ -1,4 +1,4 @@
-"""The test pass."""
+"""Evaluation on the test set."""
 
 from typing import Any
 
@@ -11,12 +11,12 @@ from dsbatch.integrations.deepspeed.backends import DeepSpeedBackend
 
 
 def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
-    """The share of all of `dataset` that is classed right; None if its targets are not classes."""
+    """The fraction of `dataset` that is classified correctly, or None if its targets are not classes."""
     if dataset is None or len(dataset) == 0:
         return None
     sizes = backend.sizes
-    shares = shard(range(len(dataset)), sizes.micro_batch, sizes.data_parallel, backend.data_rank)
-    upcoming = iter(shares)
+    micro_batches = shard(range(len(dataset)), sizes.micro_batch, sizes.data_parallel, backend.data_rank)
+    upcoming = iter(micro_batches)
     right = scored = 0
 
     def score(output: Any, target: Any) -> None:
@@ -26,9 +26,10 @@ def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
             scored += target.numel()
 
     batches = (
-        on_device(fetch(dataset, share.indices), backend.engine.device, backend.dtype) for share in shares
+        on_device(fetch(dataset, each.indices), backend.engine.device, backend.dtype)
+        for each in micro_batches
     )
-    backend.evaluate(batches, len(shares), score)
+    backend.evaluate(batches, len(micro_batches), score)
     all_right, all_scored = map(sum, world().gather([right, scored]))
     return all_right / all_scored if all_scored else None
 

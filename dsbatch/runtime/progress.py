@@ -20,7 +20,7 @@ _LOG_SECONDS = 10
 
 @contextmanager
 def showing_progress(total: Callable[[], int], *, enabled: bool) -> Iterator[Callable[[Step], None]]:
-    """Yield a function to call with each step. It draws in that call: no thread competes with training.
+    """Yield a function to call with each step. It draws inside that call, so no thread slows training.
 
     `total` gives the steps of the whole run, which change with the global batch.
     """
@@ -57,7 +57,7 @@ def showing_progress(total: Callable[[], int], *, enabled: bool) -> Iterator[Cal
 
     if out.is_interactive:
         live.start()
-        out.show_cursor(True)  # A launcher ends a rank by signal, which would leave it hidden.
+        out.show_cursor(True)  # A launcher ends a rank by signal, which would leave the cursor hidden.
     try:
         yield show
     finally:

@@ -32,11 +32,11 @@ class PreparedJob:
     train_set: Any
     test_set: Any
     idle_bytes: int
-    """What this rank held before the model was made."""
+    """The memory that this rank held before the model was built."""
     lazy_model: LazyModel
     dry_run: DryRun
     loss: LossFn
-    """Of an output and a target."""
+    """The job's loss, as a function of an output and a target."""
 
     example: Any
     is_split: bool
@@ -52,7 +52,7 @@ class PreparedJob:
         )
 
     def again(self, job: Job) -> "PreparedJob":
-        """With a new model, as an engine uses one up."""
+        """The same job with a new model, because building an engine consumes the model."""
         return replace(self, lazy_model=LazyModel.of(job, self.example, is_split=self.is_split))
 
 
@@ -81,7 +81,7 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
-    """Rank 0 goes first, then one rank of each other machine, so that no two download to one place."""
+    """Load on rank 0, then on one rank of each other machine, then on the rest, so that no downloads race."""
     turn = 0 if distributed.get_rank() == 0 else 1 if local_rank() == 0 else 2
     for now in range(3):
         with world().together(may_be_slow=True):
@@ -111,13 +111,13 @@ def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, lo
 class JobEngine:
     engine: Any
     loss_fn: LossFn
-    """Of the engine and a batch, as `attach` takes it."""
+    """The loss as a function of the engine and a batch, as `attach` takes it."""
     notes: list[str]
     """What a resize changes about this model."""
 
 
 def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
-    """Uses up the prepared model."""
+    """Start the job's engine. This consumes the model in `prepared`."""
     lazy_model, loss = prepared.lazy_model if job.cuts else prepared.lazy_model.for_one_stage(), prepared.loss
 
     def build() -> nn.Module:
@@ -134,6 +134,7 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
             layer.configure(lazy_model.settings)
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
-    torch.manual_seed(job.seed + distributed.get_rank())  # Data-parallel copies must not share dropout masks.
+    # Each data-parallel rank needs its own dropout masks.
+    torch.manual_seed(job.seed + distributed.get_rank())
     make_meter(current_device()).release()
     return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)

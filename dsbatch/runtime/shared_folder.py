@@ -16,9 +16,9 @@ _WAIT_SECONDS = 5  # For a network file system to show another machine's new fil
 
 
 def rank_without(folder: Path) -> str | None:
-    """Names the first rank that cannot see what rank 0 writes in `folder`. Call it on all ranks.
+    """The name of the first rank that cannot see what rank 0 writes in `folder`, or None.
 
-    It leaves nothing behind, not even the folder.
+    Call it on all ranks. It leaves nothing behind, not even the folder.
     """
     probe = folder / world().gather_objects(f".dsbatch-{uuid.uuid4().hex}")[0]
     with ExitStack() as cleanup:

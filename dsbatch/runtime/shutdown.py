@@ -1,4 +1,4 @@
-"""How a rank ends: with one message for all ranks, and never later than whoever started it."""
+"""How a rank exits: with one error message for all ranks, and as soon as its launcher has exited."""
 
 import os
 import re
@@ -26,7 +26,8 @@ _PEER_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 
 @contextmanager
 def as_rank() -> Iterator[None]:
-    # Python's own handler waits for the return from a collective, which a dead peer never allows.
+    # Python's own SIGINT handler runs only after a collective returns, which never happens if a peer has
+    # died.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_follow_starters, daemon=True).start()
     try:
@@ -39,7 +40,8 @@ def as_rank() -> Iterator[None]:
         if is_out_of_memory(error):
             _run_out(OutOfMemoryError(f"A rank ran out of memory ({one_line(error)})."))
         if _PEER_GONE.search(str(error)):
-            time.sleep(3 * _GRACE_SECONDS)  # A symptom: leave the word to the rank that has the cause.
+            # This is only a symptom, so let the rank that failed report first.
+            time.sleep(3 * _GRACE_SECONDS)
             _fail("Another rank has ended, or cannot be reached. Its own output has the cause.", 1)
         _fail(traceback.format_exc().rstrip(), 1)
 
@@ -61,7 +63,8 @@ def _fail(message: str, exit_code: int) -> NoReturn:
         with suppress(OSError), Path(report).open("x", encoding="utf-8", errors="backslashreplace") as file:
             file.write(message)
     else:
-        # A launcher ends all ranks once one has failed. So they take turns, and only the first speaks.
+        # A launcher ends all ranks once one has failed. So each waits longer than the local rank before it,
+        # and only the first prints its message.
         time.sleep(_GRACE_SECONDS * local_rank())
         say(message, "red", stderr=True)
     with suppress(OSError):
@@ -70,13 +73,14 @@ def _fail(message: str, exit_code: int) -> NoReturn:
 
 
 def _follow_starters() -> None:
-    """End this rank when a launcher above it has gone. The outer `deepspeed` process passes no signal on."""
+    """End this rank when its launcher has exited. The outer `deepspeed` process forwards no signal."""
     try:
         starters = [process for process in psutil.Process().parents()[:2] if _is_launcher(process)]
         owners = [psutil.Process(int(owner))] if (owner := os.environ.get(OWNER_VARIABLE)) else []
         while all(map(is_alive, starters + owners)):
             time.sleep(0.5)
-        if not owners:  # Most likely by a SIGTERM, which lets a training rank save first.
+        # The launcher most likely got a SIGTERM. Passing that on lets a training rank save first.
+        if not owners:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(_SAVE_SECONDS)
     except psutil.NoSuchProcess:

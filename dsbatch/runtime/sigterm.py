@@ -1,4 +1,4 @@
-"""SIGTERM as a request to save and stop, which all ranks grant between the same two steps."""
+"""Handling SIGTERM as a request to save and stop, which all ranks act on between the same two steps."""
 
 import os
 import signal
@@ -16,8 +16,8 @@ _PEER_GRACE_SECONDS = 2  # For the launcher to see which rank ended first.
 
 
 @contextmanager
-def hearing_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yield a function for all ranks to call: whether any of them has had the signal."""
+def handling_sigterm() -> Iterator[Callable[[], bool]]:
+    """Yield a function that all ranks must call, and that returns True if any of them has had a SIGTERM."""
     asked, done = threading.Event(), threading.Event()
     threading.Thread(target=_end_with, args=(_local_peers(), done), daemon=True).start()
     usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
@@ -38,7 +38,11 @@ def _local_peers() -> list[psutil.Process]:
 
 
 def _end_with(peers: list[psutil.Process], done: threading.Event) -> None:
-    """When a rank dies, the launcher's SIGTERM would no longer end one that waits for it in a collective."""
+    """Exit when a peer on this machine dies.
+
+    With the handler installed, the launcher's SIGTERM would not end a rank that waits for that peer in a
+    collective.
+    """
     while not done.wait(0.5):
         if not all(map(is_alive, peers)) and not done.wait(_PEER_GRACE_SECONDS):
             os._exit(1)

@@ -15,7 +15,8 @@ from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import Step
 from dsbatch.runtime.setup import JobEngine
 
-# The first step chooses kernels and makes the optimizer's state. The second grows the heap to hold both.
+# The first step selects kernels and allocates the optimizer's state. The second grows the heap to hold that
+# state together with the activations.
 WARM_UP_STEPS = 2
 _MOST_SKIPPED_STEPS = 100
 
@@ -32,7 +33,7 @@ def timed_steps(
     real = list(islice((step for step in taken if not step.skipped), warm_up + steps))
     del monitor, taken
     if loading.get("num_workers"):
-        gc.collect()  # Ends the workers now, and not inside a later step.
+        gc.collect()  # This ends the loader workers now, and not during a later step.
     if len(real) < warm_up + steps:
         raise DsbatchError(
             f"More than {_MOST_SKIPPED_STEPS} steps overflowed in fp16, and such steps cannot be timed. "
@@ -42,7 +43,7 @@ def timed_steps(
 
 
 def time_and_peaks(steps: list[Step]) -> tuple[float, list[int]]:
-    """The median, and each rank's highest."""
+    """The median step time in seconds, and each rank's highest peak in bytes."""
     peaks = [max(by_step) for by_step in zip(*(step.peak_bytes for step in steps), strict=True)]
     return median(step.seconds for step in steps), peaks
 

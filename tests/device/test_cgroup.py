@@ -21,6 +21,6 @@ def test_a_parents_limit_counts_and_file_cache_is_free(tmp_path, line, mount, li
         for name, content in ((limit, most), (use, 700), ("memory.stat", f"anon 5\n{cache} 100")):
             (folder / name).write_text(f"{content}\n")
     groups = Cgroups.own(tmp_path / "membership", tmp_path)
-    assert groups.room(8000, 5000) == (1000, 400)
-    assert groups.room(8000, 300) == (1000, 300)
-    assert Cgroups.own(tmp_path / "absent", tmp_path).room(8000, 5000) == (8000, 5000)
+    assert groups.capped(8000, 5000) == (1000, 400)
+    assert groups.capped(8000, 300) == (1000, 300)
+    assert Cgroups.own(tmp_path / "absent", tmp_path).capped(8000, 5000) == (8000, 5000)

@@ -48,15 +48,15 @@ def test_the_sampler_sees_a_peak_that_lasts():
     assert sampler.read() - before < 20 * MIB
 
 
-def test_the_survey_counts_each_activation_once_and_no_weight():
+def test_the_first_step_counts_each_activation_once_and_no_weight():
     model = torch.nn.Sequential(torch.nn.Linear(100, 200), torch.nn.ReLU(), torch.nn.Linear(200, 1))
     optimizer = torch.optim.Adam(model.parameters())
-    with measuring_first_step(model, optimizer, CpuMeter()) as survey:
+    with measuring_first_step(model, optimizer, CpuMeter()) as memory:
         for _ in range(3):
             model(torch.ones(8, 100)).sum().backward()
         optimizer.step()
-    assert survey.saved_bytes == 3 * 8 * (100 + 200) * 4
-    assert survey.gradient_bytes == 4 * (101 * 200 + 201)
+    assert memory.saved_bytes == 3 * 8 * (100 + 200) * 4
+    assert memory.gradient_bytes == 4 * (101 * 200 + 201)
 
 
 @pytest.mark.skipif(not glibc_heap.can_plug(), reason="needs glibc, and no limit on address space")

@@ -76,16 +76,16 @@ WAITS = {
 @pytest.mark.parametrize("wait", WAITS)
 @pytest.mark.parametrize(("collective", "exposed"), [(5, 3), (1, 0)])
 def test_what_a_side_streams_collective_delays_the_step_by_is_communication(cuda, wait, collective, exposed):
-    watch, training, side = timer.StepTimer(torch.device("cuda")), cuda.current_stream(), cuda.Stream()
+    step_timer, training, side = timer.StepTimer(torch.device("cuda")), cuda.current_stream(), cuda.Stream()
     usual = vars(cuda.Stream).copy()
-    watch.start("compute")
-    with timing.SideStreamWaits(watch) as waits:
+    step_timer.start("compute")
+    with timing.SideStreamWaits(step_timer) as waits:
         with cuda.stream(side):
-            timing._collective(watch, waits, lambda _: side.run(collective))(torch.ones(100))
+            timing._collective(step_timer, waits, lambda _: side.run(collective))(torch.ones(100))
         training.run(2)
         WAITS[wait](cuda, side)
         training.run(4)
-    watch.stop()
-    found = watch.read()
+    step_timer.stop()
+    found = step_timer.read()
     assert (found.compute, found.collectives) == (6, exposed)
     assert vars(cuda.Stream) == usual

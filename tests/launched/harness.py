@@ -28,13 +28,13 @@ def shares_a_gpu(ranks, kind=DEVICE):
 
 def environment(ranks, kind=DEVICE, first=()):
     """`first` has folders to import from before all others."""
-    shares = shares_a_gpu(ranks, kind)
-    folders = [*first, ROOT, *[ROOT / "tests/launched/site"] * shares]
+    is_on_one_gpu = shares_a_gpu(ranks, kind)
+    folders = [*first, ROOT, *[ROOT / "tests/launched/site"] * is_on_one_gpu]
     return os.environ | {
         "DS_ACCELERATOR": kind,
         "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "PATH": os.pathsep.join([str(BIN), os.environ["PATH"]]),
-        **({SHARE_GPU_VARIABLE: "1"} if shares else {}),
+        **({SHARE_GPU_VARIABLE: "1"} if is_on_one_gpu else {}),
     }
 
 

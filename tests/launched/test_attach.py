@@ -70,21 +70,23 @@ def test_elastic_mode_moves_by_itself_and_records_each_change(ran):
     assert_plain(ran["searching"], 0.5)
 
 
-def test_the_summary_splits_a_step_for_each_rank(ran):
+def test_the_summary_has_each_ranks_step_time_breakdown(ran):
     steps, summary = ran["searching"]["steps"], ran["searching"]["summary"]
-    split = summary["split_seconds"]
-    assert summary["steps"] == 40 and all(min(split[part]) > 0 for part in split.keys() - {"idle"})
-    assert list(split) == ["data", "compute", "communication", "idle", "optimizer"]
+    breakdown = summary["split_seconds"]
+    assert summary["steps"] == 40 and all(min(breakdown[part]) > 0 for part in breakdown.keys() - {"idle"})
+    assert list(breakdown) == ["data", "compute", "communication", "idle", "optimizer"]
     for rank in range(2):
         sums = [sum(by_rank[rank] for by_rank in step["split_seconds"].values()) for step in steps]
         # A step's time also has the decision before it, and the ranks' clocks start a little apart.
         assert median(
             total / step["seconds"] for total, step in zip(sums, steps, strict=True)
         ) == pytest.approx(1, abs=0.15)
-        assert sum(by_rank[rank] for by_rank in split.values()) == pytest.approx(fmean(sums[1:]), rel=0.01)
+        assert sum(by_rank[rank] for by_rank in breakdown.values()) == pytest.approx(
+            fmean(sums[1:]), rel=0.01
+        )
 
 
-def test_the_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):
+def test_the_data_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):
     assert_plain(ran["resumed"])
     recorded = steps_of(ran["folder"] / "resumed")
     assert [(step["step"], step["micro_batch"]) for step in recorded] == list(enumerate([1] * 3 + [8] * 4))
@@ -115,7 +117,7 @@ def test_a_step_that_overflowed_is_marked_and_teaches_nothing(ran):
     result = ran["overflowing", "zero 2"]
     skipped = [step["skipped"] for step in result["steps"]]
     assert sum(skipped) == result["skipped"] and skipped[:5] == [True] * 5 and not all(skipped)
-    # The search times a size for two steps, after the one that surveys it.
+    # The search times a size for two steps, after the first step, which measures memory.
     assert {step["micro_batch"] for step in result["steps"][: skipped.index(False) + 3]} == {4}
     assert [step["skipped"] for step in result["timed"]] == [False, False] and result["timed"][0]["step"] > 5
 

@@ -39,7 +39,7 @@ def setting(stages=1, zero=0, precision=None, **section):
 MOVES = {
     "another cut": (setting(2, cuts=[1]), setting(2, cuts=[7], micro_batch=2)),
     "more stages": (setting(2), setting(3)),
-    "to copies": (setting(2, zero=1), setting(zero=2)),
+    "to data parallel": (setting(2, zero=1), setting(zero=2)),
     "to zero 3": (setting(), setting(zero=3)),
     "from zero 3": (setting(zero=3), setting(3, zero=1)),
 }

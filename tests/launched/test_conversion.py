@@ -91,9 +91,9 @@ def jobs(tmp_path_factory):
         ),
         "bf16": job(folder / "bf16", max_steps=2, stages=2, extra={"bf16": {"enabled": True}}, **masked),
         "grouped": job(folder / "grouped", epochs=2, stages=2, **GROUPED),
-        "copies": job(folder / "copies", epochs=2, **GROUPED),
+        "data_parallel": job(folder / "data_parallel", epochs=2, **GROUPED),
         "larger": job(folder / "larger", epochs=2, micro_batch=16, **GROUPED),
-        "watched": job(folder / "watched", epochs=4, monitor={}, **GROUPED),
+        "monitored": job(folder / "monitored", epochs=4, monitor={}, **GROUPED),
         "by name": job(
             folder / "by name", max_steps=1, stages=2, model="mobilenet_v3_small", dataset="synthetic"
         ),
@@ -115,13 +115,13 @@ def test_a_job_starts_from_a_file_and_clips_a_tied_weight_once(jobs):
 
 def test_grouped_batch_norm_learns_the_same_at_any_micro_batch(jobs):
     folder, configs = jobs
-    assert largest_difference(weights_of(folder / "copies"), weights_of(folder / "larger")) < 1e-5
+    assert largest_difference(weights_of(folder / "data_parallel"), weights_of(folder / "larger")) < 1e-5
     torch.manual_seed(0)
     model = toys.normalised()
     train_plainly(model, toys.of_109()[0], configs["grouped"], 8, micro_batch=4)
     assert largest_difference(weights_of(folder / "grouped"), model.state_dict()) < 1e-5
-    assert {step["micro_batch"] for step in steps_of(folder / "watched")} <= {4, 8, 16}
-    assert not summary_of(folder / "watched")["notes"]
+    assert {step["micro_batch"] for step in steps_of(folder / "monitored")} <= {4, 8, 16}
+    assert not summary_of(folder / "monitored")["notes"]
 
 
 def test_a_torchvision_name_trains_and_says_what_batch_norm_changes(jobs):

@@ -40,9 +40,9 @@ def runs(tmp_path_factory):
         if cut in cuts_of(model, clipping)
     ]
     jobs.append(config(folder, "resnet18", "balanced", stages=2))
-    for name, turned, fused in (("adam", False, False), ("options", 5, True)):
+    for name, channels_last, fused in (("adam", False, False), ("options", 5, True)):
         extra = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-3, "fused": fused}}}
-        jobs.append(config(folder, "resnet18", name, channels_last=turned, max_steps=1, extra=extra))
+        jobs.append(config(folder, "resnet18", name, channels_last=channels_last, max_steps=1, extra=extra))
     jobs.append(job(folder / "auto", stages="auto", max_steps=3, monitor={}))
     run_in_turn(2, folder, jobs)
     yield folder

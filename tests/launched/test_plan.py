@@ -1,4 +1,4 @@
-"""A plan from a real profile, held against the real launches that confirm it."""
+"""A plan from a real profile, compared with the real launches that confirm it."""
 
 import json
 

@@ -14,8 +14,8 @@ RESIZES = {1: 2, 3: 4, 4: 16, 6: 8, 9: 16}
 MICRO_BATCHES = [8, 2, 2, 4, 16, 16, 8, 8, 8, 16, 16, 16]
 SCHEDULER = {"scheduler": {"type": "StepLR", "params": {"step_size": 5, "gamma": 0.5}}}
 
-LAYOUTS = {"two stages": (2, 2), "three stages": (3, 3), "two copies": (2, 1), "2 x 2": (4, 2)}
-# With 97 samples the last step has one, and a second copy has none.
+LAYOUTS = {"two stages": (2, 2), "three stages": (3, 3), "data parallel": (2, 1), "2 x 2": (4, 2)}
+# With 97 samples the last step has one, and a second data-parallel rank has none.
 EXACT = {
     "plain": {},
     "clipped": {"clipping": 0.1},
@@ -106,7 +106,7 @@ def test_batch_norm_survives_a_lone_sample_and_the_saved_model_has_the_reported_
     assert summary_of(directory)["test_accuracy"] == plain_accuracy(model, toys.of_97()[1])
 
 
-@pytest.mark.parametrize("layout", ["two stages", "two copies"])
+@pytest.mark.parametrize("layout", ["two stages", "data parallel"])
 def test_checkpointing_counts_a_micro_batch_once_in_the_running_statistics(run, layout):
     folders = (run(layout, case)["dsbatch"]["output_dir"] for case in ("batch norm", "norm recomputed"))
     assert largest_difference(*map(weights_of, folders)) < 1e-5

@@ -49,7 +49,8 @@ def attach(
         output_dir: where rank 0 writes `steps.jsonl`.
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
-        memory_budget: a size, a share or a schedule, per rank. With none, sizes change only by hand.
+        memory_budget: a size, a fraction of the device or a schedule, per rank. With none, sizes change
+            only by hand.
         batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
     """
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)

@@ -12,7 +12,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
-from dsbatch.integrations.deepspeed.compat import check_engine, runs_collectives_in_passes
+from dsbatch.integrations.deepspeed.compat import check_engine, oom_retry_would_deadlock
 from dsbatch.integrations.deepspeed.oom import PipelineGuard, drop_gradients
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
@@ -54,13 +54,13 @@ class DeepSpeedBackend(SteppingBackend):
         return has_unscaled_fp16(self.engine._config._param_dict)
 
     def resize(self, sizes: Sizes) -> None:
-        # In this order: the first alone would change the global batch.
+        # The order matters: the first call alone would change the global batch.
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
         self.engine.set_train_batch_size(sizes.global_batch)
         self.engine.tput_timer.batch_size = sizes.global_batch
 
     def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
-        self.recovers = recovers and not any(self.ranks.gather([runs_collectives_in_passes(self.engine)])[0])
+        self.recovers = recovers and not any(self.ranks.gather([oom_retry_would_deadlock(self.engine)])[0])
 
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
@@ -76,12 +76,12 @@ class DeepSpeedBackend(SteppingBackend):
                 raise
             raise OutOfMemoryError(
                 f"Rank {comm.get_rank()} ran out of memory at micro-batch {nominal.micro_batch}, "
-                f"where the step cannot be taken again ({one_line(error)})."
+                f"where the step cannot be replayed ({one_line(error)})."
             ) from error
         finally:
             if is_short:
                 self.resize(nominal)
-        engine.global_samples = seen + samples  # It counted full micro-batches.
+        engine.global_samples = seen + samples  # The engine counted every micro-batch as full.
         self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
         return loss
 
@@ -90,7 +90,7 @@ class DeepSpeedBackend(SteppingBackend):
         self.engine.micro_steps = self._micro_steps
 
     def announce(self, step: Step) -> None:
-        """To the TensorBoard, W&B, Comet and CSV monitors that the config turns on."""
+        """Send the sizes and the memory figures to the config's TensorBoard, W&B, Comet and CSV monitors."""
         engine = self.engine
         if engine.monitor.enabled and engine.global_rank == 0:
             figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "global_batch")}
@@ -132,9 +132,8 @@ class EngineBackend(DeepSpeedBackend):
     def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
         super().prepare(shapes_vary=shapes_vary, recovers=recovers)
         if self.recovers and getattr(self.engine.optimizer, "overlap_comm", False):
-            self.engine.optimizer.overlap_comm = (
-                False  # It reduces during the last pass, and so before the vote.
-            )
+            # overlap_comm reduces gradients during the last backward, before the ranks vote on an OOM.
+            self.engine.optimizer.overlap_comm = False
 
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
         engine, count = self.engine, self.sizes.accumulation
@@ -142,9 +141,10 @@ class EngineBackend(DeepSpeedBackend):
             engine.train()
         losses: list[torch.Tensor] = []
 
-        def passes() -> None:
+        def forward_and_backward() -> None:
             for number, batch in enumerate(batches, start=1):
-                # The engine finds the boundary from all micro-batches so far, which is wrong after a resize.
+                # The engine finds the accumulation boundary by counting all micro-batches so far, which is
+                # wrong after a resize.
                 engine.set_gradient_accumulation_boundary(number == count and not self.recovers)
                 loss = self._loss_fn(engine, batch)
                 if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -160,7 +160,7 @@ class EngineBackend(DeepSpeedBackend):
 
         if self.recovers:
             with self.memory_limit:
-                has_failed = raises_oom(passes)
+                has_failed = raises_oom(forward_and_backward)
             if has_failed:
                 drop_gradients(engine)  # The vote needs a little memory too.
             self.timer.run("idle", vote, self.ranks, has_failed)
@@ -168,7 +168,7 @@ class EngineBackend(DeepSpeedBackend):
             if engine.enable_backward_allreduce and not self._is_reduction_needless():
                 engine.allreduce_gradients()
         else:
-            passes()
+            forward_and_backward()
         engine.step()
         return (
             losses[0]
@@ -177,7 +177,11 @@ class EngineBackend(DeepSpeedBackend):
         )
 
     def _is_reduction_needless(self) -> bool:
-        """On one rank it only copies the gradients there and back, and gives zeros to unused parameters."""
+        """True if the all-reduce can be skipped.
+
+        At world size 1 without ZeRO, it only copies the gradients out and back, and gives zero gradients to
+        unused parameters.
+        """
         return self._is_alone and all(p.grad is not None for p in self._parameters if p.requires_grad)
 
 
@@ -233,7 +237,7 @@ class PipelineBackend(DeepSpeedBackend):
         def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
             return _weighted(loss_fn(output, target) if loss_fn else output, next(upcoming))
 
-        # Announcing shapes makes the host wait for the device, so a settled step keeps those of the last.
+        # Sending shapes makes the host wait for the device, so a step reuses the last step's if it can.
         if self.recovers and not self._guard.knows_the_shapes:
             self._forget_shapes()
         guard = self._guard.installed(self.memory_limit) if self.recovers else nullcontext()
@@ -241,18 +245,18 @@ class PipelineBackend(DeepSpeedBackend):
             loss: torch.Tensor = engine.train_batch(batches)
         return loss
 
-    def _buffer(self, place: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        """To receive into. DeepSpeed reuses the one at that place even if it has another dtype."""
-        count, kept = math.prod(shape), self._buffers.get((place, dtype))
+    def _buffer(self, index: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+        """A receive buffer. DeepSpeed's own method reuses the one at that index even with another dtype."""
+        count, kept = math.prod(shape), self._buffers.get((index, dtype))
         if kept is None or len(kept) < count:
-            kept = self._buffers[place, dtype] = torch.zeros(count, dtype=dtype, device=self.engine.device)
+            kept = self._buffers[index, dtype] = torch.zeros(count, dtype=dtype, device=self.engine.device)
         return kept[:count].view(shape)
 
     @contextmanager
     def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
-        """For micro-batches of several sizes: the stages announce each tensor's shape before they send it."""
+        """Use `loss_fn`, and allow micro-batches of several sizes: stages send each tensor's shape first."""
         engine = self.engine
-        # Not by assignment, which torch refuses where the usual loss is a module.
+        # Write to the instance's dict, because torch refuses the assignment if the usual loss is a module.
         own, was_dynamic = vars(engine.module), engine.dynamic_shape
         usual = {key: own[key] for key in own.keys() & {"loss_fn"}}
         engine.dynamic_shape, own["loss_fn"] = True, loss_fn
@@ -274,7 +278,7 @@ class PipelineBackend(DeepSpeedBackend):
 
 @contextmanager
 def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
-    """ZeRO and half precision keep their own copy of the setting."""
+    """Turn gradient clipping off if `is_off`. ZeRO and half precision keep their own copy of the setting."""
     owners = [(engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")]
     usual = [(owner, name, getattr(owner, name)) for owner, name in owners if is_off and hasattr(owner, name)]
     for owner, name, _ in usual:

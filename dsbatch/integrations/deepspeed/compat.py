@@ -11,9 +11,10 @@ from dsbatch.errors import SettingError
 from dsbatch.jobs.document import lookup
 
 OLDEST = (0, 19, 3)
-"""Before it, a pipeline divided its gradients by the accumulation twice."""
+"""Before this version, a pipeline divided its gradients by the accumulation twice."""
 
-# What `runtime/engine/` reads, assigns or replaces. Assigning to a renamed attribute would pass in silence.
+# The attributes that this package reads, assigns or replaces. Assigning to one that DeepSpeed has renamed
+# would fail silently.
 _OF_ANY_ENGINE = (
     "allreduce_gradients basic_optimizer data_parallel_group dp_world_size enable_backward_allreduce "
     "get_data_types global_samples losses lr_scheduler micro_steps monitor set_train_batch_size "
@@ -57,16 +58,16 @@ def check_engine(engine: Any) -> None:
         )
 
 
-def runs_collectives_in_passes(engine: Any) -> bool:
-    """Whether other ranks wait for this one inside a pass, where they cannot be told to stop."""
+def oom_retry_would_deadlock(engine: Any) -> bool:
+    """True if forward or backward runs collectives, in which the other ranks would wait for a failed one."""
     if isinstance(engine, PipelineEngine):
-        # The last two change what is sent in ways that a failed stage does not imitate.
-        is_split = engine.is_model_parallel or engine.has_attention_mask or engine.has_bool_tensors
+        # The last two change what a stage sends, in ways that a stage cannot imitate after an OOM.
+        has_own_collectives = engine.is_model_parallel or engine.has_attention_mask or engine.has_bool_tensors
     else:
-        is_split = engine.mp_world_size > 1 or engine.zero_optimization_stage() > 1
-    is_synchronised = any(isinstance(module, nn.SyncBatchNorm) for module in engine.module.modules())
-    is_spread = engine.has_moe_layers or getattr(engine, "sequence_parallel_size", 1) > 1
-    return bool(is_split or is_synchronised or is_spread)
+        has_own_collectives = engine.mp_world_size > 1 or engine.zero_optimization_stage() > 1
+    has_sync_batch_norm = any(isinstance(module, nn.SyncBatchNorm) for module in engine.module.modules())
+    is_expert_or_sequence_parallel = engine.has_moe_layers or getattr(engine, "sequence_parallel_size", 1) > 1
+    return bool(has_own_collectives or has_sync_batch_norm or is_expert_or_sequence_parallel)
 
 
 def _missing_internals(engine: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What the installed DeepSpeed says of a config, asked with no process group."""
+"""Checking a config with the installed DeepSpeed's own parser, without a process group."""
 
 import copy
 import io
@@ -21,7 +21,7 @@ def with_deepspeeds_opinion(verdict: Verdict) -> Verdict:
     try:
         ranks = _ranks(verdict)
     except SizeError:
-        return verdict  # The GPUs cannot be split so, which is already a finding.
+        return verdict  # The GPU count does not divide into this layout, which is already a finding.
     with redirect_stdout(io.StringIO()):  # Its logger binds to stdout as it is imported.
         try:
             import deepspeed
@@ -32,14 +32,13 @@ def with_deepspeeds_opinion(verdict: Verdict) -> Verdict:
             ) from error
         name = f"DeepSpeed {deepspeed.__version__}"
         try:
-            with patch.object(their.dist, "get_rank", return_value=0):  # Else it supposes one rank.
+            # Otherwise DeepSpeed assumes world size 1.
+            with patch.object(their.dist, "get_rank", return_value=0):
                 grid = SimpleNamespace(get_data_parallel_world_size=lambda: ranks)
                 read = their.DeepSpeedConfig(_filled(verdict, ranks), grid)
         except Exception as error:
             cause = f"{name} refuses the file ({one_line(error)})."
-            finding = Finding(
-                "error", _culprit(verdict, str(error)), cause, "Mend the setting that it names."
-            )
+            finding = Finding("error", _culprit(verdict, str(error)), cause, "Fix the setting that it names.")
         else:
             sizes = Sizes(read.train_micro_batch_size_per_gpu, read.gradient_accumulation_steps, ranks)
             finding = Finding(
@@ -59,7 +58,7 @@ def _ranks(verdict: Verdict) -> int:
 
 
 def _filled(verdict: Verdict, ranks: int) -> dict[str, Any]:
-    """The config as it would be after the Trainer: with sizes for "auto", and other "auto" left out."""
+    """The config as the Trainer would fill it in: with sizes for "auto", and other "auto" keys removed."""
     config = copy.deepcopy(verdict.document.data)
     if any(config.get(key) == "auto" for key in SIZE_NAMES):
         sizes = verdict.sizes or solve(ranks, **(stated_sizes(config) or {"micro_batch": 1}))

@@ -13,11 +13,11 @@ class EngineLrScaler:
         """`reference` is the global batch that the rate and the schedule were written for."""
         self._engine, self.elasticity, self.reference = engine, elasticity, reference
         self.samples = 0
-        """In the steps that changed the weights."""
+        """The number of samples in the steps that made an update."""
 
     @contextmanager
     def step(self, global_batch: int, samples: int) -> Iterator[None]:
-        """Outside the block the optimizer has the unscaled rate, from which many schedulers go on."""
+        """Scale the rate for one step. It is restored afterwards, as many schedulers compute from it."""
         engine, factor = self._engine, self.elasticity.lr_factor(global_batch, self.reference)
         groups = engine.optimizer.param_groups
         rates, skipped = [group["lr"] for group in groups], engine.skipped_steps

@@ -17,7 +17,7 @@ _Handler = Callable[..., None]
 
 
 def drop_gradients(engine: Any) -> None:
-    """And all else that a pass, cut off anywhere, leaves in the engine."""
+    """Zero the gradients, and reset all other state that an interrupted forward or backward leaves behind."""
     engine.zero_grad()
     engine.optimizer.zero_grad()
     engine.losses, engine._running_engine_backward = None, False
@@ -30,11 +30,11 @@ def drop_gradients(engine: Any) -> None:
 
 
 class PipelineGuard:
-    """Lets one stage's training steps be dropped.
+    """Lets a pipeline stage drop a training step after an OOM error, without a deadlock.
 
-    A stage that has failed computes nothing more, but makes every send and receive of the schedule, so that
-    its neighbours come to the vote too. Where shapes are announced, it sends a lone int8 in place of its
-    output, which tells the next stage to stop computing as well.
+    A stage that has failed computes nothing more, but still makes every send and receive of the schedule, so
+    that its neighbours reach the vote too. If shapes are sent with the tensors, it sends a single int8 in
+    place of its output, which tells the next stage to stop computing as well.
     """
 
     def __init__(self, engine: Any, ranks: RankGroup) -> None:
@@ -43,18 +43,19 @@ class PipelineGuard:
         self._outputs_of_last_step: Any = None
         self._limit: AbstractContextManager[None] = nullcontext()
         self._has_failed = self._is_idle = False
-        # By buffer, the shapes and types of what went to the next stage, and came from the previous.
+        # By buffer id, the shapes and dtypes that were sent to the next stage, and received from the previous
+        # one.
         self._sent: dict[int, Any] = {}
         self._received: dict[int, Any] = {}
 
     @property
     def knows_the_shapes(self) -> bool:
-        """False after any other schedule, such as an evaluation, as each makes a new `fwd_outputs`."""
+        """False once another schedule, such as an evaluation, has run: each makes a new `fwd_outputs`."""
         return self._outputs_of_last_step is getattr(self._engine, "fwd_outputs", ())
 
     @contextmanager
     def installed(self, memory_limit: AbstractContextManager[None]) -> Iterator[None]:
-        """For one step. Unless it `knows_the_shapes`, the engine must be about to announce them again."""
+        """Guard one step. Unless `knows_the_shapes`, the engine must be about to send its shapes again."""
         self._limit, self._has_failed, self._is_idle = memory_limit, False, False
         wrappers: dict[Any, _Handler] = {
             schedule.LoadMicroBatch: self._compute,
@@ -147,7 +148,7 @@ class _Form(NamedTuple):
 
 
 _Outline = _Form | list[_Form]
-"""Of what stages exchange, which is a tensor or a tuple of them."""
+"""The shapes and dtypes of what two stages exchange, which is a tensor or a tuple of tensors."""
 _SIGNAL = _Form((), torch.int8)
 
 

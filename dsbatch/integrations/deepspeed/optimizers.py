@@ -14,7 +14,7 @@ from dsbatch.jobs.document import lookup
 from dsbatch.jobs.rules import TORCH_ADAM_OPTIONS
 
 _OF_EITHER_ADAM = {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
-# By optimizer: the builder of its operator on the device, and with the optimizer offloaded.
+# By optimizer: the op builder that it needs on the device, and the one that it needs when offloaded.
 _BUILDERS = {
     "adam": ("FusedAdamBuilder", "CPUAdamBuilder"),
     "adamw": ("FusedAdamBuilder", "CPUAdamBuilder"),
@@ -60,7 +60,10 @@ def usable_optimizer(
 
 @cache
 def build_failure(builder: str) -> str | None:
-    """Call it on all ranks. They get the same answer, although only one node may lack the compiler."""
+    """Why the builder's op cannot be loaded, or None if it can. Call it on all ranks.
+
+    All ranks get the same answer, even if only one node lacks the compiler.
+    """
     failure = None
     with world().together(may_be_slow=True), redirect_stdout(io.StringIO()):
         try:

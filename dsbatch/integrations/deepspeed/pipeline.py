@@ -1,4 +1,4 @@
-"""A stock pipeline, cut where it is told to be."""
+"""DeepSpeed's `PipelineModule` with explicit cuts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +9,14 @@ from torch.utils._pytree import tree_map_only
 
 
 class CutPipeline(PipelineModule):  # type: ignore[misc]
-    """`PipelineModule` has no argument for explicit cuts."""
+    """Overrides the partitioning, because `PipelineModule` has no argument for explicit cuts."""
 
     def __init__(self, layers: Sequence[Any], cuts: Sequence[int], **options: Any) -> None:
         self._bounds = [0, *cuts, len(layers)]
         super().__init__(layers=layers, num_stages=len(cuts) + 1, **options)
 
     def forward(self, value: Any) -> Any:
-        # DeepSpeed sends a tensor as it lies in memory, and the next stage reads it as contiguous.
+        # DeepSpeed sends a tensor in its memory order, and the next stage reads it as contiguous.
         return tree_map_only(torch.Tensor, torch.Tensor.contiguous, super().forward(value))
 
     def _partition_layers(self, method: str = "") -> None:

@@ -1,4 +1,4 @@
-"""Joining the other ranks and starting an engine, quietly and with no compiler."""
+"""Joining the process group and starting an engine, quietly and with no compiler."""
 
 import copy
 import gc
@@ -43,7 +43,7 @@ def join_ranks() -> None:
     # Training does not use this operator, and compiling it takes a minute and a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()
-    gc.freeze()  # DeepSpeed collects garbage often, and each time would go through all of its imports.
+    gc.freeze()  # DeepSpeed collects garbage often, and each collection would scan all of its imports.
 
 
 def check_precision(config: dict[str, Any]) -> None:
@@ -52,7 +52,7 @@ def check_precision(config: dict[str, Any]) -> None:
 
 
 def start_engine(build: Callable[[], nn.Module], config: dict[str, Any], *, is_real: bool = True) -> Any:
-    """An engine that is not the real job's writes to none of DeepSpeed's monitors."""
+    """Start an engine on `build()`. Unless `is_real`, it writes to none of DeepSpeed's monitors."""
     config = _adapted(config)
     if not is_real:
         config = {key: value for key, value in config.items() if key not in _REPORTING}
@@ -64,11 +64,10 @@ def start_engine(build: Callable[[], nn.Module], config: dict[str, Any], *, is_r
                 model=model, model_parameters=trainable, config=config, lr_scheduler=_torch_scheduler(config)
             )[0]
         except _REFUSALS as error:
-            raise DsbatchError(
-                f"DeepSpeed refuses the job ({one_line(error)}). Mend that setting."
-            ) from error
+            raise DsbatchError(f"DeepSpeed refuses the job ({one_line(error)}). Fix that setting.") from error
     if engine.dp_world_size == 1 and not zero_stage(config):
-        # With no other copy to reduce with, DeepSpeed would still copy all gradients there and back.
+        # At data-parallel size 1 there is nothing to reduce, but DeepSpeed would still copy all gradients out
+        # and back.
         engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
     return engine
 
@@ -84,26 +83,29 @@ def stop_engine(engine: Any) -> None:
     for owner in (engine.basic_optimizer, engine.optimizer):
         vars(owner).clear()
     getattr(engine, "pipe_buffers", {}).clear()
-    groups.mpu = None  # A pipeline leaves its grid here, and a later plain engine trips on it.
+    groups.mpu = None  # A pipeline leaves its grid here, which would break a later plain engine.
     gc.collect()
 
 
 def optimizer_maker(config: dict[str, Any]) -> Callable[[list[nn.Parameter]], Any]:
-    """Makes the optimizer that DeepSpeed would, in fp32 and without ZeRO, for any parameters."""
+    """A function that makes DeepSpeed's optimizer for any parameters, in fp32 and without ZeRO."""
     bare = {"optimizer": config["optimizer"], MICRO_KEY: 1}
     return partial(start_engine(lambda: nn.Linear(1, 1), bare)._configure_basic_optimizer)
 
 
 def bucket_bytes(engine: Any) -> int:
-    """ZeRO's buffers for reducing gradients. On a CPU, only the pages that gradients reach count."""
+    """The bytes of ZeRO's gradient buckets; 0 on a CPU, where only the pages that gradients touch count."""
     if engine.device.type == "cpu" or not (engine.zero_optimization() and engine.zero_contiguous_gradients()):
         return 0
-    copies = 2 if engine.zero_overlap_comm() else 1
-    return int(copies * engine.zero_reduce_bucket_size() * engine.get_data_types()[0].itemsize)
+    buffers = 2 if engine.zero_overlap_comm() else 1
+    return int(buffers * engine.zero_reduce_bucket_size() * engine.get_data_types()[0].itemsize)
 
 
 def _torch_scheduler(config: dict[str, Any]) -> Callable[[Any], Any] | None:
-    """DeepSpeed would hand one of torch's schedulers its ZeRO or bf16 wrapper, which torch refuses."""
+    """A factory for the config's scheduler if that is one of torch's, and otherwise None.
+
+    DeepSpeed itself would pass the scheduler its ZeRO or bf16 optimizer wrapper, which torch refuses.
+    """
     name = lookup(config, "scheduler", "type", default="")
     if hasattr(lr_schedules, name) or not hasattr(torch.optim.lr_scheduler, name):
         return None
@@ -113,7 +115,7 @@ def _torch_scheduler(config: dict[str, Any]) -> Callable[[Any], Any] | None:
 
 
 def _adapted(config: dict[str, Any]) -> dict[str, Any]:
-    """The config with settings that give the same updates, where DeepSpeed's own way would fail."""
+    """The config with settings that would fail in DeepSpeed replaced by ones that give the same updates."""
     config = copy.deepcopy(config)
     config["optimizer"] = usable_optimizer(config, get_accelerator().device_name(), build_failure)
     if needs_zero_for_fp16(config):

@@ -1,4 +1,4 @@
-"""One copy of the model's state, from wherever its parts live."""
+"""Gathering the model's state from all stages and ZeRO shards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,8 @@ from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.models.layers import unsplit_state
 
 
-def share_buffers(engine: Any) -> None:
-    """Give every data-parallel copy the first one's running statistics, which are the ones saved."""
+def broadcast_buffers(engine: Any) -> None:
+    """Give every data-parallel rank the buffers of the first, whose running statistics are the ones saved."""
     group = engine.data_parallel_group
     if engine.dp_world_size > 1:
         for buffer in engine.module.buffers():
@@ -29,15 +29,15 @@ def gather_state_dict(engine: Any) -> dict[str, Any]:
 
 def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
     """On rank 0, every stage's `state` on the CPU with half-precision floats widened; elsewhere nothing."""
-    rank, is_first_copy = distributed.get_rank(), comm.get_rank(engine.data_parallel_group) == 0
+    rank, is_first_data_rank = distributed.get_rank(), comm.get_rank(engine.data_parallel_group) == 0
     own = {}
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             with zero.GatheredParameters([value]):  # Does nothing below ZeRO 3.
-                if is_first_copy:
+                if is_first_data_rank:
                     dtype = torch.float32 if value.dtype in (torch.float16, torch.bfloat16) else value.dtype
                     own[name] = value.detach().to("cpu", dtype, copy=True).contiguous()
-        elif is_first_copy:
+        elif is_first_data_rank:
             own[name] = value
 
     # Tensors go one at a time, as the whole model need not fit on one device.

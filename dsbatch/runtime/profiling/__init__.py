@@ -1,1 +1,1 @@
-"""Measuring a job's parts inside its ranks, for `planning/` to put together."""
+"""Profiling a job's components inside its ranks. `planning/` combines the results into predictions."""

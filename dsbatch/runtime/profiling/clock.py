@@ -11,7 +11,7 @@ from dsbatch.integrations.deepspeed.accelerator import current_device
 
 
 def now() -> float:
-    """The time, once the device has done all that it was given."""
+    """The time after synchronising with the device."""
     get_accelerator().synchronize()
     return time.perf_counter()
 
@@ -23,7 +23,10 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def keep_busy_until_all_arrive() -> None:
-    """A barrier at which early ranks go on using their core, which others' caches and clocks would notice."""
+    """A barrier at which early CPU ranks keep their cores busy.
+
+    An idle core would change the caches and clock speeds of the ranks that are still timing.
+    """
     arrived = distributed.all_reduce(torch.zeros(1, device=current_device()), async_op=True)
     if current_device().type == "cpu":
         matrix = torch.ones(512, 512)

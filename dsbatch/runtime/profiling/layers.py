@@ -1,4 +1,4 @@
-"""Each layer's time and memory. The ranks take the layers in turn, and measure theirs side by side."""
+"""Each layer's time and memory. The ranks divide the layers round-robin, and measure them in parallel."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 from torch.utils._pytree import tree_map_only
 
-from dsbatch.device.activations import state_bytes, watching_saved
+from dsbatch.device.activations import observing_saved_tensors, state_bytes
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import is_out_of_memory, one_line
@@ -31,14 +31,14 @@ _Key = tuple[Settings, int, int]
 
 
 class LayerProfiler:
-    """Works on copies, so the job's own weights stay as they are. Call each method on all ranks."""
+    """Profiles copies of the layers, so the job's weights do not change. Call each method on all ranks."""
 
-    def __init__(self, lazy_model: LazyModel, dry_run: DryRun, *, is_shared: bool = True) -> None:
+    def __init__(self, lazy_model: LazyModel, dry_run: DryRun, *, divides_layers: bool = True) -> None:
         self._lazy_model, self._dry_run, self._count = lazy_model, dry_run, len(lazy_model.layers)
         self._device, self._meter = current_device(), make_meter(current_device())
         self._layers: dict[int, Layer] = {}
         for index in (
-            range(distributed.get_rank(), self._count, distributed.get_world_size()) if is_shared else ()
+            range(distributed.get_rank(), self._count, distributed.get_world_size()) if divides_layers else ()
         ):
             self._layers[index] = self._build(index)
         self._memory: dict[_Key, tuple[int, int, int]] = {}
@@ -52,40 +52,41 @@ class LayerProfiler:
         merged = _merged(found)
         return [merged[index] for index in range(self._count)]
 
-    def weigh(self, variants: Sequence[Settings], sizes: Sequence[int], budget: int) -> list[int]:
-        """Take the memory of each pass, which also warms it up. Returns the sizes that there was room for."""
+    def measure_memory(self, variants: Sequence[Settings], sizes: Sequence[int], budget: int) -> list[int]:
+        """Measure the memory of each forward and backward, which warms it up. Returns the sizes that fit."""
         reached: list[int] = []
         for size in sizes:
-            has_room = not reached or self._has_room(reached[-1], size, budget)
-            if not all(world().gather([has_room])[0]):
+            fits = not reached or self._should_fit(reached[-1], size, budget)
+            if not all(world().gather([fits])[0]):
                 break
             report_micro_batch(size)
             try:
                 for variant in variants:
-                    self._weigh_variant(variant, size)
+                    self._measure_variant_memory(variant, size)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                has_room = False
+                fits = False
             self.failures = _merged(self.failures)
-            if not all(world().gather([has_room])[0]):
+            if not all(world().gather([fits])[0]):
                 break
             reached.append(size)
         return reached
 
     def passes(self, variants: Sequence[Settings], sizes: Sequence[int], seconds: float) -> list[Passes]:
-        """Time the passes in rounds, so that a drift in the machine's speed touches all alike."""
+        """Time forward and backward in rounds, so that a drift in the machine's speed affects all equally."""
         variants = [variant for variant in variants if variant not in self.failures]
         start = now()
         for done in range(1, _MAX_ROUNDS + 1):
-            # Checkpointing never wins on time, so one round tells enough of it.
+            # Activation checkpointing is never faster, so one round is enough for it.
             for variant in (
                 each for each in variants if done == 1 or each == variants[0] or not each.checkpointing
             ):
-                self._become(variant)
+                self._configure(variant)
                 for size in sizes:
                     for index in self._layers:
-                        raises_oom(partial(self._time_pass, index, variant, size))  # The other rounds stand.
+                        # After an OOM, the other rounds' timings are used.
+                        raises_oom(partial(self._time_pass, index, variant, size))
             keep_busy_until_all_arrive()
             if max(world().gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
@@ -113,10 +114,10 @@ class LayerProfiler:
         ]
 
     def whole_model_seconds(self, variant: Settings, size: int) -> float:
-        """The same work on every rank, a layer at a time. For a profiler that is not shared."""
+        """This rank's time for the whole model, a layer at a time. It needs `divides_layers=False`."""
         for index in range(self._count):
             self._layers = {index: self._build(index)}
-            self._become(variant)
+            self._configure(variant)
             for _ in range(3):
                 raises_oom(partial(self._time_pass, index, variant, size))
         self._layers = {}
@@ -141,7 +142,8 @@ class LayerProfiler:
             optimizer.step()
 
         gradient_bytes = sum(parameter.nbytes for parameter in trainable)
-        if raises_oom(update):  # It makes the state, which ZeRO may have room for where one rank has not.
+        # The first update allocates the optimizer state, which may fit under ZeRO and not on one rank.
+        if raises_oom(update):
             return Weights(all_bytes, gradient_bytes, 2 * gradient_bytes, 0.0, gradient_bytes, 0.0)
         workspace_bytes = self._growth(update)
         update_seconds = fmean(seconds_of(update) for _ in range(2))
@@ -150,8 +152,11 @@ class LayerProfiler:
         kept = state_bytes(optimizer, trainable[0].device)
         return Weights(all_bytes, gradient_bytes, kept, update_seconds, workspace_bytes, adding)
 
-    def _has_room(self, known: int, size: int, budget: int) -> bool:
-        """On a CPU, an allocation that is too large ends in the kernel's kill and not in an error."""
+    def _should_fit(self, known: int, size: int, budget: int) -> bool:
+        """True if `size` should fit, judging by the `known` size.
+
+        On a CPU, an allocation that is too large raises no error: the kernel's OOM killer ends the process.
+        """
         self._meter.release()
         needs = [sum(figures) for (_, at, _), figures in self._memory.items() if at == known]
         gradients = max(
@@ -161,19 +166,19 @@ class LayerProfiler:
         need = most + 1.5 * max(0, most - gradients) * (size / known - 1)
         return self._meter.held_bytes() + need < min(budget, 0.9 * self._meter.reachable_bytes())
 
-    def _weigh_variant(self, variant: Settings, size: int) -> None:
+    def _measure_variant_memory(self, variant: Settings, size: int) -> None:
         if variant in self.failures:
             return
         try:
-            self._become(variant)
+            self._configure(variant)
             for index in self._layers:
-                self._memory[variant, size, index] = self._weigh_pass(index, variant, size)
+                self._memory[variant, size, index] = self._measure_pass_memory(index, variant, size)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             self.failures[variant] = one_line(error)
 
-    def _weigh_pass(self, index: int, variant: Settings, size: int) -> tuple[int, int, int]:
+    def _measure_pass_memory(self, index: int, variant: Settings, size: int) -> tuple[int, int, int]:
         layer, value = self._layers[index], self._input(index, variant, size)
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_of(value)}
         held_bytes = output_bytes = 0
@@ -181,12 +186,14 @@ class LayerProfiler:
         def run() -> None:
             nonlocal held_bytes, output_bytes
             saved: dict[int, int] = {}
-            with watching_saved(layer, lambda storage: saved.update({storage.data_ptr(): storage.nbytes()})):
+            with observing_saved_tensors(
+                layer, lambda storage: saved.update({storage.data_ptr(): storage.nbytes()})
+            ):
                 outputs = tensors_of(layer(value))
             held = {
                 storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in outputs)
             }
-            held_bytes = sum(amount for place, amount in (held | saved).items() if place not in given)
+            held_bytes = sum(amount for address, amount in (held | saved).items() if address not in given)
             output_bytes = sum(tensor.nbytes for tensor in outputs)
             _backward(outputs)()
 
@@ -209,7 +216,7 @@ class LayerProfiler:
         work()
         return max(0, self._meter.peak_bytes() - before)
 
-    def _become(self, variant: Settings) -> None:
+    def _configure(self, variant: Settings) -> None:
         for layer in self._layers.values():
             layer.to(DTYPES[variant.precision]).configure(variant)
 

@@ -1,4 +1,4 @@
-"""What DeepSpeed's engines and the monitor take by themselves, measured on a model that computes nothing."""
+"""The overhead of DeepSpeed's engines and the monitor, measured on a model that computes almost nothing."""
 
 import torch
 from torch import distributed, nn

@@ -1,4 +1,4 @@
-"""A profile from a job's parts alone, with no engine: quick enough for the start of a run."""
+"""A profile from a job's layers and transfers, with no engine, which is quick enough for start-up."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -32,7 +32,7 @@ def profile_parts(
     seconds: float,
     budget: int,
 ) -> Profile:
-    """The layers under the job's own settings and `others`, at those `sizes` that `budget` has room for."""
+    """Profile the layers under the job's own settings and `others`, at the `sizes` that fit in `budget`."""
     own, meter = Settings.of(job.config), make_meter(current_device())
     device = current_device()
     with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
@@ -42,14 +42,14 @@ def profile_parts(
         weights = profiler.weights(make_optimizer, clips)
         make_fused = _fused_maker(job.config, make_optimizer, device) if others else None
         fused = profiler.weights(make_fused, clips) if make_fused else []
-        reached = profiler.weigh([own, *others], sizes, budget)
+        reached = profiler.measure_memory([own, *others], sizes, budget)
         if not reached:
             raise DsbatchError(
                 f"A layer of {job.model} runs out of memory at micro-batch {sizes[0]}. "
                 "Use more ranks, or smaller samples."
             )
         if failure := profiler.failures.get(own):
-            raise DsbatchError(f"{job.model} fails in training ({failure}). Mend the model or its settings.")
+            raise DsbatchError(f"{job.model} fails in training ({failure}). Fix the model or its settings.")
         passes = profiler.passes([own, *others], reached, seconds)
         fetches = [
             _fetch_seconds(prepared.train_set, size, device) / max(1, job.num_workers) for size in reached
@@ -85,7 +85,7 @@ def profile_parts(
 def _fused_maker(
     config: dict[str, Any], make_plain: Callable[..., Any], device: torch.device
 ) -> Callable[..., Any] | None:
-    """If the job has one of torch's optimizers, which could update in one pass and does not."""
+    """A factory for the fused version of the job's optimizer, if that is torch's unfused Adam or AdamW."""
     plain = make_plain([torch.nn.Parameter(torch.zeros(1, device=device))])
     is_open = plain.defaults.get("fused", True) is None and not plain.defaults.get("foreach")
     if not is_open or type(plain) not in (torch.optim.Adam, torch.optim.AdamW):
@@ -97,4 +97,4 @@ def _fetch_seconds(dataset: Any, size: int, device: torch.device) -> float:
     def make(first: int) -> None:
         on_device(fetch(dataset, [(first + n) % len(dataset) for n in range(size)]), device, torch.float32)
 
-    return median(seconds_of(lambda: make(turn * size)) for turn in range(3))  # noqa: B023
+    return median(seconds_of(lambda: make(number * size)) for number in range(3))  # noqa: B023

@@ -1,7 +1,7 @@
 """What ZeRO and half precision cost, measured on real engines.
 
-The engines train a stand-in: weights in the proportions of the model's, few enough to fit on any
-one device, and next to no computation.
+The engines train a proxy model. Its weights have the proportions of the real model's, are few enough to fit
+on any one device, and take almost no computation.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from dsbatch.planning.profile import Sharding
 from dsbatch.runtime.profiling.clock import now
 
 _PARAMETERS = {"cpu": (4_000_000, 12_000_000), "cuda": (40_000_000, 120_000_000)}
-"""A stand-in has a quarter of the model's, within these bounds."""
+"""The proxy model has a quarter of the real model's parameters, within these bounds."""
 _STEPS = 3
 
 
@@ -34,7 +34,7 @@ class _Weight(nn.Module):
 
 
 def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequence[int]) -> Sharding:
-    """`counts` has the elements of each of the model's trainable tensors."""
+    """`counts` has the number of elements in each of the model's trainable tensors."""
     least, most = _PARAMETERS[current_device().type]
     scale = min(1.0, most / sum(counts), max(0.25, least / sum(counts)))
     counts = [max(1, round(count * scale)) for count in counts]

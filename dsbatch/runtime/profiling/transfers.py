@@ -12,7 +12,7 @@ from dsbatch.units import MIB
 
 
 def measure_transfers(gradient_bytes: int) -> list[Transfer]:
-    """Nothing on a single rank. With several machines, the slowest link counts."""
+    """Time sends and all-reduces of three sizes. The slowest link counts, and one rank has no transfers."""
     if distributed.get_world_size() == 1:
         return []
     largest = min(max(gradient_bytes, 4 * MIB), 64 * MIB)
@@ -23,13 +23,13 @@ def _transfer(size_bytes: int) -> Transfer:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     tensor = torch.zeros(size_bytes // 4, device=current_device())
 
-    def trade(partner: int) -> None:
+    def exchange(partner: int) -> None:
         for sends in (rank < partner, rank > partner) if 0 <= partner < ranks else ():
             if sends:
                 distributed.send(tensor, partner)
             else:
                 distributed.recv(tensor, partner)
-                tensor.clone()  # As the engine does.
+                tensor.clone()  # The engine clones what it receives too.
 
     def reduce() -> None:
         flat = torch.cat([tensor]).mul_(1 / ranks)
@@ -42,7 +42,7 @@ def _transfer(size_bytes: int) -> Transfer:
         for parity in range(min(2, ranks - 1)):  # The links that start at even ranks, then the others.
             world().barrier()
             partner = rank + 1 if rank % 2 == parity else rank - 1
-            slowest = max(slowest, seconds_of(lambda: trade(partner)) / 2)  # noqa: B023
+            slowest = max(slowest, seconds_of(lambda: exchange(partner)) / 2)  # noqa: B023
         sends.append(slowest)
         world().barrier()
         reductions.append(seconds_of(reduce))

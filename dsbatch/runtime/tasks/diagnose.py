@@ -1,4 +1,4 @@
-"""The ranks' half of `dsbatch diagnose`: the job's own steps, and variants that each remove one cause."""
+"""The ranks' part of `dsbatch diagnose`: time the job, and variants that each remove one bottleneck."""
 
 import math
 import threading
@@ -32,15 +32,15 @@ from dsbatch.runtime.tasks.requests import RESULT_FILE, DiagnoseRequest
 from dsbatch.runtime.timed_steps import WARM_UP_STEPS, timed_steps
 
 _NOTABLE = 0.1
-"""The share of a step from which a part gets a variant."""
+"""A variant is timed only if the part that it addresses takes at least this fraction of a step."""
 _GROWTH = 4
 _WORKERS = 4
 _LEAST_SECONDS, _MOST_STEPS = 1.0, 100
-"""Short steps are timed for longer."""
+"""Short steps are timed for at least this long, up to this many steps."""
 
 
 def run(job: Job, request: DiagnoseRequest, folder: Path) -> None:
-    """The result is whole after each run, as a later one may run out of memory."""
+    """The result file is rewritten after each timed run, because a later run may run out of memory."""
     variants = _VariantTimer(job, request.steps, folder / RESULT_FILE, with_variants=request.with_variants)
     variants.take_own()
     if request.with_variants:
@@ -57,7 +57,9 @@ class _VariantTimer:
         if job.cuts and with_variants:
             self._better_cuts = choose_layout(replace(job, cuts=None), self._prepared).job.cuts
             if job.sizes.data_parallel == 1:
-                profiler = LayerProfiler(self._prepared.lazy_model, self._prepared.dry_run, is_shared=False)
+                profiler = LayerProfiler(
+                    self._prepared.lazy_model, self._prepared.dry_run, divides_layers=False
+                )
                 own = profiler.whole_model_seconds(Settings.of(job.config), job.sizes.micro_batch)
                 self._found = replace(self._found, same_work_seconds=world().gather([own])[0])
         self.built = build_engine(job, self._prepared, is_real=False)
@@ -69,29 +71,29 @@ class _VariantTimer:
         if last:
             enough = math.ceil(_LEAST_SECONDS / max(world().gather([last.seconds])[0]))
             self._steps = max(self._steps, min(_MOST_STEPS, enough))
-        with _watching_gpu() as gpu:
+        with _sampling_gpu() as gpu:
             self._own += self._time(job, warm_up=int(not last or bool(job.num_workers)))
         gpus = [each for each in world().gather_objects(gpu) if each]
         self._keep([_run("own", job, self._own), *self._found.runs[1:]], gpus=gpus)
 
     def take_variants(self) -> None:
         job, sizes = self._job, self._job.sizes
-        shares = fractions_of(self._found.runs[0].split_seconds)
+        fractions = fractions_of(self._found.runs[0].split_seconds)
         self._add("synthetic", replace(job, num_workers=0), ReadyMade(self._prepared.train_set))
-        if shares["data"] * min(job.stages, 2) >= _NOTABLE:
+        if fractions["data"] * min(job.stages, 2) >= _NOTABLE:
             self._add("workers", replace(job, num_workers=max(_WORKERS, 2 * job.num_workers)))
-        if shares["communication"] + shares["idle"] + shares["optimizer"] >= 2 * _NOTABLE:
+        if fractions["communication"] + fractions["idle"] + fractions["optimizer"] >= 2 * _NOTABLE:
             self._add(
                 "accumulated", replace(job, sizes=replace(sizes, accumulation=_GROWTH * sizes.accumulation))
             )
-        is_idle = job.stages > 1 and shares["idle"] >= _NOTABLE
+        is_idle = job.stages > 1 and fractions["idle"] >= _NOTABLE
         least, group = self._prepared.least_micro_batch, job.batch_norm_group or 1
         choices = micro_batch_choices(sizes.per_rank, least, multiple_of=group)
         smaller = [size for size in choices if size < sizes.micro_batch]
         if is_idle and smaller and sizes.accumulation < _GROWTH * (job.stages - 1):
             aim = sizes.per_rank / (_GROWTH * (job.stages - 1))
             self._add("smaller", _resized(job, min(smaller, key=lambda size: abs(size - aim))))
-        self.take_own()  # Again, against a drift in the machine's speed.
+        self.take_own()  # Time the job again, in case the machine's speed has drifted.
         self._grow([size for size in choices if size > sizes.micro_batch])
         if is_idle and self._better_cuts != job.cuts:
             stop_engine(self.built.engine)
@@ -100,7 +102,10 @@ class _VariantTimer:
             self._add("recut", recut, warm_up=WARM_UP_STEPS)
 
     def _grow(self, larger: list[int]) -> None:
-        """While that gains and should fit. Where the global batch has no room, it grows too."""
+        """Time larger micro-batches for as long as throughput improves and they are predicted to fit.
+
+        If the global batch allows no larger micro-batch, the global batch grows too.
+        """
         job, last, meter = self._job, self._found.runs[0], make_meter(current_device())
         if job.stages > 1:
             larger = [size for size in larger if job.sizes.per_rank // size >= 2 * job.stages] or larger[:1]
@@ -108,8 +113,8 @@ class _VariantTimer:
         while sizes := [size for size in larger if size > last.micro_batch]:
             meter.release()
             resting, peak = meter.held_bytes(), last.peak_bytes[distributed.get_rank()]
-            room = (0.9 * meter.reachable_bytes() - resting) / max(1, peak - resting)
-            most = last.micro_batch * min(world().gather([room])[0])
+            max_growth = (0.9 * meter.reachable_bytes() - resting) / max(1, peak - resting)
+            most = last.micro_batch * min(world().gather([max_growth])[0])
             if sizes[0] > most:
                 return
             size = max(
@@ -129,7 +134,8 @@ class _VariantTimer:
 
     def _time(self, job: Job, dataset: Any = None, warm_up: int = 1, steps: int = 0) -> list[Step]:
         ahead = math.ceil(job.num_workers * job.prefetch_factor / job.sizes.accumulation)
-        count = max(steps or self._steps, 2 * ahead)  # Or workers would seem as quick as their head start.
+        # Otherwise the prefetched batches would make the workers look faster than they are.
+        count = max(steps or self._steps, 2 * ahead)
         source = dataset or self._prepared.train_set
         return timed_steps(self.built, source, job.sizes, count, max(warm_up, ahead), **job.loading)
 
@@ -146,17 +152,20 @@ def _resized(job: Job, micro_batch: int) -> Job:
 
 
 def _run(kind: str, job: Job, steps: list[Step]) -> VariantRun:
-    """All ranks get the same figures, and so take the same variants. Loader workers deliver in bursts."""
+    """Summarise the steps. All ranks get the same figures, and so choose the same variants.
+
+    Slow outliers are dropped, except with loader workers, which deliver batches in bursts.
+    """
     limit = math.inf if job.num_workers else 1.5 * median(map(_inner_seconds, steps))
     usual = [step for step in steps if _inner_seconds(step) <= limit]
-    split = mean_breakdown(step.split_seconds for step in usual)
-    assert split
+    breakdown = mean_breakdown(step.split_seconds for step in usual)
+    assert breakdown
     return VariantRun(
         kind,
         **vars(job.sizes),
         cuts=job.cuts or [],
         seconds_per_step=max(world().gather([fmean(step.seconds for step in usual)])[0]),
-        split_seconds=split,
+        split_seconds=breakdown,
         peak_bytes=[max(peaks) for peaks in zip(*(step.peak_bytes for step in steps), strict=True)],
         num_workers=job.num_workers,
     )
@@ -167,8 +176,8 @@ def _inner_seconds(step: Step) -> float:
 
 
 @contextmanager
-def _watching_gpu() -> Iterator[dict[str, Any]]:
-    """Under load, as an idle card lowers its link. Empty without NVML."""
+def _sampling_gpu() -> Iterator[dict[str, Any]]:
+    """Sample NVML during the block, as an idle GPU slows its PCIe link. The dict is empty without NVML."""
     found: dict[str, Any] = {}
     if current_device().type != "cuda" or not (gpu := nvml_gpu(torch.cuda.current_device())):
         yield found

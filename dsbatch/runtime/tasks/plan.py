@@ -1,4 +1,4 @@
-"""The full profile that `dsbatch plan` launches: the parts, other settings, and a few real steps."""
+"""The full profile that `dsbatch plan` launches: the layers, other settings, and a few real steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 
 _TIMING_SECONDS = 9
-_BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, with room to spare.
+_BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, plus headroom.
 
 
 def run(job: Job, request: PlanRequest, folder: Path) -> None:
@@ -37,7 +37,7 @@ def run(job: Job, request: PlanRequest, folder: Path) -> None:
     )
     own = Settings.of(job.config)
     precisions = list(dict.fromkeys([own.precision, *request.precisions]))
-    runs = _runs(job, prepared, sizes)  # First, while the heap is as in a fresh job.
+    runs = _runs(job, prepared, sizes)  # These run first, while the heap is still like that of a fresh job.
     prepared = prepared.again(job)
     shardings, notes = _shardings(job, prepared, precisions)
     notes += [f"One stage only. {prepared.lazy_model.obstacle}"] * bool(prepared.lazy_model.obstacle)
@@ -75,11 +75,11 @@ def _runs(job: Job, prepared: PreparedJob, sizes: Sequence[int]) -> list[Calibra
     largest = max(
         sum(counts[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(counts)], strict=True)
     )
-    room = (
+    available_bytes = (
         min(world().gather([meter.reachable_bytes() - meter.held_bytes()])[0])
         - _BYTES_PER_PARAMETER * largest
     )
-    fitting = [size for size in sizes if size * stages * prepared.dry_run.sample_bytes * 2 < room]
+    fitting = [size for size in sizes if size * stages * prepared.dry_run.sample_bytes * 2 < available_bytes]
     if not fitting:
         return []
     small, large = fitting[0], fitting[-2] if len(fitting) > 2 else fitting[-1]

@@ -1,6 +1,6 @@
 """What a command asks of its ranks. Free of torch, as the parent process makes these.
 
-The ranks answer a request in the module that its `task` names, with `run(job, request, folder)`.
+The ranks run a request by calling `run(job, request, folder)` in the module that its `task` names.
 """
 
 import json
@@ -18,7 +18,7 @@ class SweepRequest:
     steps: int
     """Timed steps, after the warm-up."""
     memory_budget: Any
-    """As a job spells it. It is recorded beside the peaks, and does not limit them."""
+    """The budget in a job's own syntax. It is recorded beside the peaks, and does not limit them."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class PlanRequest:
     task: ClassVar[str] = "plan"
     micro_batches: list[int]
     precisions: list[str]
-    """To profile besides the job's own."""
+    """The precisions to profile besides the job's own."""
 
 
 @dataclass(frozen=True)

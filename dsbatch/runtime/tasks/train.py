@@ -1,4 +1,4 @@
-"""The main job, as every rank runs it."""
+"""Training a job, as every rank runs it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from dsbatch.files import replacing
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
-from dsbatch.integrations.deepspeed.weights import gather_state_dict, share_buffers
+from dsbatch.integrations.deepspeed.weights import broadcast_buffers, gather_state_dict
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.rules import needs_zero_for_fp16
 from dsbatch.jobs.sizes import stage_choices
@@ -35,7 +35,7 @@ from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
 from dsbatch.runtime.setup import JobEngine, build_engine, prepare
 from dsbatch.runtime.shared_folder import rank_without
-from dsbatch.runtime.sigterm import hearing_sigterm
+from dsbatch.runtime.sigterm import handling_sigterm
 from dsbatch.runtime.timed_steps import take_steps
 from dsbatch.terminal import say
 from dsbatch.units import counted
@@ -49,21 +49,21 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
     layout = choose_layout(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
     job = layout.job
     built = build_engine(job, prepared)
-    engine, watching = built.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
+    engine, monitor_options = built.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
     monitor = attach(
         engine,
         prepared.train_set,
         loss_fn=built.loss_fn,
         seed=job.seed,
         output_dir=job.output_dir,
-        **watching,
+        **monitor_options,
         **job.loading,
     )
     monitor.expect(layout.expected, most_micro_batch)
     if saved:
         checkpoint.load(job, saved, engine, monitor)
     notes = built.notes
-    with hearing_sigterm() as is_told_to_stop:
+    with handling_sigterm() as is_told_to_stop:
         if is_first:
             start_run(job.output_dir, monitor.steps_done)
             report_start()
@@ -77,7 +77,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
             )
         return
 
-    share_buffers(engine)
+    broadcast_buffers(engine)
     _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
     score = accuracy(backend_for(engine, built.loss_fn), prepared.test_set) if is_complete else None
@@ -104,14 +104,17 @@ def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
             check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
             saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
             for fault in faults:
-                say(f"warning: {fault} Taking the checkpoint before.", "yellow")
+                say(f"warning: {fault} Using an earlier checkpoint.", "yellow")
             if saved:
                 checkpoint.check_same_job(job, saved)
     return world().gather_objects(saved)[0]
 
 
 def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
-    """Rank 0 alone writes the records and the model, but every rank has its part of a checkpoint."""
+    """Check that all ranks see `output_dir`.
+
+    Only rank 0 writes the records and the model, but every rank writes its part of a checkpoint.
+    """
     if not (rank := rank_without(job.output_dir)):
         return
     cause = f"{rank} does not see the {job.output_dir} that rank 0 writes to"
@@ -123,7 +126,7 @@ def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
 
 
 def _as_saved(job: Job, saved: Manifest | None) -> Job:
-    """What the job leaves open stays as it was, since other cuts would give dropout other masks."""
+    """The job with the checkpoint's layout where it leaves that open, as other cuts change dropout masks."""
     if saved and not job.cuts and saved.gpus == distributed.get_world_size():
         stages = len(saved.cuts) + 1
         choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
@@ -133,7 +136,7 @@ def _as_saved(job: Job, saved: Manifest | None) -> Job:
 
 
 def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Callable[[], bool]) -> bool:
-    """Whether the run came to its end."""
+    """Train, and return True if the run finished, or False if a SIGTERM stopped it."""
     saved_at = monitor.steps_done
 
     def total() -> int:
@@ -155,7 +158,7 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Ca
                 show(*take_steps(monitor, 1))
                 if job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0:
                     save()
-    except OutOfBudgetError:  # Raised on all ranks, with the state of the last whole step.
+    except OutOfBudgetError:  # It is raised on all ranks, in the state after the last complete step.
         save()
         raise
     if job.checkpoint_every:

@@ -1,4 +1,4 @@
-"""The ranks' half of `dsbatch verify`: a few real steps across a resize, with the weights after each."""
+"""The ranks' part of `dsbatch verify`: a few real steps across a resize, with the weights after each."""
 
 from pathlib import Path
 from typing import Any
@@ -62,7 +62,11 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
 
 
 def _another_size(job: Job, least: int) -> int:
-    """A smaller one is sure to fit. BatchNorm over fewer than four samples magnifies rounding."""
+    """The micro-batch to resize to: preferably a smaller one, which is sure to fit.
+
+    A larger one is preferred if BatchNorm would see fewer than four samples, because that magnifies rounding
+    errors.
+    """
     own = job.sizes.micro_batch
     sizes = micro_batch_choices(job.sizes.per_rank, least, multiple_of=job.batch_norm_group or 1)
     smaller, larger = [size for size in sizes if size < own][-1:], [size for size in sizes if size > own][:1]
