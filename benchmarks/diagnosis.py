@@ -35,7 +35,7 @@ JOBS = {
     "small-batch": sized(64, 2),
     "straggler": sized(256, 128, "dsbatch.model=benchmarks.diagnosis:slowed_resnet"),
 }
-MENDED = "dsbatch.model=resnet18"
+STRAGGLER_FIXED = "dsbatch.model=resnet18"
 """What the straggler's advice comes to."""
 
 
@@ -86,7 +86,7 @@ def main(names: list[str], device: Device) -> None:
     for name in names:
         found = diagnose(job_for(read_job("resnet18-mnist", JOBS[name]), 2), placement, STEPS)
         cause = found.causes[0]
-        sides = [JOBS[name], JOBS[name] + (cause.advice.settings or [MENDED])]
+        sides = [JOBS[name], JOBS[name] + (cause.advice.settings or [STRAGGLER_FIXED])]
         with tempfile.TemporaryDirectory() as folder:
             result = Path(folder, "gains.json")
             launch(

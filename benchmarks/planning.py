@@ -68,8 +68,8 @@ def judge(plan: Plan, swept: list[Candidate]) -> None:
     print(f"  could be said to fit, and not: {[describe(each) for each in passed]}")
     plain = choose([each for each in plan.candidates if not each.options]).fastest
     in_sweep = next(each for each in swept if describe(each) == describe(plain))
-    share = in_sweep.samples_per_second / choose(swept).fastest.samples_per_second
-    print(f"  pick without options: {describe(plain)}, {share:.3f} of the sweep's best, in the sweep")
+    fraction = in_sweep.samples_per_second / choose(swept).fastest.samples_per_second
+    print(f"  pick without options: {describe(plain)}, {fraction:.3f} of the sweep's best, in the sweep")
 
 
 def main() -> None:

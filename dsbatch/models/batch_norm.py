@@ -1,4 +1,4 @@
-"""The layers that notice the size of a micro-batch."""
+"""BatchNorm and dropout, whose results depend on the size of a micro-batch."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,7 +16,10 @@ def has_batch_norm(modules: Iterable[nn.Module]) -> bool:
 
 
 def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
-    """DeepSpeed casts weights to half precision and leaves buffers, and BatchNorm refuses the mix."""
+    """Cast the running statistics to `dtype`.
+
+    DeepSpeed casts weights to half precision but not buffers, and BatchNorm refuses the mix.
+    """
     for module in model.modules():
         if isinstance(module, _NormBase):
             for buffer in filter(torch.is_floating_point, module.buffers()):
@@ -40,7 +43,8 @@ def _in_groups(module: Any, batch: torch.Tensor) -> Any:
         return whole(batch)
     outputs = []
     for group in batch.split(module.group_size):
-        module.training = len(group) > 1  # As `lone_samples_on_running_statistics` has it.
+        # A group of one sample uses the running statistics, as in evaluation.
+        module.training = len(group) > 1
         try:
             outputs.append(whole(group))
         finally:
@@ -58,7 +62,7 @@ def resize_notes(modules: Iterable[nn.Module], group: int | None) -> list[str]:
             '"batch_norm_group" keeps them the same.'
         )
     if any(isinstance(module, _DropoutNd) and module.p > 0 for module in modules):
-        notes.append("Dropout draws other masks after a resize.")
+        notes.append("Dropout draws different masks after a resize.")
     return notes
 
 
@@ -66,8 +70,8 @@ def resize_notes(modules: Iterable[nn.Module], group: int | None) -> list[str]:
 def lone_samples_on_running_statistics(model: nn.Module) -> Iterator[None]:
     """Have BatchNorm treat a micro-batch of one as it does in evaluation.
 
-    A short last batch can leave a rank one sample, or a stand-in for none. BatchNorm would fail on
-    it, or else fold it into the running statistics just before the test pass.
+    A short last batch can leave a rank with one sample, or with a placeholder sample. BatchNorm would fail
+    on it, or else add it to the running statistics just before the evaluation on the test set.
     """
     paused: list[nn.Module] = []
 

@@ -1,4 +1,4 @@
-"""How a batch goes into a model, and what of its result counts."""
+"""How a batch is passed to a model, and which part of the model's result is its output."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def call(model: nn.Module, inputs: Any) -> Any:
-    """A tuple or a dict is spread over the arguments, if it fits. Of a result with logits, those."""
+    """Call the model, and return its result's `logits` if it has them, or else the result.
+
+    A tuple or a dict is unpacked into arguments if the signature of `forward` accepts that.
+    """
     arguments, keywords = (inputs,), {}
     if isinstance(inputs, Mapping) and _takes(model, **inputs):
         arguments, keywords = (), dict(inputs)  # type: ignore[assignment]
@@ -26,7 +29,7 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def batch_of(example: Any, size: int) -> Any:
-    """The example's samples, over and over."""
+    """A batch of `size` samples, made by repeating the example's."""
     return tree_map_only(torch.Tensor, lambda t: t.detach()[torch.arange(size) % len(t)], example)
 
 
@@ -36,7 +39,7 @@ def shape_text(example: Any) -> str:
 
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Run the model in the block: its modes, its buffers and the random state come out as they went in."""
+    """A context that restores the model's training modes, its buffers and the random state on exit."""
     modes = {module: module.training for module in model.modules()}
     buffers = {module: dict(module._buffers) for module in modes}
     values = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-# Where each takes its rate, which is a keyword too.
+# For each function, the position and the keyword of its dropout rate.
 _RATES = {"scaled_dot_product_attention": (4, "dropout_p"), "multi_head_attention_forward": (10, "dropout_p")}
 
 
@@ -15,16 +15,19 @@ class WithoutDropout(TorchFunctionMode):
         if "dropout" in name and name != "native_dropout":
             return args[0] if args else kwargs["input"]
         if name in _RATES:
-            place, key = _RATES[name]
-            if len(args) > place:
-                args = (*args[:place], 0.0, *args[place + 1 :])
+            position, key = _RATES[name]
+            if len(args) > position:
+                args = (*args[:position], 0.0, *args[position + 1 :])
             else:
                 kwargs[key] = 0.0
         return func(*args, **kwargs)
 
 
 def zero_rates(model: nn.Module) -> None:
-    """For those that draw their masks by other calls, and those that run again in a backward pass."""
+    """Set the modules' dropout rates to 0, for the cases that `WithoutDropout` misses.
+
+    Those are modules that draw their masks by other calls, and modules that are recomputed during backward.
+    """
     for module in model.modules():
         kind = type(module).__name__
         is_dropout = any(word in kind for word in ("Dropout", "StochasticDepth", "DropPath"))

@@ -1,4 +1,4 @@
-"""Two passes before training: they find a model that does not suit its data, and each layer's input."""
+"""Two forward passes before training, which record each layer's input and check the model on its data."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +17,15 @@ from dsbatch.models.lazy_model import LazyModel
 @dataclass(frozen=True)
 class DryRun:
     values: dict[int, list[Any]]
-    """At batch sizes 2 and 3: each layer's input, and the output. A built-in model's are shapes alone."""
+    """At batch sizes 2 and 3: each layer's input, then the output. A built-in model's are meta tensors."""
     needs_two_samples: bool
     """Whether some BatchNorm would see one value per channel in a micro-batch of one."""
     sample_bytes: int
-    """All that the model's modules put out for one sample."""
+    """The total bytes of all leaf modules' outputs for one sample."""
 
     @property
     def output(self) -> Any:
-        """For two samples."""
+        """The model's output for two samples."""
         return tree_map_only(torch.Tensor, _solid, self.values[2][-1])
 
     @property
@@ -36,12 +36,12 @@ class DryRun:
     def has_images(self) -> bool:
         return any(tensor.dim() == 4 for tensor in tensors_of(self.values[2][0]))
 
-    def sample_bytes_at(self, place: int) -> int:
-        """What one more sample adds to the input of that layer."""
-        return _bytes(self.values[3][place]) - _bytes(self.values[2][place])
+    def sample_bytes_at(self, layer_index: int) -> int:
+        """The bytes that one more sample adds to the input of that layer."""
+        return _bytes(self.values[3][layer_index]) - _bytes(self.values[2][layer_index])
 
     def input_of(self, layer: int, micro_batch: int) -> Any:
-        """A stand-in for what the layer receives in training. Axes that follow the batch are repeated."""
+        """An input like the one that the layer gets in training. Axes that grow with the batch are tiled."""
 
         def widen(small: Any, large: Any) -> Any:
             if not isinstance(small, torch.Tensor):
@@ -58,7 +58,7 @@ class DryRun:
 
 
 def make_dry_run(lazy_model: LazyModel, example: Any) -> DryRun:
-    """Weights and statistics stay as they are."""
+    """Run the two forward passes. The weights and the running statistics do not change."""
     per_channel: list[int] = []
     outputs: list[int] = []
     device = torch.device("meta" if lazy_model.is_builtin else "cpu")

@@ -20,11 +20,11 @@ from dsbatch.models.tracing.partition import Program, parameters_of
 @dataclass(frozen=True)
 class LayerPlan:
     programs: dict[bool, Program]
-    """By `training`."""
+    """The layer's program for training (True) and for evaluation (False)."""
     parts: dict[str, Any]
     """The model's own modules and tensors."""
     names: dict[str, list[str]]
-    """What the model calls each part."""
+    """Each part's names in the unsplit model."""
     held_in_eval: list[str]
     """Modules that the model's own `train` leaves in evaluation mode."""
     training: bool
@@ -52,10 +52,10 @@ class LayerPlan:
 
 
 class Layer(nn.Module):
-    """`parts` are the plan's own, or copies of them."""
+    """One pipeline layer. Its `parts` are the plan's own modules and tensors, or copies of them."""
 
     _like: torch.Tensor
-    """Follows the layer to its device."""
+    """An empty buffer that tracks the layer's device and dtype."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Layer(nn.Module):
         device: torch.device | None = None,
         index: int = 0,
     ) -> None:
-        """With no `settings` it is for a stock pipeline, and puts out contiguous tensors."""
+        """With no `settings`, the layer is for a stock `PipelineModule`, and its outputs are contiguous."""
         super().__init__()
         self._plan = replace(plan, parts={})  # A copy must not keep the original alive.
         self._settings, self._is_stock = settings or Settings(), settings is None
@@ -77,7 +77,8 @@ class Layer(nn.Module):
                 self.register_buffer(key, part, persistent=bool(plan.names[key]))
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         self.register_buffer("_like", like.new_empty(0, device=device or like.device), persistent=False)
-        # DeepSpeed cannot run a stage that has nothing to train. This stays zero.
+        # DeepSpeed cannot run a stage that has nothing to train, so a frozen layer gets a dummy parameter,
+        # which stays zero.
         self.anchor = nn.Parameter(self._like.new_zeros(1)) if plan.is_frozen else None
         self.train(plan.training)
 
@@ -109,9 +110,9 @@ class Layer(nn.Module):
         return self
 
     def configure(self, settings: Settings) -> None:
-        """Call it once the engine has started, which cannot broadcast weights that are channels-last."""
+        """Call it after the engine has started, as the engine cannot broadcast channels_last weights."""
         self._settings = settings
-        # ZeRO and half precision keep the weights in flat buffers of their own, in their usual order.
+        # ZeRO and half precision keep the weights in flat buffers of their own, in contiguous order.
         is_flat = settings.zero_stage or settings.precision != "fp32"
         layout = torch.contiguous_format if is_flat else self._layout
         for parameter in self.parameters():
@@ -121,7 +122,7 @@ class Layer(nn.Module):
                     parameter.grad = parameter.grad.contiguous(memory_format=layout)
 
     def forward(self, value: Any, idle: Sequence[torch.Tensor] = ()) -> Any:
-        """`idle` parameters get gradients of zeros."""
+        """The `idle` parameters, which this layer does not use, get zero gradients."""
         program, links = self._plan.programs[self.training], list(idle)
         # DeepSpeed casts parameters, and leaves buffers as they are.
         like = next(
@@ -143,20 +144,20 @@ class Layer(nn.Module):
         links += [] if self.anchor is None else [self.anchor]
         if program.gives is None:
             return wire.finish(result, links)
-        if self._is_stock:  # DeepSpeed sends a tensor as it lies in memory.
+        if self._is_stock:  # DeepSpeed sends a tensor in its memory order.
             result = tree_map_only(torch.Tensor, torch.Tensor.contiguous, list(result))
         return wire.send(result, program.gives, links, self._like)
 
 
 class TiedLayers(nn.Module):
-    """Layers that share parameters. A stage that runs one holds all, and DeepSpeed sums their gradients."""
+    """Layers with tied parameters. A stage that runs one holds all, and DeepSpeed sums their gradients."""
 
     def __init__(self, layers: Mapping[int, Layer]) -> None:
         super().__init__()
         self.layers = nn.ModuleDict({str(index): layer for index, layer in layers.items()})
 
     def layer(self, index: int | None) -> nn.Module:
-        """None is the first."""
+        """The layer with that index in the model, or the first of the group for None."""
         return next(iter(self.layers.values())) if index is None else self.layers[str(index)]
 
     def forward(self, value: Any, index: int | None = None) -> Any:
@@ -171,7 +172,7 @@ def run_tied(tied: TiedLayers, value: Any, *, index: int) -> Any:
 
 
 def layers_of(module: nn.Module) -> list[Layer]:
-    """Those that a pipeline's stage, or an `nn.Sequential`, runs."""
+    """The layers that a pipeline stage, or an `nn.Sequential`, runs."""
     found = []
     step: Any
     for step in getattr(module, "forward_funcs", None) or module.children():

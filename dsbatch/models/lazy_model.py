@@ -35,9 +35,9 @@ class LazyModel:
     settings: Settings
     batch_norm_group: int | None
     weights: dict[str, Any]
-    """For a built-in model, from the job's file."""
+    """The starting weights of a built-in model, from the job's `weights` file."""
     obstacle: str | None = None
-    """Why the model is one layer, if it was to be several."""
+    """Why the model could not be traced into layers, if that was tried and failed."""
 
     @classmethod
     def of(cls, job: Job, example: Any, *, is_split: bool) -> "LazyModel":
@@ -63,12 +63,12 @@ class LazyModel:
         return cls(job.model, layers, whole, job.seed, settings, job.batch_norm_group, weights, obstacle)
 
     def for_one_stage(self) -> "LazyModel":
-        """Whole, unless it is built or set up layer by layer."""
+        """The model as one untraced layer, unless it must be built or configured layer by layer."""
         by_layer = self.is_builtin or self.settings.checkpointing or type(self.settings.channels_last) is int
         return self if by_layer else replace(self, layers=self.whole)
 
     def release(self) -> None:
-        """Let go of the parts that this rank has not built. A pipeline's specs would keep them."""
+        """Free the parts that this rank has not built. A pipeline's specs would keep them alive."""
         for held in (self.layers, self.whole, self.weights):
             held.clear()
         gc.collect()
@@ -78,7 +78,7 @@ class LazyModel:
         return self.name in builtin.NAMES
 
     def build(self, index: int, *, as_copy: bool = False) -> Layer:
-        """A built-in layer's weights depend on the seed and its index, not on who builds it or when."""
+        """Build a layer. A built-in one's weights depend only on the seed and the index, on any rank."""
         plan = self.layers[index]
         parts = copy.deepcopy(plan.parts) if as_copy or self.is_builtin else plan.parts
         if self.is_builtin:
@@ -95,7 +95,7 @@ class LazyModel:
         return (module for part in parts for module in part.modules())
 
     def parameter_counts(self) -> list[list[int]]:
-        """By layer, the elements of each trainable tensor. A frozen layer has its anchor."""
+        """By layer, the number of elements in each trainable tensor. A frozen layer counts its dummy."""
         return [
             [p.numel() for p in plan.parameters if p.requires_grad] + [1] * plan.is_frozen
             for plan in self.layers

@@ -11,7 +11,7 @@ from dsbatch.factories import import_function
 
 
 def loss_of(name: str | None) -> Callable[[Any, Any], torch.Tensor]:
-    """Of an output and a target, computed in fp32. Cross-entropy if there is no name."""
+    """The loss function of an output and a target, computed in fp32. With no name it is cross-entropy."""
     function = import_function(name) if name else nn.functional.cross_entropy
     if isinstance(function, type):
         function = function()

@@ -1,4 +1,4 @@
-"""Activation checkpointing that leaves the numbers as they are."""
+"""Activation checkpointing that does not change a model's results or running statistics."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
-    """`forward(value)`, which saves nothing but `value`, and runs again in the backward pass."""
+    """Run `forward(value)` so that it saves only `value`, and is recomputed during backward."""
 
     def on_a_copy(value: Any) -> Any:  # An in-place operation would spoil the input of the second run.
         return forward(tree_map_only(torch.Tensor, torch.clone, value))
@@ -22,7 +22,7 @@ def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> 
 
 
 class _SpareBuffers:
-    """Without this, BatchNorm would fold each micro-batch into its running statistics twice."""
+    """Gives recomputation copies of the buffers, so that BatchNorm does not update its statistics twice."""
 
     def __init__(self, module: nn.Module) -> None:
         self._owners = [each for each in module.modules() if each._buffers]

@@ -1,4 +1,4 @@
-"""Layers as DeepSpeed's specs, which a rank builds only if they are its own."""
+"""Layers as DeepSpeed's `LayerSpec`s, so that a rank builds only those of its own stage."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from dsbatch.models.layers import Layer, LayerPlan, TiedLayers, run_tied
 from dsbatch.models.tracing.convert import convert
 
 Builder = Callable[[int, dict[int, Any]], Layer]
-"""Builds the layer of that index. Calls with the same dict share what their layers share."""
+"""Builds the layer of that index. Calls with the same `deepcopy` memo keep tied parameters tied."""
 
 
 def layer_specs(model: nn.Module, example: Any) -> list[LayerSpec]:
@@ -35,7 +35,7 @@ def specs_of(plans: Sequence[LayerPlan], build: Builder) -> list[LayerSpec]:
     for group in _tied_groups(plans):
         shared = [name for name, p in _Skeleton(plans, group).named_parameters() if p.requires_grad]
         for index in group:
-            # DeepSpeed's checkpoints have a tied module only where it is called without a function.
+            # DeepSpeed's checkpoints save a tied module only from a layer that has no `forward_fn`.
             run = None if index == group[0] else partial(run_tied, index=index)
             specs[index] = _TiedSpec(group, build, run, shared)
     return list(specs)

@@ -31,9 +31,9 @@ def read_weights(path: Path, model: nn.Module, name: str) -> dict[str, Any]:
         if (shape := getattr(state[key], "shape", None)) != own[key].shape:
             faults.append(f"has {key} of shape {list(shape or ())}, not {list(own[key].shape)}")
     if faults:
-        more = f", and {len(faults) - 1} more such" if faults[1:] else ""
+        more = f", and {len(faults) - 1} more like that" if faults[1:] else ""
         raise DsbatchError(
-            f'{path} is not for {name}: it {faults[0]}{more}. Check "model" and "num_classes".'
+            f'{path} does not match {name}: it {faults[0]}{more}. Check "model" and "num_classes".'
         )
     return dict(state)
 
@@ -57,7 +57,7 @@ def _read(path: Path) -> Mapping[str, Any]:
         raise UnreadableError(f"{path} is a safetensors file. Install safetensors to read it.") from error
     except Exception as error:
         raise UnreadableError(
-            f"{path} is not a file of weights alone ({one_line(error)[:80]}). "
+            f"{path} is not a weights-only file ({one_line(error)[:80]}). "
             "Write it with torch.save(model.state_dict(), FILE)."
         ) from error
     if not isinstance(state, Mapping):

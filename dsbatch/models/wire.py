@@ -1,8 +1,8 @@
 """Values between two layers, in a form that a stock pipeline can send.
 
-DeepSpeed wants a gradient for every float that it sends, and reuses its buffers by position whatever
-their dtype. So each value travels as a float tensor of the model's dtype, and gets a gradient, if only of
-zeros. A lone activation travels as it is.
+DeepSpeed needs a gradient for every float tensor that it sends, and reuses its buffers by position whatever
+their dtype. So each value is sent as a float tensor of the model's dtype, and gets a gradient, which may be
+all zeros. A single activation is sent unchanged.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 Kind = str | torch.dtype
-"""One of those below, or the dtype of a tensor that is no float."""
+"""One of the constants below, or the dtype of a tensor that is not floating-point."""
 LEARNING, FIXED, SIZE = "learning", "fixed", "size"
 
 
 def receive(value: Any, kinds: Sequence[Kind]) -> tuple[list[Any], list[torch.Tensor]]:
-    """The values, and what `send` must link to its result for all of them to get gradients."""
+    """The decoded values, and the links that `send` must get so that every value receives a gradient."""
     if list(kinds) == [LEARNING]:
         return [value], []
     link, *tensors = _Enter.apply(kinds, *([value] if len(kinds) == 1 else value))
@@ -25,7 +25,7 @@ def receive(value: Any, kinds: Sequence[Kind]) -> tuple[list[Any], list[torch.Te
 
 
 def send(values: Sequence[Any], kinds: Sequence[Kind], links: list[torch.Tensor], like: torch.Tensor) -> Any:
-    """`links` get gradients of zeros. `like` has the model's dtype and device."""
+    """Encode `values` for the next layer. `links` get zero gradients. `like` has the dtype and device."""
     if list(kinds) == [LEARNING] and not links:
         return values[0]
     tensors = [_encode(value, kind, like) for value, kind in zip(values, kinds, strict=True)]
@@ -34,7 +34,7 @@ def send(values: Sequence[Any], kinds: Sequence[Kind], links: list[torch.Tensor]
 
 
 def finish(output: Any, links: list[torch.Tensor]) -> Any:
-    """The last layer's `send`."""
+    """The last layer's counterpart of `send`: it links the output to `links`, and encodes nothing."""
 
     def linked(tensor: torch.Tensor) -> Any:
         return _Exit.apply(1, tensor, *links)[0] if links and tensor.is_floating_point() else tensor
@@ -44,7 +44,8 @@ def finish(output: Any, links: list[torch.Tensor]) -> Any:
 
 def _encode(value: Any, kind: Kind, like: torch.Tensor) -> Any:
     if kind == SIZE:
-        return like.new_zeros(value + 1)  # A shape is read without waiting for the device.
+        # The size is sent as a shape, which is read without waiting for the device.
+        return like.new_zeros(value + 1)
     if kind in (LEARNING, FIXED, torch.bool):
         return value.to(like.device, like.dtype)
     # Every float type holds a byte exactly.
@@ -91,7 +92,7 @@ class _Enter(torch.autograd.Function):
 
 
 class _Exit(torch.autograd.Function):
-    """DeepSpeed runs a backward pass for each tensor of a tuple. This holds them back until the last."""
+    """DeepSpeed runs backward once for each tensor of a tuple. This defers the gradients until the last."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -102,8 +103,8 @@ class _Exit(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        ctx.arrived |= {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
+        ctx.arrived |= {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         if len(ctx.arrived) < len(gradients):
             return (None,) * (1 + len(gradients) + len(ctx.outlines))
         arrived, ctx.arrived = ctx.arrived, {}
-        return None, *(arrived[place] for place in range(len(gradients))), *map(_zeros, ctx.outlines)
+        return None, *(arrived[index] for index in range(len(gradients))), *map(_zeros, ctx.outlines)

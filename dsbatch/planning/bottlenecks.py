@@ -1,4 +1,4 @@
-"""From an examination to one verdict: the cause that loses the largest share of a step."""
+"""From the runs of `diagnose` to one verdict: the bottleneck that costs the largest fraction of a step."""
 
 import json
 from collections.abc import Iterator
@@ -12,32 +12,32 @@ from dsbatch.records.step_breakdown import PARTS, fractions_of
 
 _LEAST_LOSS = 0.15
 _SLOWER = 1.3
-"""How much longer than its peers a straggler takes."""
+"""A straggler takes at least this many times as long as its peers."""
 _WORTHWHILE = 1.05
-_RATE = "That changes what a step learns, so check the learning rate."
+_RATE = "That changes each update, so check the learning rate."
 
 
 @dataclass(frozen=True)
 class Advice:
     change: str
     gain: float = 1.0
-    """Samples per second after it, over those before."""
+    """The throughput after the change, divided by the throughput before it."""
     measured: bool = False
     settings: list[str] = field(default_factory=list)
-    """As `--set` takes them."""
+    """The change as arguments for `--set`."""
 
 
 @dataclass(frozen=True)
 class Cause:
     verdict: str
     loss: float
-    """The share of a step."""
+    """The fraction of the step time that this cause costs."""
     evidence: str
     advice: Advice
 
 
 def causes(found: DiagnosisRuns) -> list[Cause]:
-    """The verdict comes first, and then the others by their loss."""
+    """The causes with the verdict first, and then the others from the largest loss down."""
     judge = _Judge(found)
     ranked = sorted(judge.all(), key=lambda cause: -cause.loss)
     return ranked if ranked and ranked[0].loss >= _LEAST_LOSS else [judge.compute(), *ranked]
@@ -46,33 +46,37 @@ def causes(found: DiagnosisRuns) -> list[Cause]:
 class _Judge:
     def __init__(self, found: DiagnosisRuns) -> None:
         self._found, self._own = found, found.runs[0]
-        self._split, self._shares = self._own.split_seconds, fractions_of(self._own.split_seconds)
-        self._seconds = sum(self._split[part][0] for part in PARTS)
-        copies = self._own.data_parallel
-        self._stages = [range(start, start + copies) for start in range(0, len(self._split["data"]), copies)]
+        self._breakdown, self._fractions = self._own.split_seconds, fractions_of(self._own.split_seconds)
+        self._seconds = sum(self._breakdown[part][0] for part in PARTS)
+        data_parallel = self._own.data_parallel
+        self._stages = [
+            range(start, start + data_parallel)
+            for start in range(0, len(self._breakdown["data"]), data_parallel)
+        ]
 
     def all(self) -> Iterator[Cause]:
         data, straggler = self._data(), self._straggler()
         yield from filter(None, (data, straggler, self._small_batch()))
-        if self._split["data"][1:]:
+        if self._breakdown["data"][1:]:
             yield self._communication()
-        if self._own.cuts:  # The other stages wait for a late one, whatever makes it late.
+        # A straggler makes the other stages wait, so its loss is not counted again as pipeline bubble.
+        if self._own.cuts:
             yield self._pipeline(straggler.loss if straggler else 0)
 
     def compute(self) -> Cause:
         evidence = (
-            f"The passes take {self._shares['compute']:.0%} of a step, "
-            f"and no other cause loses {_LEAST_LOSS:.0%}."
+            f"Forward and backward take {self._fractions['compute']:.0%} of a step, "
+            f"and no other cause costs as much as {_LEAST_LOSS:.0%}."
         )
         advice = self._best("larger", "smaller", "recut", "workers", same_batch=True) or Advice(
             "No change of sizes gains much. Add ranks, "
             "or let `dsbatch plan --precisions bf16` try other settings."
         )
-        return Cause("compute", self._shares["compute"], evidence, advice)
+        return Cause("compute", self._fractions["compute"], evidence, advice)
 
     def _data(self) -> Cause:
         loss = (
-            max(median_low(self._split["data"][rank] for rank in ranks) for ranks in self._stages)
+            max(median_low(self._breakdown["data"][rank] for rank in ranks) for ranks in self._stages)
             / self._seconds
         )
         evidence, ceiling = f"A rank waits for its data for {loss:.0%} of a step.", 1 / max(0.01, 1 - loss)
@@ -85,15 +89,19 @@ class _Judge:
         return Cause("data", loss, evidence, self._best("workers") or other)
 
     def _straggler(self) -> Cause | None:
-        split, paces, found = self._split, self._found.same_work_seconds, []
-        work = [data + compute for data, compute in zip(split["data"], split["compute"], strict=True)]
+        breakdown, same_work, found = self._breakdown, self._found.same_work_seconds, []
+        work = [data + compute for data, compute in zip(breakdown["data"], breakdown["compute"], strict=True)]
         for ranks in self._stages:
             for rank in ranks:
-                times = paces or work
-                usual = median_low(times[peer] for peer in (range(len(paces)) if paces else ranks))
+                times = same_work or work
+                usual = median_low(times[peer] for peer in (range(len(same_work)) if same_work else ranks))
                 ratio = times[rank] / max(usual, 1e-9)
                 found.append(
-                    ((split["compute"] if paces else work)[rank] * (1 - 1 / max(ratio, 1e-9)), ratio, rank)
+                    (
+                        (breakdown["compute"] if same_work else work)[rank] * (1 - 1 / max(ratio, 1e-9)),
+                        ratio,
+                        rank,
+                    )
                 )
         excess, ratio, rank = max(found)
         if ratio < _SLOWER:
@@ -106,8 +114,10 @@ class _Judge:
 
     def _small_batch(self) -> Cause | None:
         larger = max(self._runs("larger"), key=self._gain, default=None)
-        updating = self._shares["optimizer"]
-        if updating >= 2 * _LEAST_LOSS and self._shares["communication"] < _LEAST_LOSS > self._saving(larger):
+        updating = self._fractions["optimizer"]
+        if updating >= 2 * _LEAST_LOSS and self._fractions["communication"] < _LEAST_LOSS > self._saving(
+            larger
+        ):
             change = self._best("larger", "accumulated") or Advice(
                 "Raise the global batch, or fuse the optimizer."
             )
@@ -117,11 +127,17 @@ class _Judge:
         evidence = f"At micro-batch {larger.micro_batch} the job is {self._gain(larger):.2f} times as fast."
         advice = self._best("larger")
         return Cause(
-            "small-batch", self._saving(larger) if advice else 0, evidence, advice or Advice("Keep it.")
+            "small-batch",
+            self._saving(larger) if advice else 0,
+            evidence,
+            advice or Advice("Keep the micro-batch."),
         )
 
     def _saving(self, larger: VariantRun | None) -> float:
-        """In the passes alone. It counts half with a larger global batch, which spreads other costs too."""
+        """The fraction of a step that the larger micro-batch saves in forward and backward alone.
+
+        It counts half if the global batch grew too, because that also amortises other costs.
+        """
         if not larger:
             return 0
         own, new = (
@@ -132,7 +148,7 @@ class _Judge:
         return max(0, own - new / growth) / self._seconds / (1 if growth == 1 else 2)
 
     def _communication(self) -> Cause:
-        loss = self._shares["communication"]
+        loss = self._fractions["communication"]
         evidence = f"Exchanging {'tensors' if self._own.cuts else 'gradients'} takes {loss:.0%} of a step."
         other = Advice(
             "Use a faster link, bf16, or a lower ZeRO stage. The gain is an upper bound.", 1 / (1 - loss)
@@ -144,21 +160,21 @@ class _Judge:
 
     def _pipeline(self, explained: float) -> Cause:
         busy = [
-            fmean(self._split["compute"][rank] + self._split["optimizer"][rank] for rank in ranks)
+            fmean(self._breakdown["compute"][rank] + self._breakdown["optimizer"][rank] for rank in ranks)
             / self._seconds
             for ranks in self._stages
         ]
-        idle, own = self._shares["idle"], self._own
+        idle, own = self._fractions["idle"], self._own
         evidence = (
-            f"The stages are idle for {idle:.0%} of a step. "
+            f"The stages are idle for {idle:.0%} of a step (the pipeline bubble). "
             f"At accumulation {own.accumulation} and cuts {own.cuts}, "
-            f"the busiest works for {max(busy):.0%} of it, and the least busy for {min(busy):.0%}."
+            f"the busiest stage works for {max(busy):.0%} of it, and the least busy for {min(busy):.0%}."
         )
         advice = self._best("recut", "smaller")
-        if not advice and idle <= 1 / 3:  # Some filling and draining is the price of any pipeline.
+        if not advice and idle <= 1 / 3:  # Every pipeline has some bubble, from filling and draining.
             return Cause("pipeline", 0, evidence, Advice("Keep the layout."))
         other = Advice(
-            "Use fewer stages, and more data-parallel copies. The gain is an upper bound.", 1 / (1 - idle)
+            "Use fewer stages, and a larger data-parallel size. The gain is an upper bound.", 1 / (1 - idle)
         )
         return Cause(
             "pipeline", max(0, idle - explained), evidence, advice or self._best("accumulated") or other

@@ -1,4 +1,4 @@
-"""Time and memory of any run of layers as a pipeline stage, from a profile."""
+"""The time and memory of any range of layers as a pipeline stage, predicted from a profile."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,45 +16,48 @@ from dsbatch.planning.profile import Profile
 from dsbatch.planning.schedule import Floats, finish_seconds, ticks
 
 Bounds = NDArray[np.int64]
-"""Where each stage starts, and where the last one stops. A column for each pipeline."""
+"""The layer at which each stage starts, and where the last stops. It has a column for each set of cuts."""
 
-_SPARE_OF_IDLE, _SPARE_ABOVE_IDLE, _SPARE_OF_ACTIVATIONS = 0.015, 0.05, 0.3
+_HEADROOM_OF_IDLE, _HEADROOM_ABOVE_IDLE, _HEADROOM_OF_ACTIVATIONS = 0.015, 0.05, 0.3
 
 
 @dataclass(frozen=True)
 class Correction:
-    """What real steps take beyond the sum of their measured parts."""
+    """What real steps take beyond the sum of their profiled components."""
 
-    pace: float = 1.0
+    time_factor: float = 1.0
     runtime_bytes: float = 0.0
-    """Kernels, their caches and the engine itself."""
+    """The memory of kernels, their caches and the engine itself."""
     slack: float = 0.3
-    """The share of the activations that the allocator holds on top of them."""
+    """The allocator's overhead on activations, as a fraction of their size."""
     churn: float = 0.0
-    """The same for gradients, which each micro-batch makes anew."""
+    """The same overhead for gradients, which each micro-batch allocates again."""
 
 
 class _Tables(NamedTuple):
     resting: Floats
-    """Between steps."""
+    """The bytes held between steps."""
     passing: Floats
-    """More for the weights' gradients in a pass."""
+    """The extra bytes for weight gradients during forward and backward."""
     updating: Floats
-    """More in the update."""
+    """The extra bytes during the optimizer's update."""
     kept: Floats
-    """1 where the update is too large to reuse what the activations left, so that it comes on top."""
+    """1 where the update is too large to reuse the activations' freed memory, so that the two add up."""
     waiting: Floats
-    """For each micro-batch that waits for its backward pass."""
+    """The bytes for each micro-batch that is waiting for its backward pass."""
 
 
 class Costs:
-    """One choice of settings and sizes. A table has a row for each first layer, a column for each stop."""
+    """The costs at one choice of settings and sizes.
+
+    A table has the figure for a stage of layers `start:stop` in row `start` and column `stop`.
+    """
 
     def __init__(self, profile: Profile, settings: Settings, sizes: Sizes, correction: Correction) -> None:
         passes = profile.passes_of(settings)
         assert passes is not None
         self._profile, self._sizes, self._correction = profile, sizes, correction
-        self._rooms: dict[float, Floats] = {}
+        self._max_in_flight: dict[float, Floats] = {}
         self._update = update = update_costs(profile, settings, sizes.data_parallel)
 
         def at_size(table: Any) -> Floats:
@@ -62,7 +65,7 @@ class Costs:
 
         forward, backward = at_size(passes.forward_seconds), at_size(passes.backward_seconds)
         backward = np.maximum(0, backward - update.accumulate_seconds / sizes.accumulation)
-        # The first stage and the last each make the micro-batch, unless they are the same.
+        # The first and the last stage each load the micro-batch. A single stage loads it once.
         self._fetch = float(at_size(profile.fetch_seconds))
         self._forward, self._backward = _running(forward), _running(backward + update.pass_seconds)
         self._saved, self._workspace = at_size(passes.saved_bytes), at_size(passes.workspace_bytes)
@@ -87,7 +90,7 @@ class Costs:
         finish = finish_seconds(forward, backward, self._send[bounds[1:-1]], self._sizes.accumulation)
         reduced = (finish + np.diff(self._alone[bounds], axis=0)).max(axis=0)
         updated = reduced + np.diff(self._joint[bounds], axis=0).max(axis=0)
-        step: Floats = self._correction.pace * (updated + overhead.step_seconds)
+        step: Floats = self._correction.time_factor * (updated + overhead.step_seconds)
         return step
 
     def seconds_with(self, cuts: Sequence[int]) -> float:
@@ -97,7 +100,7 @@ class Costs:
         return stages * ticks(stages, self._sizes.accumulation)
 
     def least_seconds(self, stages: int) -> Floats:
-        """A table of times that no step with such a stage can beat, whatever the other cuts."""
+        """The table of lower bounds on the step time of any pipeline that has that stage."""
         overhead = self._profile.overhead_of(stages)
         sends = 2 * (self._send[:, None] + self._send) + overhead.micro_batch_seconds
         own = self._sizes.accumulation * (_spans(self._forward + self._backward) + sends)
@@ -105,14 +108,14 @@ class Costs:
         joint = np.maximum(_spans(self._joint), self._joint[-1] / stages) + overhead.step_seconds
         learns = _spans(_running(self._profile.trainable)) > 0
         return np.where(
-            learns, self._correction.pace * (self._forward[:, None] + own + after + joint), np.inf
+            learns, self._correction.time_factor * (self._forward[:, None] + own + after + joint), np.inf
         )
 
     def in_flight(self, stage: int, stages: int) -> int:
         return min(stages - stage, self._sizes.accumulation)
 
     def peak_bytes(self, in_flight: Any, where: Any = ...) -> Floats:
-        """The table of peaks for a stage that holds so many micro-batches, or the entries `where`."""
+        """The table of peaks for a stage with `in_flight` micro-batches, or only its entries `where`."""
         resting, passing, updating, kept, _ = (table[where] for table in self._memory)
         activations = self.activation_bytes(in_flight, where)
         peak: Floats = resting + np.maximum(passing + activations, updating + kept * activations)
@@ -124,10 +127,14 @@ class Costs:
         return activations
 
     def headroom_bytes(self, in_flight: Any, where: Any = ...) -> Floats:
-        """What a predicted peak needs to spare before it is said to fit."""
+        """The headroom that a predicted peak needs below the budget to count as fitting."""
         idle, activations = self._profile.idle_bytes, self.activation_bytes(in_flight, where)
         above_idle = self.peak_bytes(in_flight, where) - idle
-        return _SPARE_OF_IDLE * idle + _SPARE_ABOVE_IDLE * above_idle + _SPARE_OF_ACTIVATIONS * activations
+        return (
+            _HEADROOM_OF_IDLE * idle
+            + _HEADROOM_ABOVE_IDLE * above_idle
+            + _HEADROOM_OF_ACTIVATIONS * activations
+        )
 
     def stage_bytes(self, cuts: Sequence[int]) -> tuple[Floats, Floats]:
         """Each stage's peak, and its headroom."""
@@ -135,24 +142,24 @@ class Costs:
         return self.peak_bytes(holding, where), self.headroom_bytes(holding, where)
 
     def stages_of(self, cuts: Sequence[int]) -> tuple[Any, Any]:
-        """The stages' entries in a table, and how many micro-batches each holds."""
+        """The stages' indices into a table, and the number of micro-batches that each has in flight."""
         holding = np.minimum(np.arange(len(cuts) + 1, 0, -1), self._sizes.accumulation)
         return (np.array([0, *cuts]), np.array([*cuts, len(self._saved)])), holding
 
-    def room(self, budget: float) -> Floats:
-        """The table of how many micro-batches a stage can hold, with its headroom, under `budget`."""
-        if budget not in self._rooms:
+    def max_in_flight(self, budget: float) -> Floats:
+        """The table of how many micro-batches a stage can have in flight under `budget`, with headroom."""
+        if budget not in self._max_in_flight:
             resting, passing, updating, kept, held = self._memory
             idle, slack = self._profile.idle_bytes, self._correction.slack
-            left = (budget - (1 + _SPARE_OF_IDLE) * idle) / (1 + _SPARE_ABOVE_IDLE) + idle - resting
-            rate = slack + _SPARE_OF_ACTIVATIONS / (1 + _SPARE_ABOVE_IDLE)
+            left = (budget - (1 + _HEADROOM_OF_IDLE) * idle) / (1 + _HEADROOM_ABOVE_IDLE) + idle - resting
+            rate = slack + _HEADROOM_OF_ACTIVATIONS / (1 + _HEADROOM_ABOVE_IDLE)
             activations = np.minimum((left - passing) / (1 + rate), (left - updating) / (kept + rate))
-            self._rooms[budget] = 1 + (activations - self._running_bytes) / np.maximum(held, 1)
-        return self._rooms[budget]
+            self._max_in_flight[budget] = 1 + (activations - self._running_bytes) / np.maximum(held, 1)
+        return self._max_in_flight[budget]
 
     @cached_property
     def _running_bytes(self) -> Floats:
-        """The most that the running micro-batch holds, without the gradients of the weights."""
+        """The table of the running micro-batch's peak memory, without the weight gradients."""
         saved = _running(self._saved)
         scratch = np.maximum(0, self._workspace - self._update.gradient_bytes)
         # The engine keeps two copies of a stage's input, and a buffer for each direction.
@@ -165,9 +172,10 @@ class Costs:
         update, saved = self._update, _running(self._saved)
         resting = self._profile.idle_bytes + self._correction.runtime_bytes + update.bucket_bytes
         gradients = _running(update.pass_bytes)
-        if self._sizes.accumulation > 1:  # A layer's new gradient stands beside the sum so far.
+        # A layer's new gradient exists at the same time as the accumulated one.
+        if self._sizes.accumulation > 1:
             passing = _spans(gradients) + _highest(saved[1:] + self._workspace) - saved[:, None]
-        else:  # Gradients appear as activations go.
+        else:  # Gradients are allocated as activations are freed.
             passing = _highest(saved[1:] + self._workspace - gradients[1:]) - saved[:, None] + gradients
         scratch = np.maximum(0, self._workspace - update.gradient_bytes)
         passing -= _highest(saved[1:] + scratch) - saved[:, None]
@@ -183,7 +191,7 @@ class Costs:
 
 
 def interpolate(sizes: Sequence[int], table: Any, size: int) -> Floats:
-    """The last axis of `table` at `size`: along the line between its neighbours, or the last two."""
+    """Interpolate the last axis of `table` linearly at `size`, or extrapolate from the nearest two sizes."""
     values = np.asarray(table, dtype=np.float64)
     if len(sizes) == 1:
         return values[..., 0] * max(1.0, size / sizes[0])
@@ -196,7 +204,7 @@ def interpolate(sizes: Sequence[int], table: Any, size: int) -> Floats:
 
 
 def along(points: Sequence[tuple[int, float]], amounts: Floats) -> Floats:
-    """Seconds for each of `amounts` in bytes. Past the last point, they grow in proportion."""
+    """Interpolate the seconds for `amounts` in bytes. Past the last point, they grow in proportion."""
     sizes, seconds = zip(*points, strict=True)
     found: Floats = np.interp(amounts, sizes, seconds) * np.maximum(1, amounts / sizes[-1])
     return found

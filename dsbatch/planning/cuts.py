@@ -13,32 +13,40 @@ from dsbatch.planning.schedule import Floats
 from dsbatch.units import counted
 
 _MOST_TRIED = 5000
-_TICK_EFFORT = 3000  # Effort counts array elements. This many take as long as the calls of a tick.
+# Effort is counted in array elements. The numpy calls of one tick take as long as this many.
+_TICK_EFFORT = 3000
 
 
 @dataclass(frozen=True)
 class Cuts:
     cuts: list[int]
     gap: float | None
-    """The share by which other cuts that fit might be quicker: 0 if none can. None if these do not fit."""
+    """The fraction of the step time that other cuts that fit might save.
+
+    It is 0 if these cuts are proved best, and None if they do not fit.
+    """
     seconds: float
 
 
 def best_cuts(costs: Costs, budgets: Sequence[float], effort: float) -> Cuts:
-    """The cuts with the shortest step under each stage's budget; failing that, those least over it.
+    """The cuts with the shortest step within each stage's budget, or else those that exceed it least.
 
-    Every stage sets a floor under the step's time. The sets of cuts with the lowest floors are
-    simulated, as many as `effort` allows. The best of them is the best of all if it lies under every
-    other floor. If it does not, its cuts are moved for as long as that helps.
+    Every stage gives a lower bound on the step time. The sets of cuts with the lowest bounds are simulated,
+    as many as `effort` allows. The best of them is optimal if its time is below the bound of every set that
+    was not simulated. Otherwise a local search moves its cuts for as long as that helps.
     """
     stages = len(budgets)
     floors = costs.least_seconds(stages)
     holding = [costs.in_flight(stage, stages) for stage in range(stages)]
-    least_room = {budget: costs.room(budget).min() for budget in set(budgets)}
+    always_fitting = {budget: costs.max_in_flight(budget).min() for budget in set(budgets)}
 
     @cache
     def table(budget: float, held: int) -> Floats:
-        return floors if held <= least_room[budget] else np.where(costs.room(budget) >= held, floors, np.inf)
+        return (
+            floors
+            if held <= always_fitting[budget]
+            else np.where(costs.max_in_flight(budget) >= held, floors, np.inf)
+        )
 
     tables = list(map(table, budgets, holding))
     each_way = costs.ticks(stages) + 2 * stages * len(floors)
@@ -63,7 +71,10 @@ def best_cuts(costs: Costs, budgets: Sequence[float], effort: float) -> Cuts:
 
 
 def _neighbours(bounds: Bounds, tables: Sequence[Floats]) -> Bounds:
-    """`bounds`, and those that fit with one cut, or all from one on or up to one, moved by a layer."""
+    """`bounds`, and its neighbours that fit.
+
+    A neighbour has one cut, all cuts from one on, or all cuts up to one, moved by a layer.
+    """
     count = len(bounds) - 2
     moves = np.hstack([np.eye(count), np.tri(count), np.tri(count).T]).astype(np.int64)
     moves = np.pad(np.hstack([moves, -moves]), ((1, 1), (1, 0)))
@@ -73,11 +84,11 @@ def _neighbours(bounds: Bounds, tables: Sequence[Floats]) -> Bounds:
 
 
 def lowest(tables: Sequence[Floats], count: int) -> tuple[Bounds, float]:
-    """The `count` ways to cut whose highest stage is lowest, and the least that any other way has.
+    """The `count` sets of cuts with the lowest maximum over stages, and the lowest maximum of any other set.
 
-    `tables[stage][start, stop]` is a stage's figure, and infinite where it cannot be.
+    `tables[stage][start, stop]` is a stage's cost, and is infinite where that stage is impossible.
     """
-    # By the layer at which it starts: the best that a stage and all after it can do.
+    # By a stage's first layer: the lowest maximum that this stage and all later ones can reach.
     ahead = [np.append(np.full(len(tables[0]) - 1, np.inf), -np.inf)]
     for table in reversed(tables[1:]):
         ahead.insert(0, np.maximum(table, ahead[0]).min(axis=1))
@@ -95,7 +106,7 @@ def lowest(tables: Sequence[Floats], count: int) -> tuple[Bounds, float]:
 
 
 def even_cuts(amounts: Sequence[float], trainable: Sequence[bool], stages: int) -> list[int]:
-    """The cuts that make the largest stage's sum of `amounts` least."""
+    """The cuts that minimise the largest stage's sum of `amounts`."""
     total, learners = (np.append(0.0, np.cumsum(values)) for values in (amounts, trainable))
     table = np.where(learners > learners[:, None], total - total[:, None], np.inf)
     cuts: list[int] = lowest([table] * stages, 1)[0][1:-1, 0].tolist()

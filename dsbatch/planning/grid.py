@@ -26,7 +26,7 @@ class Lists:
 
 
 def grid(config: dict[str, Any], gpus: int, lists: Lists, most_halvings: int) -> list[Candidate]:
-    """Every combination, once. A list that is left out is the job's own value, or halvings of the batch."""
+    """Every combination, once. An omitted list defaults to the job's own value, or halvings of the batch."""
     totals = lists.global_batches or [own_global_batch(config, gpus)]
     stages = lists.stages or (
         divisors(gpus) if has_auto_stages(config) else [config["dsbatch"].get("stages", 1)]

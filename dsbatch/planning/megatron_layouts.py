@@ -1,4 +1,4 @@
-"""The valid layouts of a Megatron job, with estimates of their memory and idleness."""
+"""The valid layouts of a Megatron job, with estimates of their memory and pipeline bubble."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, PP, TP, Argumen
 from dsbatch.jobs.megatron.generating import batch_flags
 from dsbatch.jobs.megatron.rules import layout_errors
 from dsbatch.planning.pareto import front_of
-from dsbatch.planning.transformer_memory import Transformer, idle_share
+from dsbatch.planning.transformer_memory import Transformer, bubble_fraction
 from dsbatch.records.candidates import Candidate
 
 _GPUS_ON_A_NODE = 8
@@ -28,7 +28,7 @@ def layouts(
 ) -> list[Candidate]:
     gpus = arguments.number(GPUS) // arguments.cp
     most_tp = most_tensor_parallel(arguments)
-    splits = [
+    parallel_sizes = [
         (tp, pp)
         for tp in divisors(math.gcd(gpus, arguments.needed(HEADS)))
         for pp in divisors(gpus // tp)
@@ -39,7 +39,7 @@ def layouts(
     ]
     found = [
         candidate
-        for (tp, pp), total in product(splits, global_batches)
+        for (tp, pp), total in product(parallel_sizes, global_batches)
         for candidate in _at(arguments.changed({TP: tp, PP: pp}), total, micro_batches, zero_stage)
     ]
     budgets = [budget_bytes] * arguments.number(GPUS) if budget_bytes else None
@@ -47,19 +47,19 @@ def layouts(
 
 
 def most_tensor_parallel(arguments: Arguments) -> int:
-    """It stays inside a node, unless the script's own does not."""
+    """The largest tensor-parallel size to try: one node's GPUs, or the script's own size if larger."""
     return max(_GPUS_ON_A_NODE, arguments.number(TP, 1))
 
 
 def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The front of memory and idleness."""
+    """The candidates, with `pareto` set on the Pareto front of memory and pipeline bubble."""
     costs = [(each.idle_share or 0, each.highest_peak_bytes) for each in candidates]
     front = front_of(costs)
     return [replace(each, pareto=cost in front) for each, cost in zip(candidates, costs, strict=True)]
 
 
 def by_preference(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """The least splitting first, as each split costs communication; then the largest micro-batch."""
+    """Sorted by least model parallelism, which costs communication, and then by largest micro-batch."""
     return sorted(
         candidates,
         key=lambda each: (
@@ -96,5 +96,5 @@ def _at(
                 tensor_parallel=arguments.tp,
                 peak_bytes=[peak for stage in memory for peak in [stage.total] * (gpus // pp)],
                 parts_bytes=vars(max(memory, key=lambda stage: stage.total)),
-                idle_share=idle_share(pp, sizes.accumulation, trial.virtual_stages),
+                idle_share=bubble_fraction(pp, sizes.accumulation, trial.virtual_stages),
             )

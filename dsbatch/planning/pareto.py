@@ -16,11 +16,11 @@ class Choices:
     fastest: Candidate
     leanest: Candidate
     recommended: Candidate
-    """The leanest within 5% of the fastest."""
+    """The candidate with the least memory among those within 5% of the fastest."""
 
 
 def front_of(costs: Iterable[tuple[float, float]]) -> set[tuple[float, float]]:
-    """The pairs that no other beats in both. Lower is better."""
+    """The Pareto front: the pairs that no other pair beats in both values. Lower is better."""
     front, leanest = set(), math.inf
     for cost in sorted(set(costs)):
         if cost[1] < leanest:
@@ -37,7 +37,7 @@ def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def choose(candidates: Sequence[Candidate]) -> Choices | None:
-    """Where some were measured, only those compete in speed."""
+    """The choices, or None if nothing fits. If any candidates were measured, only those compete on speed."""
     fitting = sorted((candidate for candidate in candidates if candidate.fits), key=_cost)
     if not fitting:
         return None

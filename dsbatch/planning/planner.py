@@ -19,13 +19,13 @@ from dsbatch.records.candidates import Candidate
 _EFFORT = 1e8
 """Array elements to spend on the cuts of all candidates together: about half a second."""
 _REFINED = 3
-"""The fastest candidates whose cuts are not proved best get as much again between them."""
+"""This many of the fastest candidates divide the same effort again, if their cuts are not proved best."""
 _WORTH_IT = 0.97
-"""A setting that saves less than this in both time and memory cannot be told from noise."""
+"""A setting must cut time or memory to below this fraction, or its gain cannot be told from noise."""
 
 
 def profile_sizes(wanted: Collection[int], count: int) -> list[int]:
-    """Up to `count` micro-batches that span those wanted, in even ratios."""
+    """Up to `count` of the wanted micro-batches, spaced geometrically over their range."""
     low, high = min(wanted), max(wanted)
     if len(wanted) <= count:
         return sorted(wanted)
@@ -35,12 +35,12 @@ def profile_sizes(wanted: Collection[int], count: int) -> list[int]:
 
 class Planner:
     def __init__(self, profile: Profile, budgets: Sequence[int]) -> None:
-        """`budgets` has one for each rank to plan for."""
+        """`budgets` has one budget in bytes for each rank to plan for."""
         self._profile, self._budgets = profile, list(budgets)
         self._correction = correction_of(profile)
 
     def plan(self, asked: Sequence[Candidate], precisions: Collection[str] = ()) -> list[Candidate]:
-        """Each combination as the job has it, and with those other settings that are worth a look."""
+        """Predict each combination with the job's own settings, and with others that improve on them."""
         effort = _EFFORT / len(asked) / len(self._profile.passes)
         plain: list[Candidate] = []
         fastest: list[Candidate] = []
@@ -52,16 +52,16 @@ class Planner:
                 plain.append(replace(combination, error=str(error)))
                 continue
             plain.append(own)
-            useful = [each for each in variants if not any(_will_do(by, each) for by in (own, *variants))]
+            useful = [each for each in variants if not any(_is_as_good(by, each) for by in (own, *variants))]
             best = max([own, *useful], key=lambda each: (each.fits, each.samples_per_second))
             for each in useful:
                 (fastest if each is best and each.fits else others).append(each)
         listed = [*plain, *fastest, *others]
-        fitting = [place for place, each in enumerate(listed) if each.fits]
-        for place in sorted(fitting, key=lambda place: -listed[place].samples_per_second)[:_REFINED]:
-            listed[place] = self._refined(listed[place])
+        fitting = [index for index, each in enumerate(listed) if each.fits]
+        for index in sorted(fitting, key=lambda index: -listed[index].samples_per_second)[:_REFINED]:
+            listed[index] = self._refined(listed[index])
         marked = mark_front(listed)
-        return [each for place, each in enumerate(marked) if each.pareto or place < len(plain) + len(fastest)]
+        return [each for index, each in enumerate(marked) if each.pareto or index < len(plain) + len(fastest)]
 
     def predict(
         self,
@@ -71,12 +71,15 @@ class Planner:
         cuts: list[int] | None = None,
         effort: float = _EFFORT / 30,
     ) -> Candidate:
-        """With the best cuts, unless some are given."""
-        profile, copies = self._profile, sizes.data_parallel
+        """Predict one candidate, with the given `cuts` or else the best ones."""
+        profile, data_parallel_size = self._profile, sizes.data_parallel
         settings = settings or profile.settings
         costs = Costs(profile, settings, sizes, self._correction)
         if cuts is None and stages > 1:
-            budgets = [min(self._budgets[stage * copies :][:copies]) for stage in range(stages)]
+            budgets = [
+                min(self._budgets[stage * data_parallel_size :][:data_parallel_size])
+                for stage in range(stages)
+            ]
             chosen = best_cuts(costs, budgets, effort)
         else:
             chosen = Cuts(cuts or [], 0.0 if stages == 1 else None, costs.seconds_with(cuts or []))
@@ -85,16 +88,17 @@ class Planner:
             stages,
             sizes.micro_batch,
             sizes.global_batch,
-            copies,
+            data_parallel_size,
             sizes.accumulation,
             chosen.cuts,
             settings.options(profile.job),
             chosen.seconds,
-            np.repeat(peaks.astype(int), copies).tolist(),
-            idle_bytes=[profile.idle_bytes] * stages * copies,
+            np.repeat(peaks.astype(int), data_parallel_size).tolist(),
+            idle_bytes=[profile.idle_bytes] * stages * data_parallel_size,
             budget_bytes=self._budgets,
-            headroom_bytes=np.repeat(headroom.astype(int), copies).tolist(),
-            extrapolated=stages * copies > profile.gpus or sizes.micro_batch > profile.micro_batches[-1],
+            headroom_bytes=np.repeat(headroom.astype(int), data_parallel_size).tolist(),
+            extrapolated=stages * data_parallel_size > profile.gpus
+            or sizes.micro_batch > profile.micro_batches[-1],
             cut_gap=chosen.gap,
         )
 
@@ -108,14 +112,14 @@ class Planner:
         return max(again, candidate, key=lambda each: each.samples_per_second)
 
     def _variants(self, asked: Candidate, precisions: Collection[str], effort: float) -> Iterator[Candidate]:
-        """The job's own settings first."""
+        """The predictions for a combination under each usable choice of settings, the job's own first."""
         profile, own, stages = self._profile, self._profile.settings, asked.stages
-        copies = data_parallel(len(self._budgets), pp=stages)
-        sizes = solve(copies, global_batch=asked.global_batch, micro_batch=asked.micro_batch)
+        data_parallel_size = data_parallel(len(self._budgets), pp=stages)
+        sizes = solve(data_parallel_size, global_batch=asked.global_batch, micro_batch=asked.micro_batch)
         check_stages(profile.trainable, stages)
         if stages > profile.most_stages:
             raise DsbatchError(
-                f"This job cannot have {stages} stages: its ZeRO stage or its model allows one."
+                f"This job cannot have {stages} stages: its ZeRO stage or its model allows only one."
             )
         if sizes.micro_batch % (group := profile.job["dsbatch"].get("batch_norm_group", 1)):
             raise DsbatchError(f"The micro-batch must be a multiple of batch_norm_group, {group}.")
@@ -131,21 +135,31 @@ class Planner:
             is_allowed = sharding.precision == passes.precision in (own.precision, *precisions)
             # channels_last was measured with the weights as the job's own ZeRO stage lays them out.
             is_known = not passes.channels_last or bool(stage) == bool(own.zero_stage)
-            is_useful = stage == own.zero_stage or not stage or (copies > 1 and (stage == 1 or stages == 1))
+            is_useful = (
+                stage == own.zero_stage
+                or not stage
+                or (data_parallel_size > 1 and (stage == 1 or stages == 1))
+            )
             if not (is_allowed and is_known and is_useful):
                 continue
             if passes.channels_last and not own.channels_last:
-                settings = replace(settings, channels_last=self._layers_to_turn(settings, sizes.micro_batch))
+                settings = replace(
+                    settings, channels_last=self._channels_last_layers(settings, sizes.micro_batch)
+                )
             # The fused update was measured on the layers themselves, and so in fp32 without ZeRO.
             can_fuse = profile.fused_weights and not stage and settings.precision == "fp32"
             for each in {settings: None, replace(settings, fused=bool(can_fuse) or own.fused): None}:
                 if each != own:
-                    # Where the cuts are too many to prove one best, another search would gain little.
+                    # If there are too many sets of cuts to prove one best, searching again would gain little.
                     same = self.predict(stages, sizes, each, plain.cuts) if plain.cut_gap else None
                     yield same if same and same.fits else self.predict(stages, sizes, each, effort=effort)
 
-    def _layers_to_turn(self, settings: Settings, micro_batch: int) -> bool | int:
-        """channels_last helps layers with large images, which come first, and slows large weights."""
+    def _channels_last_layers(self, settings: Settings, micro_batch: int) -> bool | int:
+        """How many leading layers to make channels_last, or True for all.
+
+        channels_last speeds up layers with large images, which come first, and slows layers with large
+        weights.
+        """
         seconds = []
         for way in (True, False):
             if not (passes := self._profile.passes_of(replace(settings, channels_last=way))):
@@ -157,8 +171,8 @@ class Planner:
         return count if count > 1 and losses[-1] - losses.min() > 0.01 * seconds[1].sum() else True
 
 
-def _will_do(simpler: Candidate, candidate: Candidate) -> bool:
-    """Whether one with fewer of the candidate's options is as good."""
+def _is_as_good(simpler: Candidate, candidate: Candidate) -> bool:
+    """True if `simpler` has a subset of the candidate's options, and is about as good."""
     return (
         simpler.options.items() < candidate.options.items()
         and simpler.fits >= candidate.fits

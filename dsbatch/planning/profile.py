@@ -1,4 +1,4 @@
-"""What one launch measures of a job. docs/records.md describes the file."""
+"""A job's profile, which one launch measures. docs/records.md describes the file."""
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ class Weights:
     update_seconds: float
     update_workspace_bytes: int
     accumulate_seconds: float
-    """What adding to earlier gradients costs a backward pass. A step's first has none."""
+    """The time that accumulating gradients adds to each backward pass but the first of a step."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Passes:
     forward_seconds: list[list[float]]
     backward_seconds: list[list[float]]
     saved_bytes: list[list[int]]
-    """Held from the forward pass to the backward one, the layer's output included."""
+    """The bytes held from forward until backward, including the layer's output."""
     workspace_bytes: list[list[int]]
     output_bytes: list[list[int]]
 
@@ -49,21 +49,21 @@ class Transfer:
     size_bytes: int
     send_seconds: float
     reduce_seconds: float
-    """For gradients over all ranks: flattening, the all-reduce, and copying back."""
+    """The time to reduce gradients over all ranks: flattening, the all-reduce, and copying back."""
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """What an engine at one precision and ZeRO stage costs, on stand-in weights over all ranks."""
+    """What an engine at one precision and ZeRO stage costs, measured on a proxy model over all ranks."""
 
     precision: str
     zero_stage: int
     parameter_bytes: int
-    """Of the stand-in, in fp32."""
+    """The size of the proxy model's parameters in fp32."""
     pass_seconds: float
     update_seconds: float
     resting_bytes: int
-    """Between steps. The next two are peaks."""
+    """The bytes held between steps. `pass_bytes` and `update_bytes` are peaks."""
     pass_bytes: int
     update_bytes: int
     bucket_bytes: int
@@ -72,7 +72,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Overhead:
-    """What an engine takes with nothing to compute."""
+    """The time that an engine takes with nothing to compute."""
 
     is_pipeline: bool
     micro_batch_seconds: float
@@ -81,7 +81,7 @@ class Overhead:
 
 @dataclass(frozen=True)
 class CalibrationRun:
-    """A few real steps of the job, which show what the sum of its parts leaves out."""
+    """A few real steps of the job, which show what the sum of its profiled components leaves out."""
 
     cuts: list[int]
     micro_batch: int
@@ -96,32 +96,32 @@ class Profile:
     gpus: int
     device: str
     device_bytes: int
-    """A rank's part of its device."""
+    """A rank's part of its device's memory."""
     idle_bytes: int
     least_micro_batch: int
     most_stages: int
     micro_batches: list[int]
     input_bytes: int
-    """Of one sample, in fp32."""
+    """The size of one sample's input in fp32."""
     fetch_seconds: list[float]
-    """To make a micro-batch, by its size."""
+    """The time to load a micro-batch of each size in `micro_batches`."""
     weights: list[Weights]
     passes: list[Passes]
     transfers: list[Transfer]
     fused_weights: list[Weights] = field(default_factory=list)
-    """With the optimizer's fused kernel, if it has one that the job does not use."""
+    """`weights` measured with the optimizer's fused kernel, if it has one that the job does not use."""
     shardings: list[Sharding] = field(default_factory=list)
     overheads: list[Overhead] = field(default_factory=list)
     runs: list[CalibrationRun] = field(default_factory=list)
     precisions: list[str] = field(default_factory=list)
-    """Those that were tried."""
+    """The precisions that were tried."""
     notes: list[str] = field(default_factory=list)
     """Settings that could not be measured, and why."""
     machine: dict[str, Any] | None = None
 
     @property
     def settings(self) -> Settings:
-        """The job's own."""
+        """The job's own settings."""
         return Settings.of(self.job)
 
     @property
@@ -129,15 +129,19 @@ class Profile:
         return [layer.gradient_bytes > 0 for layer in self.weights]
 
     def passes_of(self, settings: Settings) -> Passes | None:
-        """As measured; or for channels-last in the first layers alone, from two that were."""
+        """The passes at `settings`, or None if they were not measured.
+
+        If only the first layers are channels_last, the result is joined from the measurements with and
+        without it.
+        """
         measured = {(each.precision, each.channels_last, each.checkpointing): each for each in self.passes}
         count = settings.channels_last
-        found, turned, plain = (
+        found, channels_last, plain = (
             measured.get((settings.precision, way, settings.checkpointing)) for way in (count, True, False)
         )
-        if found or not turned or not plain:
+        if found or not channels_last or not plain:
             return found
-        tables = {name: rows for name, rows in vars(turned).items() if isinstance(rows, list)}
+        tables = {name: rows for name, rows in vars(channels_last).items() if isinstance(rows, list)}
         joined: dict[str, Any] = {
             name: rows[:count] + getattr(plain, name)[count:] for name, rows in tables.items()
         }
@@ -199,7 +203,7 @@ def _fault(profile: Profile) -> str | None:
         return "it has work that takes no time"
     for run in profile.runs:
         if len(run.peak_bytes) != profile.gpus or profile.gpus % (len(run.cuts) + 1):
-            return "one of its runs is for another number of ranks"
+            return "one of its runs is for another world size"
         if run.cuts != sorted({cut for cut in run.cuts if cut < layers}):
-            return "one of its runs has cuts that the model does not"
+            return "one of its runs has cuts that do not fit the model"
     return None if profile.passes_of(profile.settings) else "it has no passes for the job's own settings"

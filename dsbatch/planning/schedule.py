@@ -1,7 +1,7 @@
-"""When each stage ends its passes under DeepSpeed's `TrainSchedule`.
+"""When each stage finishes its last backward pass under DeepSpeed's `TrainSchedule`.
 
-The schedule runs in ticks. In each, a stage first trades tensors with one neighbour, which blocks
-both, and then makes one pass. With three stages and three micro-batches:
+The schedule runs in ticks. In each, a stage first exchanges tensors with one neighbour, which blocks both,
+and then runs one forward or backward. With three stages and three micro-batches:
 
     tick     0   1   2   3   4   5   6   7   8   9
     stage 0  F0      F1      F2  B0      B1      B2
@@ -15,16 +15,19 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 _SIMULATED = 128
-"""Micro-batches beyond this, and beyond twice the stages, each add the slowest stage's turn."""
+"""At most this many micro-batches are simulated, or twice the stages if that is more.
+
+Each further micro-batch adds the slowest stage's time for one micro-batch.
+"""
 
 
 def ticks(stages: int, accumulation: int) -> int:
-    """How many are simulated."""
+    """The number of ticks that are simulated."""
     return 2 * (min(accumulation, max(_SIMULATED, 2 * stages)) + stages - 1)
 
 
 def finish_seconds(forward: Floats, backward: Floats, send: Floats, accumulation: int) -> Floats:
-    """Each stage's end. Rows are stages, and columns are pipelines to simulate side by side.
+    """Each stage's finish time. Rows are stages, and columns are pipelines to simulate side by side.
 
     `send[s]` is the time for one tensor, either way, between stage s and the next.
     """
@@ -45,10 +48,10 @@ def finish_seconds(forward: Floats, backward: Floats, send: Floats, accumulation
                 right[...] = left
         clock[ahead] += forward[ahead]
         clock[back] += backward[back]
-    turn = forward + backward
-    turn[:-1] += 2 * send
-    turn[1:] += 2 * send
-    finish: Floats = clock + (accumulation - count) * turn.max(axis=0)
+    per_micro_batch = forward + backward
+    per_micro_batch[:-1] += 2 * send
+    per_micro_batch[1:] += 2 * send
+    finish: Floats = clock + (accumulation - count) * per_micro_batch.max(axis=0)
     return finish
 
 

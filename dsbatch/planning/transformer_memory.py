@@ -1,6 +1,6 @@
 """A Megatron transformer's memory on each stage, estimated from its flags.
 
-Activations follow Korthikanti et al. 2022, widened to grouped queries, gated MLPs and experts.
+Activations follow Korthikanti et al. 2022, extended to grouped queries, gated MLPs and experts.
 """
 
 import math
@@ -26,7 +26,7 @@ class Memory:
     """Bytes on one rank."""
 
     weights: int
-    """With their gradients."""
+    """The weights and their gradients."""
     optimizer: int
     activations: int
     overhead: int
@@ -37,7 +37,7 @@ class Memory:
 
 
 def vocabulary(arguments: Arguments) -> int | None:
-    """Before padding; None where only the tokenizer knows."""
+    """The vocabulary size before padding, or None if only the tokenizer knows it."""
     for flag in ("padded-vocab-size", "pad-vocab-size-to", "vocab-size"):
         if size := arguments.number(flag):
             return size
@@ -46,12 +46,12 @@ def vocabulary(arguments: Arguments) -> int | None:
     )
 
 
-def idle_share(stages: int, accumulation: int, virtual_stages: int) -> float:
+def bubble_fraction(stages: int, accumulation: int, virtual_stages: int) -> float:
     return (stages - 1) / (accumulation * virtual_stages + stages - 1)
 
 
 class Transformer:
-    """Raises `UnknownError` for a size that it needs."""
+    """A transformer's memory model. It raises `UnknownError` if a size that it needs is not known."""
 
     def __init__(self, arguments: Arguments, accumulation: int, zero_stage: int = 0) -> None:
         self._given = given = arguments
@@ -68,20 +68,20 @@ class Transformer:
         self._experts = given.number("num-experts") if given.number("num-experts") > 1 else 0
         self._expert_ffn = given.number("moe-ffn-hidden-size", self._ffn)
         self._shared_ffn = given.number("moe-shared-expert-intermediate-size")
-        self._expert_share = self._share_of_expert_layers()
+        self._moe_fraction = self._fraction_of_moe_layers()
         unit = given.number("make-vocab-size-divisible-by", 128) * self._tp
         self._vocabulary = math.ceil((vocabulary(given) or GPT2_VOCABULARY) / unit) * unit
         self._width = 2 if given.has("fp16") or given.has("bf16") else 4
         self._tokens = given.needed(MICRO) * given.needed(SEQUENCE) / given.cp
-        self._sequence_split = self._tp if given.has("sequence-parallel") else 1
+        self._sequence_shards = self._tp if given.has("sequence-parallel") else 1
 
     def stages(self) -> Iterator[Memory]:
         for stage, layers in enumerate(self.layers_by_stage()):
             dense, of_experts = self.parameters(stage, layers)
-            copies = self._given.number(GPUS) // self._pp
+            ranks_per_stage = self._given.number(GPUS) // self._pp
             pairs = (
-                (dense, self._bytes_per_parameter(copies / self._tp)),
-                (of_experts, self._bytes_per_parameter(max(1, copies / self._expert_split))),
+                (dense, self._bytes_per_parameter(ranks_per_stage / self._tp)),
+                (of_experts, self._bytes_per_parameter(max(1, ranks_per_stage / self._expert_shards))),
             )
             weights, optimizer = (sum(count * each[part] for count, each in pairs) for part in (0, 1))
             activations = self._activations(stage, layers)
@@ -104,22 +104,34 @@ class Transformer:
         return counts
 
     def parameters(self, stage: int, layers: float) -> tuple[float, float]:
-        """On one rank: those outside the experts, and the experts'."""
-        given, hidden, share, is_last = self._given, self._hidden, self._expert_share, stage == self._pp - 1
+        """The number of parameters on one rank: those outside the experts, and those of the experts."""
+        given, hidden, moe_fraction, is_last = (
+            self._given,
+            self._hidden,
+            self._moe_fraction,
+            stage == self._pp - 1,
+        )
         layers += given.number("mtp-num-layers") * is_last
         per_unit = (3 if self._is_gated else 2) * hidden
         norm = hidden * (1 if given.word("normalization").lower() == "rmsnorm" else 2)
-        split = self._attention_parameters() + per_unit * ((1 - share) * self._ffn + share * self._shared_ffn)
+        sharded = self._attention_parameters() + per_unit * (
+            (1 - moe_fraction) * self._ffn + moe_fraction * self._shared_ffn
+        )
         tables = (stage == 0) + (
             is_last and (self._pp > 1 or given.has("untie-embeddings-and-output-weights"))
         )
-        dense = layers * (split / self._tp + 2 * norm + share * self._experts * hidden) + norm * is_last
+        dense = (
+            layers * (sharded / self._tp + 2 * norm + moe_fraction * self._experts * hidden) + norm * is_last
+        )
         dense += tables * self._vocabulary * hidden / self._tp
-        return dense, layers * share * self._experts * per_unit * self._expert_ffn / self._expert_split
+        return (
+            dense,
+            layers * moe_fraction * self._experts * per_unit * self._expert_ffn / self._expert_shards,
+        )
 
     def layer_bytes(self) -> float:
-        """What one layer keeps of one micro-batch for its backward pass, short of full recomputation."""
-        given, hidden, width, share = self._given, self._hidden, self._width, self._expert_share
+        """The bytes that one layer saves for backward per micro-batch, without full recomputation."""
+        given, hidden, width, moe_fraction = self._given, self._hidden, self._width, self._moe_fraction
         whole = 4 * width * hidden + 2 * hidden * self._drops("hidden-dropout")
         queries, keys = self._attention_widths()
         per_unit, chosen = (
@@ -127,22 +139,26 @@ class Transformer:
             given.number("moe-router-topk", given.number("topk", 2)),
         )
         of_experts = per_unit * (chosen * self._expert_ffn + self._shared_ffn) + 2 * chosen * width * hidden
-        split = 2 * width * (queries + keys) + (1 - share) * per_unit * self._ffn + share * of_experts
+        sharded = (
+            2 * width * (queries + keys)
+            + (1 - moe_fraction) * per_unit * self._ffn
+            + moe_fraction * of_experts
+        )
         if self._keeps_scores():
-            split += (
+            sharded += (
                 (width + (1 + width) * self._drops("attention-dropout"))
                 * self._heads
                 * given.needed(SEQUENCE)
             )
-        return self._tokens * (whole / self._sequence_split + split / self._tp)
+        return self._tokens * (whole / self._sequence_shards + sharded / self._tp)
 
     def _activations(self, stage: int, layers: float) -> float:
         given, later = self._given, self._pp - stage
         held: float = min(later, self._accumulation)
-        if self._virtual > 1:  # In chunks: the warm-up of the interleaved schedule, and one more.
+        if self._virtual > 1:  # In model chunks: the warm-up of the interleaved schedule, plus one.
             chunks = 2 * (later - 1) + (self._virtual - 1) * self._pp + 1
             held = min(chunks / self._virtual, self._accumulation)
-        state = self._tokens * self._hidden * self._width / self._sequence_split
+        state = self._tokens * self._hidden * self._width / self._sequence_shards
         group, redone = 1, 0.0
         if given.word("recompute-granularity") == "full" or given.has("checkpoint-activations"):
             group, redone = (
@@ -158,7 +174,7 @@ class Transformer:
         return kept
 
     def _bytes_per_parameter(self, ranks: float) -> tuple[float, float]:
-        """For a weight with its gradient, and for Adam's state with the fp32 copies."""
+        """The bytes for a weight with its gradient, and for Adam's state with the fp32 master copies."""
         given, width = self._given, self._width
         in_fp32 = given.has("bf16") or given.has("accumulate-allreduce-grads-in-fp32")
         gradient = 4 if in_fp32 and self._zero_stage < 2 else width
@@ -170,11 +186,11 @@ class Transformer:
             stage = {"no_shard": 0, "optim": 1, "optim_grads": 2}.get(
                 given.word("data-parallel-sharding-strategy"), 3
             )
-        shares = [1 / ranks if stage >= least else 1 for least in (3, 2, 1)]
-        return width * shares[0] + gradient * shares[1], state * shares[2]
+        fractions = [1 / ranks if stage >= least else 1 for least in (3, 2, 1)]
+        return width * fractions[0] + gradient * fractions[1], state * fractions[2]
 
     @property
-    def _expert_split(self) -> int:
+    def _expert_shards(self) -> int:
         given = self._given
         return given.number(given.ep_flag, 1) * given.number("expert-tensor-parallel-size", self._tp)
 
@@ -204,7 +220,7 @@ class Transformer:
         )
 
     def _keeps_scores(self) -> bool:
-        """Fused attention and selective recomputation keep no scores."""
+        """True if attention scores are saved, which fused attention and selective recomputation avoid."""
         given = self._given
         is_selective = (
             given.has("recompute-activations") or given.word("recompute-granularity") == "selective"
@@ -219,7 +235,7 @@ class Transformer:
     def _drops(self, flag: str) -> bool:
         return not re.fullmatch(r"[0.]+", self._given.word(flag, "0.1"))
 
-    def _share_of_expert_layers(self) -> float:
+    def _fraction_of_moe_layers(self) -> float:
         given = self._given
         if not self._experts:
             return 0

@@ -27,7 +27,7 @@ def made_up(seed=0, layers=6, clipping=1.0):
 
     def passes(precision, channels_last, checkpointing, time, saved):
         times = scaled(seconds, time), scaled(seconds, 2 * time)
-        memory = (scaled(amounts, share) for share in (saved, 0.5, 0.02))
+        memory = (scaled(amounts, fraction) for fraction in (saved, 0.5, 0.02))
         return Passes(precision, channels_last, checkpointing, *times, *memory)
 
     def sharding(precision, stage, resting):

@@ -49,9 +49,13 @@ def test_real_steps_correct_the_sum():
 
 def test_channels_last_goes_to_the_layers_that_gain_and_the_fused_update_on_top():
     profile = made_up()
-    plain, turned = profile.passes[:2]
-    slowed = turned.forward_seconds[:4] + [[9 * time for time in row] for row in plain.forward_seconds[4:]]
+    plain, channels_last = profile.passes[:2]
+    slowed = channels_last.forward_seconds[:4] + [
+        [9 * time for time in row] for row in plain.forward_seconds[4:]
+    ]
     fused = [replace(layer, update_seconds=0) for layer in profile.weights]
-    profile = replace(profile, passes=[plain, replace(turned, forward_seconds=slowed)], fused_weights=fused)
+    profile = replace(
+        profile, passes=[plain, replace(channels_last, forward_seconds=slowed)], fused_weights=fused
+    )
     fastest = choose(Planner(profile, [8 * GIB]).plan([Candidate(1, 8, 8)])).fastest
     assert fastest.options == {"dsbatch.channels_last": 4, "optimizer.params.fused": True}

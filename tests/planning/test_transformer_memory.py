@@ -1,7 +1,7 @@
 import pytest
 
 from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, MICRO, PP, SEQUENCE, TP, Arguments
-from dsbatch.planning.transformer_memory import Transformer, idle_share
+from dsbatch.planning.transformer_memory import Transformer, bubble_fraction
 
 S, H, A, T = 2048, 12288, 96, 8
 GPT3 = {GPUS: 128, TP: T, PP: 8, MICRO: 1, LAYERS: 96, "hidden-size": H, HEADS: A, SEQUENCE: S, "bf16": True}
@@ -36,5 +36,5 @@ def test_the_first_stage_of_gpt3():
     assert redone.activations == pytest.approx(96 * 2 * S * H + model().layer_bytes())
 
 
-def test_virtual_stages_shorten_the_idle_time():
-    assert (idle_share(1, 1, 1), idle_share(4, 1, 1), idle_share(4, 4, 3)) == (0, 0.75, 0.2)
+def test_virtual_stages_shrink_the_pipeline_bubble():
+    assert (bubble_fraction(1, 1, 1), bubble_fraction(4, 1, 1), bubble_fraction(4, 4, 3)) == (0, 0.75, 0.2)

@@ -28,7 +28,7 @@ def convert(model: nn.Module, example: Any, name: str, *, keeps_children: bool =
         )
     keeps_children = keeps_children and is_chain(model)
     with undisturbed(model):
-        # The first pass also fills whatever the model caches.
+        # This first forward pass also fills any caches that the model keeps.
         expected = try_out(model.eval(), example, name)
         traced = trace(model, example, trusts_children=keeps_children)
     plans = _plans(model, slice_trace(traced, list(model.children()) * keeps_children), traced.parts)
@@ -85,7 +85,8 @@ def _plans(
             )
         )
         covered |= plans[-1].state(own).keys()
-    # A tensor may be used under one of its names alone. What no layer uses goes in and comes out unchanged.
+    # A tensor with several names may be used under only one, and the others become aliases. State that no
+    # layer uses is carried through unchanged.
     for key in state.keys() - covered:
         owner = next(
             (plan for plan in plans for name in names[id(state[key])] if name in plan.state(plan.parts)), None
@@ -100,7 +101,7 @@ def _plans(
 
 
 def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> None:
-    """At a batch size that was not traced."""
+    """Compare the layers' output with the model's, at a batch size that was not traced."""
     advice = "Set `keep_whole = True` on any module that keeps state in Python or leaves PyTorch."
     device = tensors_of(example)[0].device
     try:
@@ -110,11 +111,13 @@ def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> No
             )
     except Exception as error:
         raise UntraceableError(
-            f"The layers of {name} fail where it does not ({one_line(error)}). {advice}"
+            f"The layers of {name} fail on an input that the model accepts ({one_line(error)}). {advice}"
         ) from error
     for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=False):
         scale = 0.0 if theirs.is_meta else float(theirs.float().nan_to_num(0, 0, 0).abs().max())
         if ours.shape != theirs.shape or not (
             theirs.is_meta or torch.allclose(ours.float(), theirs.float(), 0.01, 0.01 * scale, equal_nan=True)
         ):
-            raise UntraceableError(f"The layers of {name} do not compute what it does. {advice}")
+            raise UntraceableError(
+                f"The layers of {name} and the whole model give different outputs. {advice}"
+            )

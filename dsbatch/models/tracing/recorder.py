@@ -1,9 +1,9 @@
-"""One real forward pass, written down as a `torch.fx` graph.
+"""Recording one real forward pass as a `torch.fx` graph.
 
 fx's own tracer passes proxies, which fail at the first `isinstance` or test of a shape. `torch.export`
-takes those, but fixes the device, the dtype and the training mode, and dissolves BatchNorm and dropout.
-So the pass runs on real tensors. A block that stays whole is one node, and what lies between blocks
-is taken down call by call. The graph holds no state: its first argument is the layer that does.
+handles those, but hard-codes the device, the dtype and the training mode, and decomposes BatchNorm and
+dropout. So the forward pass runs on real tensors. A block that stays whole is one node, and the code between
+blocks is recorded call by call. The graph holds no state: its first argument is the layer, which holds it.
 """
 
 import math
@@ -34,7 +34,7 @@ _READS = (
 )
 _LITERALS = (bool, int, float, str, type(None), type(...), torch.dtype, torch.memory_format, torch.layout)
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
-# What a tensor's values rest on.
+# What a tensor's values depend on.
 _CONSTANT, _BUFFERS, _DATA = range(3)
 
 
@@ -43,8 +43,8 @@ class Obstacle(BaseException):  # A model's own `except Exception` must not swal
     module: nn.Module
     cause: str
     line: str
-    cure: str = "whole"
-    """What to do with the module and try again: keep it `whole`, `open` it, or `none`."""
+    fix: str = "whole"
+    """How to treat the module on a retry: keep it `whole`, `open` it, or `none` if neither would help."""
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Parts:
 def record(
     model: nn.Module, inputs: Any, opened: Collection[nn.Module], parts: Parts, *, is_strict: bool
 ) -> fx.Graph:
-    """`is_strict` refuses a branch on values inside a block that stays whole, too."""
+    """With `is_strict`, a branch on tensor values is refused even inside a block that stays whole."""
     recorder = _Recorder(model, opened, parts, is_strict)
     for number, tensor in enumerate(tensors_of(inputs)):
         recorder.bind(tensor, recorder.graph.placeholder(f"input_{number}"), _DATA)
@@ -92,7 +92,7 @@ class _Recorder(TorchFunctionMode):
         self._values: dict[fx.Node, torch.Tensor] = {}
         self.failed_in: nn.Module | None = None
         self._block: nn.Module | None = None
-        """What runs as one node just now."""
+        """The module that is now running as a single node, if any."""
         self._made_inside: dict[int, tuple[torch.Tensor, nn.Module]] = {}
 
     @contextmanager
@@ -106,7 +106,7 @@ class _Recorder(TorchFunctionMode):
         with (
             patch.object(nn.Module, "__call__", lambda module, *a, **k: self._call(stock_call, module, a, k)),
             patch.object(torch.autograd.Function, "apply", classmethod(apply)),
-            # Libraries then leave out their shortcuts that look at values, as they do for torch.export.
+            # Libraries then skip their fast paths that depend on tensor values, as they do for torch.export.
             patch.object(torch.compiler, "is_compiling", lambda: True),
             torch.enable_grad(),
             self,
@@ -148,7 +148,7 @@ class _Recorder(TorchFunctionMode):
         return symbol(tensor.size(dim), node)
 
     def bind(self, value: Any, node: fx.Node, origin: int) -> Any:
-        """Note that `node` gives `value`. A block's whole numbers come back as symbols."""
+        """Record that `node` produces `value`. Non-negative integers in a block's result become symbols."""
         if isinstance(value, torch.Tensor):
             self._nodes[id(value)], self._values[node] = node, value
             node.meta.update(origin=origin, is_custom=isinstance(value.grad_fn, BackwardCFunction))
@@ -257,7 +257,7 @@ class _Recorder(TorchFunctionMode):
         if not is_state and id(tensor) in self._made_inside:
             maker = self._made_inside[id(tensor)][1]
             raise Obstacle(
-                maker, "it hands on a tensor that it does not return", _line(self._stack[-1]), "open"
+                maker, "it passes a tensor to other code without returning it", _line(self._stack[-1]), "open"
             )
         if not is_state and tensor.requires_grad:
             raise self._obstacle("it uses a tensor that was computed outside PyTorch's own calls")
@@ -275,19 +275,19 @@ class _Recorder(TorchFunctionMode):
             ]
             if max(origins) > (_BUFFERS if is_stock else _CONSTANT):
                 raise self._obstacle(
-                    "what it does depends on a tensor's values", "whole" if is_stock else "none"
+                    "its control flow depends on a tensor's values", "whole" if is_stock else "none"
                 )
         elif name == "__bool__" and self._is_strict and not is_stock:
             is_computed = id(tensors[0]) in self._nodes or id(tensors[0]) in self._made_inside
             if is_computed and not any(getattr(each, "keep_whole", False) for each in self._stack):
-                raise self._obstacle("what it does depends on a tensor's values", "none")
+                raise self._obstacle("its control flow depends on a tensor's values", "none")
 
-    def _obstacle(self, cause: str, cure: str = "whole") -> Obstacle:
-        return Obstacle(self._stack[-1], cause, _line(self._stack[-1]), cure)
+    def _obstacle(self, cause: str, fix: str = "whole") -> Obstacle:
+        return Obstacle(self._stack[-1], cause, _line(self._stack[-1]), fix)
 
 
 def _step(function: Callable[..., Any], has_grad: bool) -> Callable[..., Any]:
-    """Under a name of this module, as fx would look one of torch's up by a name that it may not have."""
+    """Wrap `function`, because fx would look up a torch function by a name that it may not have."""
 
     def step(*arguments: Any, **keywords: Any) -> Any:
         if has_grad:
@@ -311,7 +311,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _line(module: nn.Module, frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
-    """The innermost line of the model's own code."""
+    """The innermost line of the model's own code on the stack, as `file:line`."""
     for frame, number in frames or traceback.walk_stack(None):
         if frame.f_code is record.__code__:
             break

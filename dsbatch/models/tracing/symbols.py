@@ -1,4 +1,4 @@
-"""Numbers that remember how they came from tensors' sizes, so that a trace holds at other sizes."""
+"""Numbers that record how they were computed from tensor sizes, so that a trace is valid at other sizes."""
 
 import operator
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
 
 
 def derived(graph: fx.Graph, function: Callable[..., Any], *operands: Any) -> fx.Node:
-    """A node that any layer can compute again, from the sizes that it rests on."""
+    """A node that any layer can recompute from the sizes that it depends on."""
     node = graph.call_function(
         function, tuple(each.node if isinstance(each, Symbol) else each for each in operands)
     )
@@ -66,5 +66,5 @@ for _kind in (_Whole, _Real):
     for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg"):
         setattr(_kind, f"__{_name}__", _method(getattr(operator, _name), 1))
         setattr(_kind, f"__r{_name}__", _method(getattr(operator, _name), -1))
-    # Copied or pickled, it is the number alone.
+    # A copied or pickled symbol becomes a plain number.
     setattr(_kind, "__reduce_ex__", lambda self, _: (type(plain(self)), (plain(self),)))  # noqa: B010

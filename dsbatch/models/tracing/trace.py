@@ -1,4 +1,4 @@
-"""A model's graphs for training and for evaluation, each good at any batch size."""
+"""A model's graphs for training and for evaluation, each valid at any batch size."""
 
 import linecache
 import math
@@ -17,7 +17,7 @@ from dsbatch.models.tracing.recorder import Obstacle, Parts, record
 from dsbatch.models.tracing.symbols import derived
 
 _SMALL, _LARGE = 3, 4
-"""Two batch sizes, whose graphs show what depends on it."""
+"""The two batch sizes that are traced. Comparing their graphs shows what depends on the batch size."""
 
 
 class UntraceableError(SettingError):
@@ -27,7 +27,7 @@ class UntraceableError(SettingError):
 @dataclass(frozen=True)
 class Trace:
     graphs: dict[bool, fx.Graph]
-    """By `training`."""
+    """The graph for training (True) and for evaluation (False)."""
     parts: dict[str, Any]
 
 
@@ -47,10 +47,10 @@ def trace(model: nn.Module, example: Any, *, trusts_children: bool) -> Trace:
                 graphs[training] = _for_any_batch(small, large, model)
             return Trace(graphs, parts.by_name)
         except Obstacle as obstacle:
-            if obstacle.cure == "none" or obstacle.module in settled:
+            if obstacle.fix == "none" or obstacle.module in settled:
                 raise UntraceableError(_message(model, obstacle)) from None
             settled.add(obstacle.module)
-            (opened.add if obstacle.cure == "open" else opened.discard)(obstacle.module)
+            (opened.add if obstacle.fix == "open" else opened.discard)(obstacle.module)
 
 
 def is_chain(module: nn.Module) -> bool:
@@ -58,7 +58,7 @@ def is_chain(module: nn.Module) -> bool:
 
 
 def _worth_opening(model: nn.Module, trusts_children: bool) -> set[nn.Module]:
-    """Containers, and modules that are too large a part of the model to be one layer."""
+    """The modules to trace into: containers, and those too large a part of the model to be one layer."""
 
     def weight(module: nn.Module) -> int:
         return sum(any(p is not None for p in each._parameters.values()) for each in module.modules())
@@ -80,16 +80,20 @@ def _worth_opening(model: nn.Module, trusts_children: bool) -> set[nn.Module]:
 
 
 def _for_any_batch(small: fx.Graph, large: fx.Graph, model: nn.Module) -> fx.Graph:
-    """The small graph. A number that came through `len` or `int`, and follows the batch, does so again."""
+    """The small graph, made valid at any batch size by comparing it with the large one.
+
+    A constant that came through `len` or `int`, and that scales with the batch size, is computed from the
+    batch size again.
+    """
     batch = next(node for node in small.nodes if node.meta.get("is_batch"))
     for graph in (small, large):
         _drop_unused(graph)
-    places = {node: place for graph in (small, large) for place, node in enumerate(graph.nodes)}
+    positions = {node: position for graph in (small, large) for position, node in enumerate(graph.nodes)}
     for ours, theirs in list(zip_longest(small.nodes, large.nodes)):
         known: dict[str, Any] = next(
             (each.meta for each in (ours, theirs) if each and "line" in each.meta), {}
         )
-        cause = "its steps change with the batch size, or from one call to the next"
+        cause = "its operations change with the batch size, or from one call to the next"
         obstacle = Obstacle(known.get("module", model), cause, known.get("line", "its forward"))
         if not ours or not theirs or ours.meta.get("function") != theirs.meta.get("function"):
             raise obstacle
@@ -98,7 +102,7 @@ def _for_any_batch(small: fx.Graph, large: fx.Graph, model: nn.Module) -> fx.Gra
 
         def merged(value: Any, others: Any = iter(others), obstacle: Obstacle = obstacle) -> Any:  # noqa: B008
             other = next(others)
-            if isinstance(value, fx.Node) and places[value] == places.get(other, -1):
+            if isinstance(value, fx.Node) and positions[value] == positions.get(other, -1):
                 return value
             if repr(value) == repr(other) and not isinstance(value, fx.Node):
                 return value
