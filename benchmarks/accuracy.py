@@ -33,7 +33,7 @@ def with_dsbatch(job: Job, placement: Placement) -> str:
 
 def with_pytorch(job: Job, device: str) -> str:
     train, test = load_datasets(job)
-    lazy_model = LazyModel.of(job, train.batch([0, 1])[0], is_split=True)
+    lazy_model = LazyModel.of(job, train.batch([0, 1])[0], as_layers=True)
     layers = map(lazy_model.build, range(len(lazy_model.layers)))
     model = dsbatch.build_model(job.model)
     model.load_state_dict({name: value for layer in layers for name, value in layer.unsplit_state().items()})

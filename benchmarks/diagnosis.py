@@ -73,7 +73,7 @@ def take_turns(sides: list[list[str]], result: Path) -> None:
             job, prepared, built = parts[side]
             ahead = job.num_workers * job.prefetch_factor
             steps = timed_steps(
-                built, prepared.train_set, job.sizes, STEPS + 2 * ahead, 2 + ahead, **job.loading
+                built, prepared.train_set, job.sizes, STEPS + 2 * ahead, 2 + ahead, **job.loader_options
             )
             speeds[side].append(job.sizes.global_batch / fmean(step.seconds for step in steps))
     if distributed.get_rank() == 0:

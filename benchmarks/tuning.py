@@ -20,7 +20,7 @@ from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
 from dsbatch.runtime.entry import joined
 from dsbatch.tuning.command import Command
-from dsbatch.tuning.search import Result, Search, SpentError
+from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
 from dsbatch.tuning.space import Point, Space
 from dsbatch.tuning.targets.base import Request
 from dsbatch.tuning.varying import space_of, target_of
@@ -74,10 +74,10 @@ def launches_of_tune(space: Space, table: Table, seed: int) -> int:
     def measure(point: Point) -> Result:
         launched.append(point)
         if is_near_best(table, point):
-            raise SpentError
+            raise TrialsExhaustedError
         return table[point]
 
-    with suppress(SpentError):
+    with suppress(TrialsExhaustedError):
         Search(space, measure, {}, seed).run(is_thorough=True)
     return len(launched)
 

@@ -55,7 +55,7 @@ def cuts_by_parameters(model: str) -> list[int]:
     from dsbatch.models.lazy_model import LazyModel
 
     job = job_for(read_job("resnet18-mnist", [f"dsbatch.model={model}"]), 2)
-    counts = LazyModel.of(job, torch.zeros(2, 3, 32, 32), is_split=True).parameter_counts()
+    counts = LazyModel.of(job, torch.zeros(2, 3, 32, 32), as_layers=True).parameter_counts()
     return [int(partition_balanced(list(map(sum, counts)), 2)[1])]
 
 

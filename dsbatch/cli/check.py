@@ -86,9 +86,9 @@ def _check_config(
         document = read_document(linked)
     verdict = checking.check(document, layout, flags)
     if deep:
-        from dsbatch.integrations.deepspeed.config_check import with_deepspeeds_opinion
+        from dsbatch.integrations.deepspeed.config_check import checked_by_deepspeed
 
-        verdict = with_deepspeeds_opinion(verdict)
+        verdict = checked_by_deepspeed(verdict)
     if not is_quiet:
         print_verdict(verdict)
     return verdict_as_dict(verdict)

@@ -24,7 +24,7 @@ def train(
 ) -> None:
     """Train a job through DeepSpeed's launcher, with live progress. Run it again to resume."""
     job = job_for(read_job(config, overrides or ()), gpus)
-    check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
+    check_run_directory(job.output_dir, job.runs_longer_than, overwrite=overwrite)
     placement = place_ranks(gpus, device)
     if placement.note:
         say(placement.note, stderr=True)

@@ -30,7 +30,7 @@ def deepspeed_part(document: Document) -> Document:
     if not root_of(document):
         return document
     data = dict(document.data[SECTION])
-    places = {path[1:]: place for path, place in document.places.items() if path[0] == SECTION and path[1:]}
+    spans = {path[1:]: span for path, span in document.spans.items() if path[0] == SECTION and path[1:]}
     if "zero_optimization" not in data:
         for name, path in _RENAMED.items():
             if name in data:
@@ -38,11 +38,11 @@ def deepspeed_part(document: Document) -> Document:
                 for key in path[:-1]:
                     section = section.setdefault(key, {})
                 section[path[-1]] = data.pop(name)
-                places |= {path: places[name,]} if (name,) in places else {}
+                spans |= {path: spans[name,]} if (name,) in spans else {}
     if GLOBAL_KEY not in data and MICRO_KEY not in data:  # accelerate takes them from the data loader.
         data = {GLOBAL_KEY: "auto", MICRO_KEY: "auto", ACCUMULATION_KEY: "auto"} | data
-    duplicates = [(path[1:], place) for path, place in document.duplicates if path[0] == SECTION and path[1:]]
-    return replace(document, data=data, places=places, duplicates=duplicates)
+    duplicates = [(path[1:], span) for path, span in document.duplicates if path[0] == SECTION and path[1:]]
+    return replace(document, data=data, spans=spans, duplicates=duplicates)
 
 
 def processes(document: Document) -> int | None:

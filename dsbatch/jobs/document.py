@@ -16,7 +16,7 @@ KeyPath = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Place:
+class Span:
     """The text offsets of one `key: value` pair: the start of the key, and the start and end of the value."""
 
     key: int
@@ -30,8 +30,8 @@ class Document:
     """The file's name in messages."""
     text: str
     data: dict[str, Any]
-    places: dict[KeyPath, Place] = field(default_factory=dict)
-    duplicates: list[tuple[KeyPath, Place]] = field(default_factory=list)
+    spans: dict[KeyPath, Span] = field(default_factory=dict)
+    duplicates: list[tuple[KeyPath, Span]] = field(default_factory=list)
     """The pairs that are overridden by a later pair with the same key."""
     encoding: str = "utf-8"
     """Encoding `text` with this gives the file's bytes back, a byte-order mark included."""
@@ -39,9 +39,9 @@ class Document:
 
     def line(self, path: KeyPath) -> int:
         """The line of the key at `path`. For a missing key, the line of the nearest enclosing section."""
-        while path and path not in self.places:
+        while path and path not in self.spans:
             path = path[:-1]
-        return self.line_at(self.places[path].key) if path else 1
+        return self.line_at(self.spans[path].key) if path else 1
 
     def line_at(self, offset: int) -> int:
         return bisect_right(self._line_ends, offset) + 1

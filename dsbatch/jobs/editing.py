@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Place, dotted, lookup
+from dsbatch.jobs.document import Document, KeyPath, Span, dotted, lookup
 from dsbatch.jobs.reading import parse
 
 
@@ -20,9 +20,9 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
         if type(section.get(path[-1])) is type(given) and section[path[-1]] == given:
             continue  # The value is already right, so keep its spelling, such as 1e3.
         section[path[-1]], value = given, json.dumps(given)
-        place = document.places.get(path)
+        span = document.spans.get(path)
         try:
-            text = _replace(document, place, value) if place else _insert(document, path, value)
+            text = _replace(document, span, value) if span else _insert(document, path, value)
             edited = parse(document.name, text, document.encoding, document.syntax)
         except (UnreadableError, KeyError):
             edited = None
@@ -35,39 +35,39 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
     return document
 
 
-def _replace(document: Document, place: Place, value: str) -> str:
-    text, end = document.text, place.end
-    old = text[place.start : end]
+def _replace(document: Document, span: Span, value: str) -> str:
+    text, end = document.text, span.end
+    old = text[span.start : end]
     if not old:
         return f"{text[:end]} {value}{text[end:]}"  # YAML's `key:` with nothing after it.
     if document.syntax == "yaml" and old.startswith("- "):
         # A block list may start at its key's indentation, where a number is not valid.
-        return f"{text[: text.index(':', place.key)]}: {value}{text[end:]}"
+        return f"{text[: text.index(':', span.key)]}: {value}{text[end:]}"
     is_bare = document.syntax == "hjson" and old[0] not in "\"'{["
     if is_bare and (tail := re.search(r"(?<!\s)\s*(,|#|//|/\*)", old)):
-        end = place.start + tail.start()  # A bare word runs to the end of its line, over any comma.
-    return f"{text[: place.start]}{value}{text[end:]}"
+        end = span.start + tail.start()  # A bare word runs to the end of its line, over any comma.
+    return f"{text[: span.start]}{value}{text[end:]}"
 
 
 def _insert(document: Document, path: KeyPath, value: str) -> str:
     """Insert the pair before a sibling key, in that key's style. A comma after it is always valid there."""
     text = document.text
     newline = match[0] if (match := re.search(r"\r\n|\n|\r", text)) else "\n"
-    neighbours = {other[-1]: place for other, place in document.places.items() if other[:-1] == path[:-1]}
+    neighbours = {other[-1]: span for other, span in document.spans.items() if other[:-1] == path[:-1]}
     if not neighbours:
         return _insert_first(document, path, value, newline)
-    related = [place for key, place in neighbours.items() if re.search("batch_size|accumulation", key)]
-    place = min(related or neighbours.values(), key=lambda place: place.key)
+    related = [span for key, span in neighbours.items() if re.search("batch_size|accumulation", key)]
+    span = min(related or neighbours.values(), key=lambda span: span.key)
 
-    quote = text[place.key] if text[place.key] in "\"'" else ""
-    colon = match[0] if (match := re.search(r" ?: ?(?= *$)", text[place.key : place.start])) else ": "
+    quote = text[span.key] if text[span.key] in "\"'" else ""
+    colon = match[0] if (match := re.search(r" ?: ?(?= *$)", text[span.key : span.start])) else ": "
     if document.syntax == "yaml":
         colon, comma = ": ", "," if _brace(document, path[:-1]) is not None else ""
     else:
         comma = "," if quote else ""
-    indent = re.split(r"[\r\n\ufeff]", text[: place.key])[-1]
+    indent = re.split(r"[\r\n\ufeff]", text[: span.key])[-1]
     gap = (", " if colon.endswith(" ") else ",") if indent.strip() else f"{comma}{newline}{indent}"
-    return f"{text[: place.key]}{quote}{path[-1]}{quote}{colon}{value}{gap}{text[place.key :]}"
+    return f"{text[: span.key]}{quote}{path[-1]}{quote}{colon}{value}{gap}{text[span.key :]}"
 
 
 def _insert_first(document: Document, path: KeyPath, value: str, newline: str) -> str:
@@ -81,7 +81,7 @@ def _insert_first(document: Document, path: KeyPath, value: str, newline: str) -
 def _brace(document: Document, section: KeyPath) -> int | None:
     """The offset of the section's opening brace, if it has one."""
     if section:
-        start = document.places[section].start
+        start = document.spans[section].start
     else:
         before = re.match(r"(?s:[\s\ufeff]|---|(?:#|//)[^\r\n]*|/\*.*?\*/)*", document.text)
         start = before.end() if before else 0

@@ -7,12 +7,12 @@ from hjson import HjsonDecodeError, HjsonDecoder
 from hjson.decoder import JSONArray, JSONObject, getNext, make_scanner
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Place, not_a_config, past_limits
+from dsbatch.jobs.document import Document, KeyPath, Span, not_a_config, past_limits
 
 _Scan = Callable[[str, int], tuple[Any, int]]
 
 
-class _Pairs(list[tuple[str, Any, Place]]):
+class _Pairs(list[tuple[str, Any, Span]]):
     """An object's pairs in file order, including duplicate keys."""
 
 
@@ -28,18 +28,18 @@ class _Decoder(HjsonDecoder):  # type: ignore[misc]
         self.scan_once, self.scan_object_once = make_scanner(self)
 
     def _object(self, state: tuple[str, int], encoding: str, strict: bool, scan: _Scan, *rest: Any) -> Any:
-        places: list[Place] = []
+        spans: list[Span] = []
 
         def scan_and_note(text: str, start: int) -> tuple[Any, int]:
             value, end = self._scan_deeper(scan, text, start)
-            char, key = getNext(text, places[-1].end if places else state[1])
+            char, key = getNext(text, spans[-1].end if spans else state[1])
             if char == ",":
                 _, key = getNext(text, key + 1)
-            places.append(Place(key, start, start + len(text[start:end].rstrip())))
+            spans.append(Span(key, start, start + len(text[start:end].rstrip())))
             return value, end
 
         pairs, end = JSONObject(state, encoding, strict, scan_and_note, *rest)
-        return _Pairs((key, value, place) for (key, value), place in zip(pairs, places, strict=True)), end
+        return _Pairs((key, value, span) for (key, value), span in zip(pairs, spans, strict=True)), end
 
     def _array(self, state: tuple[str, int], scan: _Scan) -> Any:
         return JSONArray(state, lambda text, start: self._scan_deeper(scan, text, start))
@@ -81,11 +81,11 @@ def parse_hjson(name: str, text: str, encoding: str = "utf-8") -> Document:
 
 
 def _pairs(pairs: Any, path: KeyPath, document: Document) -> Iterator[tuple[str, Any]]:
-    for key, value, place in pairs:
+    for key, value, span in pairs:
         here = (*path, key)
-        if here in document.places:
-            document.duplicates.append((here, document.places[here]))
-        document.places[here] = place
+        if here in document.spans:
+            document.duplicates.append((here, document.spans[here]))
+        document.spans[here] = span
         yield key, _plain(value, here, document)
 
 

@@ -57,15 +57,15 @@ class Job:
         return has_auto_stages(self.config)
 
     @property
-    def loading(self) -> dict[str, Any]:
+    def loader_options(self) -> dict[str, Any]:
         """The data loader's settings, as keyword arguments for `attach`."""
         return {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
 
-    def laid_out(self, sizes: Sizes, cuts: list[int]) -> "Job":
+    def with_layout(self, sizes: Sizes, cuts: list[int]) -> "Job":
         config = with_layout(self.config, sizes, len(cuts) + 1, cuts)
         return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
 
-    def outlasts(self, config: dict[str, Any]) -> bool:
+    def runs_longer_than(self, config: dict[str, Any]) -> bool:
         """True if this job asks for more epochs or steps than the job in `config`."""
         old = lookup(config, "dsbatch", "epochs"), lookup(config, "dsbatch", "max_steps")
         pairs = zip((self.epochs, self.max_steps), (1, None) if old == (None, None) else old, strict=True)
@@ -80,14 +80,14 @@ class Job:
 def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
     """Read a job or template, apply `key.path=value` overrides, and run checks that need no world size."""
     document = read_document(source)
-    config, places = copy.deepcopy(document.data), dict(document.places)
+    config, spans = copy.deepcopy(document.data), dict(document.spans)
     paths = [_override(config, override) for override in overrides]
     for path in paths:
-        places = {key: place for key, place in places.items() if key[: len(path)] != path}
+        spans = {key: span for key, span in spans.items() if key[: len(path)] != path}
     has_other_stages = lookup(config, "dsbatch", "stages") != lookup(document.data, "dsbatch", "stages")
     if has_other_stages and ("dsbatch", "stages") in paths and ("dsbatch", "cuts") not in paths:
         config["dsbatch"].pop("cuts", None)  # They were written for the file's number of stages.
-    return checked_job(replace(document, data=config, places=places))
+    return checked_job(replace(document, data=config, spans=spans))
 
 
 def checked_job(document: Document) -> Document:
@@ -158,7 +158,7 @@ def _raise_errors(document: Document, findings: list[Finding]) -> None:
     lines = []
     for finding in findings:
         if finding.level == "error":
-            line = f":{document.line(finding.path)}" if finding.path in document.places else ""
+            line = f":{document.line(finding.path)}" if finding.path in document.spans else ""
             lines.append(f"{document.name}{line}: {finding.message}")
     if lines:
         raise DsbatchError("\n".join(lines))

@@ -43,8 +43,8 @@ def placeholder_findings(document: Document) -> Iterator[Finding]:
     In a quoted string only `${name}` and `{{ name }}` count, as a word such as "INFO" may be a real value.
     """
     for path, text in texts(document.data):
-        place = document.places.get(path)
-        is_bare = document.syntax == "hjson" and place and document.text[place.start] not in "\"'"
+        span = document.spans.get(path)
+        is_bare = document.syntax == "hjson" and span and document.text[span.start] not in "\"'"
         if PLACEHOLDER.search(text[:200]) if is_bare else re.fullmatch(r"\$\{\w+\}|\{\{ *\w+ *\}\}", text):
             level: Level = (
                 "error" if path[0] in ("optimizer", "scheduler") and path[1:2] == ("params",) else "warning"

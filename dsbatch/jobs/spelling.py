@@ -33,7 +33,7 @@ def spelling_findings(document: Document, sizes: Sizes | None) -> Iterator[Findi
                 else f'Did you mean "{meant}"?'
             )
             yield Finding("warning", (key,), f'DeepSpeed ignores "{key[:60]}"{outcome}', fix)
-    for path in document.places:
+    for path in document.spans:
         is_stray = len(path) > 1 and path[-1] in SIZE_NAMES and path[-1] not in config
         if is_stray and path[0] not in ("autotuning", "dsbatch") and not is_typed_section(path[0]):
             cause = f"DeepSpeed does not read {path[-1]} inside {dotted(path[:-1])}{outcome}"

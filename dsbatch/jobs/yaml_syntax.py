@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Place, not_a_config, past_limits
+from dsbatch.jobs.document import Document, KeyPath, Span, not_a_config, past_limits
 
 _CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
@@ -63,9 +63,9 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
                     inherited = dict(plain(parent, here, records_positions=False)) | inherited
                 continue
             if records_positions:
-                if here in document.places:
-                    document.duplicates.append((here, document.places[here]))
-                document.places[here] = _place(text, key, item)
+                if here in document.spans:
+                    document.duplicates.append((here, document.spans[here]))
+                document.spans[here] = _span(text, key, item)
             own[here[-1]] = plain(item, here, records_positions=records_positions)
         return inherited | own
 
@@ -85,8 +85,8 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
     return document
 
 
-def _place(text: str, key: yaml.Node, value: yaml.Node) -> Place:
+def _span(text: str, key: yaml.Node, value: yaml.Node) -> Span:
     start, end = value.start_mark.index, value.end_mark.index
     if anchor := re.match(r"&\S+\s+", text[start:end]):
         start += anchor.end()
-    return Place(key.start_mark.index, start, start + len(text[start:end].rstrip()))
+    return Span(key.start_mark.index, start, start + len(text[start:end].rstrip()))

@@ -22,7 +22,7 @@ def list_layers(job: Job) -> dict[str, Any]:
         example = first_samples(load_datasets(job)[0], job.dataset)[0]
     else:  # Its shape is known, so it need not be downloaded.
         example = torch.zeros(2, 3, job.image_size, job.image_size)
-    lazy_model = LazyModel.of(job, example, is_split=True)
+    lazy_model = LazyModel.of(job, example, as_layers=True)
     if lazy_model.obstacle:
         raise DsbatchError(lazy_model.obstacle)
     check_stages(lazy_model.trainable(), job.stages)

@@ -40,8 +40,8 @@ class LazyModel:
     """Why the model could not be traced into layers, if that was tried and failed."""
 
     @classmethod
-    def of(cls, job: Job, example: Any, *, is_split: bool) -> "LazyModel":
-        """A model that is not built in is traced only if `is_split`."""
+    def of(cls, job: Job, example: Any, *, as_layers: bool) -> "LazyModel":
+        """A model that is not built in is traced only if `as_layers`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None
         with torch.device("meta") if is_builtin else nullcontext():
             model = make_model(job)
@@ -55,7 +55,7 @@ class LazyModel:
             weights = {}
         layers = whole = as_one_layer(model)
         try:
-            if is_split or is_builtin:
+            if as_layers or is_builtin:
                 layers = convert(model, example, job.model, keeps_children=True)
         except UntraceableError as error:
             obstacle = str(error)

@@ -88,7 +88,7 @@ class LrScaler(Protocol):
     reference: int
     """The global batch that the learning rate and its schedule were written for."""
     samples: int
-    """The number of samples in all steps that made an update."""
+    """The number of samples in all steps that advanced the schedule."""
 
     def step(self, global_batch: int, samples: int) -> AbstractContextManager[None]:
         """A context that scales the rate for one step, and advances the schedule if the step completes."""

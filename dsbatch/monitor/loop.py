@@ -50,12 +50,8 @@ class Monitor:
         per_rank_batches: Sequence[int] = (),
     ) -> None:
         """Rank 0 writes to `output_dir`. The last two arguments are as in `SizeLimits`."""
-        self._backend, self._source, self._loss_weights, self._lr_scaler = (
-            backend,
-            source,
-            loss_weights,
-            lr_scaler,
-        )
+        self._backend, self._source = backend, source
+        self._loss_weights, self._lr_scaler = loss_weights, lr_scaler
         self._log = StepLog(output_dir) if output_dir and backend.ranks.rank == 0 else None
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._step = 0

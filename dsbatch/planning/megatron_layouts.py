@@ -27,7 +27,7 @@ def layouts(
     micro_batches: Sequence[int] = (),
 ) -> list[Candidate]:
     gpus = arguments.number(GPUS) // arguments.cp
-    most_tp = most_tensor_parallel(arguments)
+    most_tp = max_tensor_parallel(arguments)
     parallel_sizes = [
         (tp, pp)
         for tp in divisors(math.gcd(gpus, arguments.needed(HEADS)))
@@ -46,7 +46,7 @@ def layouts(
     return mark_front([replace(candidate, budget_bytes=budgets) for candidate in found])
 
 
-def most_tensor_parallel(arguments: Arguments) -> int:
+def max_tensor_parallel(arguments: Arguments) -> int:
     """The largest tensor-parallel size to try: one node's GPUs, or the script's own size if larger."""
     return max(_GPUS_ON_A_NODE, arguments.number(TP, 1))
 
@@ -72,7 +72,7 @@ def by_preference(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def recommended(candidates: Sequence[Candidate]) -> Candidate | None:
-    return next((each for each in by_preference(candidates) if each.has_room), None)
+    return next((each for each in by_preference(candidates) if each.is_within_budget), None)
 
 
 def _at(

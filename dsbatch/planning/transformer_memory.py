@@ -98,7 +98,7 @@ class Transformer:
                 *[(self._layers - first - last) / (middle or 1)] * middle,
                 *[last] * bool(last),
             ]
-        counts: list[float] = [math.ceil(given.places / pp)] * pp
+        counts: list[float] = [math.ceil(given.layers_to_partition / pp)] * pp
         counts[0] -= given.has("account-for-embedding-in-pipeline-split")
         counts[-1] -= given.has("account-for-loss-in-pipeline-split")
         return counts

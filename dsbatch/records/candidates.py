@@ -76,10 +76,10 @@ class Candidate:
 
     @property
     def fits(self) -> bool:
-        return self.has_figures and self.has_room and not self.excluded
+        return self.has_figures and self.is_within_budget and not self.excluded
 
     @cached_property
-    def has_room(self) -> bool:
+    def is_within_budget(self) -> bool:
         peaks = self.peak_bytes or self.logged_peak_bytes or ()
         ranks = zip(peaks, self.budget_bytes or (), self.headroom_bytes or repeat(0), strict=False)
         return all(peak + headroom <= budget for peak, budget, headroom in ranks)

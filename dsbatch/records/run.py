@@ -72,15 +72,15 @@ def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
 
 
 def check_run_directory(
-    directory: Path, outlasts: Callable[[dict[str, Any]], bool], *, overwrite: bool
+    directory: Path, runs_longer_than: Callable[[dict[str, Any]], bool], *, overwrite: bool
 ) -> None:
     """Refuse, before any work is done, a directory that cannot be written or holds a finished run.
 
-    A finished run that has a checkpoint may continue, if the new job `outlasts` the old one.
+    A finished run that has a checkpoint may continue, if the new job `runs_longer_than` the old one.
     """
     try:
         is_finished = (directory / SUMMARY_FILE).exists() and not overwrite
-        if is_finished and not (checkpoints.listed(directory) and outlasts(_job_of(directory))):
+        if is_finished and not (checkpoints.listed(directory) and runs_longer_than(_job_of(directory))):
             raise DsbatchError(
                 f"{directory} holds a finished run. Replace it with --overwrite, or choose another "
                 "directory with --set dsbatch.output_dir=DIR."

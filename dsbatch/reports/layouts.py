@@ -49,7 +49,10 @@ class LayoutReport:
             (each.tensor_parallel, each.stages, each.global_batch): each
             for each in sorted(
                 ordered,
-                key=lambda each: (each.has_room, each.micro_batch if each.has_room else -each.micro_batch),
+                key=lambda each: (
+                    each.is_within_budget,
+                    each.micro_batch if each.is_within_budget else -each.micro_batch,
+                ),
             )
         }
         shown = {id(each) for each in (*by_split.values(), *(each for each in ordered if each.pareto))}
@@ -84,8 +87,8 @@ class LayoutReport:
                 ),
                 f"{each.idle_share or 0:.0%}",
                 *(f"{amount / GIB:.1f}" for amount in amounts),
-                "recommended" if each is best else "" if each.has_room else "over budget",
-                style="bold green" if each is best else "" if each.has_room else "dim",
+                "recommended" if each is best else "" if each.is_within_budget else "over budget",
+                style="bold green" if each is best else "" if each.is_within_budget else "dim",
             )
         yield from ("", rows)
         if len(shown) < len(ordered):

@@ -67,7 +67,7 @@ class TuningReport(SweepReport):
             remarks = [
                 describe_options(each.options),
                 "yours" * (each.trial == 0),
-                "over budget" * (not each.has_room),
+                "over budget" * (not each.is_within_budget),
                 "excluded" * bool(each.excluded),
             ]
             remarks += [

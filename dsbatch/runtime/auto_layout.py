@@ -52,7 +52,7 @@ def choose_layout(
     # optimizer state.
     is_open = is_monitored or job.has_auto_stages or (job.stages > 1 and not job.cuts)
     if not is_open or len(prepared.lazy_model.layers) == 1:
-        return StartingLayout(job.laid_out(capped(job.sizes), job.cuts or []), [])
+        return StartingLayout(job.with_layout(capped(job.sizes), job.cuts or []), [])
     layouts = {job.stages: job.sizes}
     if job.has_auto_stages:
         choices = stage_choices(job.config, distributed.get_world_size()).items()
@@ -80,7 +80,7 @@ def choose_layout(
     )
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
-    return StartingLayout(job.laid_out(start, cuts), expected if is_monitored else [])
+    return StartingLayout(job.with_layout(start, cuts), expected if is_monitored else [])
 
 
 def _seconds(candidate: Candidate) -> float:

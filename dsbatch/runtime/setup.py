@@ -39,7 +39,7 @@ class PreparedJob:
     """The job's loss, as a function of an output and a target."""
 
     example: Any
-    is_split: bool
+    as_layers: bool
 
     @property
     def least_micro_batch(self) -> int:
@@ -53,7 +53,7 @@ class PreparedJob:
 
     def again(self, job: Job) -> "PreparedJob":
         """The same job with a new model, because building an engine consumes the model."""
-        return replace(self, lazy_model=LazyModel.of(job, self.example, is_split=self.is_split))
+        return replace(self, lazy_model=LazyModel.of(job, self.example, as_layers=self.as_layers))
 
 
 def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
@@ -62,11 +62,11 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     meter.release()
     idle_bytes = meter.held_bytes()
     is_profiled = for_any_layout or job.has_auto_stages or job.monitor is not None
-    is_split = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
+    as_layers = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
     with world().together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
-        lazy_model = LazyModel.of(job, example, is_split=is_split)
+        lazy_model = LazyModel.of(job, example, as_layers=as_layers)
         if job.stages > 1 and lazy_model.obstacle:
             raise DsbatchError(lazy_model.obstacle)
         if job.stages > 1 and isinstance(example, dict):
@@ -77,7 +77,7 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
         if job.cuts:
             check_cuts(lazy_model.trainable(), job.cuts)
         dry_run = _make_dry_run(job, lazy_model, example, target, loss)
-    return PreparedJob(train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, is_split)
+    return PreparedJob(train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers)
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:

@@ -21,7 +21,7 @@ class Result(NamedTuple):
     is_too_large: bool = False
 
 
-class SpentError(Exception):
+class TrialsExhaustedError(Exception):
     """The study has used up its number of trials."""
 
 
@@ -34,7 +34,7 @@ class Search:
         self._results: dict[Point, Result] = {}
 
     def run(self, *, is_thorough: bool) -> None:
-        """Search until `measure` raises `SpentError`, or no point is left.
+        """Search until `measure` raises `TrialsExhaustedError`, or no point is left.
 
         If only the micro-batch varies and `is_thorough` is false, the search stops when both neighbours of
         the best are slower.

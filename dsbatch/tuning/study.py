@@ -25,7 +25,7 @@ from dsbatch.records.candidates import (
 )
 from dsbatch.tuning.logs import READERS, Metric
 from dsbatch.tuning.running import run_trial
-from dsbatch.tuning.search import Result, Search, SpentError
+from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
 from dsbatch.tuning.space import Point, Space
 from dsbatch.tuning.targets.base import Setup, Target
 from dsbatch.tuning.varying import placeholder_values, setup_of
@@ -77,7 +77,7 @@ class Study:
     def search(self, trials: int | None, seed: int) -> None:
         def measure(point: Point) -> Result:
             if len(self.trials) >= (trials or DEFAULT_TRIALS):
-                raise SpentError
+                raise TrialsExhaustedError
             trial = self._launch(point, len(self.trials), "trial")
             self.trials.append(trial)
             self._write()
@@ -86,7 +86,7 @@ class Study:
             return _result(trial)
 
         known = {_point(trial): _result(trial) for trial in self.trials}
-        with suppress(SpentError):
+        with suppress(TrialsExhaustedError):
             is_thorough = bool(trials or self.space.listed_micro_batches)
             Search(self.space, measure, known, seed).run(is_thorough=is_thorough)
         if all(trial.error for trial in self.trials):
@@ -267,4 +267,6 @@ def _point(trial: Candidate) -> Point:
 
 
 def _result(trial: Candidate) -> Result:
-    return Result(trial.score if trial.fits else None, bool(trial.out_of_memory) or not trial.has_room)
+    return Result(
+        trial.score if trial.fits else None, bool(trial.out_of_memory) or not trial.is_within_budget
+    )

@@ -54,7 +54,7 @@ def _train(device: str, folder: Path, template: str, model: str, side: int, cut:
     over = [step.step for step in steps if step.fullest[0] > step.fullest[1]]
     finite = [loss for loss in losses if loss is not None]
     faults = {
-        f"steps {over} passed the budget": over,
+        f"steps {over} exceeded the budget": over,
         "the budget did not make it shrink": "memory" not in (steps[1].change or {}).get("reason", ""),
         "a loss is not finite": finite != losses,
         "the loss did not fall": finite == losses and fmean(finite[-3:]) >= finite[0],

@@ -119,7 +119,7 @@ def allocator_limit(device: str, folder: Path) -> Result:
     return Result.of(
         {
             "the first step was not stopped": not steps[0].replays,
-            "a step passed the budget": highest > budget,
+            "a step exceeded the budget": highest > budget,
         },
         f"micro-batch 16 was stopped and ran at {steps[0].micro_batch}; "
         f"peak {format_bytes(highest)} of {format_bytes(budget)}",

@@ -18,7 +18,7 @@ IMAGE = torch.zeros(1, 3, 32, 32)
 def lazy_model_of(name, classes, seed, example=IMAGE, **section):
     section |= {"model": name, "num_classes": classes, "seed": seed}
     job = job_for(read_job("demo", [f"dsbatch.{key}={value}" for key, value in section.items()]), 2)
-    return LazyModel.of(job, example, is_split=True)
+    return LazyModel.of(job, example, as_layers=True)
 
 
 def built(lazy_model):

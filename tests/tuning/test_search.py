@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsbatch.tuning.search import Result, Search, SpentError
+from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
 from dsbatch.tuning.space import Axis, Point, Space
 
 ZERO = Axis("stage", (0, 1, 2, 3), 0)
@@ -17,7 +17,7 @@ def searched(space, measure, trials=1000, known=(), is_thorough=False):
 
     def launch(point):
         if len(results) >= trials:
-            raise SpentError
+            raise TrialsExhaustedError
         assert point not in results and space.accepted(point)
         assert not any(
             each.is_too_large and other.settings == point.settings and other.micro_batch <= point.micro_batch
@@ -26,7 +26,7 @@ def searched(space, measure, trials=1000, known=(), is_thorough=False):
         results[point] = measure(point)
         return results[point]
 
-    with suppress(SpentError):
+    with suppress(TrialsExhaustedError):
         Search(space, launch, dict(results)).run(is_thorough=is_thorough)
     return results
 

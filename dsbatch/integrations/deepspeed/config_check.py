@@ -17,7 +17,7 @@ from dsbatch.jobs.sizes import SIZE_NAMES, size_keys, stated_sizes
 from dsbatch.jobs.trainer import auto_paths
 
 
-def with_deepspeeds_opinion(verdict: Verdict) -> Verdict:
+def checked_by_deepspeed(verdict: Verdict) -> Verdict:
     try:
         ranks = _ranks(verdict)
     except SizeError:
@@ -72,6 +72,6 @@ def _filled(verdict: Verdict, ranks: int) -> dict[str, Any]:
 def _culprit(verdict: Verdict, message: str) -> tuple[str, ...]:
     """The key with the longest name that the message mentions."""
     named = (
-        path for path in verdict.document.places if len(path[-1]) > 3 and path[-1].lower() in message.lower()
+        path for path in verdict.document.spans if len(path[-1]) > 3 and path[-1].lower() in message.lower()
     )
     return max(named, key=lambda path: len(path[-1]), default=())

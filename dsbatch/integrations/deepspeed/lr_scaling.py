@@ -13,7 +13,7 @@ class EngineLrScaler:
         """`reference` is the global batch that the rate and the schedule were written for."""
         self._engine, self.elasticity, self.reference = engine, elasticity, reference
         self.samples = 0
-        """The number of samples in the steps that made an update."""
+        """The number of samples in the steps for which DeepSpeed would have advanced its scheduler."""
 
     @contextmanager
     def step(self, global_batch: int, samples: int) -> Iterator[None]:

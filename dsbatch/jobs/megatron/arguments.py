@@ -131,7 +131,7 @@ class Arguments:
         return self.number("num-query-groups", 1) if self.has("group-query-attention") else self.needed(HEADS)
 
     @property
-    def places(self) -> int:
+    def layers_to_partition(self) -> int:
         """The number of layers to partition, plus the embedding and the loss where they count as layers."""
         extra = sum(self.has(f"account-for-{part}-in-pipeline-split") for part in ("embedding", "loss"))
         return self.needed(LAYERS) + extra
@@ -156,7 +156,7 @@ class Arguments:
         if self.segments:
             return max(1, self.segments // self.pp)
         if self.has(LAYERS_PER_VIRTUAL):
-            return max(1, self.places // self.pp // self.number(LAYERS_PER_VIRTUAL))
+            return max(1, self.layers_to_partition // self.pp // self.number(LAYERS_PER_VIRTUAL))
         return self.number(VIRTUAL_STAGES, 1)
 
 

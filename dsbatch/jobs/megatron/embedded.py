@@ -31,14 +31,14 @@ class Embedded:
     """The parsed JSON, with 1 in place of each unknown value; None if it cannot be parsed."""
 
     def value(self, *path: str) -> Text | None:
-        place = self.document.places.get(path) if self.document else None
-        return self.text[place.start : place.end] if place else None
+        span = self.document.spans.get(path) if self.document else None
+        return self.text[span.start : span.end] if span else None
 
     def mark(self, path: KeyPath) -> Mark:
-        places = self.document.places if self.document else {}
-        while path and path not in places:
+        spans = self.document.spans if self.document else {}
+        while path and path not in spans:
             path = path[:-1]
-        return self.text.marks[places[path].key if path else 0]
+        return self.text.marks[spans[path].key if path else 0]
 
 
 def configs_of(script: Script) -> list[Embedded]:

@@ -159,11 +159,11 @@ def _stages(arguments: Arguments) -> Iterator[Finding]:
     elif any(map(arguments.has, END_LAYERS)):
         yield from _uneven_stages(arguments)
     elif not arguments.segments:
-        places = arguments.places
-        what = "the layers" if places == arguments.number(LAYERS) else "the layers with the embedding or loss"
-        yield from _dividing(PP, pp, places, what)
-        for flag in (LAYERS_PER_VIRTUAL, VIRTUAL_STAGES) if not places % pp else ():
-            yield from _dividing(flag, arguments.number(flag, 1), places // pp, "a stage's layers")
+        layers = arguments.layers_to_partition
+        what = "the layers" if layers == arguments.number(LAYERS) else "the layers with the embedding or loss"
+        yield from _dividing(PP, pp, layers, what)
+        for flag in (LAYERS_PER_VIRTUAL, VIRTUAL_STAGES) if not layers % pp else ():
+            yield from _dividing(flag, arguments.number(flag, 1), layers // pp, "a stage's layers")
 
 
 def _uneven_stages(arguments: Arguments) -> Iterator[Finding]:

@@ -97,7 +97,7 @@ class _VariantTimer:
         self._grow([size for size in choices if size > sizes.micro_batch])
         if is_idle and self._better_cuts != job.cuts:
             stop_engine(self.built.engine)
-            recut = job.laid_out(sizes, self._better_cuts or [])
+            recut = job.with_layout(sizes, self._better_cuts or [])
             self.built = build_engine(recut, self._prepared.again(recut), is_real=False)
             self._add("recut", recut, warm_up=WARM_UP_STEPS)
 
@@ -137,7 +137,7 @@ class _VariantTimer:
         # Otherwise the prefetched batches would make the workers look faster than they are.
         count = max(steps or self._steps, 2 * ahead)
         source = dataset or self._prepared.train_set
-        return timed_steps(self.built, source, job.sizes, count, max(warm_up, ahead), **job.loading)
+        return timed_steps(self.built, source, job.sizes, count, max(warm_up, ahead), **job.loader_options)
 
     def _keep(self, runs: list[VariantRun], **more: Any) -> None:
         self._found = replace(self._found, runs=runs, **more)

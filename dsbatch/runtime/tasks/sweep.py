@@ -21,7 +21,9 @@ def run(job: Job, request: SweepRequest, folder: Path) -> None:
     prepared = prepare(job)
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
-    timed = timed_steps(built, prepared.train_set, job.sizes, request.steps, WARM_UP_STEPS, **job.loading)
+    timed = timed_steps(
+        built, prepared.train_set, job.sizes, request.steps, WARM_UP_STEPS, **job.loader_options
+    )
     seconds, peaks = time_and_peaks(timed)
     allowed = Budget.parse(request.memory_budget or "100%").at(0, make_meter(current_device()).device_bytes)
     idle, budgets = world().gather([prepared.idle_bytes, allowed])

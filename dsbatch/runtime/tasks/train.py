@@ -57,7 +57,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         seed=job.seed,
         output_dir=job.output_dir,
         **monitor_options,
-        **job.loading,
+        **job.loader_options,
     )
     monitor.expect(layout.expected, most_micro_batch)
     if saved:
@@ -101,7 +101,7 @@ def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
     saved = None
     with world().together():
         if distributed.get_rank() == 0:
-            check_run_directory(job.output_dir, job.outlasts, overwrite=overwrite)
+            check_run_directory(job.output_dir, job.runs_longer_than, overwrite=overwrite)
             saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
             for fault in faults:
                 say(f"warning: {fault} Using an earlier checkpoint.", "yellow")
@@ -131,7 +131,7 @@ def _as_saved(job: Job, saved: Manifest | None) -> Job:
         stages = len(saved.cuts) + 1
         choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
         if stages in choices:
-            return job.laid_out(choices[stages], saved.cuts)
+            return job.with_layout(choices[stages], saved.cuts)
     return job
 
 

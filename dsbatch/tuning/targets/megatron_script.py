@@ -28,7 +28,7 @@ from dsbatch.jobs.megatron.generating import batch_flags, rewritten, unknown_siz
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script, parse_script, read_script
 from dsbatch.jobs.rules import has_unscaled_fp16
-from dsbatch.planning.megatron_layouts import most_tensor_parallel
+from dsbatch.planning.megatron_layouts import max_tensor_parallel
 from dsbatch.planning.transformer_memory import Transformer
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
@@ -69,7 +69,7 @@ class MegatronScript(Target):
         given = self._arguments
         splits = divisors(given.number(GPUS))
         if role == "tp":
-            return [Axis(TP, tuple(size for size in splits if size <= most_tensor_parallel(given)), given.tp)]
+            return [Axis(TP, tuple(size for size in splits if size <= max_tensor_parallel(given)), given.tp)]
         if role == "pp":
             return [Axis(PP, tuple(splits), given.pp)]
         if role == "seq_length":
