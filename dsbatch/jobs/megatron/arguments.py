@@ -29,6 +29,11 @@ NUMBERS = (
     *(LAYERS_PER_VIRTUAL, VIRTUAL_STAGES, *END_LAYERS, "eval-micro-batch-size", "eval-global-batch-size"),
 )
 """The integer flags that the rules check."""
+PATTERNS = (
+    *(LAYOUT, RAMP, SCHEDULE, "hybrid-layer-pattern", "hybrid-override-pattern"),
+    *("moe-layer-freq", "recompute-modules"),
+)
+"""The flags whose value is a list or a pattern that the rules or the memory estimate parse."""
 _DEEPSPEED_FLAGS = (
     *("deepspeed", "deepspeed-config", "zero-stage", "no-pipeline-parallel", "ds-sequence-parallel-size"),
     *(
@@ -54,11 +59,13 @@ class Arguments:
     """True if the launch may also get flags that could not be read from the script."""
 
     def changed(self, settings: Mapping[str, Setting]) -> "Arguments":
-        given = {flag: () if value is True else tuple(str(value).split()) for flag, value in settings.items()}
-        values = {**self.values, **given}
-        return replace(
-            self, values={flag: words for flag, words in values.items() if settings.get(flag) is not False}
-        )
+        values = dict(self.values)
+        for flag, value in settings.items():
+            if value is False:
+                values.pop(flag, None)
+            else:
+                values[flag] = () if value is True else tuple(str(value).split())
+        return replace(self, values=values)
 
     @property
     def is_deepspeed(self) -> bool:

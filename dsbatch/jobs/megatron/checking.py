@@ -16,6 +16,7 @@ from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.sizes import SIZE_NAMES
 
 Placed = tuple[Finding, Mark]
+_MAX_FINDINGS = 200
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,17 @@ def check_script(script: Script, layout: Layout) -> ScriptVerdict:
     placed = [(finding, mark_of(script, finding.path[0])) for finding in found]
     placed += [*_unknowns(script, arguments), *_shell_findings(script), *config_findings(script, arguments)]
     unique = {(finding, mark.file, mark.line): (finding, mark) for finding, mark in placed}
-    return ScriptVerdict(script, arguments, sizes, sorted(unique.values(), key=lambda pair: pair[1][:2]))
+    kept = _shortened(list(unique.values()))
+    return ScriptVerdict(script, arguments, sizes, sorted(kept, key=lambda pair: pair[1][:2]))
+
+
+def _shortened(findings: list[Placed]) -> list[Placed]:
+    if len(findings) <= _MAX_FINDINGS:
+        return findings
+    ranked = sorted(findings, key=lambda pair: ("error", "warning", "note").index(pair[0].level))
+    cause = f"Only the {_MAX_FINDINGS} most serious of {len(findings):,} findings are shown."
+    note = Finding("note", (), cause, "Fix these, and check the script again.")
+    return [*ranked[:_MAX_FINDINGS], (note, ranked[_MAX_FINDINGS][1])]
 
 
 def mark_of(script: Script, name: str) -> Mark:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from dsbatch.errors import DsbatchError, UnreadableError
@@ -11,11 +12,15 @@ from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, MICRO, NUMBERS, Settin
 from dsbatch.jobs.megatron.checking import mark_of, why_unknown
 from dsbatch.jobs.megatron.embedded import configs_of
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.text import Mark, Text
 
 _ACCUMULATION = re.compile(r"(^|_)(gas|gacc|acc|accum\w*|(n|num)_?(mb|micro_?batch\w*))(_|$)", re.IGNORECASE)
 _PLAIN = re.compile(r"[\w.,:/+-]+")
 Span = tuple[int, int]
+_MAX_INPUTS = 100
+_MAX_REREADING_WORK = 4 * MAX_WORK
+_WORK_OF_COMPARING = 100_000
 
 
 class PendingEdit(NamedTuple):
@@ -24,6 +29,26 @@ class PendingEdit(NamedTuple):
     name: str
     text: Text | None
     wanted: Setting
+
+
+class _Rereader:
+    """Parses the edited versions of a script, under one limit on the work for all of them."""
+
+    def __init__(self, script: Script) -> None:
+        self._script, self._spent = script, 0
+
+    def __call__(self, text: str) -> Script | None:
+        """The script with this text, or None if it cannot be read."""
+        if self._spent + self._script.trace.budget.spent > _MAX_REREADING_WORK:
+            raise DsbatchError(
+                f"{self._script.name} takes too much work to read again after each edit. "
+                "Change its values by hand, or give a script that holds just the launch."
+            )
+        budget, edited = WorkBudget(Mark(self._script.name, 1)), None
+        with suppress(UnreadableError):
+            edited = self._script.with_text(text, budget)
+        self._spent += budget.spent + _WORK_OF_COMPARING
+        return edited
 
 
 def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> Script:
@@ -36,10 +61,10 @@ def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[Ke
             raise DsbatchError(
                 f"--{flag} {value} would need quotes in a script. Use letters, digits and .,:/+-"
             )
-    failure = None
+    failure, reread = None, _Rereader(script)
     for follows_formulas in (True, False):
         try:
-            edited = _edited(script, flags, keys, follows_formulas)
+            edited = _edited(script, flags, keys, follows_formulas, reread)
             _check_others(script, edited, flags)
             return edited
         except DsbatchError as error:
@@ -62,7 +87,11 @@ def dependent_flags(before: Script, after: Script, asked: Mapping[str, Setting])
 
 
 def _edited(
-    script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int], follows_formulas: bool
+    script: Script,
+    flags: Mapping[str, Setting],
+    keys: Mapping[KeyPath, int],
+    follows_formulas: bool,
+    reread: _Rereader,
 ) -> Script:
     for _ in range(3 * (len(flags) + len(keys)) + 1):
         # Edit literals first: a formula may give the wanted value once its inputs have changed.
@@ -72,7 +101,7 @@ def _edited(
         )
         if not pending:
             return script
-        script = _applied(script, pending[0], flags, keys, follows_formulas)
+        script = _applied(script, pending[0], flags, keys, follows_formulas, reread)
     mark = pending[0].text.marks[0] if pending[0].text else mark_of(script, pending[0].name)
     raise _cannot_edit_error(mark, pending[0], "another size comes from the same definition")
 
@@ -107,10 +136,10 @@ def _applied(
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     follows_formulas: bool,
+    reread: _Rereader,
 ) -> Script:
     for text in _attempts(script, edit, follows_formulas):
-        with suppress(UnreadableError):
-            edited = script.with_text(text)
+        if edited := reread(text):
             is_intact = len(edited.stray_flag_lines) == len(script.stray_flag_lines) and (
                 edit.text or not dependent_flags(script, edited, flags)
             )
@@ -135,7 +164,7 @@ def _attempts(script: Script, edit: PendingEdit, follows_formulas: bool) -> Iter
         return
     current = size_of(edit.text.chars)
     if follows_formulas and edit.name == GLOBAL and current and isinstance(edit.wanted, int):
-        for name, text in _inputs(edit.text):
+        for name, text in islice(_inputs(edit.text), _MAX_INPUTS):
             if (
                 _ACCUMULATION.search(name)
                 and (count := size_of(text.chars))

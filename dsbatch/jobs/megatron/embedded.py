@@ -16,12 +16,14 @@ from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, Arguments, UnknownErr
 from dsbatch.jobs.megatron.rules import sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.commands import path_key, read_beside
 from dsbatch.jobs.shell.text import GAP, Mark, Text
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys
 from dsbatch.jobs.spelling import spelling_findings
 
 CONFIG_FLAG = "deepspeed-config"
+_MAX_CONFIGS, _MAX_CHARS = 16, 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,19 @@ def configs_of(script: Script) -> list[Embedded]:
         return []
     files, path = script.launches[-1].files, flag.value
     texts = [files[path_key(path)]] if path_key(path) in files else []
+    basename = posixpath.basename(path.chars) if path.is_known else None
     for name, text in files.items() if not texts else ():
-        is_near = not path.is_known or posixpath.basename(name) == posixpath.basename(path.chars)
+        is_near = basename in (None, posixpath.basename(name))
         texts += [text] if is_near and any(key in text.chars for key in SIZE_NAMES) else []
-    if not texts and (saved := read_beside(Path(script.name).parent, path)):
+    if not texts and (saved := read_beside(Path(script.name).parent, path, WorkBudget(flag.mark))):
         texts = [saved]
+    if len(texts) > _MAX_CONFIGS or sum(map(len, texts)) > _MAX_CHARS:
+        mark = script.launches[-1].mark
+        raise UnreadableError(
+            f"{mark.file}:{mark.line}: The DeepSpeed JSON is past the limit for a script, which is "
+            f"{_MAX_CHARS // 1024} KiB in up to {_MAX_CONFIGS} files. "
+            "Check the JSON by itself, and the script with a shorter one."
+        )
     return [Embedded(text, _parsed(text)) for text in texts if text]
 
 
@@ -125,3 +135,9 @@ def _conflicts(stated: dict[str, int | None], arguments: Arguments) -> Iterator[
                 yield Finding(
                     "error", (key,), cause, "Take both from one variable, or run `dsbatch generate --base`."
                 )
+
+
+def inputs_of(script: Script) -> set[str]:
+    """The other files on disk that the script's launch depends on."""
+    configs = {config.text.marks[0].file for config in configs_of(script)}
+    return (script.trace.files_read | configs) - {script.name}

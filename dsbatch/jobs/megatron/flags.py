@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, either, joined
 
-_FLAG = r"--([A-Za-z][\w-]*)"
+_MAX_NAME_CHARS = 200
+_FLAG = rf"--([A-Za-z][\w-]{{0,{_MAX_NAME_CHARS}}})"
 _SWITCH = re.compile(
     r"(no|use|disable|enable|overlap|untie|override|deepspeed-act).*|.*-(parallel|activations|tensorboard)"
     r"|[fb][pf]16|swiglu|deepspeed|finetune|mock-data|group-query-attention"
@@ -44,17 +46,18 @@ class Flags:
     """Unknown words that may hold more flags."""
 
 
-def flags_of(launches: Sequence[Sequence[Text]]) -> Flags:
+def flags_of(launches: Sequence[Sequence[Text]], budget: WorkBudget) -> Flags:
     """The flags of all launches, merged. A flag that differs between them is unknown."""
-    return reduce(_merged, map(_read, launches))
+    return reduce(partial(_merged, budget=budget), (_read(words, budget) for words in launches))
 
 
-def _read(words: Sequence[Text]) -> Flags:
+def _read(words: Sequence[Text], budget: WorkBudget) -> Flags:
     given: dict[str, Flag] = {}
     unknown_words, name, has_begun = [], "", False
     for word in words:
         match = re.match(rf"{_FLAG}(=|$)", word.chars)
-        gap = word.marks[0].gap if word else None
+        gap, gaps = word.marks[0].gap if word else None, word.gaps
+        budget.spend(sum(4 * len(mark.gap.options) for mark in gaps if mark.gap))
         if match:
             name = match[1].replace("_", "-")
             given[name] = Flag(word[: match.end(1)], [word[match.end() :]] if match[2] else [])
@@ -63,12 +66,12 @@ def _read(words: Sequence[Text]) -> Flags:
             name = ""
         elif word.chars.startswith("--"):
             name = ""
-            given |= {maybe: Flag(word, doubt=word.gaps[0]) for maybe in _completions(word)}
-            unknown_words += [mark for mark in word.gaps[:1] if mark.gap and mark.gap.kind != "either"]
+            given |= {maybe: Flag(word, doubt=gaps[0]) for maybe in _completions(word)}
+            unknown_words += [mark for mark in gaps[:1] if mark.gap and mark.gap.kind != "either"]
         elif name:
             given[name].words.append(word)
         has_begun |= word.chars.endswith(".py") or bool(re.search(r"-(size|layers|length)\b", word.chars))
-        for mark in word.gaps:
+        for mark in gaps:
             for maybe in re.findall(
                 rf"(?<![\w-]){_FLAG}(?![\w{GAP}-])", mark.gap.options if mark.gap else ""
             ):
@@ -81,7 +84,8 @@ def _read(words: Sequence[Text]) -> Flags:
 def _completions(word: Text) -> list[str]:
     """The flags that a word such as `--$PRECISION` may be."""
     gap = word.gaps[0].gap if word.gaps else None
-    names = (word.chars.replace(GAP, option, 1) for option in (gap.options.split() if gap else ()))
+    start = word.chars[: 2 * _MAX_NAME_CHARS]
+    names = (start.replace(GAP, option, 1) for option in (gap.options.split() if gap else ()))
     return [match[1].replace("_", "-") for name in names if (match := re.match(_FLAG, name))]
 
 
@@ -93,12 +97,16 @@ def _may_hold_flags(gap: Gap, name: str, last: Flag | None) -> bool:
     return bool(last.words) and (not is_list or bool(_FOR_FLAGS.search(gap.name)))
 
 
-def _merged(first: Flags, second: Flags) -> Flags:
+def _merged(first: Flags, second: Flags, budget: WorkBudget) -> Flags:
     given = {}
     for name, flag in (second.given | first.given).items():
+        budget.spend(30)
+        budget.spend_on(flag.words, each=10)
         other = second.given.get(name) if name in first.given else None
         if other and [word.key for word in flag.words] == [word.key for word in other.words]:
-            words = [either(*pair, flag.mark) for pair in zip(flag.words, other.words, strict=True)]
+            words = [
+                either(a, b, budget.mark, budget.spend) for a, b in zip(flag.words, other.words, strict=True)
+            ]
             given[name] = Flag(flag.name, words, flag.doubt or other.doubt)
         else:
             gap = Gap("either", "it differs between the script's launches")

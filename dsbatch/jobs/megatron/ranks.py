@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from dsbatch.jobs.megatron.arguments import size_of
 from dsbatch.jobs.shell import slurm
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Gap, Text, joined
 
@@ -15,7 +16,7 @@ _NOT_GIVEN = Gap("opaque", "the launch command does not give it")
 _TORCH = ("--nproc_per_node", "--nproc-per-node")
 
 
-def world_size_of(call: Call) -> Text:
+def world_size_of(call: Call, budget: WorkBudget) -> Text:
     """The world size as a number, or a gap that says why it is unknown."""
     end = next((index for index, word in enumerate(call.words) if word.chars.endswith(".py")), None)
     words = call.words[:end]
@@ -50,6 +51,7 @@ def world_size_of(call: Call) -> Text:
         ways = [[variables.get("WORLD_SIZE") if names[:1] in (["python"], ["python3"]) else None]]
 
     for factors in ways:
+        budget.spend_on(filter(None, factors))
         sizes = [size_of(factor.chars) if factor else None for factor in factors]
         if all(sizes):
             whole = joined(filter(None, factors))

@@ -1,5 +1,6 @@
 """A Megatron launch script, as far as it can be known without running it."""
 
+import gc
 import posixpath
 import re
 from collections.abc import Mapping
@@ -8,17 +9,20 @@ from functools import cached_property, reduce
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.megatron.arguments import GPUS, Arguments
+from dsbatch.jobs.megatron.arguments import GPUS, PATTERNS, Arguments
 from dsbatch.jobs.megatron.flags import Flag, flags_of
 from dsbatch.jobs.megatron.ranks import world_size_of
 from dsbatch.jobs.reading import read_text, script_templates
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.flow import Flow
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text, either
-from dsbatch.jobs.shell.trace import ScriptTrace, limit_error
+from dsbatch.jobs.shell.trace import ScriptTrace
 
 _SIZE_FLAG = re.compile(r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b")
 _MAX_LAUNCHES = 64
+_MAX_PATTERN_CHARS = 2000
+"""A plan parses each pattern again for every layout."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Script:
             (posixpath.basename(w.chars) for w in self.launches[0].words if w.chars.endswith(".py")), ""
         )
 
-    @property
+    @cached_property
     def is_wrapped(self) -> bool:
         """True if the flags go to a wrapper, such as ms-swift, which spells them with underscores."""
         spellings = (flag.name.chars for name, flag in self.flags.items() if _SIZE_FLAG.match(f"--{name}"))
@@ -72,8 +76,8 @@ class Script:
     def to_bytes(self) -> bytes:
         return self.text.encode(self.encoding)
 
-    def with_text(self, text: str) -> "Script":
-        return parse_script(self.name, text, self.environment, self.encoding)
+    def with_text(self, text: str, budget: WorkBudget) -> "Script":
+        return parse_script(self.name, text, self.environment, self.encoding, budget)
 
 
 def read_script(source: str, environment: Mapping[str, str]) -> Script:
@@ -83,20 +87,41 @@ def read_script(source: str, environment: Mapping[str, str]) -> Script:
     return parse_script(source, text, environment, encoding)
 
 
-def parse_script(name: str, text: str, environment: Mapping[str, str], encoding: str = "utf-8") -> Script:
-    trace = ScriptTrace(lambda call: _is_launch(call) or _is_stray(call))
+def parse_script(
+    name: str,
+    text: str,
+    environment: Mapping[str, str],
+    encoding: str = "utf-8",
+    budget: WorkBudget | None = None,
+) -> Script:
+    budget = budget or WorkBudget(Mark(name, 1))
+    trace = ScriptTrace(lambda call: _is_launch(call) or _is_stray(call), budget)
+    # The cycle collector would scan the mark of every character again and again, for a quarter of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         Flow(trace).commands.start(name, text, environment)
     except RecursionError as error:
-        raise limit_error(Mark(name, 1)) from error
+        raise budget.limit_error() from error
+    finally:
+        if was_collecting:
+            gc.enable()
     calls = [call for call in trace.calls if not _is_stray(call)]
     launches = [call for call in calls if _mentions(call, r"--micro[-_]batch[-_]size")] or calls
-    if len(launches) > _MAX_LAUNCHES:
-        raise limit_error(launches[-1].mark)
     if not launches:
         raise _no_launch(name, trace)
-    found = flags_of([call.words for call in launches])
-    ranks = reduce(lambda a, b: either(a, b, launches[-1].mark), map(world_size_of, launches))
+    budget.mark = launches[-1].mark
+    if len(launches) > _MAX_LAUNCHES:
+        raise budget.limit_error()
+    found = flags_of([call.words for call in launches], budget)
+    for key in PATTERNS:
+        if (flag := found.given.get(key)) and sum(len(word) + 1 for word in flag.words) > _MAX_PATTERN_CHARS:
+            raise UnreadableError(
+                f"{budget.mark.file}:{budget.mark.line}: --{key} has over {_MAX_PATTERN_CHARS:,} characters, "
+                "the limit for a list or a pattern. Shorten it."
+            )
+    sizes = (world_size_of(call, budget) for call in launches)
+    ranks = reduce(lambda a, b: either(a, b, launches[-1].mark, budget.spend), sizes)
     flags = found.given | {GPUS: Flag(Text.of(GPUS, launches[0].mark), [ranks])}
     return Script(name, text, encoding, environment, trace, launches, flags, found.unknown_words)
 

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Callable
 
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text
 
 _TOKEN = rf"[\w#{GAP}]+|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S"
@@ -40,16 +41,20 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 
 
 def calculate(
-    formula: Text, span: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+    formula: Text,
+    span: Mark,
+    read: Callable[[str], Text],
+    write: Callable[[str, Text], None],
+    budget: WorkBudget,
 ) -> Text:
     """Evaluate an arithmetic expression. `span` is the source text that a literal number could replace."""
-    calculation = _Calculation(formula, span, read, write)
+    calculation = _Calculation(formula, span, read, write, budget)
     try:
         return calculation.result()
     except (ValueError, ArithmeticError, IndexError):
         unknown = calculation.as_text(None)
         for groups in re.findall(
-            rf"({_NAME})\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)({_NAME})", formula.chars
+            rf"\b({_NAME})\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)({_NAME})", formula.chars
         ):
             write("".join(groups), unknown)
         return unknown
@@ -57,8 +62,14 @@ def calculate(
 
 class _Calculation:
     def __init__(
-        self, formula: Text, span: Mark, read: Callable[[str], Text], write: Callable[[str, Text], None]
+        self,
+        formula: Text,
+        span: Mark,
+        read: Callable[[str], Text],
+        write: Callable[[str, Text], None],
+        budget: WorkBudget,
     ) -> None:
+        self._budget = budget
         self._tokens, self._span, self._read, self._write = (
             list(formula.find_all(_TOKEN))[::-1],
             span,
@@ -77,6 +88,7 @@ class _Calculation:
         return self.as_text(value)
 
     def as_text(self, value: int | None) -> Text:
+        self._budget.spend_on(text for _, text in self._inputs)
         if value is None:
             cause = next((mark for _, text in self._inputs for mark in text.gaps), self._span)
             why, name = (

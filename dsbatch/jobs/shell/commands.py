@@ -3,23 +3,26 @@
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from tree_sitter import Node
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.reading import read_text
+from dsbatch.jobs.reading import MAX_BYTES, read_text
 from dsbatch.jobs.shell import conditions, parameters, slurm, tools
 from dsbatch.jobs.shell.assignments import Assigner
+from dsbatch.jobs.shell.budget import COPIED_PER_UNIT, WorkBudget
 from dsbatch.jobs.shell.interpreter import Interpreter
 from dsbatch.jobs.shell.state import ARGUMENTS, Call, State, Truth
-from dsbatch.jobs.shell.syntax import Source, marked
+from dsbatch.jobs.shell.syntax import MAX_CHARS, Source, marked
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
 from dsbatch.jobs.shell.words import Kind
 
 _SHELLS = {"bash", "sh", "zsh", "sbatch"}
 _PRINTERS = {"echo", "printf", "cat", "tee", "sed", "dirname", "basename", "realpath", "readlink", "grep"}
+_PREFIXES = ("time", "exec", "command", "builtin", "nohup")
 _TRUE, _UNKNOWN = Truth(True), Truth(None)
 
 
@@ -31,9 +34,10 @@ class Commands:
         self._folder = Path()
 
     def start(self, name: str, content: str, environment: Mapping[str, str]) -> None:
-        self._folder, text = Path(name).parent, marked(name, content)
+        self._folder, text = Path(name).parent, marked(name, content, self._flow.budget)
+        allocation = slurm.environment(slurm.directives(text, self._flow.budget), {})
         given = {key: Text.of(value, Mark("--env", 0)) for key, value in environment.items()}
-        self._run_script(text, name, slurm.environment(slurm.directives(text), {}) | given, None)
+        self._run_script(text, name, allocation | given, None)
 
     def run(self, node: Node, extra: Sequence[Node] = ()) -> Truth:
         flow = self._flow
@@ -57,6 +61,7 @@ class Commands:
         command only. It also nests the rest of a line under that line's here-document.
         """
         flow = self._flow
+        flow.budget.spend(sum(30 + 3 * each.child_count for each in (body, *redirects) if each))
         if body and body.type in ("list", "pipeline"):
             *earlier, last = (child for child in body.named_children if child.type != "comment")
             final = partial(self._redirected, last, redirects)
@@ -92,10 +97,11 @@ class Commands:
                     )
         flow.state.output = Text()
         truth = _TRUE if not body else self.run(body, extra) if body.type == "command" else flow.run(body)
-        made, flow.stdin = flow.state.output, stdin
-        flow.state.output = output if target else output + made
+        made, flow.stdin, flow.state.output = flow.state.output, stdin, output
         if target:
             self._write(target, made, appends=appends)
+        else:
+            flow.state.emit(made)
         return truth
 
     def _heredoc(self, node: Node) -> Text:
@@ -103,6 +109,7 @@ class Commands:
         if not {"heredoc_body", "heredoc_end"} <= parts.keys():
             return Text()
         text = flow.source.text[parts["heredoc_body"].start_byte : parts["heredoc_end"].start_byte]
+        flow.budget.spend(20 * text.chars.count("\n\t"))
         text = text.replaced(r"(?m)^\t+", Text()) if "<<-" in parts else text
         is_quoted = re.search(r"""['"\\]""", flow.source.raw(parts["heredoc_start"]).chars)
         return text if is_quoted else flow.words.whole(text, "<<")
@@ -116,26 +123,26 @@ class Commands:
                 r"(\\\n)*", flow.source.text.chars[end : part.start_byte]
             )
             raws.append((raws.pop() if is_same_word else Text()) + flow.source.raw(part))
+            flow.budget.spend(15 + len(raws[-1]) // COPIED_PER_UNIT)
             end = part.end_byte
         words = [word for raw in raws for word in flow.words.fields(raw)]
-        before, exported = dict(state.variables), set(state.exported)
-        prefixes = [
-            self._assigner.assign(each) for each in node.children if each.type == "variable_assignment"
-        ]
+        assignments = [each for each in node.children if each.type == "variable_assignment"]
+        before = state.copy() if assignments else state
+        prefixes = [self._assigner.assign(each) for each in assignments]
         if not words:
             return _TRUE
         flow.state.exported |= set(prefixes)
-        while words[1:] and words[0].chars in ("time", "exec", "command", "builtin", "nohup"):
-            del words[0]
-        truth = self._dispatch(words, flow.source.mark(node))
+        first = next((index for index, word in enumerate(words) if word.chars not in _PREFIXES), -1)
+        truth = self._dispatch(words[first:], flow.source.mark(node))
         for name in prefixes:
             flow.state.variables.pop(name, None)
-            flow.state.variables |= {name: before[name]} if name in before else {}
-        flow.state.exported -= set(prefixes) - exported
+            flow.state.variables |= {name: before.variables[name]} if name in before.variables else {}
+        flow.state.exported -= set(prefixes) - before.exported
         return truth
 
     def _dispatch(self, words: list[Text], mark: Mark) -> Truth:
         flow, state, name, rest = self._flow, self._flow.state, words[0].chars, words[1:]
+        flow.budget.spend(100 + 10 * len(words))
         if function := self._functions.get(name):
             with self._assigner.scope(rest), flow.catching("return"):
                 truth = flow.run_in(function[0], [function[1]])
@@ -160,23 +167,23 @@ class Commands:
                     rest[-1] if rest[-1].chars.startswith("/") else joined([here, rest[-1]], "/"),
                 )
             case "pwd":
-                state.output += joined(parameters.read(state, "PWD", mark))
+                state.emit(joined(parameters.read(state, "PWD", mark)))
             case _ if (outcome := self._assigner.built_in(name, rest, mark)) is not None:
                 return outcome
             case _ if name in _PRINTERS:
                 return self._print(name, rest, mark)
             case _:
                 self._program(words, mark)
-                flow.state.output += tools.unknown_output(name, mark)
+                flow.state.emit(tools.unknown_output(name, mark))
                 return _UNKNOWN
         return _TRUE
 
     def _print(self, name: str, words: list[Text], mark: Mark) -> Truth:
         flow = self._flow
-        made = tools.output(name, words, flow.stdin, self.read, mark)
+        made = tools.output(name, words, flow.stdin, self.read, mark, flow.budget)
         text = tools.unknown_output(name, mark) if made is None else made
-        flow.spend(len(text), mark)
-        flow.state.output += text
+        flow.budget.spend_on([text])
+        flow.state.emit(text)
         options = {word.chars[:2] for word in words}
         if name == "tee" and words:
             self._write(words[-1], text, appends="-a" in options)
@@ -202,39 +209,48 @@ class Commands:
     def _program(self, words: list[Text], mark: Mark) -> None:
         """Record a call of an external program, or interpret the shell script that the program is given."""
         flow, state = self._flow, self._flow.state
-        environment = {name: text for name in state.exported if (text := state.scalar(name)) is not None}
+        flow.budget.spend_on([*self._wrappers, *words], each=30)
         names = [posixpath.basename(word.chars) for word in words]
+        shell = next((index for index, name in enumerate(names) if name in _SHELLS), len(names))
         script, arguments, index = None, [], 0
         for index, word in enumerate(words):
-            is_code = (
-                index and re.fullmatch("-[a-z]*c|--wrap", names[index - 1]) and _SHELLS & set(names[:index])
-            )
+            is_code = shell < index and re.fullmatch("-[a-z]*c|--wrap", names[index - 1])
             if is_code or re.search(r"\.py\s+--", word.chars):
                 script = word.replaced("^--wrap=", Text())
-            elif (not index or _SHELLS & set(names[:index])) and re.search(
-                r"\.(sh|slurm|sbatch)$", word.chars
-            ):
+            elif (not index or shell < index) and re.search(r"\.(sh|slurm|sbatch)$", word.chars):
                 script, arguments = self.read(word), words[index + 1 :]
+                flow.budget.spend(len(arguments) // COPIED_PER_UNIT)
             if script:
                 break
         if not script and (_SHELLS | {"ssh"}) & set(names):
             script, index = flow.stdin, len(words)
         if not script:
-            call = Call([*self._wrappers, *words], mark, environment, dict(state.files))
-            flow.trace.calls += [call] if flow.trace.is_launch(call) else []
+            if flow.trace.is_launch(call := Call([*self._wrappers, *words], mark, {}, {})):
+                flow.budget.spend_on(call.words, each=60)  # For reading its flags later.
+                flow.budget.spend(200 + len(state.files))
+                flow.trace.calls.append(
+                    replace(call, environment=self._environment(), files=dict(state.files))
+                )
             return
+        environment = self._environment()
         if "sbatch" in names[:index]:
-            environment |= slurm.environment([*slurm.directives(script), *words[:index]], environment)
+            options = [*slurm.directives(script, flow.budget), *words[:index]]
+            environment |= slurm.environment(options, environment)
         outer, self._wrappers = self._wrappers, [*self._wrappers, *words[:index] * ("sbatch" not in names)]
         flow.in_subshell(partial(self._run_script, script, script.marks[0].file, environment, arguments))
         self._wrappers = outer
+
+    def _environment(self) -> dict[str, Text]:
+        state = self._flow.state
+        state.budget.spend(4 * len(state.exported))
+        return {name: value[0] for name in state.exported if (value := state.variables.get(name))}
 
     def _run_script(
         self, text: Text, name: str, environment: Mapping[str, Text], arguments: list[Text] | None
     ) -> Truth:
         path = Text.of(str(Path(name).absolute()), Mark(name, 1))
         variables = {key: (value,) for key, value in {**environment, "0": path, "BASH_SOURCE": path}.items()}
-        self._flow.state = State({**variables}, set(environment), self._flow.state.files)
+        self._flow.state = State(self._flow.budget, {**variables}, set(environment), self._flow.state.files)
         if arguments is not None:
             self._flow.state.variables[ARGUMENTS] = tuple(arguments)
         return self._flow.run_text(text)
@@ -248,26 +264,37 @@ class Commands:
                 else Text()
             )
             content = files.get(key, earlier) + content
+        self._flow.budget.spend(30 + len(content) // COPIED_PER_UNIT)
         files[key] = content
 
     def read(self, path: Text) -> Text | None:
         """The content of a file that the script has written, or else of the file on disk."""
-        return self._flow.state.files.get(path_key(path)) or read_beside(self._folder, path)
+        flow = self._flow
+        if written := flow.state.files.get(path_key(path)):
+            return written
+        if saved := read_beside(self._folder, path, flow.budget):
+            flow.trace.files_read.add(saved.marks[0].file)
+        return saved
 
 
 def path_key(path: Text) -> str:
     return posixpath.normpath(path.key)
 
 
-def read_beside(folder: Path, path: Text) -> Text | None:
+def read_beside(folder: Path, path: Text, budget: WorkBudget) -> Text | None:
     """Read a file from disk. A relative path is tried next to the script, then in the working directory."""
     name = path.chars
     if name.startswith(GAP) and (gap := path.marks[0].gap) and gap.name == "PWD":
         name = "." + name[1:]
     for candidate in (folder / name, Path(name)) if GAP not in name else ():
+        budget.spend(150)
         try:
-            if candidate.is_file() and candidate.stat().st_size:
-                return marked(posixpath.normpath(candidate), read_text(str(candidate), "")[0])
+            size = candidate.stat().st_size if candidate.is_file() else 0
+            budget.spent += min(size, MAX_BYTES) // 64  # `spend` would raise into the handler below.
+            content = read_text(str(candidate), "")[0] if size else ""
         except (OSError, ValueError, UnreadableError):
             continue
+        if 0 < len(content) <= MAX_CHARS:
+            budget.spend(3 * len(content))
+            return marked(posixpath.normpath(candidate), content, budget)
     return None

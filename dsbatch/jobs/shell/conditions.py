@@ -1,9 +1,11 @@
 """`[ ... ]` and `[[ ... ]]`, which may be true, false or unknown."""
 
 import operator
-from fnmatch import fnmatchcase
+import re
 
 from dsbatch.jobs.shell.arithmetic import whole_number
+from dsbatch.jobs.shell.budget import WorkBudget
+from dsbatch.jobs.shell.parameters import matcher
 from dsbatch.jobs.shell.state import State, Truth
 from dsbatch.jobs.shell.text import Text, joined
 from dsbatch.jobs.shell.words import Kind, Segment, as_pattern
@@ -13,6 +15,8 @@ _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt
 
 def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth:
     words = [joined(text for text, _ in field) for field in fields]
+    state.budget.spend(3 * sum(map(len, fields)))
+    state.budget.spend_on(words, each=10)
     symbols, depth, top_level = [word.chars for word in words], 0, {}
     for index, symbol in enumerate(symbols):
         depth += (symbol == "(") - (symbol == ")")
@@ -45,7 +49,8 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
         case ["-v", name] if words[1].is_known:
             return Truth(bool(state.variables[name])) if name in state.variables else Truth(False, name)
         case [_, "=" | "==" | "!=", _]:
-            truth = matches(words[0], as_pattern(fields[2]) if is_double else words[2], is_pattern=is_double)
+            pattern = as_pattern(fields[2]) if is_double else words[2]
+            truth = matches(words[0], pattern, state.budget, is_pattern=is_double)
             return truth.negated() if symbols[1] == "!=" else truth
         case [left, comparison, right] if comparison in _COMPARISONS:
             numbers = [whole_number(side if is_double else f"10#{side}") for side in (left, right)]
@@ -54,14 +59,16 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
     return unknown_truth(joined(words))
 
 
-def matches(word: Text, pattern: Text, *, is_pattern: bool = True) -> Truth:
+def matches(word: Text, pattern: Text, budget: WorkBudget, *, is_pattern: bool = True) -> Truth:
+    budget.spend_on([word, pattern], each=10)
     if not word or not pattern:
         return _is_non_empty(word + pattern).negated() if pattern.chars != "*" else Truth(is_pattern)
     if is_pattern and pattern.chars == "*":
         return Truth(True)
     if not (word + pattern).is_known or (is_pattern and "(" in pattern.chars):
         return unknown_truth(word + pattern)
-    is_equal = fnmatchcase(word.chars, pattern.chars) if is_pattern else word.chars == pattern.chars
+    is_glob = is_pattern and re.search(r"[*?\[]", pattern.chars)
+    is_equal = matcher(pattern.chars, budget)(word.chars) if is_glob else word.chars == pattern.chars
     return Truth(is_equal, (word + pattern).default)
 
 

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from tree_sitter import Node
 
 from dsbatch.jobs.shell import conditions
+from dsbatch.jobs.shell.budget import COPIED_PER_UNIT
 from dsbatch.jobs.shell.commands import Commands
 from dsbatch.jobs.shell.interpreter import Branch
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
@@ -23,17 +24,16 @@ _MAX_ITERATIONS = 32
 
 class Flow:
     def __init__(self, trace: ScriptTrace) -> None:
-        self.trace, self.state, self.words = trace, State(), Expander(self)
-        self.spend = trace.spend
-        self.source = Source(Text())
+        self.trace, self.budget = trace, trace.budget
+        self.state, self.words = State(self.budget), Expander(self)
+        self.source = Source(Text(), self.budget)
         self.stdin: Text | None = None
         self.commands = Commands(self)
         self._early_exits: dict[str, list[tuple[State, Mark]]] = defaultdict(list)
 
     def run_text(self, text: Text) -> Truth:
         """Interpret `text` up to the first statement that cannot be parsed."""
-        source = Source(text)
-        self.spend(len(text), source.text.marks[0])
+        source = Source(text, self.budget)
         statements = list(source.root.children if not source.root.is_error else [source.root])
         for index, statement in enumerate(statements):
             if error := next(syntax_errors(statement), None):
@@ -44,7 +44,7 @@ class Flow:
 
     def run_in(self, source: Source, nodes: Sequence[Node]) -> Truth:
         outer, self.source = self.source, source
-        with self.trace.deeper(source.text.marks[0]):
+        with self.trace.deeper():
             truth = self._all(nodes)
         self.source = outer
         return truth
@@ -66,7 +66,7 @@ class Flow:
             branch()
         inner, self.state = self.state, outer
         outer.files = inner.files
-        return inner.output
+        return inner.output or Text()
 
     @contextmanager
     def catching(self, ending: str) -> Iterator[None]:
@@ -81,7 +81,8 @@ class Flow:
         self._early_exits[ending] = outer
 
     def run(self, node: Node) -> Truth:
-        self.spend(50, mark := self.source.mark(node))
+        self.budget.mark = mark = self.source.mark(node)
+        self.budget.spend(30 + 3 * node.child_count + (node.end_byte - node.start_byte) // COPIED_PER_UNIT)
         children = node.named_children
         match node.type:
             case "if_statement":
@@ -98,7 +99,7 @@ class Flow:
                 return self._all(children).negated()
             case "subshell":
                 output = self.in_subshell(partial(self._all, children))
-                self.state.output += output
+                self.state.emit(output)
                 return Truth(None)
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 with self.catching("break"):
@@ -127,11 +128,12 @@ class Flow:
         outer = self.stdin
         for stage in stages:
             self.stdin = self.in_subshell(stage)
-        self.state.output += self.stdin or Text()
+        self.state.emit(self.stdin or Text())
         self.stdin = outer
         return Truth(None)
 
     def _all(self, nodes: Sequence[Node]) -> Truth:
+        self.budget.spend(len(nodes))
         truth = _TRUE
         for node in nodes:
             if node.is_named and node.type != "comment" and not self.state.ended:
@@ -146,6 +148,7 @@ class Flow:
             second_truth, second = if_false(), self.state
             for state in (first, second):
                 if state.ended not in ("", "exit"):
+                    self.budget.spend(state.size)  # For the memory of a copy that is kept.
                     self._early_exits[state.ended].append((state.copy(), doubt))
             self.state = merged(first, second, doubt)
             return first_truth if first_truth.value is second_truth.value else Truth(None)
@@ -169,8 +172,10 @@ class Flow:
     def _mark_as_default(self, node: Node, name: str) -> None:
         raw = self.source.raw(node)
         first, last = raw.marks[0], raw.marks[-1]
+        self.budget.spend(20 + len(raw) // 4)
 
         def tagged(text: Text) -> Text:
+            self.budget.spend(20 + 6 * len(text) + 30 * len(text.chars.split()))
             is_plain = not re.search(r"\s", text.chars) and len(self.state.variables[variable]) == 1
             return joined(
                 word.by_default(name) if is_plain or first.line <= word.marks[0].line <= last.line else word
@@ -183,6 +188,7 @@ class Flow:
     def _if(self, clauses: Sequence[Node]) -> Truth:
         if not clauses:
             return _TRUE
+        self.budget.spend(3 * clauses[0].child_count + len(clauses) // COPIED_PER_UNIT)
         parts = [child for child in clauses[0].children if not child.type.endswith("_clause")]
         then = next((index for index, child in enumerate(parts) if child.type == "then"), None)
         if then is None:
@@ -195,8 +201,9 @@ class Flow:
     def _case(self, value: Text, items: Sequence[Node], node: Node) -> Truth:
         if not items:
             return _TRUE
+        self.budget.spend(3 * items[0].child_count + len(items) // COPIED_PER_UNIT)
         truths = [
-            conditions.matches(value, self.words.pattern(self.source.raw(pattern)))
+            conditions.matches(value, self.words.pattern(self.source.raw(pattern)), self.budget)
             for pattern in items[0].children_by_field_name("value")
         ]
         truth = reduce(partial(conditions.combined, decisive=True), truths, Truth(False))
@@ -206,6 +213,7 @@ class Flow:
 
     def _arm(self, value: Text, items: Sequence[Node], node: Node) -> Truth:
         children = items[0].children
+        self.budget.spend(len(children) + len(items) // COPIED_PER_UNIT)
         truth = self._all(children[next(index for index, each in enumerate(children) if each.type == ")") :])
         if children[-1].type == ";&" and items[1:]:
             return self._arm(value, items[1:], node)
@@ -222,7 +230,7 @@ class Flow:
         if node.type == "for_statement":
             name, raws = self.source.raw(node.named_children[0]).chars, node.children_by_field_name("value")
             items = [word for raw in raws for word in self.words.fields(self.source.raw(raw))]
-            items = items if raws else list(self.state.variables.get(ARGUMENTS, ()))
+            items = items if raws else list(self.state.value(ARGUMENTS))
             whole = joined(items)
             if whole.outside == ARGUMENTS or (not raws and not items):
                 return self._mark_as_default(node, "1")
@@ -243,9 +251,9 @@ class Flow:
                     break
                 iteration()
         else:
-            for name in re.findall(
-                r"(\w+)\s*=(?!=)", self.source.text.chars[node.start_byte : body[0].start_byte]
-            ):
+            header = self.source.text.chars[node.start_byte : body[0].start_byte]
+            self.budget.spend(4 * len(header))
+            for name in re.findall(r"\b(\w+)\s*=(?!=)", header):
                 self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
         # The iteration count is unknown: repeat until an iteration makes no more variables unknown.
         known = None
@@ -254,6 +262,7 @@ class Flow:
         return None
 
     def _known_names(self) -> set[str]:
+        self.budget.spend(sum(4 + len(value) for value in self.state.variables.values()))
         return {name for name, value in self.state.variables.items() if all(text.is_known for text in value)}
 
     def _is_nonzero(self, raw: Text) -> Truth:

@@ -6,9 +6,10 @@ from typing import Protocol
 
 from tree_sitter import Node
 
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import State, Truth
 from dsbatch.jobs.shell.syntax import Source
-from dsbatch.jobs.shell.text import Mark, Text
+from dsbatch.jobs.shell.text import Text
 from dsbatch.jobs.shell.trace import ScriptTrace
 from dsbatch.jobs.shell.words import Expander
 
@@ -16,15 +17,13 @@ Branch = Callable[[], Truth]
 
 
 class Interpreter(Protocol):
+    budget: WorkBudget
     state: State
     source: Source
     """The text that is being run."""
     stdin: Text | None
     trace: ScriptTrace
     words: Expander
-
-    def spend(self, amount: int, mark: Mark, /) -> None:
-        """Count work against the limit for one script."""
 
     def run(self, node: Node) -> Truth: ...
 

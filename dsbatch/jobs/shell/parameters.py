@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import ARGUMENTS, State, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
 
@@ -32,26 +33,27 @@ def head_of(inner: Text, expand: Callable[[Text], Text]) -> Head:
 def read(state: State, name: str, mark: Mark, index: str = "") -> Value:
     variables, arguments = state.variables, state.variables.get(ARGUMENTS)
     if name == "0" or (name == "BASH_SOURCE" and index in ("", "0")):
-        return variables.get(name, ())
+        return state.value(name)
     if name == "#":
         if arguments is None:
+            state.budget.spend(3 * len(variables))
             given = [int(each) for each in variables if re.fullmatch("[0-9]{1,3}", each)]
             return (Text.of(str(max(given, default=0)), mark).by_default("1"),)
-        return (_length(arguments, mark),)
+        return (_length(state.value(ARGUMENTS), mark),)
     if name.isdigit() and arguments is not None:
-        return _item(arguments, int(name[:9]) - 1, mark)
+        return _item(state.value(ARGUMENTS), int(name[:9]) - 1, mark)
     if f"{name}[{index}]" in variables:
-        return variables[f"{name}[{index}]"]
+        return state.value(f"{name}[{index}]")
     if name not in variables:
         if name in ("?", "$", "!", "-", "RANDOM", "PWD", "HOME", "HOSTNAME", "USER"):
             return (Text.unknown(Gap("opaque", f"it comes from ${name}", name), mark),)
         where = "an argument" if name.isdigit() or name == ARGUMENTS else "which the script does not set"
         return (Text.unknown(Gap("outside", f"it comes from ${name}, {where}", name), mark),)
     if index in ("@", "*"):
-        return variables[name]
-    number = joined(variables.get(index, ())).chars if index.isidentifier() else index or "0"
+        return state.value(name)
+    number = joined(state.value(index)).chars if index.isidentifier() else index or "0"
     return (
-        _item(variables[name], int(number), mark)
+        _item(state.value(name), int(number), mark)
         if re.fullmatch("[0-9]{1,9}", number)
         else _unsupported(mark)
     )
@@ -65,9 +67,9 @@ def changed(
     pattern_of: Callable[[Text], Text],
     expand: Callable[[Text], Text],
 ) -> Value:
-    text, rest = joined(value, " "), head.rest
-    if not head.prefix and not rest:
+    if not head.prefix and not head.rest:
         return value
+    text, rest = joined(value, " "), head.rest
     if head.prefix == "#" and head.index in ("@", "*"):
         return (_length(value, mark),)
     if not text.is_known:
@@ -80,9 +82,10 @@ def changed(
         if match := re.match("##?|%%?", rest.chars):
             pattern = pattern_of(rest[match.end() :])
             if pattern.is_known and len(text) <= _MAX_MATCH_CHARS:
-                return (_trimmed(text, match[0], pattern.chars),)
+                return (_trimmed(text, match[0], matcher(pattern.chars, state.budget)),)
         if match := re.fullmatch(r"/(/?)([\w ,.=-]+)(?:/|$)([^&]*)", rest.chars):
-            return (text.replaced(re.escape(match[2]), expand(rest[match.start(3) :]), 0 if match[1] else 1),)
+            new = expand(rest[match.start(3) :])
+            return (substituted(text, match[2], new, 0 if match[1] else 1, state.budget),)
     return (one_of([text, rest], mark),)
 
 
@@ -91,10 +94,29 @@ def maybe(text: Text, cause: Text) -> Text:
     return one_of([text], cause.gaps[0])
 
 
-def _trimmed(text: Text, symbol: str, pattern: str) -> Text:
+def substituted(text: Text, old: str, new: Text, count: int, budget: WorkBudget) -> Text:
+    """`text` with the first `count` occurrences of `old` replaced, or all of them if `count` is 0."""
+    budget.spend(30 + len(text) + 6 * len(old) + (count or text.chars.count(old)) * (10 + new.weight))
+    return text.replaced(re.escape(old), new, count)
+
+
+def matcher(pattern: str, budget: WorkBudget) -> Callable[[str], bool]:
+    """A function that tests a string against a glob pattern."""
+    # To compile a range, `re` visits every character in it, of which there can be 65,536 beyond ASCII.
+    ranges = pattern.count("-") * (50 if pattern.isascii() else 30_000)
+    budget.spend(200 + len(pattern) * (60 + len(pattern) // 4) + ranges)
+
+    def matches(chars: str) -> bool:
+        budget.spend(4 + len(chars) * len(pattern) // 32)
+        return fnmatchcase(chars, pattern)
+
+    return matches
+
+
+def _trimmed(text: Text, symbol: str, matches: Callable[[str], bool]) -> Text:
     cuts = range(len(text) + 1)
     for cut in cuts if symbol in ("#", "%%") else reversed(cuts):
-        if fnmatchcase(text.chars[:cut] if "#" in symbol else text.chars[cut:], pattern):
+        if matches(text.chars[:cut] if "#" in symbol else text.chars[cut:]):
             return text[cut:] if "#" in symbol else text[:cut]
     return text
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.text import GAP, Text
 
 _VARIABLES = {
@@ -15,10 +16,11 @@ _VARIABLES = {
 }
 
 
-def directives(script: Text) -> list[Text]:
+def directives(script: Text, budget: WorkBudget) -> list[Text]:
     """The words of the `#SBATCH` lines. Like Slurm, it stops reading at the first command."""
     header = re.match(rf"(?:[ \t]*(?:#.*|{GAP})?\n)*", script.chars)
-    lines = script[: header.end() if header else 0].find_all(r"(?m)(?<=^#SBATCH)[^#\n]*")
+    lines = list(script[: header.end() if header else 0].find_all(r"(?m)(?<=^#SBATCH)[^#\n]*"))
+    budget.spend(sum(20 + 10 * len(line) for line in lines))
     return [word for line in lines for word in line.find_all(r"""[^\s"']+""")]
 
 
@@ -47,8 +49,8 @@ def option(words: Sequence[Text], *names: str) -> Text | None:
     """The last value that `words` give to one of these options."""
     found = None
     for index, word in enumerate(words):
-        for name in names:
-            if word.chars == name and words[index + 1 :]:
+        for name in names if word.chars.startswith(names) else ():
+            if word.chars == name and index + 1 < len(words):
                 found = words[index + 1]
             elif match := re.match(rf"{name}=" if len(name) > 2 else rf"{name}(?=[0-9{GAP}])", word.chars):
                 found = word[match.end() :]

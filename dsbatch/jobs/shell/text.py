@@ -1,7 +1,7 @@
 """Strings that track each character's source position (a `Mark`), and can have unknown parts (a `Gap`)."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -39,7 +39,7 @@ class Mark(NamedTuple):
     """The positions in other branches that produce the same character."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Text:
     chars: str = ""
     marks: tuple[Mark, ...] = ()
@@ -69,6 +69,14 @@ class Text:
     @property
     def gaps(self) -> list[Mark]:
         return [self.marks[match.start()] for match in re.finditer(GAP, self.chars)]
+
+    @property
+    def weight(self) -> int:
+        """The work of scanning the text, and the names and alternatives that its gaps stand for."""
+        if GAP not in self.chars:
+            return len(self.chars)
+        gaps = (mark.gap for mark in self.gaps if mark.gap)
+        return len(self.chars) + sum(12 + len(gap.name) + len(gap.options) for gap in gaps)
 
     @property
     def default(self) -> str:
@@ -117,11 +125,14 @@ def joined(texts: Iterable[Text], separator: str = "") -> Text:
     return Text("".join(chars), tuple(marks))
 
 
-def either(first: Text, second: Text, doubt: Mark) -> Text:
+def either(first: Text, second: Text, doubt: Mark, spend: Callable[[int], None]) -> Text:
     """Merge two alternatives: keep their common leading and trailing words, with a gap for the rest."""
+    if first is second:
+        return first
+    spend(60 + first.weight + second.weight)
     a, b = first.chars, second.chars
     if first.key == second.key:
-        return _twinned(first, second)
+        return _twinned(first, second, spend)
     head = _common_prefix_length(a, b)
     while not (_is_between_words(a, head) and _is_between_words(b, head)):
         head -= 1
@@ -129,8 +140,9 @@ def either(first: Text, second: Text, doubt: Mark) -> Text:
     while not (_is_between_words(a, len(a) - tail) and _is_between_words(b, len(b) - tail)):
         tail -= 1
     middle = one_of([first[head : len(a) - tail], second[head : len(b) - tail]], doubt)
-    ends = _twinned(first[:head], second[:head]), _twinned(first[len(a) - tail :], second[len(b) - tail :])
-    return joined(filter(None, (ends[0], middle, ends[1])), " ")
+    start = _twinned(first[:head], second[:head], spend)
+    end = _twinned(first[len(a) - tail :], second[len(b) - tail :], spend)
+    return joined(filter(None, (start, middle, end)), " ")
 
 
 def one_of(texts: Iterable[Text], doubt: Mark) -> Text:
@@ -152,11 +164,12 @@ def _is_between_words(chars: str, index: int) -> bool:
     return index in (0, len(chars)) or chars[index - 1].isspace() or chars[index].isspace()
 
 
-def _twinned(first: Text, second: Text) -> Text:
+def _twinned(first: Text, second: Text, spend: Callable[[int], None]) -> Text:
     def both(a: Mark, b: Mark) -> Mark:
         if a is b or a[:4] == b[:4]:
             return a
+        spend(20 + len(a.twins) + len(b.twins))
         twins = {twin[:4]: twin for twin in (*a.twins, b._replace(twins=()), *b.twins)}
         return a._replace(twins=tuple(twins.values()), default=a.default or b.default)
 
-    return first if first is second else Text(first.chars, tuple(map(both, first.marks, second.marks)))
+    return Text(first.chars, tuple(map(both, first.marks, second.marks)))

@@ -4,13 +4,17 @@ import posixpath
 import re
 from collections.abc import Callable
 
+from dsbatch.jobs.shell.budget import WorkBudget
+from dsbatch.jobs.shell.parameters import substituted
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
 
 Reader = Callable[[Text], Text | None]
 """A function that returns a file's content, given its path."""
 
 
-def output(name: str, words: list[Text], stdin: Text | None, read: Reader, mark: Mark) -> Text | None:
+def output(
+    name: str, words: list[Text], stdin: Text | None, read: Reader, mark: Mark, budget: WorkBudget
+) -> Text | None:
     """The command's output, or None if only running it would tell."""
     options = [word.chars for word in words if word.chars.startswith("-")]
     operands = [word for word in words if not word.chars.startswith("-")]
@@ -23,7 +27,7 @@ def output(name: str, words: list[Text], stdin: Text | None, read: Reader, mark:
     if name in ("cat", "tee") and (name == "tee" or not words):
         return stdin
     if name == "sed":
-        return _sed_output(words, stdin, read)
+        return _sed_output(words, stdin, read, budget)
     if len(operands) != 1:
         return None
     [path] = operands
@@ -43,7 +47,7 @@ def unknown_output(name: str, mark: Mark) -> Text:
     return Text.unknown(Gap("opaque", f"it is the output of {shown}"), mark)
 
 
-def _sed_output(words: list[Text], stdin: Text | None, read: Reader) -> Text | None:
+def _sed_output(words: list[Text], stdin: Text | None, read: Reader, budget: WorkBudget) -> Text | None:
     """The output of `sed s/NAME/$value/`, which scripts use to fill in templates. None for other uses."""
     rest = [word for word in words if word.chars != "-e"]
     count = max(1, len(words) - len(rest))
@@ -52,6 +56,7 @@ def _sed_output(words: list[Text], stdin: Text | None, read: Reader) -> Text | N
         match = re.fullmatch(r"s([/|#])([\w<>@%{}]+)\1((?:(?!\1)[^&\\])*)\1(g?)", script.chars)
         if text is None or not match:
             return None
-        new, old = script[match.start(3) : match.end(3)], re.escape(match[2])
-        text = joined(line.replaced(old, new, 0 if match[4] else 1) for line in text.find_all(r".*\n|.+"))
+        budget.spend(200)
+        new, lines = script[match.start(3) : match.end(3)], text.find_all(r".*\n|.+")
+        text = joined(substituted(line, match[2], new, 0 if match[4] else 1, budget) for line in lines)
     return text

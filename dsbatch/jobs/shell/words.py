@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from dsbatch.jobs.shell import arithmetic, parameters
+from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import State, Value
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
 
@@ -28,16 +29,15 @@ Segment = tuple[Text, Kind]
 
 
 class Shell(Protocol):
+    budget: WorkBudget
     state: State
 
     def output_of(self, commands: Text) -> Text: ...
 
-    def spend(self, chars: int, mark: Mark) -> None: ...
-
 
 class Expander:
     def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+        self._shell, self._budget = shell, shell.budget
 
     def fields(self, raw: Text, *, splits: bool = True) -> list[Text]:
         return [joined(text for text, _ in field) for field in self.grouped(raw, splits=splits)]
@@ -45,12 +45,14 @@ class Expander:
     def grouped(self, raw: Text, *, splits: bool) -> list[list[Segment]]:
         found: list[list[Segment]] = [[]]
         for text, kind in self._segments(raw):
+            self._budget.spend(15)
             if kind is Kind.BREAK:
                 found.append([])
             elif kind is Kind.QUOTED or (kind is Kind.EXPANDED and not splits):
                 found[-1].append((text, kind))
             else:
                 for part in text.find_all(r"[ \t\n]+|[^ \t\n]+"):
+                    self._budget.spend(15)
                     if part.chars[0] in " \t\n":
                         found.append([])
                     else:
@@ -59,6 +61,9 @@ class Expander:
 
     def whole(self, raw: Text, quote: str = "") -> Text:
         """Expand without field splitting. `quote` is `"` in double quotes, and `<<` in a here-document."""
+        if not _SPECIAL.search(raw.chars):
+            self._budget.spend(5 + raw.weight)
+            return raw
         return joined(text for text, _ in self._segments(raw, quote))
 
     def pattern(self, raw: Text) -> Text:
@@ -69,12 +74,14 @@ class Expander:
         first, last, state = around.marks[0], around.marks[-1], self._shell.state
         is_one_span = first.file == last.file and 0 <= first.start < last.end and around.chars[0] in "$`"
         span = Mark(first.file, first.line, *((first.start, last.end) if is_one_span else (-1, -1)))
-        text = self.whole(formula, "<<").replaced('"', Text())
+        text = self.whole(formula, "<<")
+        self._budget.spend(100 + 20 * len(text))
         result = arithmetic.calculate(
-            text,
+            text.replaced('"', Text()),
             span,
             lambda name: joined(parameters.read(state, name, first)[:1]),
             lambda name, value: state.variables.update({name: (value,)}),
+            self._budget,
         )
         if not result.is_known:
             return result
@@ -84,8 +91,10 @@ class Expander:
 
     def _segments(self, raw: Text, quote: str = "") -> Iterator[Segment]:
         chars, position = raw.chars, 0
+        self._budget.spend(15 + raw.weight)
         plain, expanded = (Kind.QUOTED, Kind.QUOTED) if quote else (Kind.BARE, Kind.EXPANDED)
         while match := _SPECIAL.search(chars, position):
+            self._budget.spend(20)
             start, symbol, mark = match.start(), match[0], raw.marks[match.start()]
             if position < start:
                 yield raw[position:start], plain
@@ -132,10 +141,12 @@ class Expander:
             if all(re.fullmatch(r"[-+*/%()]|[1-9]\d*", word.chars) or not word.is_known for word in words):
                 return self.calculate(joined(words, " "), raw)
         output = self._shell.output_of(inner)
+        self._budget.spend_on([output])
         return output[: len(output.chars.rstrip("\n"))]
 
     def _braced(self, inner: Text, mark: Mark, quote: str) -> Iterator[Segment]:
         state = self._shell.state
+        self._budget.spend(40)
         head = parameters.head_of(inner, lambda raw: self.whole(raw, "<<"))
         value = parameters.read(state, head.name, mark, head.index)
         if not (match := re.match(r":?[-=+?]", head.rest.chars)):
@@ -151,25 +162,26 @@ class Expander:
                 value = (parameters.maybe(self.whole(word) + text, text),)
             yield from self._items(value, head.index, mark, quote)
         elif is_missing != (action == "+"):
-            segments = [
-                (part.by_default(text.outside or text.default), kind)
-                for part, kind in self._inside(word, quote)
-            ]
+            name, segments = text.outside or text.default, []
+            for part, kind in self._inside(word, quote):
+                self._budget.spend(10 + 8 * len(part))
+                segments.append((part.by_default(name), kind))
             if action == "=":
                 state.variables[head.name] = (joined(part for part, _ in segments),)
             yield from segments
 
     def _inside(self, word: Text, quote: str) -> Iterator[Segment]:
         if quote:
+            self._budget.spend(10 * word.chars.count('"'))
             return self._segments(word.replaced(r'(?<!\\)"', Text()), quote)
         return ((text, Kind.EXPANDED if kind is Kind.BARE else kind) for text, kind in self._segments(word))
 
     def _items(self, value: Value, index: str, mark: Mark, quote: str) -> Iterator[Segment]:
-        self._shell.spend(sum(map(len, value)), mark)
         if not quote or index != "@":
             yield joined(value, " "), Kind.QUOTED if quote else Kind.EXPANDED
             return
         for number, item in enumerate(value):
+            self._budget.spend(10)
             if number:
                 yield Text.of(" ", mark), Kind.BREAK
             yield item, Kind.QUOTED
