@@ -19,7 +19,8 @@ from dsbatch.jobs.job import Job, job_for, read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch_job
 from dsbatch.models.lazy_model import LazyModel
-from dsbatch.records.run import read_steps, read_summary
+from dsbatch.records.run import read_summary
+from dsbatch.records.step_log import read_steps
 
 EPOCHS = {"resnet18-mnist": 1, "resnet18-cifar10": 5, "vgg11-cifar10": 2}
 

@@ -12,7 +12,7 @@ from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch_job
 from dsbatch.measuring.candidates import measure
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.run import read_steps
+from dsbatch.records.step_log import read_steps
 from dsbatch.units import MIB
 
 JOB = ["dsbatch.dataset=synthetic", "dsbatch.epochs=null", "dsbatch.monitor=null", "dsbatch.cuts=[8]"]

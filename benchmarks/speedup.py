@@ -10,7 +10,8 @@ from statistics import fmean, median
 from dsbatch.jobs.job import read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch, launch_job
-from dsbatch.records.run import read_steps, read_summary
+from dsbatch.records.run import read_summary
+from dsbatch.records.step_log import read_steps
 
 GLOBAL_BATCH, SETTLING_STEPS, WARM_UP, TIMED_STEPS = 256, 30, 2, 10
 

@@ -7,6 +7,7 @@ from dsbatch.batch import SizeError, Sizes, solve
 from dsbatch.errors import DsbatchError, OutOfMemoryError
 
 if TYPE_CHECKING:
+    from dsbatch.data.masked_targets import count_targets
     from dsbatch.integrations.deepspeed.attach import attach
     from dsbatch.integrations.deepspeed.weights import gather_state_dict
     from dsbatch.integrations.megatron import attach_megatron
@@ -21,6 +22,7 @@ __all__ = [
     "attach",
     "attach_megatron",
     "build_model",
+    "count_targets",
     "gather_state_dict",
     "layer_specs",
     "solve",
@@ -30,6 +32,7 @@ _NEED_TORCH = {
     "attach": "dsbatch.integrations.deepspeed.attach",
     "attach_megatron": "dsbatch.integrations.megatron",
     "build_model": "dsbatch.models.builtin",
+    "count_targets": "dsbatch.data.masked_targets",
     "gather_state_dict": "dsbatch.integrations.deepspeed.weights",
     "layer_specs": "dsbatch.models.specs",
 }

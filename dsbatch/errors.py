@@ -1,5 +1,6 @@
 """Errors that a user can fix. Each message gives the cause and the fix, and needs no traceback."""
 
+import errno
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -39,6 +40,27 @@ class OutOfMemoryError(DsbatchError):
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} Start again with a smaller micro-batch.")
         self.cause = cause
+
+
+class LoaderWorkerError(DsbatchError, RuntimeError):
+    def __init__(self, ending: str) -> None:
+        super().__init__(
+            f"A loader worker was killed, or crashed, with {ending}. The usual cause is too little memory or "
+            "shared memory (/dev/shm): lower num_workers or prefetch_factor. With num_workers 0, the "
+            "dataset's own error is shown."
+        )
+
+
+def from_os_error(error: OSError) -> UnreadableError:
+    """For an error of the operating system that no caller had more to say about."""
+    place = f"{error.filename}: " if error.filename else ""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    fix = (
+        "Free some space, also in the temporary folder, and run it again"
+        if is_full
+        else "Check the paths that you gave"
+    )
+    return UnreadableError(f"{place}{error.strerror or one_line(error)}. {fix}.")
 
 
 def nearest_word(word: str, known: Iterable[str], min_similarity: float) -> str | None:

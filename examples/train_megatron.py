@@ -95,7 +95,8 @@ def main():
     )
     for step in monitor.epoch():
         if torch.distributed.get_rank() == 0:
-            print(f"step {step.step}: loss {step.loss:.3f}, micro-batch {step.micro_batch}")
+            loss = "not finite" if step.loss is None else f"{step.loss:.3f}"
+            print(f"step {step.step}: loss {loss}, micro-batch {step.micro_batch}")
 
 
 if __name__ == "__main__":

@@ -18,4 +18,5 @@ monitor = dsbatch.attach(
 )
 for step in monitor.epoch():
     if engine.global_rank == 0:
-        print(f"step {step.step}: loss {step.loss:.3f}, micro-batch {step.micro_batch}")
+        loss = "not finite" if step.loss is None else f"{step.loss:.3f}"
+        print(f"step {step.step}: loss {loss}, micro-batch {step.micro_batch}")

@@ -13,7 +13,8 @@ from typing import Any
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.records.run import Step, read_steps, read_summary
+from dsbatch.records.run import Step, read_summary
+from dsbatch.records.step_log import read_steps
 
 MODELS = {"ResNet18": ("resnet18", 1e-3), "VGG11": ("vgg11-cifar", 3e-4)}
 DATASETS = {"MNIST": "mnist", "CIFAR-10": "cifar10"}

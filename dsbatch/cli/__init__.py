@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import signal
 import sys
 from importlib import import_module, metadata
@@ -11,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from dsbatch.batch import SizeError
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import DsbatchError, from_os_error
 from dsbatch.terminal import say
 
 COMMANDS = (
@@ -55,14 +56,23 @@ def main() -> None:
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         app.command()(getattr(import_module(f"dsbatch.cli.{name}"), name))
     try:
-        app(prog_name="dsbatch")
+        try:
+            app(prog_name="dsbatch")
+        finally:
+            sys.stdout.flush()
     except DsbatchError as error:
         _fail(error)
+    except OSError as error:
+        _fail(from_os_error(error))
 
 
 def _fail(error: DsbatchError) -> NoReturn:
     say(str(error), "red", stderr=True)
-    if "--json" in takewhile("--".__ne__, sys.argv):
-        nearest = [sizes.as_dict() for sizes in error.nearest] if isinstance(error, SizeError) else []
-        print(json.dumps({"ok": False, "error": str(error), "nearest": nearest}, indent=2))
+    try:
+        if "--json" in takewhile("--".__ne__, sys.argv):
+            nearest = [sizes.as_dict() for sizes in error.nearest] if isinstance(error, SizeError) else []
+            print(json.dumps({"ok": False, "error": str(error), "nearest": nearest}, indent=2))
+        sys.stdout.flush()
+    except OSError:
+        os._exit(error.exit_code)  # At a normal exit, Python would try to flush again and print that error.
     sys.exit(error.exit_code)

@@ -15,8 +15,9 @@ from dsbatch.files import write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.generating import Origin, new_config, resized_config
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import is_script, read_document, read_template
+from dsbatch.jobs.reading import is_script, read_document, read_template, read_text
 from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.records.ownership import check_export
 from dsbatch.reports.resize import print_changes, print_resize, print_warnings
 from dsbatch.terminal import console, plain, say
 
@@ -91,6 +92,8 @@ def generate(
     }
     asked = {name: size for name, size in flags.items() if size}
     target = Path(base) if base and in_place else output
+    if output:
+        _check_output(output, hostfile)
     if script:
         _generate_script(
             script, options.pairs("--env", env), layout, asked, from_gpus, target, as_json=as_json
@@ -131,10 +134,14 @@ def _generate_script(
     *,
     as_json: bool,
 ) -> None:
+    from dsbatch.jobs.megatron.embedded import inputs_of
     from dsbatch.jobs.megatron.generating import resized_script
     from dsbatch.jobs.megatron.script import read_script
 
-    made = resized_script(read_script(name, environment), layout, asked, from_gpus)
+    script = read_script(name, environment)
+    if target:
+        check_export(target, inputs_of(script))
+    made = resized_script(script, layout, asked, from_gpus)
     _write_output(made.script.text, made.script.encoding, target, Path(name), as_json=as_json)
     if as_json:
         facts = {"before": made.before, "warnings": made.warnings, "script": made.script.text}
@@ -144,6 +151,18 @@ def _generate_script(
     print_warnings(made.warnings, stderr=not target)
     if target:
         say(f"Wrote {target}.")
+
+
+def _check_output(output: Path, hostfile: str | None) -> None:
+    """`-o` may replace an earlier config or script, as that is what it writes, but no other kind of file."""
+    check_export(output, [hostfile])
+    if output.is_file():
+        try:
+            read_text(str(output), "")
+        except UnreadableError as error:
+            raise UnreadableError(
+                f"{output} is not a config or a script, so -o does not replace it. Choose another path."
+            ) from error
 
 
 def _write_output(text: str, encoding: str, target: Path | None, like: Path | None, *, as_json: bool) -> None:

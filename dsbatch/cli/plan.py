@@ -1,5 +1,7 @@
 """`dsbatch plan`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -21,7 +23,6 @@ from dsbatch.cli.options import (
 )
 from dsbatch.cli.report import show
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
-from dsbatch.files import check_writable
 from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.job import read_job
 from dsbatch.jobs.reading import is_script
@@ -29,8 +30,9 @@ from dsbatch.jobs.settings import PRECISIONS
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.measuring.plan import Plan, take_profile
 from dsbatch.planning.grid import MAX_GPUS, Lists
-from dsbatch.planning.profile import PROFILE, read_profile, write_profile
-from dsbatch.records.candidates import BEST_FILE, CANDIDATES_FILE, best_name
+from dsbatch.planning.profile import read_profile, write_profile
+from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE, PROFILE_FILE, best_name
+from dsbatch.records.ownership import OutputDirectory
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.resize import print_warnings
 from dsbatch.reports.sweep import SweepReport, describe, figures
@@ -87,13 +89,12 @@ def plan(
             raise UnreadableError(
                 "A plan for a script only makes estimates. Drop --confirm and --precisions, or use tune."
             )
-        if output:
-            _check_output(output, [CANDIDATES_FILE, best_name(config)], overwrite)
         assumed = {
             name.lstrip("-").replace("_", "-"): value
             for name, value in pairs("--set", overrides, r"[\w-]+").items()
         }
-        _plan_script(config, pairs("--env", env), gpus, memory, lists, assumed, output, as_json=as_json)
+        with _claimed(output, [CANDIDATES_FILE, best_name(config)], config, overwrite) as claimed:
+            _plan_script(config, pairs("--env", env), gpus, memory, lists, assumed, claimed, as_json=as_json)
     if not gpus:
         raise UnreadableError("The plan depends on the number of GPUs. Give --gpus.")
     if config and not output:
@@ -103,28 +104,30 @@ def plan(
     if gpus > MAX_GPUS:
         raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
     budgets, allowed = _budgets(memory, gpus), _precisions(precisions)
-    if output:
-        _check_output(output, [CANDIDATES_FILE, BEST_FILE, *[PROFILE] * (not profile)], overwrite)
-
-    if profile:
-        taken = read_profile(profile)
-        placement = (
-            place_ranks(gpus, Device(taken.device) if device is Device.AUTO else device) if confirm else None
-        )
-    else:
-        job, placement = read_job(config, overrides or ()), place_ranks(gpus, device)
-        say(f"{placement.note} Profiling in one launch.".strip(), stderr=True)
-        taken = take_profile(job, placement, lists, allowed)
-    if output and not profile:
-        write_profile(output / PROFILE, taken)
-    work = Plan(taken, gpus, budgets)
-    work.predict(lists, allowed)
-    if output:
-        work.write(output)
-    for candidate in work.confirm(confirm, placement, steps) if placement else ():
-        say(f"Measured {describe(candidate)}: {figures(candidate)}", stderr=True)
-        if output:
-            work.write(output)
+    results = [CANDIDATES_FILE, BEST_FILE, *[PROFILE_FILE] * (not profile)]
+    with _claimed(output, results, config or profile, overwrite) as claimed:
+        if profile:
+            taken = read_profile(profile)
+            placement = (
+                place_ranks(gpus, Device(taken.device) if device is Device.AUTO else device)
+                if confirm
+                else None
+            )
+        else:
+            job, placement = read_job(config, overrides or ()), place_ranks(gpus, device)
+            say(f"{placement.note} Profiling in one launch.".strip(), stderr=True)
+            taken = take_profile(job, placement, lists, allowed)
+        if claimed and not profile:
+            claimed.adopt(PROFILE_FILE)
+            write_profile(claimed.path / PROFILE_FILE, taken)
+        work = Plan(taken, gpus, budgets)
+        work.predict(lists, allowed)
+        if claimed:
+            work.write(claimed)
+        for candidate in work.confirm(confirm, placement, steps) if placement else ():
+            say(f"Measured {describe(candidate)}: {figures(candidate)}", stderr=True)
+            if claimed:
+                work.write(claimed)
 
     summary = SweepReport(output or profile or Path(), work.candidates, work.about)
     if as_json:
@@ -144,7 +147,7 @@ def _plan_script(
     memory: str,
     lists: Lists,
     assumed: dict[str, str],
-    output: Path | None,
+    output: OutputDirectory | None,
     *,
     as_json: bool,
 ) -> NoReturn:
@@ -155,7 +158,7 @@ def _plan_script(
         raise UnreadableError("A plan for a script needs the memory of one GPU, such as --memory 80GiB.")
     settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in assumed.items()}
     work = estimate(read_script(name, environment), gpus, budget_bytes, lists, settings)
-    summary = LayoutReport(output or Path(), work.candidates, work.about)
+    summary = LayoutReport(output.path if output else Path(), work.candidates, work.about)
     if not as_json:
         show(summary)
     best, warnings = work.write(output) if output else (None, [])
@@ -168,12 +171,19 @@ def _plan_script(
     raise Exit(0 if result["recommended"] else 1)
 
 
-def _check_output(output: Path, replaced: list[str], overwrite: bool) -> None:
-    check_writable(output)
-    if not overwrite and (held := [name for name in replaced if (output / name).exists()]):
-        raise DsbatchError(
-            f"{output} holds {held[0]}. Replace it with --overwrite, or choose another directory."
-        )
+@contextmanager
+def _claimed(
+    output: Path | None, results: list[str], source: str | Path | None, overwrite: bool
+) -> Iterator[OutputDirectory | None]:
+    if not output:
+        yield None
+        return
+    with OutputDirectory(output).claimed(results, [source]) as claimed:
+        if not overwrite and (held := [name for name in results if (output / name).exists()]):
+            raise DsbatchError(
+                f"{output} holds {held[0]}. Replace it with --overwrite, or choose another directory."
+            )
+        yield claimed
 
 
 def _budgets(text: str, gpus: int) -> list[str]:

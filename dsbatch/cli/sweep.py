@@ -23,7 +23,9 @@ from dsbatch.jobs.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.measuring.sweep import DEFAULT_HALVINGS, Sweep
 from dsbatch.planning.grid import Lists, grid
-from dsbatch.records.candidates import BEST_FILE, read_candidates
+from dsbatch.records.candidates import read_candidates
+from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE
+from dsbatch.records.ownership import OutputDirectory
 from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
 
@@ -50,19 +52,8 @@ def sweep(
     )
     asked = grid(job.data, gpus, lists, DEFAULT_HALVINGS)
     placement = place_ranks(gpus, device)
-    work = Sweep(job, placement, output, steps, asked)
-    if not overwrite:
-        work.resume()
-    pending = len(work.pending)
-    if placement.note:
-        say(placement.note, stderr=True)
-    if pending < len(asked):
-        kept = f"{len(asked) - pending} of {len(asked)} candidates are in {output} already"
-        say(f"{kept}, and are kept. --overwrite measures them again.", stderr=True)
-    if pending:
-        say(f"Measuring {pending}, each in a launch of its own.", stderr=True)
-    for number, candidate in enumerate(work.run(), start=1):
-        say(f"{number}/{pending} {describe(candidate)}: {figures(candidate)}", stderr=True)
+    with OutputDirectory(output).claimed([CANDIDATES_FILE, BEST_FILE], [config]) as claimed:
+        _measure(Sweep(job, placement, claimed, steps, asked), overwrite)
 
     summary = SweepReport.of(output, *read_candidates(output))
     if as_json:
@@ -72,3 +63,18 @@ def sweep(
         if summary.choices:
             say(f"The fastest is ready to launch: {output / BEST_FILE}")
     raise Exit(0 if summary.choices else 1)
+
+
+def _measure(work: Sweep, overwrite: bool) -> None:
+    if not overwrite:
+        work.resume()
+    pending, total, output = len(work.pending), len(work.asked), work.output.path
+    if work.placement.note:
+        say(work.placement.note, stderr=True)
+    if pending < total:
+        kept = f"{total - pending} of {total} candidates are in {output} already"
+        say(f"{kept}, and are kept. --overwrite measures them again.", stderr=True)
+    if pending:
+        say(f"Measuring {pending}, each in a launch of its own.", stderr=True)
+    for number, candidate in enumerate(work.run(), start=1):
+        say(f"{number}/{pending} {describe(candidate)}: {figures(candidate)}", stderr=True)

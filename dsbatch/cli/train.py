@@ -10,7 +10,9 @@ from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, O
 from dsbatch.jobs.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.supervisor import supervise
-from dsbatch.records.run import SUMMARY_FILE, check_run_directory, read_summary
+from dsbatch.records.names import SUMMARY_FILE
+from dsbatch.records.run import read_summary
+from dsbatch.records.run_directory import check_run_directory, claim_run_directory
 from dsbatch.terminal import say
 
 
@@ -24,7 +26,8 @@ def train(
 ) -> None:
     """Train a job through DeepSpeed's launcher, with live progress. Run it again to resume."""
     job = job_for(read_job(config, overrides or ()), gpus)
-    check_run_directory(job.output_dir, job.runs_longer_than, overwrite=overwrite)
+    with claim_run_directory(job):  # Rank 0 claims it for the run. This only refuses before the slow start.
+        check_run_directory(job, overwrite=overwrite)
     placement = place_ranks(gpus, device)
     if placement.note:
         say(placement.note, stderr=True)

@@ -48,3 +48,6 @@ class BatchSource(Protocol):
         """The data position. It is the same on all ranks, and valid at any sizes and world size."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None:
+        """End any worker processes."""

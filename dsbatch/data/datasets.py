@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from dsbatch.data import cifar, mnist
 from dsbatch.data.downloading import download
 from dsbatch.data.images import Images, Raw
+from dsbatch.data.randomness import seeded_randomness
 from dsbatch.errors import DsbatchError, SettingError, UnreadableError
 from dsbatch.factories import call_factory
 from dsbatch.jobs.job import Job
@@ -87,7 +88,8 @@ def _synthetic(classes: int) -> tuple[Raw, Raw]:
 
 
 def _from_factory(job: Job) -> tuple[Any, Any]:
-    made = call_factory(job.dataset, data_dir=str(job.data_dir))
+    with seeded_randomness(job.seed):  # So that a random split is the same on all ranks, and after a resume.
+        made = call_factory(job.dataset, data_dir=str(job.data_dir))
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise DsbatchError(f"{job.dataset} returned a {type(made).__name__}. It must return (train, test).")
     train, test = made

@@ -1,13 +1,11 @@
 """One rank's micro-batches, made in its own process or by loader workers that survive a resize."""
 
 import math
-import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
@@ -15,8 +13,9 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import StepBatches
 from dsbatch.data.batches import fetch, is_uniform
+from dsbatch.data.randomness import seed_all, seeded_randomness
 from dsbatch.data.sampling import MicroBatch, epoch_order, shard, shard_in_groups
-from dsbatch.errors import SettingError
+from dsbatch.errors import LoaderWorkerError, SettingError
 
 _Request = tuple[int, list[int]]
 """An epoch, and the indices of a micro-batch."""
@@ -138,6 +137,9 @@ class IndexedLoader:
                 )
         self._position = self._next_position = DataPosition(state["epoch"], state["position"])
 
+    def close(self) -> None:
+        self._loader, self._stream = 0, iter(())  # PyTorch ends the workers when their iterator is freed.
+
     def _after(self, at: DataPosition, sizes: Sizes) -> DataPosition:
         position = at.position + sizes.global_batch
         needed = sizes.global_batch if self._drops_last else 1
@@ -149,8 +151,7 @@ class IndexedLoader:
 
     def _shard(self, at: DataPosition, sizes: Sizes) -> list[MicroBatch]:
         indices = self._order(at.epoch)[at.position : at.position + sizes.global_batch]
-        listed = list(indices) if isinstance(indices, range) else indices.tolist()
-        arguments = listed, sizes.micro_batch, sizes.data_parallel, self._data_rank
+        arguments = indices, sizes.micro_batch, sizes.data_parallel, self._data_rank
         return shard(*arguments) if self._group == 1 else shard_in_groups(*arguments, self._group)
 
     def _batches(self, at: DataPosition, sizes: Sizes, own: Sequence[MicroBatch]) -> Iterator[Any]:
@@ -165,10 +166,20 @@ class IndexedLoader:
             self._stream = iter(self._loader)
         self._stream_is_at = None
         for each in own:
-            batch = next(self._stream)
+            batch = self._next_from_workers()
             if each is own[-1]:
                 self._stream_is_at = self._after(at, sizes), sizes
             yield batch
+
+    def _next_from_workers(self) -> Any:
+        try:
+            return next(self._stream)
+        except (RuntimeError, OSError, EOFError) as error:
+            # What PyTorch raises for a dead worker depends on the moment, and may be a connection error.
+            for worker in getattr(self._stream, "_workers", ()):
+                if code := worker.exitcode:
+                    raise LoaderWorkerError(f"signal {-code}" if code < 0 else f"exit code {code}") from error
+            raise
 
     def _epoch_order(self, epoch: int) -> Any:
         return epoch_order(self._length, self._seed, epoch) if self._shuffle else range(self._length)
@@ -199,19 +210,12 @@ class _BatchMaker(Dataset[Any]):
         epoch, indices = request
         if is_uniform(self._dataset, self._collate_fn):
             return fetch(self._dataset, indices, (self._seed, epoch))
-        outside = torch.get_rng_state(), random.getstate(), np.random.get_state()
-        try:
+        with seeded_randomness():
             return (self._collate_fn or default_collate)(self._samples(epoch, indices))
-        finally:
-            torch.set_rng_state(outside[0])
-            random.setstate(outside[1])
-            np.random.set_state(outside[2])
 
     def _samples(self, epoch: int, indices: Sequence[int]) -> list[Any]:
         def seeded(index: int) -> int:
-            seed = hash((self._seed, epoch, index)) % 2**32
-            for start in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-                start(seed)
+            seed_all(hash((self._seed, epoch, index)) % 2**32)
             return index
 
         # Subset always has `__getitems__`, even if the dataset inside it does not.

@@ -36,8 +36,8 @@ def shard(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> li
     micro_batches = []
     for number in range(rank, count, ranks):
         start = number * size + min(number, larger)
-        own = list(indices[start : start + size + (number < larger)])
-        micro_batches.append(MicroBatch(own or [indices[0]], len(own) * count / len(indices)))
+        own = list(map(int, indices[start : start + size + (number < larger)]))
+        micro_batches.append(MicroBatch(own or [int(indices[0])], len(own) * count / len(indices)))
     return micro_batches
 
 
@@ -47,5 +47,5 @@ def shard_in_groups(
     """As `shard`, but a rank gets the same groups of samples, in the same order, at any micro-batch."""
     block = group * -(-len(indices) // (group * ranks))
     own, count = indices[rank * block :][:block], -(-block // micro_batch)
-    parts = (list(own[number * micro_batch :][:micro_batch]) for number in range(count))
-    return [MicroBatch(part or [indices[0]], len(part) * count * ranks / len(indices)) for part in parts]
+    parts = (list(map(int, own[number * micro_batch :][:micro_batch])) for number in range(count))
+    return [MicroBatch(part or [int(indices[0])], len(part) * count * ranks / len(indices)) for part in parts]

@@ -1,5 +1,6 @@
 """The few collectives that dsbatch runs itself."""
 
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from datetime import timedelta
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import distributed
 
@@ -15,6 +17,7 @@ from dsbatch.errors import DsbatchError
 
 LONGEST_WAIT = timedelta(hours=12)
 _Value = TypeVar("_Value")
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
 
 class RankGroup:
@@ -34,10 +37,17 @@ class RankGroup:
         """All-gather `values`, and return a list by rank for each. On one machine it uses no device."""
         if self._mesh:
             return self._mesh.gather(values)
+        rows: list[list[float]] = self.gather_array(values).tolist()
+        return rows
+
+    def gather_array(self, values: Sequence[float]) -> np.ndarray:
+        """As `gather`, with no Python object for each rank."""
+        if self._mesh:
+            return np.array(self._mesh.gather(values))
         own = torch.tensor(values, dtype=torch.float64, device=self.device)
-        rows = [torch.empty_like(own) for _ in range(self.size)]
-        distributed.all_gather(rows, own, self._group)
-        return torch.stack(rows, dim=1).tolist()
+        everyone = own.new_empty(self.size * len(values))
+        _all_gather(everyone, own, self._group)
+        return everyone.cpu().numpy().reshape(self.size, -1).T
 
     def gather_objects(self, own: _Value) -> list[_Value]:
         found: list[Any] = [None] * self.size
@@ -49,6 +59,15 @@ class RankGroup:
         distributed.barrier(
             self._group, device_ids=[self.device.index] if self.device.type == "cuda" else None
         )
+
+    def all_arrive(self, key: str, seconds: float) -> bool:
+        """True if all ranks call this with the same new key in time. The others may be in a collective."""
+        store, deadline = distributed.distributed_c10d._get_default_store(), time.monotonic() + seconds
+        arrived = store.add(f"dsbatch/{key}", 1)
+        while arrived < self.size and time.monotonic() < deadline:
+            time.sleep(0.05)
+            arrived = store.add(f"dsbatch/{key}", 0)
+        return bool(arrived == self.size)
 
     @contextmanager
     def together(self, *, may_be_slow: bool = False) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import tee
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -13,9 +14,11 @@ from torch import distributed, nn
 
 from dsbatch.batch import Sizes, solve
 from dsbatch.data.datasets import check_map_style
+from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
+from dsbatch.monitor.agreement import check_agreement, check_same_data
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.loop import Monitor, check_sizes
 
@@ -60,6 +63,16 @@ def attach_megatron(
         )
     ranks = parallel_state.get_data_parallel_world_size()
     backend = _MegatronBackend(model, train_step, optimizer)
+    settings = {
+        "The dataset's length": len(dataset),
+        "shuffle": bool(shuffle),
+        "seed": seed if shuffle else None,
+        "global_batch": global_batch,
+        "micro_batch": micro_batch,
+        "memory_budget": str(budget),
+    }
+    check_agreement(backend.ranks, settings)
+    check_same_data(backend.ranks, parallel_state.get_pipeline_model_parallel_rank(), *fingerprint(dataset))
     loader = IndexedLoader(
         dataset,
         collate_fn,
@@ -73,8 +86,10 @@ def attach_megatron(
     )
     sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
     check_sizes(sizes, backend, loader)
+    undo = ExitStack()
+    undo.callback(setattr, calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", running)
     backend.resize(sizes)
-    return Monitor(backend, loader, budget, None if output_dir is None else Path(output_dir))
+    return Monitor(backend, loader, budget, None if output_dir is None else Path(output_dir), cleanup=undo)
 
 
 class _MegatronBackend(SteppingBackend):

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsbatch.errors import SettingError
 from dsbatch.units import parse_bytes
@@ -19,8 +19,7 @@ class BudgetError(SettingError):
     """A memory budget that cannot be understood."""
 
 
-@dataclass(frozen=True)
-class _Amount:
+class _Amount(NamedTuple):
     size_bytes: int = 0
     fraction: float = 0.0
 
@@ -40,10 +39,18 @@ class Budget:
 
     def at(self, step: int, device_bytes: int) -> int:
         """The budget in bytes at `step`, for a rank that has `device_bytes` of the device's memory."""
-        begun = [amount for start, amount in self._schedule if start <= step]
-        if not begun:
-            return device_bytes
-        return begun[-1].size_bytes or int(begun[-1].fraction * device_bytes)
+        size_bytes, fraction = self.amount_at(step)
+        return size_bytes + int(fraction * device_bytes)
+
+    def amount_at(self, step: int) -> _Amount:
+        """A size in bytes and a fraction of the device, of which one is 0."""
+        return next((amount for start, amount in reversed(self._schedule) if start <= step), _Amount(0, 1.0))
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{f'{size} bytes' if size else f'{100 * fraction:g}%'}{f' from step {start}' * bool(start)}"
+            for start, (size, fraction) in self._schedule
+        )
 
 
 def _is_entry(entry: Any) -> bool:

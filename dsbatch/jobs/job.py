@@ -41,6 +41,7 @@ class Job:
     prefetch_factor: int = 2
     pin_memory: bool = False
     loss: str | None = None
+    loss_weight: str | None = None
     stages: int = 1
     """With "auto" in the file, this is the fewest stages that the sizes allow, until the ranks choose."""
     cuts: list[int] | None = None

@@ -141,7 +141,7 @@ def _kill_tree(launcher: psutil.Popen) -> None:
 def _failure(exit_code: int, report: Path) -> DsbatchError:
     if report.exists() and exit_code == OUT_OF_MEMORY_EXIT:
         return OutOfMemoryError(report.read_text(encoding="utf-8"))
-    if report.exists():
+    if report.exists() and report.stat().st_size:
         error = DsbatchError(report.read_text(encoding="utf-8"))
         error.exit_code = 2 if exit_code == 2 else 1
         return error

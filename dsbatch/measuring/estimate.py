@@ -8,17 +8,19 @@ from typing import Any
 
 from dsbatch.batch import SizeError, Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.files import write_atomically
 from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, PP, TP, Arguments, Setting, UnknownError
-from dsbatch.jobs.megatron.embedded import configs_of
+from dsbatch.jobs.megatron.embedded import configs_of, inputs_of
 from dsbatch.jobs.megatron.generating import rewritten, unknown_size
+from dsbatch.jobs.megatron.known_flags import check_assumed
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.megatron_layouts import layouts, recommended
 from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary
-from dsbatch.records.candidates import Candidate, best_name, write_candidates
+from dsbatch.records.candidates import Candidate, write_candidates
+from dsbatch.records.names import best_name
+from dsbatch.records.ownership import OutputDirectory
 
 _UNMODELLED_FLAGS = (
     "offload",
@@ -38,14 +40,15 @@ class Estimate:
     candidates: list[Candidate]
     about: dict[str, Any]
 
-    def write(self, directory: Path) -> tuple[Path | None, list[str]]:
+    def write(self, output: OutputDirectory) -> tuple[Path | None, list[str]]:
         """Write the records and the recommended script.
 
         Returns the script's path (None if nothing fits) and warnings.
         """
-        path = directory / best_name(self.script.name)
-        write_candidates(directory, self.candidates, self.about)
-        path.unlink(missing_ok=True)
+        name = best_name(self.script.name)
+        output.check([name], inputs_of(self.script))
+        write_candidates(output.path, self.candidates, self.about)
+        output.remove(name)
         if not (best := recommended(self.candidates)):
             return None, []
         assert best.accumulation and best.data_parallel and best.tensor_parallel
@@ -53,8 +56,8 @@ class Estimate:
         edited, warnings = rewritten(
             self.script, self.about["gpus"], {TP: best.tensor_parallel, PP: best.stages}, sizes
         )
-        write_atomically(path, edited.to_bytes(), like=Path(self.script.name))
-        return path, warnings
+        output.write(name, edited.to_bytes(), like=Path(self.script.name))
+        return output.path / name, warnings
 
 
 def estimate(
@@ -64,6 +67,7 @@ def estimate(
 
     The `assumed` flags affect the estimates, but are not written to the script.
     """
+    check_assumed(assumed, script)
     arguments = Arguments(script.arguments.values).changed({**assumed, **({GPUS: gpus} if gpus else {})})
     try:
         if (gpus := arguments.number(GPUS)) > MAX_GPUS:

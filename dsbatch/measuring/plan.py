@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes, data_parallel, divisors, solve
@@ -19,6 +18,7 @@ from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.planning.profile import Profile, read_profile
 from dsbatch.records.candidates import Candidate, write_best, write_candidates
+from dsbatch.records.ownership import OutputDirectory
 from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 
 _PROFILED_SIZES = 4
@@ -113,10 +113,10 @@ class Plan:
             "notes": profile.notes,
         }
 
-    def write(self, directory: Path) -> None:
+    def write(self, output: OutputDirectory) -> None:
         choices = choose(self.candidates)
-        write_best(directory, self._job(choices.fastest) if choices else None)
-        write_candidates(directory, self.candidates, self.about)
+        write_best(output, self._job(choices.fastest) if choices else None)
+        write_candidates(output.path, self.candidates, self.about)
 
     def _job(self, candidate: Candidate) -> dict[str, Any]:
         config = config_of(self.profile.job, candidate, self.gpus)

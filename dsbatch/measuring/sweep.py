@@ -2,22 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dsbatch.errors import DsbatchError
-from dsbatch.files import check_writable
 from dsbatch.jobs.document import Document
 from dsbatch.launching.devices import Placement
 from dsbatch.measuring.candidates import config_of, measure
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records.candidates import (
-    CANDIDATES_FILE,
-    Candidate,
-    read_candidates,
-    write_best,
-    write_candidates,
-)
+from dsbatch.records.candidates import Candidate, read_candidates, write_best, write_candidates
+from dsbatch.records.names import CANDIDATES_FILE
+from dsbatch.records.ownership import OutputDirectory
 
 DEFAULT_HALVINGS = 6
 
@@ -26,7 +20,7 @@ DEFAULT_HALVINGS = 6
 class Sweep:
     job: Document
     placement: Placement
-    directory: Path
+    output: OutputDirectory
     steps: int
     """Timed steps of each candidate, after the warm-up."""
     asked: list[Candidate]
@@ -34,7 +28,6 @@ class Sweep:
     def __post_init__(self) -> None:
         self.done: list[Candidate] = []
         self._machine: dict[str, Any] | None = None
-        check_writable(self.directory)
 
     @property
     def pending(self) -> list[Candidate]:
@@ -43,9 +36,9 @@ class Sweep:
 
     def resume(self) -> None:
         """Load the results in the directory. Raises if they are from another job, world size or device."""
-        if not (self.directory / CANDIDATES_FILE).exists():
+        if not (self.output.path / CANDIDATES_FILE).exists():
             return
-        self.done, about = read_candidates(self.directory)
+        self.done, about = read_candidates(self.output.path)
         if all(candidate.error for candidate in self.done):
             self.done = []  # The job itself failed, as with missing data, so no result is worth keeping.
             return
@@ -54,7 +47,7 @@ class Sweep:
         if is_other or any(about.get(key) != value for key, value in self._identity().items()):
             held = "a plan or a tuning study" if is_other else "a sweep of another job, GPU count or device"
             raise DsbatchError(
-                f"{self.directory} holds {held}. Replace it with --overwrite, or choose another directory."
+                f"{self.output.path} holds {held}. Replace it with --overwrite, or choose another directory."
             )
 
     def run(self) -> Iterator[Candidate]:
@@ -74,8 +67,8 @@ class Sweep:
         choices = choose(self.done)
         best = config_of(self.job.data, choices.fastest, len(self.placement.slots)) if choices else None
         about = {"kind": "sweep", **self._identity(), "machine": self._machine, "pending": len(self.pending)}
-        write_best(self.directory, best)
-        write_candidates(self.directory, self.done, about)
+        write_best(self.output, best)
+        write_candidates(self.output.path, self.done, about)
 
 
 def _key(candidate: Candidate) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
@@ -12,10 +13,12 @@ from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps, on_device
 from dsbatch.data.datasets import load_datasets
 from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.masked_targets import weight_fn_of
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.tasks import run_task
+from dsbatch.measuring.grouping import cause_in_loss, cause_in_model, joined, mixing_module, relative_error
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.calling import call
 from dsbatch.models.dropout import WithoutDropout, zero_rates
@@ -24,9 +27,14 @@ from dsbatch.models.losses import loss_of
 from dsbatch.models.precision import use_exact_fp32
 from dsbatch.records.verification import LEARNING_RATE, ComparedStep, Difference, Verification
 from dsbatch.runtime.tasks.requests import VerifyRequest
+from dsbatch.units import GIB
 
 # The relative tolerances of a weight update and of the loss.
 _TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}
+_PEAK_PER_SAVED_BYTE = 4
+_MAX_CPU_BYTES = 2 * GIB
+"""Of activations in one batch. A container may allow less than the machine reports, and kill the process."""
+_Gradients = dict[nn.Parameter, torch.Tensor]
 _Weights = dict[tuple[int, str], torch.Tensor]
 """Weights by layer index and parameter name. A tied parameter appears once for each layer that uses it."""
 
@@ -44,6 +52,10 @@ def verify(job: Job, placement: Placement, steps: int) -> Verification:
     cuts, data_parallel = run["cuts"], run["steps"][0]["data_parallel"]
     count = len(list(plain.model.parameters()))
     notes = _notes(job, plain.model, compared)
+    if plain.fewest_at_once < job.sizes.global_batch:
+        is_compared = all(step.whole_batch_error is not None for step in compared)
+        instead = f"took {plain.fewest_at_once} samples" if is_compared else "was left out of a step"
+        notes.append(f"A whole step needs too much memory as one batch, so that comparison {instead}.")
     if placement.kind == "cuda":
         notes.append("TF32 is off in both runs, as its rounding depends on the kernel chosen for a shape.")
     return Verification(len(cuts) + 1, cuts, data_parallel, count, compared, notes)
@@ -77,8 +89,13 @@ class _PlainRun:
         self._tolerance, self._loss_tolerance = _TOLERANCES[precision]
         self.model = make_model(job).to(device, self._dtype)
         zero_rates(self.model)
-        dataset = full_steps(load_datasets(job)[0], steps * job.sizes.global_batch, job.seed)
+        train_set = load_datasets(job)[0]
+        self._weight_fn = weight_fn_of(job.loss_weight, train_set)
+        dataset = full_steps(train_set, steps * job.sizes.global_batch, job.seed)
         self._loader = IndexedLoader(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
+        self._has_batch_norm = has_batch_norm(self.model.modules())
+        self.fewest_at_once = job.sizes.global_batch
+        """The samples that were compared as one batch: fewer than a step's if those do not fit in memory."""
         use_exact_fp32()
 
     def compare(
@@ -86,7 +103,8 @@ class _PlainRun:
     ) -> ComparedStep:
         """Repeat one step in plain PyTorch, from the job's weights so that rounding does not accumulate."""
         self.model.load_state_dict({name: value for (_, name), value in before.items()}, strict=False)
-        loss, gradients = self._gradients(record)
+        batches = self._batches(record)
+        loss, gradients = self._gradients(batches)
         norm = math.hypot(*(float(gradient.norm()) for gradient in gradients.values()))
         rate = LEARNING_RATE * (min(1.0, clipping / (norm + 1e-6)) if clipping else 1.0)
         typical = rate * norm / math.sqrt(max(1, sum(gradient.numel() for gradient in gradients.values())))
@@ -113,28 +131,86 @@ class _PlainRun:
             record["loss"], loss, rel_tol=self._loss_tolerance, abs_tol=1e-6
         )
         plain_loss = loss if math.isfinite(loss) else None
-        return ComparedStep(
-            record["micro_batch"], record["loss"], plain_loss, matches, max(errors), differences
-        )
+        compared = record["micro_batch"], record["loss"], plain_loss, matches, max(errors), differences
+        return ComparedStep(*compared, *self._against_one_batch(batches, gradients))
 
-    def _gradients(self, record: dict[str, Any]) -> tuple[float, dict[nn.Parameter, torch.Tensor]]:
-        """The step's loss and gradients, accumulated over batches of the size that BatchNorm sees."""
-        is_grouped = self._job.batch_norm_group and has_batch_norm(self.model.modules())
-        size = (is_grouped and self._job.batch_norm_group) or record["micro_batch"]
-        count, total = record["global_batch"] // size, 0.0
-        sums: dict[nn.Parameter, torch.Tensor] = {}
-        for batch in self._loader.micro_batches(Sizes(size, count, 1)).batches:
-            inputs, target = on_device(batch, self._device, self._dtype)
+    def _batches(self, record: dict[str, Any]) -> list[Any]:
+        """The step's samples, in batches of the size that BatchNorm sees."""
+        size = (self._has_batch_norm and self._job.batch_norm_group) or record["micro_batch"]
+        batches = list(self._loader.micro_batches(Sizes(size, record["global_batch"] // size, 1)).batches)
+        self._loader.commit()
+        return batches
+
+    def _factors(self, batches: list[Any]) -> list[float]:
+        amounts = [float(self._weight_fn(batch)) if self._weight_fn else 1.0 for batch in batches]
+        return [amount and amount / sum(amounts) for amount in amounts]
+
+    def _forward(self, batch: Any) -> tuple[Any, Any]:
+        inputs, target = on_device(batch, self._device, self._dtype)
+        with WithoutDropout():
+            return call(self.model, inputs), target
+
+    def _gradients(self, batches: list[Any]) -> tuple[float, _Gradients]:
+        """The loss and the gradients, accumulated over the batches."""
+        total = 0.0
+        sums: _Gradients = {}
+        for batch, factor in zip(batches, self._factors(batches), strict=True):
+            if not factor:
+                continue
             with WithoutDropout():
-                loss = self._loss(call(self.model, inputs), target) / count
+                loss = self._loss(*self._forward(batch)) * factor
             loss.backward()
             total += loss.item()
             for parameter in self.model.parameters():
                 if parameter.grad is not None:
                     gradient, parameter.grad = parameter.grad.float(), None
                     sums[parameter] = sums[parameter].add_(gradient) if parameter in sums else gradient
-        self._loader.commit()
         return total, {parameter: gradient.cpu() for parameter, gradient in sums.items()}
+
+    def _against_one_batch(
+        self, batches: list[Any], gradients: _Gradients
+    ) -> tuple[float | None, str | None]:
+        """The gradient's error relative to the step taken as one batch, and the cause if that is a fault."""
+        if len(batches) == 1 or not gradients:
+            return 0.0, None
+        if (count := self._fitting_at_once(batches)) < len(batches):
+            self.fewest_at_once = min(
+                self.fewest_at_once, self._job.sizes.global_batch * count // len(batches)
+            )
+            batches = batches[:count]
+            if count < 2 or not (gradients := self._gradients(batches)[1]):
+                return None, None
+        whole = self._gradients([joined(batches)])[1]
+        expected = [whole.get(each, torch.zeros_like(value)) for each, value in gradients.items()]
+        error = _finite(relative_error(list(gradients.values()), expected))
+        with torch.no_grad():
+            outputs, targets = zip(*map(self._forward, batches), strict=True)
+        with WithoutDropout():
+            cause = cause_in_loss(self._loss, list(outputs), list(targets), self._factors(batches))
+            # BatchNorm is known to differ, and gets a note.
+            if not cause and error > self._tolerance and not self._has_batch_norm:
+                inputs = [on_device(batch[0], self._device, self._dtype) for batch in batches[:2]]
+                cause = cause_in_model(mixing_module(self.model, inputs, self._loss_tolerance))
+        return error, cause
+
+    def _fitting_at_once(self, batches: list[Any]) -> int:
+        """How many of the batches fit in memory as one, judged by what autograd saves for the first."""
+        weights, saved = {each.untyped_storage().data_ptr() for each in self.model.parameters()}, {}
+
+        def count(tensor: torch.Tensor) -> None:
+            if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+                saved[storage.data_ptr()] = storage
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            self._loss(*self._forward(batches[0]))
+        batch_bytes = sum(storage.nbytes() for storage in saved.values())
+        saved.clear()
+        is_cuda = self._device.type == "cuda"
+        free_bytes = torch.cuda.mem_get_info()[0] if is_cuda else psutil.virtual_memory().available
+        return int(
+            min(free_bytes / _PEAK_PER_SAVED_BYTE, math.inf if is_cuda else _MAX_CPU_BYTES)
+            // (batch_bytes + 1)
+        )
 
 
 def _finite(number: float) -> float:
@@ -152,7 +228,8 @@ def _notes(job: Job, model: nn.Module, steps: list[ComparedStep]) -> list[str]:
         notes.append("No resize was tested, as the per-rank batch allows no other micro-batch.")
     if has_batch_norm(model.modules()) and job.batch_norm_group:
         notes.append(
-            f"BatchNorm sees groups of {job.batch_norm_group} in both runs, whatever the micro-batch."
+            f"BatchNorm sees groups of {job.batch_norm_group} in both runs, whatever the micro-batch. "
+            "One whole batch has other statistics, and so other gradients."
         )
     elif has_batch_norm(model.modules()):
         notes.append(

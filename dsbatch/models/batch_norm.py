@@ -1,7 +1,7 @@
 """BatchNorm and dropout, whose results depend on the size of a micro-batch."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
+
+from dsbatch.overrides import override
 
 
 def has_batch_norm(modules: Iterable[nn.Module]) -> bool:
@@ -26,11 +28,11 @@ def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
                 buffer.data = buffer.data.to(dtype)
 
 
-def group_batch_norm(model: nn.Module, size: int | None) -> None:
-    """Have each BatchNorm take its statistics over groups of `size` samples in training."""
+def group_batch_norm(model: nn.Module, size: int | None, undo: ExitStack | None = None) -> None:
+    """Have each BatchNorm take its statistics over groups of `size` samples, until `undo` is unwound."""
     for module in model.modules():
         if size and isinstance(module, _BatchNorm):
-            vars(module).update(group_size=size, forward=partial(_in_groups, module))
+            override(undo or ExitStack(), module, group_size=size, forward=partial(_in_groups, module))
 
 
 def group_size_of(model: nn.Module) -> int:

@@ -65,6 +65,9 @@ class SteppingBackend(Backend):
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...
 
+    def begin_step(self) -> None:
+        """Called before each attempt at a step, and before its data is loaded."""
+
     @abstractmethod
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
         """Take one optimizer step. The mean of the results over all ranks is the step's loss.
@@ -76,6 +79,13 @@ class SteppingBackend(Backend):
 
     def forget_step(self) -> None:
         """Clear the state that a step dropped after an OOM error has left in the engine."""
+
+    def abandon_step(self) -> int | None:
+        """Drop the gradients of a step that raised an exception, on this rank alone.
+
+        Returns a number that stands for how far the step had come, or None if it cannot be taken again.
+        """
+        return 0
 
     def announce(self, step: Step) -> None:
         """Send the record to the framework's own loggers."""

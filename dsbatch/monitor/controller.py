@@ -15,7 +15,10 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import SupportsFloat
+
+import numpy as np
 
 from dsbatch.batch import Sizes
 from dsbatch.device import glibc_heap
@@ -24,6 +27,7 @@ from dsbatch.device.memory import make_meter
 from dsbatch.device.meter import Meter
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.breakdown import as_record
 from dsbatch.monitor.measurement import StepFigures, StepMeasurer
 from dsbatch.policy.state import NEAR_BUDGET, Budgets, Observation, PolicyState, SizeLimits
 from dsbatch.records.candidates import Candidate
@@ -39,6 +43,11 @@ class Controller:
     _measurer: StepMeasurer
     _state: PolicyState
     _budgets: Budgets
+    """By bucket."""
+    _budget_bytes: np.ndarray
+    """The budget in force, by rank."""
+    _bucket: int
+    """That of this rank."""
     _running_sizes: Sizes
     """The sizes that the last step was started at."""
     _outside_change: dict[str, str] | None
@@ -70,9 +79,9 @@ class Controller:
     def before_step(self, step: int) -> Sizes:
         """Raises `OutOfBudgetError` if no size fits the configured budget."""
         self._step, self._replays, self._started_at = step, 0, time.perf_counter()
-        earlier, rank = self._budgets.configured, self._backend.ranks.rank
+        earlier = self._budgets.configured[self._bucket]
         self._update_budgets()
-        if self._budgets.configured[rank] < earlier[rank]:
+        if self._budgets.configured[self._bucket] < earlier:
             self._meter.release()  # A limit stops the allocator's growth, and not its use of what it has.
         if not self._budget:
             return self._backend.sizes
@@ -89,13 +98,13 @@ class Controller:
             else:
                 meter.release()
         report_micro_batch(sizes.micro_batch)
-        self._lr, rank = backend.lr, backend.ranks.rank
+        self._lr, own = backend.lr, self._bucket
         is_first = self.has_budget and not state.is_measured
-        self._measurer.start(NEAR_BUDGET * self._budgets.in_force[rank], self._heap_care(), is_first=is_first)
+        self._measurer.start(NEAR_BUDGET * self._budgets.in_force[own], self._heap_care(), is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
         is_limited = backend.recovers and state.can_shrink
-        backend.memory_limit = meter.limit(self._budgets.configured[rank]) if is_limited else nullcontext()
+        backend.memory_limit = meter.limit(self._budgets.configured[own]) if is_limited else nullcontext()
 
     def after_step(
         self,
@@ -118,24 +127,7 @@ class Controller:
         is_full = samples >= sizes.global_batch if is_full is None else is_full
         figures = self._measurer.finish(loss, is_full=is_full)
         self._learn(figures, own_samples or samples / sizes.data_parallel, is_full=is_full)
-        is_changed, self.last_sizes = sizes != self.last_sizes and bool(self._step or self._replays), sizes
-        change = self._outside_change or self._state.change
-        return Step(
-            step=self._step,
-            epoch=epoch,
-            loss=figures.loss if math.isfinite(figures.loss) else None,
-            lr=self._lr,
-            seconds=time.perf_counter() - self._started_at,
-            samples=samples,
-            **sizes.as_dict(),
-            peak_bytes=[peak.total_bytes for peak in figures.peaks],
-            budget_bytes=list(self._budgets.in_force),
-            change=dict(change) if is_changed and change else None,
-            replays=self._replays,
-            split_seconds=figures.breakdown,
-            split_estimated=figures.is_breakdown_estimated,
-            skipped=figures.is_skipped,
-        )
+        return self._record(figures, samples, epoch)
 
     def on_oom(self, rank: int) -> Sizes:
         """The sizes to replay the step at, after an OOM on `rank`. Raises if there is no smaller size."""
@@ -143,7 +135,8 @@ class Controller:
         self._replays += 1
         self._measurer.poll_reachable()  # Another process may be the cause.
         self._update_budgets()
-        return self._take(self._state.on_oom(self._step, rank, self._budgets))
+        bucket = self._measurer.buckets.of_rank[rank]
+        return self._take(self._state.on_oom(self._step, rank, self._budgets, bucket))
 
     def abort_step(self) -> None:
         """Stop measuring a step that ended in an exception. This needs no other rank."""
@@ -167,10 +160,22 @@ class Controller:
 
     def expect(self, predictions: Sequence[Candidate], maximum: float = math.inf) -> None:
         """Start from a plan's predictions, which measured steps overrule, and cap the micro-batch."""
-        total = self._backend.sizes.global_batch
-        self._state = self._state.expecting(
-            [each for each in predictions if each.global_batch == total], maximum
-        )
+        total, highest = self._backend.sizes.global_batch, self._measurer.buckets.highest
+        by_bucket = [
+            replace(each, peak_bytes=each.peak_bytes and highest(np.array(each.peak_bytes)))
+            for each in predictions
+            if each.global_batch == total
+        ]
+        self._state = self._state.expecting(by_bucket, maximum)
+
+    def request_stop(self) -> None:
+        """Call it on any rank, even in a signal handler. The step's all-gather tells the others."""
+        self._measurer.wants_to_stop = True
+
+    @property
+    def is_stopping(self) -> bool:
+        """True on all ranks once a step has ended after a `request_stop`."""
+        return self._measurer.is_stopping
 
     def time_every_step(self) -> None:
         self._measurer.time_every_step()
@@ -179,9 +184,35 @@ class Controller:
         self._backend, self._meter, self._running_sizes = backend, make_meter(backend.device), backend.sizes
         self._state = PolicyState.start(backend.sizes.per_rank, backend.sizes.micro_batch, limits)
         self._measurer = StepMeasurer(backend, self._meter)
-        self._budgets = Budgets(self._measurer.device_bytes, self._measurer.device_bytes)
+        self._bucket = self._measurer.buckets.of_rank[backend.ranks.rank]
+        smallest = self._measurer.buckets.lowest(self._measurer.device_bytes)
+        self._budgets, self._budget_bytes = Budgets(smallest, smallest), self._measurer.device_bytes
         self._is_cache_fresh = True
         self._outside_change = None
+
+    def _record(self, figures: StepFigures, samples: int, epoch: int) -> Step:
+        sizes = self._running_sizes
+        is_changed, self.last_sizes = sizes != self.last_sizes and bool(self._step or self._replays), sizes
+        change = self._outside_change or self._state.change
+        return Step(
+            step=self._step,
+            epoch=epoch,
+            loss=figures.loss if math.isfinite(figures.loss) else None,
+            lr=self._lr,
+            seconds=time.perf_counter() - self._started_at,
+            samples=samples,
+            global_batch=sizes.global_batch,
+            micro_batch=sizes.micro_batch,
+            accumulation=sizes.accumulation,
+            data_parallel=sizes.data_parallel,
+            peak_bytes=figures.peak_bytes.astype(np.int64).tolist(),
+            budget_bytes=self._budget_bytes.tolist(),
+            change=dict(change) if is_changed and change else None,
+            replays=self._replays,
+            split_seconds=as_record(figures.breakdown),
+            split_estimated=figures.is_breakdown_estimated,
+            skipped=figures.is_skipped,
+        )
 
     def _take(self, state: PolicyState) -> Sizes:
         if state.change is not self._state.change:
@@ -192,11 +223,13 @@ class Controller:
         )
 
     def _update_budgets(self) -> None:
-        configured = self._measurer.device_bytes
+        configured, lowest = self._measurer.device_bytes, self._measurer.buckets.lowest
         if self._budget:
-            configured = [self._budget.at(self._step, each) for each in configured]
-        in_force = [int(min(pair)) for pair in zip(configured, self._measurer.reachable_bytes, strict=True)]
-        self._budgets = Budgets(configured, in_force)
+            size_bytes, fraction = self._budget.amount_at(self._step)
+            configured = size_bytes + fraction * configured
+        in_force = np.minimum(configured, self._measurer.reachable_bytes)
+        both = np.array([configured, in_force]).clip(max=2**62).astype(np.int64)
+        self._budgets, self._budget_bytes = Budgets(*lowest(both)), both[1]
 
     def _learn(self, figures: StepFigures, own_samples: float, *, is_full: bool) -> None:
         state, was_cache_fresh, self._is_cache_fresh = self._state, self._is_cache_fresh, False
@@ -216,10 +249,10 @@ class Controller:
 
     def _heap_care(self) -> AbstractContextManager[None]:
         """Near its budget, a CPU rank gives freed memory back to the kernel during the step."""
-        current, rank = self._state.current, self._backend.ranks.rank
+        current = self._state.current
         if self._backend.device.type != "cpu" or not current.ranks:
             return nullcontext()
-        own, budget = current.ranks[rank], self._budgets.in_force[rank]
+        own, budget = current.ranks[self._bucket], self._budgets.in_force[self._bucket]
         peak = int(own.peak_bytes(current.micro_batch))
         return glibc_heap.keeping_within(
             self._backend.module, self._meter.held_bytes, budget, peak, own.resting_bytes

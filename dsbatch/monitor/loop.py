@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,20 @@ from dsbatch.data.batches import on_device
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
+from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import LrScaler, SteppingBackend
 from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.oom import DroppedStep
 from dsbatch.monitor.snapshot import Snapshot
+from dsbatch.monitor.watchdog import watching
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.run import Step, StepLog, summary_of
+from dsbatch.records.run import Step, summary_of
+from dsbatch.records.run_directory import check_holds_no_job
+from dsbatch.records.step_log import StepLog
 
 _SUMMARISED_STEPS = 100
 
@@ -48,11 +53,20 @@ class Monitor:
         lr_scaler: LrScaler | None = None,
         multiple_of: int = 1,
         per_rank_batches: Sequence[int] = (),
+        cleanup: ExitStack | None = None,
     ) -> None:
-        """Rank 0 writes to `output_dir`. The last two arguments are as in `SizeLimits`."""
+        """`multiple_of` and `per_rank_batches` are as in `SizeLimits`. `close` unwinds `cleanup`."""
         self._backend, self._source = backend, source
+        self._cleanup, self._is_closed = cleanup or ExitStack(), False
+        self._cleanup.callback(source.close)
+        self._interruptions = Interruptions(backend.ranks)
         self._loss_weights, self._lr_scaler = loss_weights, lr_scaler
-        self._log = StepLog(output_dir) if output_dir and backend.ranks.rank == 0 else None
+        self._log: StepLog | None = None
+        if output_dir:
+            with backend.ranks.together():
+                if backend.ranks.rank == 0:
+                    check_holds_no_job(output_dir)
+            self.record_in(output_dir)
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._step = 0
         self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
@@ -67,6 +81,17 @@ class Monitor:
         if per_rank_batches and sizes.per_rank not in per_rank_batches:
             message = "the nearest global batch in the elastic range"
             self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
+
+    def __enter__(self) -> "Monitor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give the engine its own sizes and settings back, end the loader workers, and free `output_dir`."""
+        self._is_closed = True
+        self._cleanup.close()
 
     @property
     def sizes(self) -> Sizes:
@@ -93,9 +118,11 @@ class Monitor:
         """Train to the end of the current epoch, and yield the record of each optimizer step."""
         epoch = self._source.epoch
         while self._source.epoch == epoch:
-            record = self._train()
-            self._source.commit()
-            self._step += 1
+            self._check_open()
+            self._interruptions.check(self._step)
+            usual_seconds = self._recent[-1].seconds if self._recent else 0
+            with watching(self._backend.ranks.rank, f"in step {self._step}", usual_seconds):
+                record = self._train()
             if self._log:
                 self._log.append(record)
             self._backend.announce(record)
@@ -118,6 +145,8 @@ class Monitor:
         A micro-batch alone keeps the global batch. Either of the others alone keeps the micro-batch.
         """
         asked = {"micro_batch": micro_batch, "accumulation": accumulation, "global_batch": global_batch}
+        self._check_open()
+        check_agreement(self._backend.ranks, {f"resize's {name}": size for name, size in asked.items()})
         given = {name: size for name, size in asked.items() if size is not None}
         if not given:
             raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
@@ -134,9 +163,23 @@ class Monitor:
         check_sizes(sizes, self._backend, self._source)
         self._apply(self._controller.hold(sizes))
 
+    def record_in(self, directory: Path) -> None:
+        """Have rank 0 write `steps.jsonl` there. Raises if another job is using the directory."""
+        with self._backend.ranks.together():
+            if self._backend.ranks.rank == 0:
+                self._log = self._cleanup.enter_context(closing(StepLog(directory)))
+
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
         """Start from a plan's predictions, which measured steps overrule, and cap the micro-batch."""
         self._controller.expect(predictions, most_micro_batch or math.inf)
+
+    def request_stop(self) -> None:
+        """Make `is_stopping` true on all ranks after the step. One rank's signal handler may call it."""
+        self._controller.request_stop()
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._controller.is_stopping
 
     def time_every_step(self) -> None:
         """Measure the step-time breakdown of every step, not of a sample. That slows short GPU steps."""
@@ -163,7 +206,10 @@ class Monitor:
                 f"The saved state has format {state['format']}, and this dsbatch reads {json_io.FORMAT}. "
                 "Upgrade dsbatch."
             )
+        self._check_open()
+        check_agreement(self._backend.ranks, {f"The saved {key}": state[key] for key in self.state_dict()})
         self._source.load_state_dict(state)
+        self._interruptions.forget()
         self._step, controller = state["step"], self._controller
         last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
         message = "the run was resumed at other sizes"
@@ -175,6 +221,10 @@ class Monitor:
         controller.resume(last, message)
         if self._log:
             self._log.keep(self._step)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise SettingError("This monitor is closed. Call attach again to go on.")
 
     def _apply(self, sizes: Sizes) -> None:
         if sizes != self._backend.sizes:
@@ -190,6 +240,9 @@ class Monitor:
                 return self._attempt(sizes)
             except DroppedStep as dropped:
                 rank = dropped.rank
+            except BaseException as error:
+                self._abandon(error)
+                raise
             finally:
                 self._controller.abort_step()
             # Only outside the except block has the exception released the failed step's tensors.
@@ -198,7 +251,18 @@ class Monitor:
             self._snapshot.restore()
             sizes = self._controller.on_oom(rank)
 
+    def _abandon(self, error: BaseException) -> None:
+        """Undo what can be undone, as the caller may catch the error and go on."""
+        progress = None
+        with suppress(Exception):  # It must not hide the error itself.
+            undone = self._backend.abandon_step()
+            if undone is not None and self._snapshot:
+                self._snapshot.restore()
+            progress = undone
+        self._interruptions.note(error, progress)
+
     def _attempt(self, sizes: Sizes) -> Step:
+        self._backend.begin_step()
         backend, data = self._backend, self._source.micro_batches(sizes)
         is_short = data.samples < sizes.global_batch
         may_have_lone_samples = is_short and sizes.micro_batch > 1
@@ -215,6 +279,9 @@ class Monitor:
                 batches = iter(made)
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples)
-        return self._controller.after_step(
+        record = self._controller.after_step(
             loss, data.samples, epoch=self._source.epoch, own_samples=data.own_samples, is_full=data.is_full
         )
+        self._source.commit()
+        self._step += 1
+        return record

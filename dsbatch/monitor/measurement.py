@@ -1,16 +1,20 @@
 """Measuring one optimizer step on this rank, and gathering all ranks' figures in one collective."""
 
+import math
 import time
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import SupportsFloat
 
+import numpy as np
+
 from dsbatch.device.activations import FirstStepMemory, measuring_first_step
 from dsbatch.device.meter import POLL_SECONDS, Meter
 from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.breakdown import BreakdownSampler, breakdown_of
 from dsbatch.policy.memory_model import RankMemoryModel
+from dsbatch.policy.rank_buckets import RankBuckets
 from dsbatch.records.memory_usage import MemoryUsage
-from dsbatch.records.step_breakdown import Breakdown, BreakdownSampler, PipelinePosition, Timing, breakdown_of
 
 _BREAKDOWN_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.25}
 """Timing a step's parts takes thousands of CUDA events at ZeRO 3, and costs almost nothing on a CPU."""
@@ -23,8 +27,12 @@ class StepFigures:
     loss: float
     seconds: float
     """The step time of the slowest rank."""
+    peak_bytes: np.ndarray
+    """By rank."""
     peaks: list[MemoryUsage]
-    breakdown: Breakdown
+    """By bucket."""
+    breakdown: np.ndarray
+    """Seconds by part and rank."""
     is_breakdown_estimated: bool
     is_skipped: bool
     """True if an fp16 overflow skipped the update. Early in a run, such a step has no optimizer state."""
@@ -46,10 +54,12 @@ class StepMeasurer:
         self._first_step: FirstStepMemory | None = None
         self._is_timed, self._are_shapes_new = False, True
         self._started_at = 0.0
-        device_bytes, *positions = self._ranks.gather([meter.device_bytes, *backend.position])
-        self.device_bytes = [int(each) for each in device_bytes]
+        self.wants_to_stop = self.is_stopping = False
+        """If any rank `wants_to_stop` at the end of a step, `is_stopping` becomes true on all."""
+        rows = self._ranks.gather_array([meter.device_bytes, *backend.position]).astype(np.int64)
+        self.device_bytes, self._positions = rows[0], rows[1:]
         """Each rank's part of its device's memory."""
-        self._positions = [PipelinePosition(*map(int, each)) for each in zip(*positions, strict=True)]
+        self.buckets = RankBuckets(self._positions[0], self.device_bytes)
         self.poll_reachable()
 
     def time_every_step(self) -> None:
@@ -62,7 +72,7 @@ class StepMeasurer:
     def poll_reachable(self) -> None:
         """Update `reachable_bytes`, each rank's held plus available memory. `finish` also polls at times."""
         self._own_reachable_bytes, self._polled_at = self._meter.reachable_bytes(), time.perf_counter()
-        [self.reachable_bytes] = self._ranks.gather([self._own_reachable_bytes])
+        [self.reachable_bytes] = self._ranks.gather_array([self._own_reachable_bytes])
 
     def start(self, near_bytes: float, within: AbstractContextManager[None], *, is_first: bool) -> None:
         """Start a step inside the context `within`. With `is_first`, also count its saved activations."""
@@ -89,39 +99,39 @@ class StepMeasurer:
         timing, now = backend.timer.read() if self._is_timed else (), time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
-        own = own_loss, now - self._started_at, *meter.peak(), self._own_reachable_bytes
-        flags = backend.was_skipped, self._are_shapes_new and meter.autotunes
-        losses, times, totals, fragments, self.reachable_bytes, skipped, autotuned, *parts = (
-            self._ranks.gather([*own, *flags, *timing])
-        )
-        self._are_shapes_new, seconds = False, max(times)
+        peak, is_autotuned = meter.peak(), self._are_shapes_new and meter.autotunes
+        maxima = now - self._started_at, backend.was_skipped, is_autotuned, self.wants_to_stop
+        memory = peak.total_bytes, peak.floor_bytes, self._own_reachable_bytes
+        rows = np.ascontiguousarray(self._ranks.gather_array([*maxima, *memory, own_loss, *timing]))
+        seconds, skipped, autotuned, stopping = rows[:4].max(axis=1).tolist()
+        peaks, self.reachable_bytes, losses, timings = rows[4:6], rows[6], rows[7], rows[8:]
+        self._are_shapes_new, self.is_stopping = False, bool(stopping)
         if self._is_timed:
-            timings = [Timing(*each) for each in zip(*parts, strict=True)]
-            breakdown = breakdown_of(timings, self._positions, seconds, backend.sizes.accumulation)
+            parts = breakdown_of(timings, self._positions, seconds, backend.sizes.accumulation)
         else:
-            breakdown = self._sampler.estimate(seconds)
-        peaks = [MemoryUsage(int(total), int(part)) for total, part in zip(totals, fragments, strict=True)]
+            parts = self._sampler.estimate(seconds)
         figures = StepFigures(
-            sum(losses) / len(losses),
+            float(losses.mean()) if np.isfinite(losses).all() else math.nan,
             seconds,
-            peaks,
-            breakdown,
+            peaks[0],
+            self.buckets.usages(peaks),
+            parts,
             not self._is_timed,
-            any(skipped),
-            any(autotuned),
+            bool(skipped),
+            bool(autotuned),
         )
         if self._is_timed and is_full and figures.is_representative:
-            self._sampler.keep(breakdown, seconds)
+            self._sampler.keep(parts, seconds)
         return figures
 
     def read_at_rest(self) -> list[MemoryUsage]:
-        """Release the caches, and return what each rank then holds."""
+        """Release the caches, and return what each bucket's ranks then hold."""
         self._meter.release()
-        totals, fragments = self._ranks.gather(self._meter.held())
-        return [MemoryUsage(int(total), int(part)) for total, part in zip(totals, fragments, strict=True)]
+        held = self._meter.held()
+        return self.buckets.usages(self._ranks.gather_array([held.total_bytes, held.floor_bytes]))
 
     def memory_models(self, figures: StepFigures, own_samples: float) -> list[RankMemoryModel]:
-        """Each rank's memory model, after a step that was started with `is_first`. Releases the caches."""
+        """Each bucket's memory model, after a step that was started with `is_first`. Releases the caches."""
         assert self._first_step
         first, sizes = self._first_step, self._backend.sizes
         own = (
@@ -130,7 +140,8 @@ class StepMeasurer:
             first.gradient_bytes,
             first.later_peak_bytes,
         )
-        rows = zip(*self._ranks.gather(own), self.read_at_rest(), figures.peaks, strict=True)
+        highest = self.buckets.highest(self._ranks.gather_array(own))
+        rows = zip(*highest, self.read_at_rest(), figures.peaks, self.buckets.names, strict=True)
         return [
             RankMemoryModel(
                 per_rank=sizes.per_rank,
@@ -143,6 +154,7 @@ class StepMeasurer:
                 floors={sizes.micro_batch: int(later_peak) - peak.fragment_bytes},
                 fragments={sizes.micro_batch: peak.fragment_bytes},
                 provisional=sizes.micro_batch,
+                name=name,
             )
-            for sample_bytes, in_flight, gradient_bytes, later_peak, resting, peak in rows
+            for sample_bytes, in_flight, gradient_bytes, later_peak, resting, peak, name in rows
         ]

@@ -9,9 +9,9 @@ from dsbatch.jobs.document import Document
 from dsbatch.jobs.job import checked_job
 from dsbatch.jobs.settings import Settings
 from dsbatch.records import json_io
+from dsbatch.records.names import PROFILE_FILE
 from dsbatch.units import MIB
 
-PROFILE = "profile.json"
 MAX_LAYERS = 2000
 _MAX_BYTES = 32 * MIB
 
@@ -165,7 +165,7 @@ def write_profile(path: Path, profile: Profile) -> None:
 
 def read_profile(path: Path) -> Profile:
     """The profile in a file, or in a plan's directory."""
-    path = path / PROFILE if path.is_dir() else path
+    path = path / PROFILE_FILE if path.is_dir() else path
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise UnreadableError(f"{path} is over 32 MiB, the limit for a profile. Is it the right file?")
     profile = json_io.read_record(Profile, path)

@@ -28,6 +28,8 @@ class RankMemoryModel:
     fragments: Mapping[int, int] = field(default_factory=dict)
     """How much of each of `peaks` is fragments."""
     resting_fragment_bytes: int = 0
+    name: str = ""
+    """How messages name the rank, if not by its position in the list of models."""
 
     def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "RankMemoryModel":
         known = self._without_stale_fragments(peak_bytes - fragment_bytes, fragment_bytes)

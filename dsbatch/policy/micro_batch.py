@@ -115,11 +115,15 @@ def _last_resort(
         known = "measured" if smallest in rank.peaks and smallest != rank.provisional else "predicted"
         enough = math.ceil(max(each.peak_bytes(smallest) for each in ranks) * 1.05 / MIB)
         raise OutOfBudgetError(
-            f"Even the smallest micro-batch, {smallest}, does not fit: rank {number} needs "
+            f"Even the smallest micro-batch, {smallest}, does not fit: {_name(ranks, number)} needs "
             f"{format_bytes(rank.peak_bytes(smallest))} ({known}), and its budget is "
             f'{format_bytes(budgets[number])}. Give each rank "{enough}MiB" or more, or use more stages.'
         )
     return [smallest]
+
+
+def _name(ranks: Sequence[RankMemoryModel], number: int) -> str:
+    return ranks[number].name or f"rank {number}"
 
 
 def _tightest(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[int]) -> int:
@@ -130,4 +134,6 @@ def _shortfall(current: int, ranks: Sequence[RankMemoryModel], budgets: Sequence
     number = _tightest(current, ranks, budgets)
     peak, budget = ranks[number].peak_bytes(current), budgets[number]
     relation = "over" if peak > budget else "too near"
-    return f"rank {number} needs {format_bytes(peak)}, {relation} its budget of {format_bytes(budget)}"
+    return (
+        f"{_name(ranks, number)} needs {format_bytes(peak)}, {relation} its budget of {format_bytes(budget)}"
+    )

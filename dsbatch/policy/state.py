@@ -6,7 +6,8 @@
         run the step; after an OOM error, state = state.on_oom(step, rank, budgets), and run it again
         state = state.observe(step, measurement, budgets)
 
-Every rank holds the same state and gives it the same figures, so all reach the same decision.
+Every rank holds the same state and gives it the same figures, so all reach the same decision. In a large
+job, each "rank" here is one of `RankBuckets`.
 """
 
 import math
@@ -163,8 +164,11 @@ class PolicyState:
             return state
         return replace(state, current=GlobalBatchState(current.per_rank, size, ranks, search))
 
-    def on_oom(self, step: int, rank: int, budgets: Budgets) -> "PolicyState":
-        """Halve the micro-batch for a replay. Each further step that fails quadruples the ban."""
+    def on_oom(self, step: int, rank: int, budgets: Budgets, bucket: int | None = None) -> "PolicyState":
+        """Halve the micro-batch for a replay. Each further step that fails quadruples the ban.
+
+        `bucket` is the rank's position in `budgets`, if that is not its number.
+        """
         failed = self.current.micro_batch
         if not self.can_shrink:
             raise OutOfBudgetError(
@@ -173,7 +177,8 @@ class PolicyState:
             )
         failed_steps = self._failed_steps | {step}
         until_step = step + _FIRST_BAN_STEPS * _BAN_GROWTH ** (len(failed_steps) - 1)
-        ban = _Ban(failed, until_step, rank, budgets.in_force[rank])
+        bucket = rank if bucket is None else bucket
+        ban = _Ban(failed, until_step, bucket, budgets.in_force[bucket])
         message = f"rank {rank} ran out of memory at micro-batch {failed}; the step ran again"
         state = replace(self, _ban=ban, _failed_steps=failed_steps)
         state = state.moved_near(self.current.per_rank, failed // 2, "out_of_memory", message)

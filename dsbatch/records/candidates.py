@@ -7,11 +7,10 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from dsbatch.records.json_io import FORMAT, build, damaged, parse, read_text, write_json
+from dsbatch.records.json_io import build, damaged, encode, parse, read_text
+from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE
+from dsbatch.records.ownership import OutputDirectory, write_record
 from dsbatch.records.step_breakdown import Breakdown
-
-CANDIDATES_FILE = "candidates.json"
-BEST_FILE = "best.json"
 
 
 @dataclass(frozen=True)
@@ -89,21 +88,13 @@ class Candidate:
         return {key: value for key, value in values.items() if key != "error" or value}
 
 
-def best_name(source: str) -> str:
-    """The name under which the best version of the user's file `source` is written."""
-    return f"best{Path(source).suffix or '.sh'}"
-
-
-def write_best(directory: Path, job: Mapping[str, Any] | None) -> None:
-    if job:
-        write_json(directory / BEST_FILE, job)
-    else:
-        (directory / BEST_FILE).unlink(missing_ok=True)
+def write_best(output: OutputDirectory, job: Mapping[str, Any] | None) -> None:
+    output.write(BEST_FILE, encode(job) if job else None)
 
 
 def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any]) -> None:
     listed = [candidate.as_dict() for candidate in candidates]
-    write_json(directory / CANDIDATES_FILE, {"format": FORMAT, **about, "candidates": listed})
+    write_record(directory, CANDIDATES_FILE, {**about, "candidates": listed})
 
 
 def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:

@@ -1,20 +1,30 @@
-"""A run's checkpoints on disk. Only a complete checkpoint ever has a name of the form `step-N`."""
+"""A run's checkpoints on disk. Only a complete checkpoint ever gets a name of the form `step-N`.
 
+A folder is recognised by its content, and only the files that a checkpoint consists of are ever deleted.
+"""
+
+import json
 import os
 import re
-import shutil
+import zipfile
+import zlib
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.files import cannot_write
 from dsbatch.records import json_io
+from dsbatch.units import MIB
 
 FOLDER = "checkpoints"
 _MANIFEST = "checkpoint.json"
-_SCRATCH = "unfinished"
+_SCRATCH = ".unfinished"
+_NAME = re.compile(r"step-([0-9]+)(-dsbatch)*")
+_STATE_FILE = re.compile(r"state-[0-9]+-[0-9]+\.pt|rank-[0-9]+\.pt")
 _KEPT = 2
 
 
@@ -30,31 +40,52 @@ class Manifest:
     """The engine's counters and loss scale."""
     files: dict[str, int]
     """Each file's size in bytes, by its name."""
+    checksums: dict[str, int] = field(default_factory=dict)
+    """Each file's CRC-32. The manifest's own covers `monitor` and `engine`."""
 
 
-def folder_of(directory: Path, step: int) -> Path:
-    return directory / FOLDER / f"step-{step}"
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+    def first_damage(self, names: Iterable[str]) -> str | None:
+        """Read these files in full, and describe the first whose content is not what was written."""
+        for name in names:
+            path, expected = self.folder / name, self.manifest.checksums.get(name)
+            try:
+                if not (_is_intact_archive(path) if expected is None else checksum(path) == expected):
+                    return f"{path} is damaged: its checksum is wrong."
+            except OSError as error:
+                return f"Cannot read {path}: {error.strerror}."
+        return None
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(MIB):
+            value = zlib.crc32(block, value)
+    return value
 
 
 def listed(directory: Path) -> list[Path]:
-    """The run's checkpoint folders, newest first."""
-    found = (path for path in (directory / FOLDER).glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name))
-    return sorted(found, key=lambda path: -int(path.name.partition("-")[2]))
+    """The run's checkpoint folders, damaged or not, newest first. The user's own folders are left out."""
+    return sorted(filter(_is_checkpoint, (directory / FOLDER).glob("step-*")), key=step_of, reverse=True)
 
 
-def newest(directory: Path) -> tuple[Manifest | None, list[str]]:
-    """The manifest of the newest complete checkpoint, and what is wrong with each newer one."""
-    faults: list[str] = []
-    for folder in listed(directory):
-        try:
-            return _read(folder), faults
-        except UnreadableError as error:
-            faults.append(str(error))
-    if faults:
-        raise UnreadableError(
-            f"{faults[0]} No other checkpoint is complete; --overwrite starts the run from scratch."
-        )
-    return None, []
+def step_of(folder: Path) -> int:
+    return int(folder.name.split("-")[1])
+
+
+def read(folder: Path) -> Checkpoint:
+    """Raises `UnreadableError` unless the manifest is intact, and all files have their sizes."""
+    manifest = json_io.read_record(Manifest, folder / _MANIFEST)
+    if manifest.checksums.get(_MANIFEST) not in (None, _own_checksum(manifest)):
+        raise UnreadableError(f"{folder / _MANIFEST} is damaged: its checksum is wrong.")
+    if name := _missing(folder, manifest):
+        raise UnreadableError(f"{folder / name} is missing or truncated.")
+    return Checkpoint(folder, manifest)
 
 
 def scratch_of(directory: Path) -> Path:
@@ -63,45 +94,70 @@ def scratch_of(directory: Path) -> Path:
 
 def begin(directory: Path) -> None:
     scratch = scratch_of(directory)
-    shutil.rmtree(scratch, ignore_errors=True)
     try:
-        scratch.mkdir(parents=True)
+        scratch.mkdir(parents=True, exist_ok=True)
+        for path in scratch.iterdir():
+            path.unlink()
     except OSError as error:
         raise cannot_write(scratch, error) from error
 
 
+def abandon(directory: Path) -> None:
+    """Free the space of a checkpoint that could not be completed."""
+    with suppress(OSError):
+        _remove(scratch_of(directory))
+
+
 def commit(directory: Path, manifest: Manifest) -> None:
     """Turn the files in the scratch folder into a checkpoint, and drop the oldest."""
-    scratch, target = scratch_of(directory), folder_of(directory, manifest.step)
+    scratch = scratch_of(directory)
     if _missing(scratch, manifest):
         raise DsbatchError(
             f"Rank 0 cannot see all ranks' files in {scratch}. Use an output_dir that all nodes share."
         )
+    manifest = replace(manifest, checksums=manifest.checksums | {_MANIFEST: _own_checksum(manifest)})
     json_io.write_json(scratch / _MANIFEST, {"format": json_io.FORMAT, **asdict(manifest)})
     try:
-        for damaged in (path for path in listed(directory) if int(path.name[5:]) >= manifest.step):
+        for damaged in (path for path in listed(directory) if step_of(path) >= manifest.step):
             _remove(damaged)  # The run resumed from an earlier checkpoint than this one.
-        scratch.rename(target)
-        _flush(target.parent)
+        names = (scratch.with_name(f"step-{manifest.step}{'-dsbatch' * taken}") for taken in count())
+        scratch.rename(next(path for path in names if not os.path.lexists(path)))
+        _flush(scratch.parent)
         for old in listed(directory)[_KEPT:]:
             _remove(old)
     except OSError as error:
-        raise cannot_write(target, error) from error
+        raise cannot_write(scratch.parent, error) from error
 
 
 def clear(directory: Path) -> None:
-    for folder in reversed(listed(directory)):
-        _remove(folder)
+    try:
+        for folder in reversed(listed(directory)):
+            _remove(folder)
+    except OSError as error:
+        raise cannot_write(directory / FOLDER, error) from error
 
 
-def _read(folder: Path) -> Manifest:
-    path = folder / _MANIFEST
-    manifest = json_io.read_record(Manifest, path)
-    if name := _missing(folder, manifest):
-        raise UnreadableError(f"{folder / name} is missing or truncated.")
-    if folder != folder_of(folder.parents[1], manifest.step):
-        raise UnreadableError(f"{folder} holds step {manifest.step}, so it must have been renamed.")
-    return manifest
+def _is_checkpoint(folder: Path) -> bool:
+    if not _NAME.fullmatch(folder.name) or not folder.is_dir():
+        return False
+    try:
+        # A checkpoint under another step's name is a copy that the user wants to keep.
+        return json_io.read_record(Manifest, folder / _MANIFEST).step == step_of(folder)
+    except UnreadableError:
+        return (folder / "rank-0.pt").exists() and (folder / "state-0-0.pt").exists()
+
+
+def _own_checksum(manifest: Manifest) -> int:
+    return zlib.crc32(json.dumps([manifest.monitor, manifest.engine], sort_keys=True).encode())
+
+
+def _is_intact_archive(path: Path) -> bool:
+    """For a manifest without checksums. `torch.save` writes a zip file, which has its own."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, ValueError, NotImplementedError, EOFError, RuntimeError):
+        return False
 
 
 def _missing(folder: Path, manifest: Manifest) -> str | None:
@@ -110,10 +166,16 @@ def _missing(folder: Path, manifest: Manifest) -> str | None:
 
 
 def _remove(folder: Path) -> None:
-    """Rename the folder before deleting it, so that a kill cannot leave a partial `step-N` behind."""
-    doomed = folder.with_name("removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+    """The manifest goes last, so that what a kill leaves is still recognised and removed later."""
+    if folder.is_symlink():  # The user has moved the checkpoint elsewhere, and it is theirs now.
+        folder.unlink()
+        return
+    for path in folder.iterdir():
+        if _STATE_FILE.fullmatch(path.name):
+            path.unlink()
+    (folder / _MANIFEST).unlink(missing_ok=True)
+    with suppress(OSError):  # The user may have added files.
+        folder.rmdir()
 
 
 def _flush(folder: Path) -> None:

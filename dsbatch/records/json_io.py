@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import msgspec
 
@@ -19,7 +21,11 @@ _Record = TypeVar("_Record")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, (_spread(content, "") + "\n").encode())
+    write_atomically(path, encode(content))
+
+
+def encode(content: Mapping[str, Any]) -> bytes:
+    return (_spread(content, "") + "\n").encode()
 
 
 def _spread(value: Any, indent: str) -> str:
@@ -33,6 +39,14 @@ def _spread(value: Any, indent: str) -> str:
     return json.dumps(value)
 
 
+def open_text(path: Path) -> TextIO:
+    """Open a file in whichever of JSON's encodings it has."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    encoding = json.detect_encoding(start) if any(start) else "utf-8"  # A crash can leave NUL bytes.
+    return path.open(encoding=encoding, errors="replace")
+
+
 def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
@@ -41,9 +55,26 @@ def read_text(path: Path) -> str:
         raise UnreadableError(f"Cannot read {path}: {error.strerror}.") from error
 
 
+def looks_like_record(path: Path) -> bool:
+    """True if the file starts as every record does, or has nothing to lose."""
+    with open_text(path) as file:
+        return bool(re.match(r'[\s\0]*(\{\s*"format"\s*:\s*[0-9]|$)', file.read(4096)))
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def parse(text: str, where: str) -> dict[str, Any]:
     try:
-        content = json.loads(text, parse_constant=lambda _: None)
+        try:
+            content = msgspec.json.decode(text)
+        except msgspec.DecodeError:  # The slower parser also takes NaN, and says more about an error.
+            content = json.loads(text, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
         raise damaged(where, f"it is not JSON ({error})") from error
     if not isinstance(content, dict) or "format" not in content:
@@ -56,7 +87,11 @@ def parse(text: str, where: str) -> dict[str, Any]:
 
 
 def read_record(kind: type[_Record], path: Path) -> _Record:
-    return build(kind, parse(read_text(path), str(path)), str(path))
+    return decode(kind, read_text(path), str(path))
+
+
+def decode(kind: type[_Record], text: str, where: str) -> _Record:
+    return build(kind, parse(text, where), where)
 
 
 def build(kind: type[_Record], content: Any, where: str) -> _Record:
@@ -75,6 +110,9 @@ def _is_bounded(value: Any) -> bool:
     """True if no number is too large to compute with. Untyped fields, such as a job, are not checked."""
     if isinstance(value, int | float):
         return abs(value) < _LARGEST
+    if isinstance(value, list) and value and isinstance(value[0], int | float):
+        with suppress(TypeError):  # A shortcut for the lists with an entry for each rank.
+            return bool(max(value) < _LARGEST and min(value) > -_LARGEST)
     kind: Any = type(value)
     if is_dataclass(value):
         return all(_is_bounded(getattr(value, name)) for name in _typed_fields(kind))

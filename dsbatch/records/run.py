@@ -1,21 +1,16 @@
-"""What runs and sweeps leave on disk. docs/records.md describes each field."""
+"""A run's records: its steps and its summary. docs/records.md describes each field."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from operator import sub
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from dsbatch.errors import DsbatchError
-from dsbatch.files import cannot_write, check_writable, write_atomically
-from dsbatch.records import checkpoints
-from dsbatch.records.json_io import FORMAT, build, parse, read_text, write_json
-from dsbatch.records.step_breakdown import Breakdown, mean_breakdown
+from dsbatch.records.json_io import build, parse, read_text
+from dsbatch.records.names import SUMMARY_FILE
+from dsbatch.records.step_breakdown import Breakdown, BreakdownSum
 
-STEPS_FILE = "steps.jsonl"
-SUMMARY_FILE = "summary.json"
-MODEL_FILE = "model.pt"
+MAX_RECORDED_RANKS = 32
 
 
 @dataclass(frozen=True)
@@ -43,12 +38,39 @@ class Step:
     """True if the step's parts were not timed, so that its breakdown is scaled from the last timed step."""
     skipped: bool | None = None
     """True if its fp16 gradients overflowed, so that it made no update."""
+    ranks: list[int] | None = None
+    """The ranks that the lists have entries for, or None if they have all ranks."""
+    world_size: int | None = None
 
     @property
     def fullest(self) -> tuple[int, int]:
         """The peak and the budget of the rank that has the least headroom."""
-        ranks = zip(self.peak_bytes, self.budget_bytes, strict=False)
-        return max(ranks, key=lambda rank: rank[0] - rank[1], default=(0, 0))
+        if not self.peak_bytes or not self.budget_bytes:
+            return 0, 0
+        index = _index_of_max(list(map(sub, self.peak_bytes, self.budget_bytes)))
+        return self.peak_bytes[index], self.budget_bytes[index]
+
+    def abridged(self) -> "Step":
+        """The step as it is stored. Of many ranks it keeps an evenly spaced sample, and the extremes."""
+        if (size := len(self.peak_bytes)) <= MAX_RECORDED_RANKS:
+            return self
+        breakdown, spaced = self.split_seconds or {}, MAX_RECORDED_RANKS - 4
+        extremes = [self.peak_bytes, list(map(sub, self.peak_bytes, self.budget_bytes))]
+        extremes += [breakdown[part] for part in ("data", "compute") if part in breakdown]
+        sample = (number * (size - 1) // (spaced - 1) for number in range(spaced))
+        ranks = sorted({*sample, *map(_index_of_max, extremes)})
+        return replace(
+            self,
+            peak_bytes=[self.peak_bytes[rank] for rank in ranks],
+            budget_bytes=[self.budget_bytes[rank] for rank in ranks],
+            split_seconds={part: [row[rank] for rank in ranks] for part, row in breakdown.items()} or None,
+            ranks=ranks,
+            world_size=size,
+        )
+
+
+def _index_of_max(values: list[Any]) -> int:
+    return values.index(max(values))
 
 
 @dataclass(frozen=True)
@@ -59,105 +81,40 @@ class _SummaryFields:
     notes: list[str] | None = None
 
 
-def summary_of(steps: Sequence[Step]) -> dict[str, Any]:
-    """The throughput and the mean step-time breakdown.
+class StepTotals:
+    """Sums over a run's steps, in memory that does not grow with their number."""
 
-    The breakdown leaves out skipped steps, and also the first step that was not skipped, which is warm-up.
-    """
-    seconds, real = sum(step.seconds for step in steps), [step for step in steps if not step.skipped]
-    return {
-        "samples_per_second": sum(step.samples for step in steps) / seconds if seconds else None,
-        "split_seconds": mean_breakdown(step.split_seconds for step in real[1:] or steps),
-    }
+    def __init__(self, steps: Iterable[Step] = ()) -> None:
+        self.count = self.samples = 0
+        self.seconds = 0.0
+        self._warm_up, self._steady = BreakdownSum(), BreakdownSum()
+        self._has_updated = False
+        for step in steps:
+            self.add(step)
 
+    def add(self, step: Step) -> None:
+        self.count += 1
+        self.samples += step.samples
+        self.seconds += step.seconds
+        is_steady = self._has_updated and not step.skipped
+        (self._steady if is_steady else self._warm_up).add(step.split_seconds, step.ranks, step.world_size)
+        self._has_updated |= not step.skipped
 
-def check_run_directory(
-    directory: Path, runs_longer_than: Callable[[dict[str, Any]], bool], *, overwrite: bool
-) -> None:
-    """Refuse, before any work is done, a directory that cannot be written or holds a finished run.
+    @property
+    def samples_per_second(self) -> float | None:
+        return self.samples / self.seconds if self.seconds > 0 else None
 
-    A finished run that has a checkpoint may continue, if the new job `runs_longer_than` the old one.
-    """
-    try:
-        is_finished = (directory / SUMMARY_FILE).exists() and not overwrite
-        if is_finished and not (checkpoints.listed(directory) and runs_longer_than(_job_of(directory))):
-            raise DsbatchError(
-                f"{directory} holds a finished run. Replace it with --overwrite, or choose another "
-                "directory with --set dsbatch.output_dir=DIR."
-            )
-    except OSError as error:
-        raise cannot_write(directory, error) from error
-    check_writable(directory)
+    @property
+    def breakdown(self) -> BreakdownSum:
+        """It leaves out skipped steps, and also the first step that was not skipped, which is warm-up."""
+        return self._steady if self._steady.steps else self._warm_up
 
 
-def _job_of(directory: Path) -> Any:
-    return (read_summary(directory) or {}).get("job")
-
-
-def start_run(directory: Path, steps_done: int) -> None:
-    """Clear an earlier run's results, and at step 0 all its records, so that none is taken for this run's."""
-    if not steps_done:
-        checkpoints.clear(directory)
-        write_atomically(directory / STEPS_FILE, b"")
-    for name in (SUMMARY_FILE, MODEL_FILE):
-        (directory / name).unlink(missing_ok=True)
-
-
-def _line(step: Step) -> str:
-    return json.dumps({"format": FORMAT, **vars(step)}) + "\n"
-
-
-class StepLog:
-    """Appends to `steps.jsonl`. The file stays open, as opening it can take longer than a short step."""
-
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        self._file: BinaryIO | None = None
-
-    def append(self, step: Step) -> None:
-        """Step 0 starts the file from scratch."""
-        try:
-            if not self._file or not step.step:
-                self.close()
-                self._directory.mkdir(parents=True, exist_ok=True)
-                self._file = (self._directory / STEPS_FILE).open("ab" if step.step else "wb")
-            self._file.write(_line(step).encode())
-            self._file.flush()
-        except OSError as error:
-            raise cannot_write(self._directory / STEPS_FILE, error) from error
-
-    def keep(self, count: int) -> None:
-        """Drop the records from step `count` on."""
-        self.close()
-        if (self._directory / STEPS_FILE).exists():
-            kept = (_line(step) for step in read_steps(self._directory) if step.step < count)
-            write_atomically(self._directory / STEPS_FILE, "".join(kept).encode())
-
-    def close(self) -> None:
-        """The next `append` opens the file again."""
-        file, self._file = self._file, None
-        if file:
-            with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
-                file.close()
-
-    __del__ = close
-
-
-def read_steps(directory: Path) -> list[Step]:
-    path = directory / STEPS_FILE
-    lines = read_text(path).split("\n")
-    steps = []
-    for number, line in enumerate(lines, start=1):
-        # A kill can truncate the last line.
-        cut_short = number == len(lines) and line.startswith("{") and not _is_json(line)
-        if line.strip() and not cut_short:
-            where = f"{path}:{number}"
-            steps.append(build(Step, parse(line, where), where))
-    return steps
-
-
-def write_summary(directory: Path, summary: Mapping[str, Any]) -> None:
-    write_json(directory / SUMMARY_FILE, {"format": FORMAT, **summary})
+def summary_of(steps: Iterable[Step]) -> dict[str, Any]:
+    """The throughput and the mean step-time breakdown, with its `ranks` if the steps are abridged."""
+    totals = StepTotals(steps)
+    summary = {"samples_per_second": totals.samples_per_second, "split_seconds": totals.breakdown.mean()}
+    return summary | ({"ranks": totals.breakdown.ranks} if totals.breakdown.is_abridged else {})
 
 
 def read_summary(directory: Path) -> dict[str, Any] | None:
@@ -168,11 +125,3 @@ def read_summary(directory: Path) -> dict[str, Any] | None:
     summary = parse(read_text(path), str(path))
     build(_SummaryFields, summary, str(path))
     return summary
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -25,10 +25,14 @@ class ComparedStep:
     """The largest error among the updates that are large enough to be distinguished from rounding."""
     differences: list[Difference]
     """The parameters whose updates differ, in the order of the layers."""
+    whole_batch_error: float | None = None
+    """The relative error of plain PyTorch's gradient over micro-batches, against the step as one batch."""
+    grouping: str | None = None
+    """What makes the result depend on the micro-batch, if anything but BatchNorm does."""
 
     @property
     def ok(self) -> bool:
-        return self.loss_matches and not self.differences
+        return self.loss_matches and not self.differences and not self.grouping
 
 
 @dataclass(frozen=True)

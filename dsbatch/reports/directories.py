@@ -3,15 +3,14 @@
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError
-from dsbatch.records.candidates import CANDIDATES_FILE, read_candidates
-from dsbatch.records.run import STEPS_FILE, SUMMARY_FILE
+from dsbatch.records.candidates import read_candidates
+from dsbatch.records.names import CANDIDATES_FILE, RECORDS, STEPS_FILE
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tuning import TuningReport
 
 Report = SweepReport | LayoutReport | RunReport
-RECORDS = (CANDIDATES_FILE, STEPS_FILE, SUMMARY_FILE)
 _KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport, "tuning": TuningReport}
 
 

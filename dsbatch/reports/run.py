@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,34 +11,40 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from dsbatch.jobs.document import lookup
-from dsbatch.records.run import Step, read_steps, read_summary, summary_of
+from dsbatch.records.run import Step, read_summary
+from dsbatch.records.step_log import stream_steps
 from dsbatch.reports.plot import PlotPoint, scatter
 from dsbatch.reports.step_breakdown import breakdown_table
 from dsbatch.reports.tables import speed, table
+from dsbatch.reports.timeline import SizeSpan, Timeline
 from dsbatch.terminal import plain
 from dsbatch.units import counted, format_bytes
-
-_MAX_ROWS = 40
 
 
 @dataclass(frozen=True)
 class RunReport:
     directory: Path
-    steps: list[Step]
+    timeline: Timeline
     summary: dict[str, Any] | None
     """None if the run has not finished."""
 
     @classmethod
     def read(cls, directory: Path) -> "RunReport":
-        return cls(directory, read_steps(directory), read_summary(directory))
+        return cls(directory, Timeline(stream_steps(directory)), read_summary(directory))
+
+    def steps(self) -> Iterator[Step]:
+        """Read the steps again, without those that a running job has added since."""
+        return islice(stream_steps(self.directory), self.timeline.totals.count)
 
     def as_dict(self) -> dict[str, Any]:
-        steps = [vars(step) for step in self.steps]
+        """Its `steps` are an iterator, as they may not fit in memory."""
+        steps = map(vars, self.steps())
         return {"kind": "run", "directory": str(self.directory), "summary": self.summary, "steps": steps}
 
     def render(self, width: int) -> Iterator[RenderableType]:
+        timeline = self.timeline
         yield plain(self.title, "bold")
-        if not self.steps:
+        if not timeline.points:
             return
         yield from (
             "",
@@ -49,27 +55,29 @@ class RunReport:
             "",
             self._table(),
         )
-        if breakdown := summary_of(self.steps)["split_seconds"]:
+        if breakdown := timeline.totals.breakdown.mean():
             yield from (
                 "",
                 "step-time breakdown",
-                breakdown_table(breakdown, self.steps[-1].data_parallel),
+                breakdown_table(breakdown, timeline.data_parallel, timeline.totals.breakdown.ranks),
                 "",
             )
-        if over := [step.step for step in self.steps if _peak(step) > _budget(step)]:
-            listed = ", ".join(map(str, over[:8])) + (", …" if len(over) > 8 else "")
-            yield plain(f"{counted(len(over), 'step')} exceeded the budget: {listed}.", "yellow")
+        if over := timeline.over_budget_count:
+            first = timeline.first_over_budget
+            listed = ", ".join(map(str, first)) + (", …" if over > len(first) else "")
+            yield plain(f"{counted(over, 'step')} exceeded the budget: {listed}.", "yellow")
         else:
             yield "No step exceeded the budget."
-        if any(step.change for step in self.steps):
+        if timeline.has_changes:
             yield from (plain(note, "dim") for note in lookup(self.summary, "notes", default=[]))
 
     @property
     def title(self) -> str:
         model = lookup(self.summary, "job", "dsbatch", "model")
-        facts = [str(model)] * bool(model) + [counted(len(self.steps), "step")]
-        if self.steps:
-            facts.append(f"{_speed(self.steps)} samples/s")
+        totals = self.timeline.totals
+        facts = [str(model)] * bool(model) + [counted(totals.count, "step")]
+        if totals.count:
+            facts.append(f"{_speed(totals.samples, totals.seconds)} samples/s")
         if self.summary is None:
             facts.append("not finished")
         elif (accuracy := self.summary.get("test_accuracy")) is not None:
@@ -77,12 +85,12 @@ class RunReport:
         return f"{self.directory}: {', '.join(facts)} (measured)"
 
     def _memory(self, width: int) -> Iterator[RenderableType]:
-        peaks = [PlotPoint(step.step, _peak(step), "●", "cyan", 1) for step in self.steps]
+        peaks = [PlotPoint(step.step, step.peak, "●", "cyan", 1) for step in self.timeline.points]
         low, high = min(mark.y for mark in peaks), max(mark.y for mark in peaks)
         # A budget far above the peaks would flatten them into one line.
         ceiling = high + max(high - low, 0.2 * high)
         budgets = [
-            PlotPoint(s.step, _budget(s), "─", "yellow", 1) for s in self.steps if _budget(s) <= ceiling
+            PlotPoint(s.step, s.budget, "─", "yellow", 1) for s in self.timeline.points if s.budget <= ceiling
         ]
         hidden = " (hidden where far above the peak)" if len(budgets) < len(peaks) else ""
         yield f"memory by step: ● peak, ─ budget{hidden}"
@@ -90,7 +98,8 @@ class RunReport:
 
     def _sizes(self, width: int) -> RenderableType:
         marks = [
-            PlotPoint(step.step, math.log2(max(1, step.micro_batch)), "█", "green", 1) for step in self.steps
+            PlotPoint(step.step, math.log2(max(1, step.micro_batch)), "█", "green", 1)
+            for step in self.timeline.points
         ]
         doublings = math.ceil(max(mark.y for mark in marks) - min(mark.y for mark in marks))
         return scatter(
@@ -101,37 +110,32 @@ class RunReport:
         rows = table(
             "steps", "micro", "accum", "samples/s", "peak", "budget", "loss", "why", text_columns=("why",)
         )
-        spans = [list(span) for _, span in groupby(self.steps, lambda s: (s.micro_batch, s.accumulation))]
-        for number, span in enumerate(spans):
-            if _MAX_ROWS // 2 <= number < len(spans) - _MAX_ROWS // 2:
-                if number == _MAX_ROWS // 2:
-                    rows.add_row(f"{len(spans) - _MAX_ROWS} more")
-                continue
-            first, last = span[0], span[-1]
-            rows.add_row(
-                f"{first.step}-{last.step}" if len(span) > 1 else str(first.step),
-                str(first.micro_batch),
-                str(first.accumulation),
-                _speed(span),
-                format_bytes(max(map(_peak, span))),
-                format_bytes(min(map(_budget, span))),
-                "-" if last.loss is None else f"{last.loss:.3f}",
-                plain(lookup(first.change, "reason", default="")),
-            )
+        timeline = self.timeline
+        for span in timeline.first_spans:
+            rows.add_row(*_row(span))
+        if hidden := timeline.span_count - len(timeline.first_spans) - len(timeline.last_spans):
+            rows.add_row(f"{hidden} more")
+        for span in timeline.last_spans:
+            rows.add_row(*_row(span))
         return rows
 
 
-def _peak(step: Step) -> int:
-    return step.fullest[0]
+def _row(span: SizeSpan) -> list[RenderableType]:
+    first, last = span.first, span.last
+    return [
+        str(first.step) if first is last else f"{first.step}-{last.step}",
+        str(first.micro_batch),
+        str(first.accumulation),
+        _speed(span.samples, span.seconds),
+        format_bytes(span.highest_peak),
+        format_bytes(span.lowest_budget),
+        "-" if last.loss is None else f"{last.loss:.3f}",
+        plain(span.reason),
+    ]
 
 
-def _budget(step: Step) -> int:
-    return step.fullest[1]
-
-
-def _speed(steps: list[Step]) -> str:
-    seconds = sum(step.seconds for step in steps)
-    return speed(sum(step.samples for step in steps) / seconds) if seconds > 0 else "-"
+def _speed(samples: int, seconds: float) -> str:
+    return speed(samples / seconds) if seconds > 0 else "-"
 
 
 def _step_label(step: float) -> str:

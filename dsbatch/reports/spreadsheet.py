@@ -1,11 +1,11 @@
 """`report --csv`: a row for each candidate or step."""
 
 import csv
-import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, TextIO
 
 from dsbatch.reports.directories import Report
 from dsbatch.reports.run import RunReport
@@ -15,23 +15,24 @@ from dsbatch.reports.run import RunReport
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-def csv_of(reports: Sequence[Report]) -> str:
-    rows = [
-        {name: _cell(value) for name, value in row.items()} for report in reports for row in _rows(report)
-    ]
-    text = io.StringIO()
-    writer = csv.DictWriter(
-        text, list(dict.fromkeys(["directory", "kind", *(name for row in rows for name in row)]))
+def write_csv(reports: Sequence[Report], file: TextIO) -> None:
+    """It goes over the rows twice, first to find the columns, because a run's may not fit in memory."""
+    columns = dict.fromkeys(
+        chain(["directory", "kind"], (name for row in _all_rows(reports) for name in row))
     )
+    writer = csv.DictWriter(file, list(columns))
     writer.writeheader()
-    writer.writerows(rows)
-    return text.getvalue()
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in _all_rows(reports))
+
+
+def _all_rows(reports: Sequence[Report]) -> Iterator[dict[str, Any]]:
+    return chain.from_iterable(map(_rows, reports))
 
 
 def _rows(report: Report) -> Iterator[dict[str, Any]]:
     about = {"directory": str(report.directory), "kind": report.as_dict()["kind"]}
     listed = (
-        map(vars, report.steps)
+        map(vars, report.steps())
         if isinstance(report, RunReport)
         else (each.as_dict() for each in report.candidates)
     )
@@ -49,5 +50,7 @@ def _rows(report: Report) -> Iterator[dict[str, Any]]:
 def _cell(value: Any) -> Any:
     if isinstance(value, int | float):
         return value
+    if isinstance(value, list) and value:
+        return json.dumps(value)  # It starts with a bracket, and holds only numbers.
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) if value else ""
     return _FORMULA.sub(r"\1'", text.replace("\0", ""))

@@ -12,11 +12,23 @@ def print_verification(result: Verification) -> None:
         f"{counted(result.stages, 'stage')}{cuts}, {counted(result.data_parallel, 'data-parallel rank')}",
         "bold",
     )
-    rows = table("step", "micro", "loss", "plain loss", "max relative update error", " ", text_columns=(" ",))
+    rows = table(
+        "step",
+        "micro",
+        "loss",
+        "plain loss",
+        "max relative update error",
+        "against one batch",
+        " ",
+        text_columns=(" ",),
+    )
     for number, step in enumerate(result.steps):
         losses = ("not finite" if loss is None else f"{loss:.6f}" for loss in (step.loss, step.plain_loss))
         verdict = "same" if step.ok else "differs"
-        rows.add_row(str(number), str(step.micro_batch), *losses, f"{step.largest_error:.1e}", verdict)
+        errors = (
+            "-" if each is None else f"{each:.1e}" for each in (step.largest_error, step.whole_batch_error)
+        )
+        rows.add_row(str(number), str(step.micro_batch), *losses, *errors, verdict)
     console().print(rows)
     for note in result.notes:
         say(note, "dim")
@@ -27,6 +39,8 @@ def print_verification(result: Verification) -> None:
         )
         return
     number, step = next((number, step) for number, step in enumerate(result.steps) if not step.ok)
+    if step.grouping:
+        say(f"The result depends on how a step's samples are grouped. {step.grouping}", "bold red")
     if not step.loss_matches:
         say(f"In step {number} the loss differs, so the bug is in the forward pass or the data.", "red")
     if step.differences:

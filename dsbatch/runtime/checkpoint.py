@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from deepspeed import comm
@@ -21,12 +21,36 @@ from dsbatch.models.layers import unsplit_state
 from dsbatch.monitor.loop import Monitor
 from dsbatch.monitor.snapshot import random_state, set_random_state
 from dsbatch.records import checkpoints
-from dsbatch.records.checkpoints import Manifest
+from dsbatch.records.checkpoints import Checkpoint, Manifest
+from dsbatch.terminal import say
 from dsbatch.units import MIB
 
 _SHARD_BYTES = 256 * MIB
 _FIXED_KEYS = (("dsbatch", "model"), ("dsbatch", "dataset"), ("optimizer", "type"))
 _OR_FROM_SCRATCH = "Restore the job, choose another output_dir, or start from scratch with --overwrite."
+
+
+def newest_intact(directory: Path) -> Checkpoint | None:
+    """The newest checkpoint whose checksums are right. Call it on all ranks: each reads some of the files."""
+    faults, rank = [], distributed.get_rank()
+    for folder in world().gather_objects(checkpoints.listed(directory) if rank == 0 else [])[0]:
+        with world().together(may_be_slow=True):
+            try:
+                found = checkpoints.read(folder)
+                fault = found.first_damage(list(found.manifest.files)[rank :: world().size])
+            except UnreadableError as error:
+                fault = str(error)
+        if fault := next(filter(None, world().gather_objects(fault)), None):
+            faults.append(fault)
+            continue
+        for fault in faults if rank == 0 else ():
+            say(f"warning: {fault} Using an earlier checkpoint.", "yellow")
+        return found
+    if faults:
+        raise UnreadableError(
+            f"{faults[0]} No other checkpoint is intact; --overwrite starts the run from scratch."
+        )
+    return None
 
 
 def check_same_job(job: Job, saved: Manifest) -> None:
@@ -60,21 +84,33 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
         f"rank-{rank}.pt",
         {"random": random_state(engine.device), "buffers": dict(engine.module.named_buffers())},
     )
-    with world().together():
-        if writer.failure:
-            raise writer.failure
-    files = {name: size for sizes in world().gather_objects(writer.sizes) for name, size in sizes.items()}
-    with world().together():
+    try:
+        with world().together(may_be_slow=True):
+            if writer.failure:
+                raise writer.failure
+        written = world().gather_objects((writer.sizes, writer.checksums))
+        files, checksums = (
+            {name: value for each in part for name, value in each.items()}
+            for part in zip(*written, strict=True)
+        )
+        with world().together():
+            if rank == 0:
+                about = job.config, distributed.get_world_size(), job.cuts or []
+                progress = monitor.state_dict(), state.counters
+                checkpoints.commit(
+                    job.output_dir, Manifest(monitor.steps_done, *about, *progress, files, checksums)
+                )
+    except DsbatchError:
         if rank == 0:
-            about = job.config, distributed.get_world_size(), job.cuts or []
-            manifest = Manifest(monitor.steps_done, *about, monitor.state_dict(), state.counters, files)
-            checkpoints.commit(job.output_dir, manifest)
+            checkpoints.abandon(job.output_dir)
+        world().barrier()  # The launcher ends all ranks as soon as one exits.
+        raise
     make_meter(current_device()).release()
 
 
-def load(job: Job, saved: Manifest, engine: Any, monitor: Monitor) -> None:
+def load(job: Job, checkpoint: Checkpoint, engine: Any, monitor: Monitor) -> None:
     """Load a checkpoint into an engine that has taken no step. Call it on all ranks."""
-    folder = checkpoints.folder_of(job.output_dir, saved.step)
+    folder, saved = checkpoint.folder, checkpoint.manifest
     tensors = {name: t for name, t in unsplit_state(engine.module).items() if isinstance(t, torch.Tensor)}
     is_same_layout = (saved.gpus, saved.cuts) == (distributed.get_world_size(), job.cuts or [])
     with world().together():
@@ -111,20 +147,28 @@ class _Writer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.sizes: dict[str, int] = {}
+        self.checksums: dict[str, int] = {}
         self.failure: DsbatchError | None = None
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with (self._folder / name).open("wb") as file:
-                torch.save(content, file)
-                file.flush()
+                save_tensors(content, file)
                 os.fsync(file.fileno())
                 self.sizes[name] = file.tell()
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
-            self.failure = cannot_write(
-                self._folder / name, error if isinstance(error, OSError) else OSError(error)
-            )
+            self.checksums[name] = checkpoints.checksum(self._folder / name)
+        except OSError as error:
+            self.failure = cannot_write(self._folder / name, error)
+
+
+def save_tensors(content: Any, file: BinaryIO) -> None:
+    """`torch.save`, which raises the file's own `OSError`. torch hides a full disk behind a RuntimeError."""
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:
+        raise error.__context__ if isinstance(error.__context__, OSError) else OSError(error) from error
+    file.flush()
 
 
 def _read(path: Path) -> dict[str, Any]:

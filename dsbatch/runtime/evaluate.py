@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from dsbatch.data.batches import fetch, on_device
+from dsbatch.data.masked_targets import IGNORED
 from dsbatch.data.sampling import shard
 from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.backends import DeepSpeedBackend
+from dsbatch.monitor.watchdog import watching
 
 
 def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
@@ -23,13 +25,13 @@ def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
         nonlocal right, scored
         if next(upcoming).weight and _is_classification(output, target):
             right += int((output.argmax(dim=1) == target).sum())
-            scored += target.numel()
+            scored += int((target != IGNORED).sum())
 
-    batches = (
-        on_device(fetch(dataset, each.indices), backend.engine.device, backend.dtype)
-        for each in micro_batches
-    )
-    backend.evaluate(batches, len(micro_batches), score)
+    def load(indices: list[int]) -> Any:
+        with watching(backend.ranks.rank, "on a test batch"):
+            return on_device(fetch(dataset, indices), backend.engine.device, backend.dtype)
+
+    backend.evaluate((load(each.indices) for each in micro_batches), len(micro_batches), score)
     all_right, all_scored = map(sum, world().gather([right, scored]))
     return all_right / all_scored if all_scored else None
 

@@ -1,5 +1,6 @@
 """A job's data and model, with every check that can be made before there is an engine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import distributed, nn
 
 from dsbatch.data.batches import first_samples
 from dsbatch.data.datasets import load_datasets
+from dsbatch.data.masked_targets import weight_fn_of
 from dsbatch.device.cluster import local_rank
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
@@ -23,8 +25,11 @@ from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
 from dsbatch.models.losses import loss_of
 from dsbatch.models.specs import specs_of
+from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.cuts import check_cuts, check_stages
 from dsbatch.terminal import say
+
+_USUAL_LOAD_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class PreparedJob:
 
     example: Any
     as_layers: bool
+    weight_fn: Callable[[Any], Any] | None
 
     @property
     def least_micro_batch(self) -> int:
@@ -65,7 +71,9 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     as_layers = bool(is_profiled or job.stages > 1 or job.activation_checkpointing or job.channels_last)
     with world().together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
-        loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
+        with watching(distributed.get_rank(), "on its first samples"):
+            loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
+            weight_fn = _checked_weight_fn(job, train_set, (example, target))
         lazy_model = LazyModel.of(job, example, as_layers=as_layers)
         if job.stages > 1 and lazy_model.obstacle:
             raise DsbatchError(lazy_model.obstacle)
@@ -77,7 +85,9 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
         if job.cuts:
             check_cuts(lazy_model.trainable(), job.cuts)
         dry_run = _make_dry_run(job, lazy_model, example, target, loss)
-    return PreparedJob(train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers)
+    return PreparedJob(
+        train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers, weight_fn
+    )
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
@@ -86,8 +96,21 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
     for now in range(3):
         with world().together(may_be_slow=True):
             if now == turn:
-                datasets = load_datasets(job, say)
+                with watching(distributed.get_rank(), "on loading the dataset", _USUAL_LOAD_SECONDS):
+                    datasets = load_datasets(job, say)
     return datasets
+
+
+def _checked_weight_fn(job: Job, dataset: Any, batch: Any) -> Callable[[Any], Any] | None:
+    weight_fn = weight_fn_of(job.loss_weight, dataset)
+    try:
+        float(weight_fn(batch) if weight_fn else 0)
+    except Exception as error:
+        raise DsbatchError(
+            f"The loss_weight {job.loss_weight} fails ({one_line(error)}). "
+            "It must take one batch, (input, target), and return a number."
+        ) from error
+    return weight_fn
 
 
 def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, loss: LossFn) -> DryRun:
@@ -114,6 +137,7 @@ class JobEngine:
     """The loss as a function of the engine and a batch, as `attach` takes it."""
     notes: list[str]
     """What a resize changes about this model."""
+    weight_fn: Callable[[Any], Any] | None = None
 
 
 def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
@@ -137,4 +161,6 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     # Each data-parallel rank needs its own dropout masks.
     torch.manual_seed(job.seed + distributed.get_rank())
     make_meter(current_device()).release()
-    return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes)
+    return JobEngine(
+        engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes, prepared.weight_fn
+    )

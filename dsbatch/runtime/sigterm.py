@@ -16,13 +16,13 @@ _PEER_GRACE_SECONDS = 2  # For the launcher to see which rank ended first.
 
 
 @contextmanager
-def handling_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yield a function that all ranks must call, and that returns True if any of them has had a SIGTERM."""
-    asked, done = threading.Event(), threading.Event()
+def handling_sigterm(request_stop: Callable[[], None]) -> Iterator[None]:
+    """Call `request_stop` on a SIGTERM. Enter it on all ranks."""
+    done = threading.Event()
     threading.Thread(target=_end_with, args=(_local_peers(), done), daemon=True).start()
-    usual = signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    usual = signal.signal(signal.SIGTERM, lambda *_: request_stop())
     try:
-        yield lambda: any(world().gather([asked.is_set()])[0])
+        yield
     finally:
         done.set()
         signal.signal(signal.SIGTERM, usual)

@@ -27,10 +27,12 @@ def timed_steps(
     """Full steps at `sizes`, without those that fp16 skipped."""
     backend_for(built.engine, built.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
-    monitor = attach(built.engine, one_epoch, loss_fn=built.loss_fn, **loader_options)
-    monitor.time_every_step()
-    taken = take_steps(monitor, warm_up + steps + _MOST_SKIPPED_STEPS)
-    real = list(islice((step for step in taken if not step.skipped), warm_up + steps))
+    with attach(
+        built.engine, one_epoch, loss_fn=built.loss_fn, weight_fn=built.weight_fn, **loader_options
+    ) as monitor:
+        monitor.time_every_step()
+        taken = take_steps(monitor, warm_up + steps + _MOST_SKIPPED_STEPS)
+        real = list(islice((step for step in taken if not step.skipped), warm_up + steps))
     del monitor, taken
     if loader_options.get("num_workers"):
         gc.collect()  # This ends the loader workers now, and not during a later step.

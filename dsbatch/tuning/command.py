@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dsbatch.errors import UnreadableError, nearest_word
+from dsbatch.files import is_within
 
 PLACEHOLDERS = ("config", "micro_batch", "accumulation", "global_batch", "trial_dir")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w.-]+)\}")
@@ -33,7 +34,7 @@ class Command:
 
         def swapped(word: str) -> str:
             flag, sign, value = word.partition("=") if word.startswith("-") else ("", "", word)
-            is_same = Path(value).name == Path(path).name and Path(value).resolve() == Path(path).resolve()
+            is_same = Path(value).name == Path(path).name and is_within(Path(value), Path(path))
             return f"{flag}{sign}{{config}}" if is_same else word
 
         return Command(tuple(map(swapped, self.words)))

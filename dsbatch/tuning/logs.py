@@ -12,9 +12,20 @@ from dsbatch.batch import Sizes
 from dsbatch.errors import UnreadableError, did_you_mean
 from dsbatch.units import GIB, MIB
 
-_NUMBER = r"([0-9]{1,20}\.?[0-9]*(?:[eE][-+]?[0-9]{1,2})?)"
+_DIGITS = r"[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?"
+_NOT_FINITE = r"(?<![A-Za-z])(?i:nan|inf(?:inity)?)(?![a-z])"
+_NUMBER = rf"(-?(?:{_DIGITS}|{_NOT_FINITE}))"
+_STEP = r"([0-9]{1,12})"
+_SMALLEST, _LARGEST = 1e-50, 1e50
+"""A figure in this range still fits a record after it is multiplied or divided by a batch size or a unit."""
+RECORDABLE_RANGE = f"0 or a magnitude from {_SMALLEST:g} to {_LARGEST:g}"
 _COUNT = r"([0-9][0-9,]{0,14})"
 _WORDS = {"micro_batch": "micro-batch", "accumulation": "accumulation", "global_batch": "global batch"}
+
+
+def is_recordable(number: str) -> bool:
+    """Whether a study can record this number. It takes the text, in which 1e-999 has not become 0."""
+    return _SMALLEST <= abs(float(number)) <= _LARGEST or bool(re.fullmatch(r"[-+]?[0.]+([eE].*)?", number))
 
 
 class Reading(NamedTuple):
@@ -29,8 +40,9 @@ class Reader(ABC):
     iterations = 100
     """The default number of iterations to time."""
     missing = ""
-    """The hint to show when a run succeeds but its log has no metric."""
+    """The hint to show when a run succeeds but `reading` is None."""
     is_minimized = False
+    allows_negative = False
     size_patterns: tuple[tuple[str, str], ...] = ()
     """Pairs of a size's name and the log pattern that states it, with # for the number."""
 
@@ -40,6 +52,7 @@ class Reader(ABC):
         self._stated: dict[str, set[int]] = defaultdict(set)
         self._timed: dict[int, float] = {}
         """For each logged iteration, the mean seconds per iteration since the previous log line."""
+        self._unusable_figure = self._unusable_peak = ""
 
     def read(self, line: str) -> None:
         for name, pattern in self.size_patterns:
@@ -61,15 +74,40 @@ class Reader(ABC):
             if self._stated.get(name) and getattr(self.sizes, name) not in self._stated[name]
         )
 
+    def reading(self) -> Reading | None:
+        """The trial's result. None if the log has none, or if it uses a figure that cannot be recorded."""
+        reading = self._reading()
+        wrong = [each for each in reading or () if each is not None and not is_recordable(str(each))]
+        if self._unusable_peak:
+            cause = f"a peak memory of {self._unusable_peak}"
+        elif wrong:
+            cause = f"the figure {self._unusable_figure if math.isnan(wrong[0]) else wrong[0]}"
+        else:
+            return reading
+        self.missing = (
+            f"It gives {cause}, which is not a usable measurement. A figure must be {RECORDABLE_RANGE}"
+            f"{'' if self.allows_negative else ', and not negative'}. Check what the program prints."
+        )
+        return None
+
     @abstractmethod
-    def reading(self) -> Reading | None: ...
+    def _reading(self) -> Reading | None: ...
 
     @abstractmethod
     def _read(self, line: str) -> None: ...
 
-    def _record_peak(self, rank: int, amount: float) -> None:
-        if amount:
-            self.peak_bytes[rank] = max(self.peak_bytes.get(rank, 0), round(amount))
+    def _figure(self, number: str) -> float:
+        """The number, or NaN if it is unusable. NaN fails the trial only if it reaches the result."""
+        if is_recordable(number) and (self.allows_negative or float(number) >= 0):
+            return float(number)
+        self._unusable_figure = _shortened(number)
+        return math.nan
+
+    def _record_peak(self, rank: int, number: str, unit_bytes: int) -> None:
+        if not is_recordable(number) or float(number) < 0:
+            self._unusable_peak = _shortened(number)
+        elif amount := round(float(number) * unit_bytes):
+            self.peak_bytes[rank] = max(self.peak_bytes.get(rank, 0), amount)
 
     def _spans(self) -> list[tuple[int, int, float]]:
         """The timed intervals, as start iteration, end iteration and mean seconds per iteration.
@@ -93,6 +131,10 @@ class Reader(ABC):
         return samples / seconds if seconds else None
 
 
+def _shortened(number: str) -> str:
+    return number if len(number) <= 40 else f"{number[:20]}… ({len(number):,} characters)"
+
+
 class DeepSpeedReader(Reader):
     unit, iterations = "samples/s", 30
     missing = "DeepSpeed logs its throughput from the third step on. For Hugging Face, use --metric trainer."
@@ -103,24 +145,25 @@ class DeepSpeedReader(Reader):
     )
     _average: float | None = None
 
-    def reading(self) -> Reading | None:
+    def _reading(self) -> Reading | None:
         rate = self._average or self._rate(self.sizes.global_batch)
         return Reading(rate, rate) if rate else None
 
     def _read(self, line: str) -> None:
         total = self.sizes.global_batch
-        if match := re.search(rf"steps: (\d+) .*iter time \(s\): {_NUMBER} samples/sec: {_NUMBER}", line):
-            seconds, rate = float(match[2]), float(match[3])
+        if match := re.search(rf"steps: {_STEP} .*iter time \(s\): {_NUMBER} samples/sec: {_NUMBER}", line):
+            seconds, rate = self._figure(match[2]), self._figure(match[3])
             self._timed[int(match[1])] = total / rate if rate else 0
             is_rounding = abs(seconds * rate - total) <= 0.0006 * (seconds + rate)
-            self._stated["global_batch"].add(total if is_rounding else round(seconds * rate))
-        elif match := re.search(rf"global_step=(\d+), RunningAvgSamplesPerSec={_NUMBER}", line):
-            self._average = float(match[2])
+            if not math.isnan(seconds * rate):
+                self._stated["global_batch"].add(total if is_rounding else round(seconds * rate))
+        elif match := re.search(rf"global_step={_STEP}, RunningAvgSamplesPerSec={_NUMBER}", line):
+            self._average = self._figure(match[2])
             self._timed[steps := int(match[1])] = 0
-            if (micro_steps := re.search(r"epoch=0/micro_step=(\d+)", line)) and steps:
+            if (micro_steps := re.search(rf"epoch=0/micro_step={_STEP}", line)) and steps:
                 self._stated["accumulation"].add(round(int(micro_steps[1]) / steps))
         if match := re.search(rf"MaxMemAllocated={_NUMBER}GB", line):
-            self._record_peak(0, float(match[1]) * GIB)
+            self._record_peak(0, match[1], GIB)
 
 
 class TrainerReader(Reader):
@@ -134,18 +177,18 @@ class TrainerReader(Reader):
     _runtime: float | None = None
     _samples_per_second: float | None = None
 
-    def reading(self) -> Reading | None:
+    def _reading(self) -> Reading | None:
         return Reading(self._runtime, self._samples_per_second or None) if self._runtime else None
 
     def _read(self, line: str) -> None:
         sign = r"""['"]?\s*[:=]\s*['"]?"""
         if match := re.search(rf"\btrain_runtime{sign}(?:(\d+) days?, )?(\d+):(\d+):{_NUMBER}", line):
             parts = zip(match.groups("0"), (86_400, 3600, 60, 1), strict=True)
-            self._runtime = self._runtime or sum(float(count) * unit for count, unit in parts)
+            self._runtime = self._runtime or sum(self._figure(count) * unit for count, unit in parts)
         elif match := re.search(rf"\btrain_runtime{sign}{_NUMBER}", line):
-            self._runtime = float(match[1])
+            self._runtime = self._figure(match[1])
         if match := re.search(rf"\btrain_samples_per_second{sign}{_NUMBER}", line):
-            self._samples_per_second = float(match[1])
+            self._samples_per_second = self._figure(match[1])
 
 
 class MegatronReader(Reader):
@@ -156,15 +199,17 @@ class MegatronReader(Reader):
         ("global_batch", r"\| global batch size: +#"),
     )
 
-    def reading(self) -> Reading | None:
+    def _reading(self) -> Reading | None:
         rate = self._rate(self.sizes.global_batch)
         return Reading(rate, rate) if rate else None
 
     def _read(self, line: str) -> None:
-        if match := re.search(rf"iteration +(\d+)/.*elapsed time per iteration \((m?s)\): +{_NUMBER}", line):
-            self._timed[int(match[1])] = float(match[3]) / (1000 if match[2] == "ms" else 1)
+        if match := re.search(
+            rf"iteration +{_STEP}/.*elapsed time per iteration \((m?s)\): +{_NUMBER}", line
+        ):
+            self._timed[int(match[1])] = self._figure(match[3]) / (1000 if match[2] == "ms" else 1)
         elif match := re.search(rf"\[Rank (\d+)\].* memory \(MB\).* max reserved: {_NUMBER}", line):
-            self._record_peak(int(match[1]), float(match[2]) * MIB)
+            self._record_peak(int(match[1]), match[2], MIB)
 
 
 class MMEngineReader(Reader):
@@ -175,7 +220,7 @@ class MMEngineReader(Reader):
     size_patterns = (("accumulation", r"\baccumulative_counts=#"),)
     _is_in_loader = False
 
-    def reading(self) -> Reading | None:
+    def _reading(self) -> Reading | None:
         seconds = self._mean_seconds()
         return (
             Reading(seconds, self.sizes.micro_batch * self.sizes.data_parallel / seconds) if seconds else None
@@ -186,16 +231,17 @@ class MMEngineReader(Reader):
             self._is_in_loader = line.startswith("train_dataloader = ")
         if self._is_in_loader and (match := re.search(r"\bbatch_size=(\d+)", line)):
             self._stated["micro_batch"].add(int(match[1]))
-        if match := re.search(rf"\(train\) +(?:\[ *(\d+)\])?\[ *(\d+)/(\d+)\].* time: {_NUMBER}", line):
-            self._timed[(int(match[1] or 1) - 1) * int(match[3]) + int(match[2])] = float(match[4])
-            if match := re.search(r" memory: (\d+)", line):
-                self._record_peak(0, int(match[1]) * MIB)
+        position = rf"(?:\[ *{_STEP}\])?\[ *{_STEP}/{_STEP}\]"
+        if match := re.search(rf"\(train\) +{position}.* time: {_NUMBER}", line):
+            self._timed[(int(match[1] or 1) - 1) * int(match[3]) + int(match[2])] = self._figure(match[4])
+            if match := re.search(rf" memory: {_NUMBER}", line):
+                self._record_peak(0, match[1], MIB)
 
 
 class PatternReader(Reader):
     """Reads the metric with the user's regular expression. The last match in the log counts."""
 
-    unit = "metric"
+    unit, allows_negative = "metric", True
     missing = "The --metric pattern matched no number."
     size_patterns = (
         *DeepSpeedReader.size_patterns,
@@ -205,14 +251,15 @@ class PatternReader(Reader):
     pattern: re.Pattern[str]
     _value: float | None = None
 
-    def reading(self) -> Reading | None:
+    def _reading(self) -> Reading | None:
         return None if self._value is None else Reading(self._value, None)
 
     def _read(self, line: str) -> None:
         for match in self.pattern.finditer(line):
-            number = re.search(rf"-?\.?{_NUMBER}", re.sub(r"(?<=\d),(?=\d{3}\b)", "", match[1] or ""))
-            if number and number[0].count(".") < 2 and math.isfinite(value := float(number[0])):
-                self._value = value
+            text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", match[1] or "")
+            number = re.search(rf"-?(?:\.?{_DIGITS}|{_NOT_FINITE})", text)
+            if number and number[0].count(".") < 2:
+                self._value = self._figure(number[0])
 
 
 READERS: dict[str, type[Reader]] = {

@@ -1,11 +1,7 @@
 """A tuning study: its trials, and its directory, which is saved after each trial so that it can resume."""
 
-import fcntl
 import hashlib
 import os
-import re
-import shutil
-import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,16 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.files import cannot_write, write_atomically
+from dsbatch.errors import DsbatchError
+from dsbatch.files import write_atomically
 from dsbatch.planning.pareto import choose, mark_front
-from dsbatch.records.candidates import (
-    CANDIDATES_FILE,
-    Candidate,
-    candidates_of,
-    read_candidates,
-    write_candidates,
-)
+from dsbatch.records.candidates import Candidate, candidates_of, read_candidates, write_candidates
+from dsbatch.records.names import CANDIDATES_FILE
+from dsbatch.records.ownership import OutputDirectory
 from dsbatch.tuning.logs import READERS, Metric
 from dsbatch.tuning.running import run_trial
 from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
@@ -32,7 +24,7 @@ from dsbatch.tuning.varying import placeholder_values, setup_of
 
 DEFAULT_TRIALS = 20
 _LOCK_SECONDS = 15
-_FOLDER = re.compile(r"(trial|again)-[0-9]+")
+"""A study that was just killed may still be stopping its trial."""
 
 
 @dataclass
@@ -48,31 +40,24 @@ class Study:
     def __post_init__(self) -> None:
         self.trials: list[Candidate] = []
         self._reruns: list[Candidate] = []
-        self._lock = -1
+        self._output = OutputDirectory(self.directory)
         self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)
         self._best_file = self.directory / f"best{self.target.suffix}"
 
     @contextmanager
     def opened(self, *, overwrite: bool) -> Iterator[None]:
         """Lock the directory, and load the trials that it already has."""
-        self._check_paths()
         self._setup(self.space.own, is_trial=True)
-        try:
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.directory, os.O_RDONLY)
-        except OSError as error:
-            raise cannot_write(self.directory, error) from error
-        try:
-            self._wait_for_lock()
+        results = [CANDIDATES_FILE, self._best_file.name, *self._output.trial_folders()]
+        words = (word.rpartition("=")[2] for word in self.target.request.command.words)
+        inputs = [str(self.target.path), *filter(os.path.lexists, words)]
+        with self._output.claimed(results, inputs, _LOCK_SECONDS):
             if not overwrite:
                 self._resume()
-            for folder in self.directory.iterdir() if not self.trials else ():
-                if _FOLDER.fullmatch(folder.name):
-                    shutil.rmtree(folder, ignore_errors=True)
+            for name in self._output.trial_folders() if not self.trials else ():
+                self._output.remove(name)
             self._write()
             yield
-        finally:
-            os.close(self._lock)
 
     def search(self, trials: int | None, seed: int) -> None:
         def measure(point: Point) -> Result:
@@ -103,7 +88,8 @@ class Study:
 
     def _launch(self, point: Point, number: int, kind: str) -> Candidate:
         setup, folder = self._setup(point, is_trial=True), self.directory.absolute() / f"{kind}-{number}"
-        shutil.rmtree(folder, ignore_errors=True)
+        self._output.remove(folder.name)
+        self._output.adopt(folder.name)
         write_atomically(log := folder / "log.txt", b"")
         with ExitStack() as stack:
             config = self.target.path
@@ -122,7 +108,8 @@ class Study:
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
             world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
             world_size = self.target.request.layout.gpus or world_size
-            outcome = run_trial(words, variables, log, reader, self.timeout, self._lock, world_size)
+            lock = self._output.lock.descriptor
+            outcome = run_trial(words, variables, log, reader, self.timeout, lock, world_size)
         value, rate = outcome.reading or (None, None)
         trial = Candidate(
             stages=setup.stages,
@@ -186,34 +173,8 @@ class Study:
             ).hexdigest(),
         }
 
-    def _check_paths(self) -> None:
-        file, folder = self.target.path.resolve(), self.directory.resolve()
-        name = file.relative_to(folder).parts[0] if folder in file.parents else ""
-        if name in (self._best_file.name, CANDIDATES_FILE) or _FOLDER.fullmatch(name):
-            raise UnreadableError(
-                f"The results in {self.directory} would replace {file.name}. Choose another -o."
-            )
-
-    def _wait_for_lock(self) -> None:
-        """Wait for the directory's lock, as a study that was just killed may still be stopping its trial."""
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.2)
-                continue
-            except OSError:  # A file system without locks.
-                pass
-            return
-        raise DsbatchError(
-            f"Another tuning study is running in {self.directory}. Wait for it, or choose another -o."
-        )
-
     def _resume(self) -> None:
-        is_ours = not any(
-            _FOLDER.fullmatch(each.name) or each == self._best_file for each in self.directory.iterdir()
-        )
+        is_ours = not self._output.trial_folders() and not self._best_file.exists()
         if (self.directory / CANDIDATES_FILE).exists():
             trials, about = read_candidates(self.directory)
             is_ours = all(about.get(key) == value for key, value in self._identity().items())
@@ -255,10 +216,7 @@ class Study:
             config = self.target.path if setup.content is None else self._best_file
             about["best"] = content and self._best_file.name
             about["best_command"] = self._words(point, setup, config, self.directory / "run")
-        if content:
-            write_atomically(self._best_file, content, like=self.target.path)
-        else:
-            self._best_file.unlink(missing_ok=True)
+        self._output.write(self._best_file.name, content or None, like=self.target.path)
         write_candidates(self.directory, self.trials, about)
 
 

@@ -10,12 +10,13 @@ from functools import cache
 from typing import Any
 
 from dsbatch.batch import MAX_SIZE
-from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
+from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean, nearest_word
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SEQUENCE, TP
 from dsbatch.jobs.reading import is_script
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import as_argument
+from dsbatch.tuning.logs import RECORDABLE_RANGE, is_recordable
 from dsbatch.tuning.space import Axis, Point, Space
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
@@ -23,11 +24,12 @@ ROLES = ("global_batch", "zero_stage", "buckets", "tp", "pp", "seq_length", "ove
 _ALIASES = {GLOBAL: "global_batch", MICRO: "micro_batch", TP: "tp", PP: "pp", SEQUENCE: "seq_length"}
 _ALIASES |= {GLOBAL_KEY: "global_batch", MICRO_KEY: "micro_batch", ACCUMULATION_KEY: "accumulation"}
 _COUNTED = ("global_batch", "micro_batch", "tp", "pp", "seq_length", "buckets")
+_TUNED_FLAGS = ("num-workers", "ddp-bucket-size", "overlap-param-gather")
 _MAX_COMBINATIONS, _MAX_EXPLAINED = 20_000, 30
 
 
 def target_of(request: Request) -> Target:
-    if is_script(request.file) and not request.file.endswith(".py"):
+    if _is_megatron_script(request):
         from dsbatch.tuning.targets.megatron_script import MegatronScript
 
         return MegatronScript(request)
@@ -38,6 +40,10 @@ def target_of(request: Request) -> Target:
     from dsbatch.tuning.targets.deepspeed_config import DeepSpeedConfig
 
     return DeepSpeedConfig(request)
+
+
+def _is_megatron_script(request: Request) -> bool:
+    return is_script(request.file) and not request.file.endswith(".py")
 
 
 def placeholder_values(target: Target, axes: Sequence[Axis], point: Point) -> dict[str, Any]:
@@ -141,6 +147,12 @@ def _parsed(text: str) -> tuple[str, str, list[Any]]:
         raise UnreadableError(f"--vary {text[:80]} cannot be read. Write it like key=a,b,c.")
     if not words and role not in ROLES:
         raise UnreadableError(f"--vary {key} needs values, like {key}=a,b,c. {did_you_mean(name, ROLES)}")
+    for word in words:
+        if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?", word) and not is_recordable(word):
+            raise UnreadableError(
+                f"--vary {key}={word[:40]}{'…' * (len(word) > 40)} is out of the range that a study can "
+                f"record. Give a number that is {RECORDABLE_RANGE}."
+            )
     values = list(dict.fromkeys(map(_value, words)))
     if role in _COUNTED and not all(type(value) is int and 0 < value <= MAX_SIZE for value in values):
         raise UnreadableError(f"--vary {key} takes whole numbers from 1 up, like {key}=2,4,8.")
@@ -166,12 +178,33 @@ def _axes(target: Target, key: str, role: str, values: list[Any]) -> list[Axis]:
         axes = [Axis(placeholder, (), values[0])]
     else:
         axes = target.axes(role) if role else [target.axis(key)]
+        if not role and axes[0].own is None and _is_megatron_script(target.request):
+            _check_new_flag(target, key, axes[0].key)
     if not axes:
         raise UnreadableError(
             f"{target.request.file} has no setting for {key}. "
             f"Put {{{role}}} in the command, and give --vary {role}=a,b,c with your own value first."
         )
     return [_completed(axis._replace(role=role), values or list(axis.values)) for axis in axes]
+
+
+def _check_new_flag(target: Target, key: str, flag: str) -> None:
+    """Raise if a flag that the script lacks looks misspelt. dsbatch knows only some of Megatron's flags."""
+    from dsbatch.jobs.megatron.known_flags import KNOWN_FLAGS
+
+    written = re.findall(r"--(\w[\w-]*)", target.source.decode(errors="replace"))
+    names = (*KNOWN_FLAGS, *_TUNED_FLAGS, *written, *ROLES, "micro_batch")
+    known = {name.replace("_", "-"): name for name in names}
+    if flag in known:
+        return
+    if not key.startswith("--") and (near := nearest_word(flag, known, 0.8)):
+        raise UnreadableError(
+            f'{target.request.file} has no flag --{flag}. Did you mean "{known[near]}"? '
+            f"If the name is right, give it with its dashes: --vary=--{flag}=a,b."
+        )
+    target.notes.append(
+        f"{target.request.file} has no flag --{flag}, so the trials add it. Check that Megatron accepts it."
+    )
 
 
 def _completed(axis: Axis, values: list[Any]) -> Axis:

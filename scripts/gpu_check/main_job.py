@@ -12,7 +12,8 @@ from dsbatch.device.memory import make_meter
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job, job_for, read_job
-from dsbatch.records.run import read_steps, summary_of
+from dsbatch.records.run import summary_of
+from dsbatch.records.step_log import read_steps
 from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.tasks.train import train
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps

@@ -7,8 +7,9 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from dsbatch.records.candidates import Candidate, write_candidates
-from dsbatch.records.run import Step, StepLog
+from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PARTS
+from dsbatch.records.step_log import StepLog
 from dsbatch.units import MIB
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--$script"

@@ -4,7 +4,8 @@ import os
 import pytest
 
 from dsbatch.records.candidates import Candidate, write_candidates
-from dsbatch.records.run import Step, StepLog
+from dsbatch.records.run import Step
+from dsbatch.records.step_log import StepLog
 from dsbatch.units import MIB
 
 

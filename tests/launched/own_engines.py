@@ -5,73 +5,21 @@ import sys
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.pipe import PipelineModule
-from deepspeed.utils import groups
-from torch import distributed, nn
+from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import ChainDataset, DataLoader, default_collate
 
 import dsbatch
 from dsbatch.device.meter import POLL_SECONDS
 from dsbatch.integrations.deepspeed.accelerator import world
-from dsbatch.integrations.deepspeed.startup import join_ranks
-from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.runtime.setup import JobEngine
-from dsbatch.runtime.timed_steps import take_steps, timed_steps
-from tests.launched import toys, words
-from tests.launched.reference import make_exact
-
-FOLDER = Path(sys.argv[-1])
-join_ranks()
-make_exact()
-RANK, RANKS = distributed.get_rank(), distributed.get_world_size()
-ZERO = {
-    "pipeline": {"stage": 0},
-    "pipeline at zero 1": {"stage": 1},
-    "zero 0": {"stage": 0},
-    "zero 1": {"stage": 1, "overlap_comm": True},
-    "zero 2": {"stage": 2},
-    "zero 3": {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0},
-}
-
-
-def start(kind, layers, loss, micro_batch=4, **config):
-    groups.mpu = None
-    model = nn.Sequential(*layers)
-    if "pipeline" in kind:
-        model = PipelineModule(layers, num_stages=RANKS, loss_fn=loss, partition_method="uniform")
-    config |= {
-        "train_batch_size": 16,
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_clipping": words.CLIPPING,
-        "zero_optimization": ZERO[kind] | {"reduce_bucket_size": 200},
-        "zero_allow_untested_optimizer": True,
-    }
-    optimizer = torch.optim.SGD(model.parameters(), **words.SGD)
-    engine = deepspeed.initialize(
-        model=model, optimizer=optimizer, lr_scheduler=words.schedule, config=config
-    )[0]
-    return engine, lambda engine, batch: loss(engine(batch[0]), batch[1])
-
-
-def talker(kind, micro_batch=4, config=(), **options):
-    engine, loss_fn = start(kind, words.layers(), words.Loss(), micro_batch, **dict(config))
-    given = {"loss_fn": loss_fn, "collate_fn": words.collate, "weight_fn": words.count}
-    return engine, dsbatch.attach(engine, words.sentences(), **given, **options)
-
-
-def run(engine, monitor, count, resizes=()):
-    steps = []
-    for _ in range(count):
-        if sizes := dict(resizes).get(monitor.steps_done):
-            monitor.resize(**sizes)
-        steps += map(vars, take_steps(monitor, 1))
-    return {"steps": steps, "weights": collect_state(engine, engine.module.state_dict(keep_vars=True))}
+from dsbatch.runtime.timed_steps import timed_steps
+from tests.launched import mishaps, toys
+from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start, talker
 
 
 def resized(kind):
@@ -205,14 +153,6 @@ def evaluated_between_steps():
     return outcomes
 
 
-def refusal(work):
-    try:
-        work()
-    except (ValueError, dsbatch.DsbatchError) as error:
-        return world().gather_objects(str(error))
-    return None
-
-
 def refused():
     engine, monitor = talker("zero 0")
     attach = partial(dsbatch.attach, engine, loss_fn=print)
@@ -243,6 +183,7 @@ if RANKS == 2:
     results |= {("gathered", budget): gathered_weights(budget) for budget in (None, "90%")}
     results |= {("overflowing", kind): overflowing(kind) for kind in ("zero 0", "zero 2")}
     results["evaluated"] = evaluated_between_steps()
+    results |= mishaps.results()
 for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:
     for rank in range(RANKS):
         for phase, step in (("forward", 2 * ZERO[kind]["stage"]), ("backward", 2)):

@@ -152,3 +152,55 @@ def test_another_process_lowers_the_budget_until_it_leaves(ran):
 )
 def test_what_cannot_work_is_refused(ran, case, words):
     assert words in ran["refused"][case][0]
+
+
+def test_a_step_that_raised_is_taken_again_without_its_partial_gradients(ran):
+    cases = [key for key in ran if key[0] == "interrupted"]
+    assert len(cases) == 12
+    for case in cases:
+        assert [step["step"] for step in ran[case]["steps"]] == [0, 1, 2, 3], case
+        assert largest_difference(ran[case]["weights"], words.train_plainly(ran[case]["steps"])[0]) < 1e-5, (
+            case
+        )
+
+
+@pytest.mark.parametrize("where", ["update", "pipeline", "elsewhere"])
+def test_a_step_that_cannot_be_taken_again_stops_all_ranks(ran, where):
+    assert all("Step 0 was interrupted (Mishap" in message for message in ran["stuck", where])
+
+
+@pytest.mark.parametrize("kind", KINDS[3:])
+def test_the_users_own_loop_accumulates_after_an_epoch_and_after_close(ran, kind):
+    result = ran["handed back", kind]
+    assert largest_difference(result["weights"], words.train_plainly(result["steps"])[0]) < 1e-5
+    assert result["after"][:2] == [9, 4] and (kind != "zero 1" or result["after"][2])
+    assert result["workers"] == 0 and "closed" in result["closed"][0]
+
+
+def test_close_gives_a_pipeline_back_as_it_was(ran):
+    before, during, after, loss = ran["pipeline handed back"]
+    assert before == after != during and 0 < loss < 10
+
+
+def test_gradients_that_the_users_loop_left_are_dropped_with_a_warning(ran):
+    assert_plain(ran["left over"])
+    assert any("1 micro-batch into a step" in warning for warning in ran["left over"]["warnings"])
+
+
+@pytest.mark.parametrize(("how", "power"), [("own", None), ("other", None), ("elastic", 0.5)])
+def test_a_scheduler_is_stepped_once_for_each_update(ran, how, power):
+    assert_plain(ran["scheduled", how], power)
+
+
+def test_all_ranks_hear_of_a_setting_that_differs_between_them(ran):
+    for expected, messages in ran["disagreeing"].items():
+        assert messages and all(expected in message for message in messages), (expected, messages)
+
+
+def test_ulysses_is_refused_by_name(ran):
+    assert "Ulysses" in ran["ulysses"][0]
+
+
+def test_a_second_attach_keeps_the_first_ones_records(ran):
+    assert [len(steps_of(ran["folder"] / "twice" / name)) for name in ("earlier-1", ".")] == [3, 2]
+    assert ran["twice"]

@@ -73,6 +73,6 @@ def test_no_rank_outlives_a_signal(write, tmp_path, starter, send, number):
             os.killpg(process.pid, signal.SIGKILL)
     assert steps_of(tmp_path)[0]["step"] == 0
     if number == signal.SIGTERM:
-        assert checkpoints.newest(tmp_path)[0].step == len(steps_of(tmp_path))
+        assert checkpoints.read(checkpoints.listed(tmp_path)[0]).manifest.step == len(steps_of(tmp_path))
     if starter == "dsbatch":
         assert "Traceback" not in (tmp_path / "log").read_text()

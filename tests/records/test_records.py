@@ -5,7 +5,7 @@ import pytest
 from dsbatch.errors import UnreadableError
 from dsbatch.files import replacing, write_atomically
 from dsbatch.records.candidates import Candidate, read_candidates, write_candidates
-from dsbatch.records.run import StepLog, read_steps
+from dsbatch.records.step_log import StepLog, read_steps
 
 # Format 1 as users have it on disk. Every later release must read these lines.
 STEP = (
@@ -20,7 +20,9 @@ def test_a_step_is_written_as_it_is_read(tmp_path):
     [step] = read_steps(tmp_path)
     StepLog(tmp_path / "copy").append(step)
     assert (tmp_path / "copy/steps.jsonl").read_text() == STEP.replace(
-        "}", ', "replays": 0, "split_seconds": null, "split_estimated": null, "skipped": null}'
+        "}",
+        ', "replays": 0, "split_seconds": null, "split_estimated": null, "skipped": null, '
+        '"ranks": null, "world_size": null}',
     )
 
 

@@ -1,13 +1,14 @@
+import numpy as np
 import pytest
 
-from dsbatch.records.step_breakdown import (
-    BreakdownSampler,
-    PipelinePosition,
-    Timing,
-    breakdown_of,
-    mean_breakdown,
-)
+from dsbatch.monitor import breakdown as breakdowns
+from dsbatch.monitor.breakdown import BreakdownSampler
+from dsbatch.records.step_breakdown import PipelinePosition, Timing, mean_breakdown
 from dsbatch.reports.diagnosis import gpu_line
+
+
+def breakdown_of(timings, positions, *rest):
+    return breakdowns.as_record(breakdowns.breakdown_of(np.array(timings).T, np.array(positions).T, *rest))
 
 
 def test_the_wait_for_a_slower_copy_is_not_communication():
@@ -47,9 +48,9 @@ def test_short_steps_are_timed_now_and_then_and_the_others_estimated(seconds, fr
     for step in range(1600):
         if sampler.is_due():
             timed.append(step)
-            sampler.keep({"compute": [0.75 * seconds], "idle": [0.25 * seconds]}, seconds)
+            sampler.keep(np.array([[0.75], [0.25]]) * seconds, seconds)
     assert timed[:3] == [0, 1, 2] and len(timed) == pytest.approx(1600 * fraction, abs=5)
     assert {step % 4 for step in timed[3:]} == {0, 1, 2, 3}  # As four loader workers deliver in turn.
-    assert sampler.estimate(4) == {"compute": [pytest.approx(3)], "idle": [pytest.approx(1)]}
+    assert sampler.estimate(4).ravel() == pytest.approx([3, 1])
     sampler.restart()
     assert sampler.is_due()

@@ -2,9 +2,15 @@ from statistics import harmonic_mean
 
 import pytest
 
-from dsbatch.batch import Sizes
+from dsbatch.batch import MAX_SIZE, Sizes
 from dsbatch.errors import UnreadableError
+from dsbatch.jobs.layout import Layout
+from dsbatch.records.candidates import Candidate, candidates_of
+from dsbatch.tuning.command import Command
 from dsbatch.tuning.logs import READERS, Metric
+from dsbatch.tuning.running import run_trial
+from dsbatch.tuning.targets.base import Request
+from dsbatch.tuning.varying import space_of, target_of
 from dsbatch.units import MIB
 
 SIZES = Sizes(8, 4, 2)
@@ -62,8 +68,15 @@ def test_a_line_whose_mean_holds_the_warm_up_is_left_out():
             (0.25, 64),
         ),
         ("mmengine", ["Iter(train) [ 10/720]  eta: 0:31:00  time: 2.0000  data_time: 0.0070"], (2, 8)),
-        (r"speed (\S+)", ["speed 3", "speed 1,024.5/s", "speed nan"], (1024.5, None)),
+        (r"speed (\S+)", ["speed 3", "speed nan", "speed 1,024.5/s", "speed info"], (1024.5, None)),
         (r"loss=(\S+)", ["loss=-2e-3,"], (-0.002, None)),
+        (r"loss=(\S+)", ["loss=0.0e-999"], (0, None)),
+        (r"flops=(\S+)", ["flops=1e+025"], (1e25, None)),
+        (
+            "deepspeed",
+            [f"global_step={n}, RunningAvgSamplesPerSec={rate}" for n, rate in ((1, "-inf"), (3, 8))],
+            (8, 8),
+        ),
     ],
 )
 def test_a_figure(name, lines, reading):
@@ -95,6 +108,74 @@ def test_a_figure(name, lines, reading):
 )
 def test_other_sizes_than_those_asked_for(name, line, said):
     assert said in read(name, [line]).other_sizes
+
+
+FIGURES = [
+    (r"speed (\S+)", "speed 3\nspeed #"),
+    ("trainer", "{'train_runtime': #, 'train_samples_per_second': 4}"),
+    ("trainer", "{'train_runtime': 4, 'train_samples_per_second': #}"),
+    ("trainer", "train_runtime = 0:00:#"),
+    ("deepspeed", "steps: 10 loss: 2.2 iter time (s): 0.000 samples/sec: #"),
+    ("deepspeed", "global_step=10, RunningAvgSamplesPerSec=#, CurrSamplesPerSec=9"),
+    ("deepspeed", "global_step=10, RunningAvgSamplesPerSec=8, MaxMemAllocated=#GB"),
+    ("megatron", "iteration 1/9 | elapsed time per iteration (ms): # |"),
+    ("megatron", f"{megatron(1, 10)}\n[Rank 0] (after 1 iterations) memory (MB) | max reserved: #"),
+    ("mmengine", "Iter(train) [1/9]  time: #  memory: 12"),
+    ("mmengine", "Iter(train) [1/9]  time: 1.0  memory: #"),
+]
+
+
+@pytest.mark.parametrize(("name", "log"), FIGURES)
+@pytest.mark.parametrize(
+    "number", ["1e999", "-1e999", "nan", "NaN", "inf", "-inf", "1e300", "1e60", "1e-320", "1e-999", "7" * 400]
+)
+def test_a_figure_that_cannot_be_recorded_is_named(name, log, number):
+    reader = read(name, log.replace("#", number).splitlines())
+    assert reader.reading() is None and not reader.other_sizes
+    assert number[:20] in reader.missing
+
+
+@pytest.mark.parametrize(("name", "log"), FIGURES)
+@pytest.mark.parametrize("number", ["1e50", "1e-50", "1e46", "1e-46", "0"])
+def test_every_accepted_figure_can_be_read_back(name, log, number, tmp_path):
+    reader = read(name, log.replace("#", number).splitlines())
+    metric, rate = reader.reading() or (None, None)
+    trial = Candidate(
+        stages=1,
+        micro_batch=1,
+        global_batch=MAX_SIZE,
+        metric=metric,
+        score=rate and rate * MAX_SIZE,
+        seconds_per_step=rate and MAX_SIZE / rate,
+        logged_peak_bytes=list(reader.peak_bytes.values()),
+    )
+    assert candidates_of([trial.as_dict()], tmp_path) == [trial]
+
+
+def test_an_iteration_number_too_large_for_a_float_is_ignored():
+    lines = [megatron(step, 500) for step in (20, 40, 10**400)]
+    assert read("megatron", lines).reading().metric == 128
+
+
+def test_a_trial_fails_on_a_figure_that_cannot_be_recorded(tmp_path):
+    with (tmp_path / "lock").open("w") as lock:
+        outcome = run_trial(
+            ["echo", "speed 1e999"],
+            {"DS_ACCELERATOR": "cpu"},
+            tmp_path / "log.txt",
+            read(r"speed (\S+)", []),
+            None,
+            lock.fileno(),
+            1,
+        )
+    assert outcome.reading is None and "the figure 1e999" in outcome.error
+
+
+@pytest.mark.parametrize("number", ["1e999", "-1e999", "1e300", "1e-320", "7" * 400, "7" * 5000])
+def test_a_varied_value_that_cannot_be_recorded_is_refused(write, number):
+    target = target_of(Request(str(write({"train_batch_size": 8})), Layout(1), Command(("run", "{config}"))))
+    with pytest.raises(UnreadableError, match=f"--vary a.b={number[:20]}"):
+        space_of(target, [f"a.b=1,{number}"], None)
 
 
 def test_memory():

@@ -1,9 +1,10 @@
 """Stepping and resizing DeepSpeed's two engines. Their public setters alone do not make a resize safe."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import check_engine, oom_retry_would_deadlock
-from dsbatch.integrations.deepspeed.oom import PipelineGuard, drop_gradients
+from dsbatch.integrations.deepspeed.gradients import drop_gradients
+from dsbatch.integrations.deepspeed.lr_scaling import advance
+from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.oom import raises_oom, vote
+from dsbatch.overrides import override
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -28,6 +32,8 @@ Observer = Callable[[Any, Any], None]
 
 class DeepSpeedBackend(SteppingBackend):
     takes_data = True
+    scheduler: Any = None
+    """One that the engine does not know. It is stepped after each update."""
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine
@@ -35,6 +41,7 @@ class DeepSpeedBackend(SteppingBackend):
         self.dtype = engine.get_data_types()[0]
         self.data_rank: int = comm.get_rank(engine.data_parallel_group)
         self._autocast_scale = self._read_autocast_scale()
+        self._micro_steps, self._can_repeat = engine.micro_steps, True
 
     @property
     def sizes(self) -> Sizes:
@@ -54,20 +61,33 @@ class DeepSpeedBackend(SteppingBackend):
         return has_unscaled_fp16(self.engine._config._param_dict)
 
     def resize(self, sizes: Sizes) -> None:
+        self._drop_unfinished_accumulation()
+        self._set_sizes(sizes)
+        # In the user's own loop, the engine finds the accumulation boundary by dividing this count.
+        self.engine.micro_steps += -self.engine.micro_steps % sizes.accumulation
+
+    def _set_sizes(self, sizes: Sizes) -> None:
         # The order matters: the first call alone would change the global batch.
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
         self.engine.set_train_batch_size(sizes.global_batch)
         self.engine.tput_timer.batch_size = sizes.global_batch
 
-    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
+    def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
+        """Set the engine up for monitored steps. Unwinding `undo` gives it back as it was."""
+        own = self.sizes
+        undo.callback(lambda: None if self.sizes == own else self.resize(own))
         self.recovers = recovers and not any(self.ranks.gather([oom_retry_would_deadlock(self.engine)])[0])
+
+    def begin_step(self) -> None:
+        self._drop_unfinished_accumulation()
+        self._micro_steps, self._can_repeat = self.engine.micro_steps, True
 
     def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
-        seen, self._micro_steps = engine.global_samples, engine.micro_steps
+        seen, boundary = engine.global_samples, engine._is_gradient_accumulation_boundary
         skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
         if weights and is_short:
-            self.resize(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
+            self._set_sizes(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         try:
             with timing(engine, self.timer) if self.timer.is_running else nullcontext():
                 loss = self._step(batches, weights)
@@ -79,11 +99,22 @@ class DeepSpeedBackend(SteppingBackend):
                 f"where the step cannot be replayed ({one_line(error)})."
             ) from error
         finally:
+            engine._is_gradient_accumulation_boundary = boundary
             if is_short:
-                self.resize(nominal)
+                self._set_sizes(nominal)
+        engine.micro_steps += (self._micro_steps - engine.micro_steps) % nominal.accumulation
         engine.global_samples = seen + samples  # The engine counted every micro-batch as full.
         self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
+        if self.scheduler and not self.was_skipped:
+            advance(self.scheduler, 1)
         return loss
+
+    def abandon_step(self) -> int | None:
+        # ZeRO 3 prefetches, so ranks that failed on the same line may have started different collectives.
+        group = self.engine.seq_data_parallel_group or self.engine.data_parallel_group
+        progress = self.engine.micro_steps - self._micro_steps, group._get_sequence_number_for_group()
+        self.forget_step()
+        return hash(progress) if self._can_repeat else None
 
     def forget_step(self) -> None:
         drop_gradients(self.engine)
@@ -99,6 +130,18 @@ class DeepSpeedBackend(SteppingBackend):
                 (f"Train/dsbatch/{name}", value, engine.global_samples) for name, value in figures.items()
             ]
             engine.monitor.write_events(events)
+
+    def _drop_unfinished_accumulation(self) -> None:
+        engine = self.engine
+        pending = engine.micro_steps % engine.gradient_accumulation_steps()
+        if pending and engine._is_gradient_accumulation_boundary is None:
+            warnings.warn(
+                f"Your own loop stopped {pending} micro-batch{'es' * (pending > 1)} into a step. dsbatch "
+                "drops those gradients, which would otherwise be added to the next step's.",
+                stacklevel=2,
+            )
+            drop_gradients(engine)
+            engine.micro_steps -= pending
 
     def _has_autocast_scale_fallen(self) -> bool:
         """Under `torch_autocast` at ZeRO 0, a GradScaler skips updates that DeepSpeed does not count."""
@@ -129,11 +172,11 @@ class EngineBackend(DeepSpeedBackend):
             for inputs, target in batches:
                 observe(self.engine(inputs), target)
 
-    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
-        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
+    def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
         if self.recovers and getattr(self.engine.optimizer, "overlap_comm", False):
             # overlap_comm reduces gradients during the last backward, before the ranks vote on an OOM.
-            self.engine.optimizer.overlap_comm = False
+            override(undo, self.engine.optimizer, overlap_comm=False)
 
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
         engine, count = self.engine, self.sizes.accumulation
@@ -169,6 +212,7 @@ class EngineBackend(DeepSpeedBackend):
                 engine.allreduce_gradients()
         else:
             forward_and_backward()
+        self._can_repeat = False
         engine.step()
         return (
             losses[0]
@@ -196,17 +240,24 @@ class PipelineBackend(DeepSpeedBackend):
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._guard = PipelineGuard(engine, self.ranks)
+        self._micro_offset = engine.module.micro_offset
+
+    def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
+        super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
+        engine = self.engine
         # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
         if engine.grid.get_slice_parallel_rank() == 0:
             for parameter in engine.module.parameters():
                 if not getattr(parameter, "ds_pipe_replicated", False):
-                    parameter.model_parallel = True
-
-    def prepare(self, *, shapes_vary: bool, recovers: bool) -> None:
-        super().prepare(shapes_vary=shapes_vary, recovers=recovers)
-        self.engine.dynamic_shape = self.engine.dynamic_shape or shapes_vary
-        self.engine._allocate_or_extend_buffers = self._buffer
+                    override(undo, parameter, model_parallel=True)
+        is_dynamic = engine.dynamic_shape or any(self.ranks.gather([shapes_vary])[0])
+        override(undo, engine, dynamic_shape=is_dynamic, _allocate_or_extend_buffers=self._buffer)
+        undo.callback(self._forget_shapes)
         self._forget_shapes()
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        self._micro_offset = self.engine.module.micro_offset
 
     def forget_step(self) -> None:
         self._forget_shapes()
@@ -214,8 +265,8 @@ class PipelineBackend(DeepSpeedBackend):
         self.engine.module.micro_offset = self._micro_offset  # With `seed_layers`, the seeds come from it.
         super().forget_step()
 
-    def resize(self, sizes: Sizes) -> None:
-        super().resize(sizes)
+    def _set_sizes(self, sizes: Sizes) -> None:
+        super()._set_sizes(sizes)
         self.engine.micro_batch_size = sizes.micro_batch
         self._forget_shapes()
 
@@ -230,8 +281,7 @@ class PipelineBackend(DeepSpeedBackend):
             self.engine.eval_batch(batches, num_micro_batches=count)
 
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
-        engine = self.engine
-        self._micro_offset = engine.module.micro_offset
+        engine, self._can_repeat = self.engine, False  # A stage that fails leaves the others mid-schedule.
         loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
 
         def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
@@ -255,19 +305,12 @@ class PipelineBackend(DeepSpeedBackend):
     @contextmanager
     def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
         """Use `loss_fn`, and allow micro-batches of several sizes: stages send each tensor's shape first."""
-        engine = self.engine
-        # Write to the instance's dict, because torch refuses the assignment if the usual loss is a module.
-        own, was_dynamic = vars(engine.module), engine.dynamic_shape
-        usual = {key: own[key] for key in own.keys() & {"loss_fn"}}
-        engine.dynamic_shape, own["loss_fn"] = True, loss_fn
-        self._forget_shapes()
-        try:
-            yield
-        finally:
-            engine.dynamic_shape = was_dynamic
-            del own["loss_fn"]
-            own.update(usual)
+        with ExitStack() as undo:
+            override(undo, self.engine, dynamic_shape=True)
+            override(undo, self.engine.module, loss_fn=loss_fn)
             self._forget_shapes()
+            undo.callback(self._forget_shapes)
+            yield
 
     def _forget_shapes(self) -> None:
         self.engine.reset_activation_shape()

@@ -19,7 +19,7 @@ _OF_ANY_ENGINE = (
     "allreduce_gradients basic_optimizer data_parallel_group dp_world_size enable_backward_allreduce "
     "get_data_types global_samples losses lr_scheduler micro_steps monitor set_train_batch_size "
     "set_gradient_accumulation_boundary set_train_micro_batch_size skipped_steps timers tput_timer "
-    "_take_model_step"
+    "_is_gradient_accumulation_boundary _take_model_step"
 )
 _OF_A_PIPELINE = (
     "_INSTRUCTION_MAP _allocate_or_extend_buffers dynamic_shape first_output_send grid loss micro_batch_size "
@@ -39,6 +39,11 @@ def check_engine(engine: Any) -> None:
         raise SettingError(
             f"DeepSpeed {deepspeed.__version__} differs from what dsbatch expects ({missing}), "
             "so install a version from 0.19.3 to 0.20.3, or upgrade dsbatch."
+        )
+    if engine.data_parallel_group is None:
+        raise SettingError(
+            "dsbatch does not support Ulysses sequence parallelism, whose mpu has no data-parallel group and "
+            "whose own loader shards each sample. Start the engine without that mpu to use dsbatch."
         )
     if getattr(engine, "zenflow", False):
         raise SettingError(

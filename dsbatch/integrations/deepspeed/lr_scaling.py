@@ -9,8 +9,12 @@ from dsbatch.jobs.elasticity import Elasticity
 
 
 class EngineLrScaler:
-    def __init__(self, engine: Any, elasticity: Elasticity, reference: int) -> None:
-        """`reference` is the global batch that the rate and the schedule were written for."""
+    def __init__(self, engine: Any, elasticity: Elasticity, reference: int, scheduler: Any = None) -> None:
+        """`reference` is the global batch that the rate and the schedule were written for.
+
+        `scheduler` is one that the engine does not know.
+        """
+        self._scheduler = scheduler
         self._engine, self.elasticity, self.reference = engine, elasticity, reference
         self.samples = 0
         """The number of samples in the steps for which DeepSpeed would have advanced its scheduler."""
@@ -32,7 +36,8 @@ class EngineLrScaler:
                 group["lr"] = rate
         if engine.skipped_steps == skipped:
             before, self.samples = self.samples, self.samples + samples
-            advance(scheduler, self.samples // self.reference - before // self.reference)
+            for each in (scheduler, self._scheduler):
+                advance(each, self.samples // self.reference - before // self.reference)
 
 
 def advance(scheduler: Any, steps: int) -> None:

@@ -1,6 +1,5 @@
 """Dropping a step on all ranks when one runs out of memory, before any gradient is reduced."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -11,22 +10,10 @@ from deepspeed.runtime.pipe import p2p, schedule
 
 from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
+from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.monitor.oom import raises_oom, vote
 
 _Handler = Callable[..., None]
-
-
-def drop_gradients(engine: Any) -> None:
-    """Zero the gradients, and reset all other state that an interrupted forward or backward leaves behind."""
-    engine.zero_grad()
-    engine.optimizer.zero_grad()
-    engine.losses, engine._running_engine_backward = None, False
-    if hooks := getattr(engine.optimizer, "_backward_hook_state", None):
-        hooks.backward_active_depth = 0
-        hooks.reset_for_new_step()
-    for timer in engine.timers.timers.values():
-        timer.reset()
-    gc.collect()
 
 
 class PipelineGuard:

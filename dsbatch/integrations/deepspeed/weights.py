@@ -56,3 +56,17 @@ def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
                 value = value.cpu()
             own[name] = value
     return own
+
+
+def has_finite_weights(engine: Any) -> bool:
+    """True if this rank's trainable weights are all finite. At ZeRO 3 those are its partitions."""
+    own = (_own_part(each) for each in engine.module.parameters() if each.requires_grad)
+    return all(bool(tensor.isfinite().all()) for tensor in own)
+
+
+def _own_part(parameter: Any) -> Any:
+    if (partition := getattr(parameter, "ds_tensor", None)) is None:
+        return parameter
+    # The padding at the end of the last partitions is never initialised.
+    start = comm.get_rank(parameter.ds_process_group) * partition.ds_numel
+    return partition[: max(0, parameter.ds_numel - start)]

@@ -6,14 +6,13 @@ from typing import Any
 from dsbatch.jobs.settings import describe_options
 from dsbatch.planning.megatron_layouts import by_preference
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.run import summary_of
 from dsbatch.records.step_breakdown import PARTS, Breakdown, mean_breakdown
 from dsbatch.reports.directories import Report
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport, source_of
 
-_MAX_STEPS, _MAX_RANKS = 2000, 64
+_MAX_RANKS = 64
 
 
 def content_of(reports: Sequence[Report]) -> dict[str, Any]:
@@ -80,33 +79,25 @@ def _settings(each: Candidate) -> str:
 
 
 def _run(report: RunReport) -> dict[str, Any]:
-    """The data of a run. A long run is downsampled to the step with the least headroom in each interval."""
-    steps = report.steps
-    width = max(1, -(-len(steps) // _MAX_STEPS))
-    stretches = (steps[start : start + width] for start in range(0, len(steps), width))
-    kept = [max(stretch, key=lambda step: step.fullest[0] - step.fullest[1]) for stretch in stretches]
-    names = ("step", "micro_batch", "accumulation", "global_batch", "loss")
+    timeline, breakdown = report.timeline, report.timeline.totals.breakdown
     return {
         "name": str(report.directory),
         "title": report.title,
-        "steps": [
-            {name: getattr(step, name) for name in names}
-            | dict(zip(("peak", "budget"), step.fullest, strict=True))
-            | {"why": (step.change or {}).get("message")}
-            for step in kept
-        ],
-        "ranks": _ranks(summary_of(steps)["split_seconds"], steps[-1].data_parallel if steps else 1),
+        "steps": [point._asdict() for point in timeline.points],
+        "ranks": _ranks(breakdown.mean(), timeline.data_parallel, breakdown.ranks),
     }
 
 
-def _ranks(breakdown: Breakdown | None, data_parallel: int | None) -> list[dict[str, Any]]:
+def _ranks(
+    breakdown: Breakdown | None, data_parallel: int | None, ranks: Sequence[int] = ()
+) -> list[dict[str, Any]]:
     """The step-time breakdown by rank. With many ranks, an evenly spaced sample of them."""
     count = len(breakdown["data"]) if breakdown else 0
     return [
         {
             "label": f"stage {rank // max(1, data_parallel or 1)}, rank {rank}",
-            "seconds": [breakdown[part][rank] for part in PARTS],
+            "seconds": [breakdown[part][index] for part in PARTS],
         }
-        for rank in range(0, count, 1 + (count - 1) // _MAX_RANKS or 1)
+        for index, rank in list(enumerate(ranks or range(count)))[:: 1 + (count - 1) // _MAX_RANKS or 1]
         if breakdown
     ]

@@ -1,15 +1,15 @@
 """Training a job, as every rank runs it."""
 
-from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch import distributed
 
+from dsbatch.data.batches import is_uniform
+from dsbatch.data.masked_targets import collate_and_warn_of_masks
 from dsbatch.device.environment import report_start
 from dsbatch.device.machine import describe_machine
 from dsbatch.errors import DsbatchError
-from dsbatch.files import replacing
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
@@ -21,16 +21,14 @@ from dsbatch.monitor.loop import Monitor
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.records import checkpoints
 from dsbatch.records.checkpoints import Manifest
-from dsbatch.records.run import (
-    MODEL_FILE,
-    check_run_directory,
-    read_steps,
-    start_run,
-    summary_of,
-    write_summary,
-)
+from dsbatch.records.names import MODEL_FILE, SUMMARY_FILE
+from dsbatch.records.ownership import OutputDirectory, write_record
+from dsbatch.records.run import summary_of
+from dsbatch.records.run_directory import check_run_directory, claim_run_directory, start_run
+from dsbatch.records.step_log import stream_steps
 from dsbatch.runtime import checkpoint
 from dsbatch.runtime.auto_layout import choose_layout
+from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
 from dsbatch.runtime.setup import JobEngine, build_engine, prepare
@@ -42,75 +40,77 @@ from dsbatch.units import counted
 
 
 def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None = None) -> None:
-    is_first = distributed.get_rank() == 0
-    saved = _newest_checkpoint(given, overwrite)
-    _check_output_is_shared(given, saved)
-    prepared = prepare(given)
-    layout = choose_layout(_as_saved(given, saved), prepared, saved.step if saved else 0, most_micro_batch)
-    job = layout.job
-    built = build_engine(job, prepared)
-    engine, monitor_options = built.engine, (job.monitor or {}) | {"memory_budget": job.memory_budget}
-    monitor = attach(
-        engine,
-        prepared.train_set,
+    with ExitStack() as stack:
+        with world().together():
+            if distributed.get_rank() == 0:
+                stack.enter_context(claim_run_directory(given))
+                check_run_directory(given, overwrite=overwrite)
+        has_checkpoint = not overwrite and bool(checkpoints.listed(given.output_dir))
+        _check_output_is_shared(given, world().gather_objects(has_checkpoint)[0])
+        saved = None if overwrite else checkpoint.newest_intact(given.output_dir)
+        if saved:
+            checkpoint.check_same_job(given, saved.manifest)
+        prepared = prepare(given)
+        start = _as_saved(given, saved.manifest if saved else None)
+        layout = choose_layout(start, prepared, saved.manifest.step if saved else 0, most_micro_batch)
+        job = layout.job
+        built = build_engine(job, prepared)
+        monitor = stack.enter_context(_attach(job, built, prepared.train_set))
+        monitor.record_in(job.output_dir)
+        monitor.expect(layout.expected, most_micro_batch)
+        if saved:
+            checkpoint.load(job, saved, built.engine, monitor)
+        with handling_sigterm(monitor.request_stop):
+            with world().together():
+                if distributed.get_rank() == 0:
+                    is_restart = most_micro_batch is not None and not saved
+                    start_run(OutputDirectory(job.output_dir), replaces=overwrite or is_restart)
+                    report_start()
+                    _introduce(job, given, monitor, built.notes)
+            is_done = _take_all_steps(job, built.engine, monitor)
+        if is_done:
+            _finish(job, given, built, monitor, prepared.test_set)
+        elif distributed.get_rank() == 0:
+            say(f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.", "bold")
+
+
+def _attach(job: Job, built: JobEngine, dataset: Any) -> Monitor:
+    is_unchecked = not built.weight_fn and not is_uniform(dataset, None)
+    return attach(
+        built.engine,
+        dataset,
         loss_fn=built.loss_fn,
+        weight_fn=built.weight_fn,
+        collate_fn=collate_and_warn_of_masks if is_unchecked else None,
         seed=job.seed,
-        output_dir=job.output_dir,
-        **monitor_options,
+        **(job.monitor or {}) | {"memory_budget": job.memory_budget},
         **job.loader_options,
     )
-    monitor.expect(layout.expected, most_micro_batch)
-    if saved:
-        checkpoint.load(job, saved, engine, monitor)
-    notes = built.notes
-    with handling_sigterm() as is_told_to_stop:
-        if is_first:
-            start_run(job.output_dir, monitor.steps_done)
-            report_start()
-            _introduce(job, given, monitor, notes)
-        is_done = _take_all_steps(job, engine, monitor, is_told_to_stop)
-    if not is_done:
-        if is_first:
-            say(
-                f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.",
-                "bold",
-            )
-        return
 
-    broadcast_buffers(engine)
+
+def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: Any) -> None:
+    broadcast_buffers(built.engine)
     _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
-    score = accuracy(backend_for(engine, built.loss_fn), prepared.test_set) if is_complete else None
-    with world().together():
-        if is_first:
+    score = accuracy(backend_for(built.engine, built.loss_fn), test_set) if is_complete else None
+    with world().together(may_be_slow=True):
+        if distributed.get_rank() == 0:
+            steps = stream_steps(job.output_dir, lambda fault: say(f"warning: {fault}", "yellow"))
             summary = {
                 "test_accuracy": score,
-                **summary_of(read_steps(job.output_dir)),
+                **summary_of(steps),
                 "steps": monitor.steps_done,
                 "stages": job.stages,
                 "cuts": job.cuts or [],
-                "notes": notes,
+                "notes": built.notes,
                 "job": given.config,
                 "machine": describe_machine(world()),
             }
-            write_summary(job.output_dir, summary)
+            write_record(job.output_dir, SUMMARY_FILE, summary)
             _conclude(job, summary)
 
 
-def _newest_checkpoint(job: Job, overwrite: bool) -> Manifest | None:
-    saved = None
-    with world().together():
-        if distributed.get_rank() == 0:
-            check_run_directory(job.output_dir, job.runs_longer_than, overwrite=overwrite)
-            saved, faults = (None, []) if overwrite else checkpoints.newest(job.output_dir)
-            for fault in faults:
-                say(f"warning: {fault} Using an earlier checkpoint.", "yellow")
-            if saved:
-                checkpoint.check_same_job(job, saved)
-    return world().gather_objects(saved)[0]
-
-
-def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
+def _check_output_is_shared(job: Job, has_checkpoint: bool) -> None:
     """Check that all ranks see `output_dir`.
 
     Only rank 0 writes the records and the model, but every rank writes its part of a checkpoint.
@@ -119,7 +119,7 @@ def _check_output_is_shared(job: Job, saved: Manifest | None) -> None:
         return
     cause = f"{rank} does not see the {job.output_dir} that rank 0 writes to"
     fix = "Set dsbatch.output_dir to a folder that all nodes share."
-    if job.checkpoint_every or saved:
+    if job.checkpoint_every or has_checkpoint:
         raise DsbatchError(f"{cause}, so checkpoints cannot work. {fix}")
     if distributed.get_rank() == 0:
         say(f"warning: {cause}, so this run could not be resumed after a SIGTERM. {fix}", "yellow")
@@ -135,9 +135,9 @@ def _as_saved(job: Job, saved: Manifest | None) -> Job:
     return job
 
 
-def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Callable[[], bool]) -> bool:
+def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
     """Train, and return True if the run finished, or False if a SIGTERM stopped it."""
-    saved_at = monitor.steps_done
+    saved_at, guard = monitor.steps_done, DivergenceGuard(engine, job.output_dir)
 
     def total() -> int:
         limits = (job.epochs and monitor.steps_until(job.epochs), job.max_steps)
@@ -146,21 +146,31 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Ca
     def save() -> None:
         nonlocal saved_at
         if saved_at != monitor.steps_done:
+            guard.check_weights(monitor.steps_done)
             checkpoint.save(job, engine, monitor)
             saved_at = monitor.steps_done
 
     try:
         with showing_progress(total, enabled=distributed.get_rank() == 0) as show:
             while monitor.steps_done < total():
-                if is_told_to_stop():
+                if monitor.is_stopping:
                     save()
                     return False
-                show(*take_steps(monitor, 1))
-                if job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0:
+                [step] = take_steps(monitor, 1)
+                show(step)
+                guard.observe(step)
+                is_due = job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0
+                if is_due and not guard.is_suspect:
                     save()
     except OutOfBudgetError:  # It is raised on all ranks, in the state after the last complete step.
         save()
         raise
+    guard.check_end(monitor.steps_done)
+    if guard.count and distributed.get_rank() == 0:
+        say(
+            f"warning: The loss was not finite in {counted(guard.count, 'step')}. The weights are finite.",
+            "yellow",
+        )
     if job.checkpoint_every:
         save()
     return True
@@ -168,9 +178,10 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor, is_told_to_stop: Ca
 
 def _save_model(job: Job, built: JobEngine) -> None:
     state = gather_state_dict(built.engine)
-    if distributed.get_rank() == 0:
-        with replacing(job.output_dir / MODEL_FILE) as scratch, scratch.open("wb") as file:
-            torch.save(state, file)
+    with world().together(may_be_slow=True):
+        if distributed.get_rank() == 0:
+            with OutputDirectory(job.output_dir).replacing(MODEL_FILE) as scratch, scratch.open("wb") as file:
+                checkpoint.save_tensors(state, file)
 
 
 def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None:

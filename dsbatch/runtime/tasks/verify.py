@@ -31,7 +31,9 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
     zero_rates(engine.module)
     use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
-    monitor = attach(engine, dataset, loss_fn=built.loss_fn, shuffle=False, seed=job.seed)
+    monitor = attach(
+        engine, dataset, loss_fn=built.loss_fn, weight_fn=built.weight_fn, shuffle=False, seed=job.seed
+    )
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 
     def save(done: int) -> None:

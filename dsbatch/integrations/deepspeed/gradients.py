@@ -1,0 +1,60 @@
+"""Dropping the gradients of a step that was cut off, wherever in forward or backward that happened."""
+
+import gc
+from typing import Any
+
+from deepspeed.runtime.zero.partition_parameters import free_param
+
+
+def drop_gradients(engine: Any) -> None:
+    """Also resets the other state that such a step leaves behind. It runs no collective."""
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+    engine.zero_grad()
+    optimizer.zero_grad()
+    engine.losses, engine._running_engine_backward = None, False
+    if hooks := getattr(optimizer, "_backward_hook_state", None):
+        hooks.backward_active_depth = 0
+        hooks.reset_for_new_step()
+    for timer in engine.timers.timers.values():
+        timer.reset()
+    if stage == 3:
+        _reset_stage_3(engine)
+    elif hasattr(optimizer, "ipg_buckets"):
+        _reset_stage_1_and_2(optimizer)
+    gc.collect()
+
+
+def _reset_stage_1_and_2(optimizer: Any) -> None:
+    """These optimizers keep the reduced gradients of earlier micro-batches apart from the parameters."""
+    sums = optimizer.all_grad_tensors, optimizer.averaged_gradients
+    for held in (*sums, optimizer.extra_large_param_to_reduce, *optimizer.ipg_buckets.values()):
+        held.clear()
+    optimizer.params_already_reduced[:] = [False] * len(optimizer.params_already_reduced)
+    optimizer._release_ipg_buffers()
+    optimizer.micro_step_id = -1
+    if optimizer.cpu_offload:
+        _reset_offloaded(optimizer)
+
+
+def _reset_stage_3(engine: Any) -> None:
+    optimizer = engine.optimizer
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.clear_params()  # `clear` would drop the bucket's buffer too.
+    if optimizer.offload_optimizer:
+        _reset_offloaded(optimizer)
+    engine.module.ds_inflight_param_registry.clear()
+    for parameter in engine.module.parameters():
+        parameter.ds_active_sub_modules.clear()
+        free_param(parameter)
+    coordinator = optimizer.parameter_offload.get_param_coordinator()
+    if not coordinator.is_invalid_trace():
+        coordinator._invalidate_trace()
+    coordinator._clear_trace_structures()
+
+
+def _reset_offloaded(optimizer: Any) -> None:
+    """The sets, which vary by version, name the parameters whose CPU buffer has a gradient to add to."""
+    for name, value in vars(optimizer).items():
+        if name.startswith("_offload_") and name.endswith("_ids"):
+            value.clear()
+    optimizer.reset_cpu_buffers()

@@ -1,0 +1,142 @@
+"""Jobs that meet damage, masked targets or a fault give the right weights, or else the real cause."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from dsbatch.data.sampling import epoch_order
+from dsbatch.records import checkpoints
+from tests.launched import faulty
+from tests.launched.harness import ROOT, environment, job, steps_of, weights_of
+from tests.launched.reference import largest_difference
+
+FAULTY = "tests.launched.faulty"
+RELEASED = ROOT / "tests/release/files"
+LOSSES = ["nan_gradient", "nan_loss_alone", "nan_gradient_alone", "nan_once", "full_disk"]
+MASKED = {"model": f"{FAULTY}:tiny_model", "dataset": f"{FAULTY}:prompts", "global_batch": 16, "lr": 0.5}
+WEIGHTED = {
+    "masked": {"micro_batch": 1, "loss": f"{FAULTY}:token_loss"},
+    "masked pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:token_loss"},
+    "own weight": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss", "loss_weight": f"{FAULTY}:count_odd"},
+}
+
+
+def zero_some_bytes(path):
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2] + bytes(512) + content[len(content) // 2 + 512 :])
+
+
+def run_all(folder, jobs):
+    for name, config in jobs.items():
+        (folder / f"{name}.json").write_text(json.dumps(config))
+    command = [
+        sys.executable,
+        Path(__file__).with_name("failing_jobs.py"),
+        *(folder / f"{name}.json" for name in jobs),
+    ]
+    subprocess.run(
+        command, env=environment(2, "cpu") | {"DSBATCH_HANG_SECONDS": "3"}, check=True, timeout=600
+    )
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    saving = {"micro_batch": 16, "checkpoint_every": 2, "max_steps": 12}
+    sections = {
+        name: saving | {"loss": f"{FAULTY}:{name}", "dataset": "tests.launched.toys:of_2048"}
+        for name in LOSSES
+    }
+    sections |= {
+        name: {"dataset": f"{FAULTY}:{name}", "max_steps": 9}
+        for name in ("resetting", "killing", "stalling", "rarely_masked")
+    }
+    sections["killing"]["num_workers"] = 1
+    sections |= {name: MASKED | section for name, section in WEIGHTED.items()} | {"whole": saving}
+    run_all(folder, {name: job(folder / name, **section) for name, section in sections.items()})
+
+    for name, steps in (("damaged", [12]), ("ruined", [10, 12])):
+        shutil.copytree(folder / "whole", folder / name)
+        (folder / name / "summary.json").unlink()
+        for step in steps:
+            zero_some_bytes(folder / name / f"checkpoints/step-{step}/state-0-0.pt")
+        with (folder / name / "steps.jsonl").open("ab") as file:
+            file.write(bytes(700))
+    run_all(folder, {name: job(folder / name, **saving) for name in ("damaged", "ruined")})
+    return folder
+
+
+def outcome(folder, name):
+    return int((folder / f"{name}.code").read_text()), (folder / f"{name}.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "exit_code", "words"),
+    [
+        ("resetting", 1, ["Rank 1 failed", "lose_the_connection", "ConnectionResetError"]),
+        ("killing", 1, ["Rank 1: A loader worker was killed"]),
+        ("stalling", 0, ["Rank 1 has spent", "is reading its dataset, in stall (", "faulty.py:"]),
+        ("rarely_masked", 0, ['"loss_weight": "dsbatch:count_targets"']),
+        ("nan_once", 0, ["not finite in 1 step", "Done"]),
+        ("ruined", 2, ["step-12/state-0-0.pt is damaged", "--overwrite"]),
+    ],
+)
+def test_the_real_cause_is_shown(folder, name, exit_code, words):
+    code, output = outcome(folder, name)
+    assert code == exit_code and all(each in output for each in words), output
+
+
+@pytest.mark.parametrize("name", LOSSES[:3])
+def test_a_run_that_diverges_stops_and_keeps_its_finite_checkpoints(folder, name):
+    code, output = outcome(folder, name)
+    assert code == 1 and "diverged" in output and "checkpoints/step-4" in output and "Done" not in output, (
+        output
+    )
+    assert [path.name for path in checkpoints.listed(folder / name)] == ["step-4", "step-2"]
+    assert len(steps_of(folder / name)) <= 8 and not (folder / name / "model.pt").exists()
+
+
+def test_a_checkpoint_that_cannot_be_written_leaves_the_earlier_ones_and_no_traceback(folder):
+    code, output = outcome(folder, "full_disk")
+    assert code == 2 and "File too large" in output and "Traceback" not in output, output
+    assert sorted(path.name for path in (folder / "full_disk/checkpoints").iterdir()) == ["step-2", "step-4"]
+
+
+def test_a_damaged_checkpoint_and_log_cost_only_the_steps_since_the_one_before(folder):
+    code, output = outcome(folder, "damaged")
+    assert code == 0 and "checksum is wrong" in output and "checkpoint at step 10" in output, output
+    assert largest_difference(weights_of(folder / "damaged"), weights_of(folder / "whole")) == 0
+    assert [step["step"] for step in steps_of(folder / "damaged")] == list(range(12))
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_masked_targets_give_the_weights_of_whole_batches(folder, name):
+    torch.manual_seed(0)
+    model, data, loss = (
+        faulty.tiny_model(),
+        faulty.prompts()[0],
+        getattr(faulty, WEIGHTED[name]["loss"].partition(":")[2]),
+    )
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.5, 0.9), []
+    for indices in torch.tensor(epoch_order(48, 0, 0)).split(16):
+        optimizer.zero_grad()
+        losses.append(loss(model(data[indices][0]), data[indices][1]))
+        losses[-1].backward()
+        optimizer.step()
+    assert outcome(folder, name)[0] == 0, outcome(folder, name)[1]
+    assert largest_difference(weights_of(folder / name), model.state_dict()) < 1e-5
+    assert [step["loss"] for step in steps_of(folder / name)] == pytest.approx(
+        [each.item() for each in losses], abs=1e-5
+    )
+
+
+def test_verify_names_a_loss_whose_masks_are_not_counted(cli, write, tmp_path):
+    config = job(tmp_path, **MASKED, micro_batch=8, loss=f"{FAULTY}:odd_loss")
+    result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
+    assert result.returncode == 1 and "depends on how" in result.stdout and "loss_weight" in result.stdout
+    assert "first layer that differs" not in result.stdout and "loss differs" not in result.stdout
