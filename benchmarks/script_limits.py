@@ -141,7 +141,7 @@ def scripts() -> Iterator[tuple[str, str]]:
     yield "an unfinished pipeline", LAUNCH + "\n" + "a|" * 2000
     yield "an ambiguous parse", filled("`<<<\\\neval ", LAUNCH + "\n", "a")
     yield "short ambiguous parses", "A='" + "a|" * 2000 + "'\n" + looped('eval "$A"') + LAUNCH
-    yield "many flags", LAUNCH + repeated("--flag-§ 1 ", 7000)
+    yield "many flags", LAUNCH + repeated("--flag-§ 1 ", 5000)
     yield "too many flags", filled("--f§ ", LAUNCH)
     yield "unknown flags", LAUNCH + repeated("--bf16 $V§ ", 4000)
     yield "alternative flags", unknown + LAUNCH + "--$A" + "x" * 100_000

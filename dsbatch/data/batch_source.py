@@ -17,9 +17,18 @@ class StepBatches(NamedTuple):
     """
     samples: int
     """The number of samples in the step, over all ranks."""
-    own_samples: int
+    counts: list[int]
+    """The number of samples in each micro-batch."""
     is_full: bool
     """False if the step is shorter than is usual at these sizes, as the last of an epoch may be."""
+
+
+class StepSamples(NamedTuple):
+    own: Iterator[Any]
+    """This data-parallel rank's samples."""
+    counts: list[int]
+    """The number of samples on each data-parallel rank."""
+    is_full: bool
 
 
 class BatchSource(Protocol):
@@ -33,10 +42,19 @@ class BatchSource(Protocol):
     def samples_done(self) -> int:
         """The number of committed samples, over all epochs and ranks."""
 
+    def has_step(self, sizes: Sizes) -> bool:
+        """Call it on all ranks before each step. If it returns False, the epoch has ended."""
+
     def micro_batches(self, sizes: Sizes) -> StepBatches: ...
 
+    def samples(self, sizes: Sizes) -> StepSamples:
+        """In place of `micro_batches`, for a caller that groups the samples itself."""
+
+    def collated(self, samples: list[Any], number: int) -> Any:
+        """That micro-batch of the step. Its random numbers are the same on all of a pipeline's stages."""
+
     def commit(self) -> None:
-        """Advance the data position past the samples that `micro_batches` returned last."""
+        """Advance the data position past the samples that `micro_batches` or `samples` returned last."""
 
     def check_sizes(self, sizes: Sizes) -> None:
         """Raise `SettingError` if the source cannot give steps of these sizes."""
@@ -44,8 +62,8 @@ class BatchSource(Protocol):
     def steps_until(self, epochs: int, sizes: Sizes) -> int:
         """The steps from here until that many epochs are complete."""
 
-    def state_dict(self) -> dict[str, int]:
-        """The data position. It is the same on all ranks, and valid at any sizes and world size."""
+    def state_dict(self) -> dict[str, Any]:
+        """The data position. It is the same on all ranks, and valid at any batch sizes."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 

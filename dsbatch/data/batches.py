@@ -1,23 +1,23 @@
 """From indices to a batch on the engine's device."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
+from dsbatch.data.collating import CollateFn, stack
 from dsbatch.data.images import Images, SeedAndEpoch
 from dsbatch.data.sampling import epoch_order
-from dsbatch.errors import DsbatchError, one_line
 
 
 class ReadyMade:
     """A dataset wrapper with no loading cost: it fetches one batch of each size, and then reuses it."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, collate_fn: CollateFn | None = None) -> None:
+        self._dataset, self._collate_fn = dataset, collate_fn
         self._batches: dict[int, Any] = {}
 
     def __len__(self) -> int:
@@ -25,36 +25,29 @@ class ReadyMade:
 
     def batch(self, indices: list[int], seed_and_epoch: SeedAndEpoch | None) -> Any:
         if len(indices) not in self._batches:
-            self._batches[len(indices)] = fetch(self._dataset, indices)
+            self._batches[len(indices)] = fetch(self._dataset, indices, collate_fn=self._collate_fn)
         return self._batches[len(indices)]
 
 
-def is_uniform(dataset: Any, collate_fn: Callable[[list[Any]], Any] | None) -> bool:
+def is_uniform(dataset: Any, collate_fn: object) -> bool:
     """Whether all samples are known to have one shape, and to draw no global random numbers."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     return collate_fn is None and type(dataset) in (Images, ReadyMade, TensorDataset)
 
 
-def fetch(dataset: Any, indices: list[int], seed_and_epoch: SeedAndEpoch | None = None) -> Any:
+def fetch(
+    dataset: Any,
+    indices: list[int],
+    seed_and_epoch: SeedAndEpoch | None = None,
+    collate_fn: CollateFn | None = None,
+) -> Any:
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [int(dataset.indices[index]) for index in indices]
-    if isinstance(dataset, Images | ReadyMade):
+    if isinstance(dataset, ReadyMade) or (isinstance(dataset, Images) and not collate_fn):
         return dataset.batch(indices, seed_and_epoch)
     many = getattr(dataset, "__getitems__", None)
-    return default_collate(many(indices) if many else [dataset[i] for i in indices])
-
-
-def first_samples(dataset: Any, name: str) -> tuple[Any, Any]:
-    """The inputs and the targets of a batch of the first two samples."""
-    try:
-        inputs, target = on_device(fetch(dataset, [0, 1 % len(dataset)]), torch.device("cpu"), torch.float32)
-    except Exception as error:
-        raise DsbatchError(
-            f"Cannot make a batch from {name} ({one_line(error)}). "
-            "Samples must be (input, target), and of one shape."
-        ) from error
-    return inputs, target
+    return (collate_fn or stack)(many(indices) if many else [dataset[i] for i in indices])
 
 
 def full_steps(dataset: Any, samples: int, seed: int) -> Any:

@@ -54,8 +54,8 @@ def check_map_style(dataset: Any) -> None:
         )
     if isinstance(dataset, IterableDataset) or not indexed:
         raise SettingError(
-            f"A {type(dataset).__name__} cannot be cut into micro-batches of another size: "
-            "give a dataset with __len__ and __getitem__."
+            f"A {type(dataset).__name__} is not a map-style dataset. Give one with __len__ and __getitem__. "
+            "Only dsbatch.attach also takes an iterable dataset."
         )
     if len(dataset) == 0:
         raise SettingError("The dataset is empty: give one with samples.")

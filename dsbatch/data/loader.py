@@ -1,24 +1,32 @@
 """One rank's micro-batches, made in its own process or by loader workers that survive a resize."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from dsbatch.batch import Sizes
-from dsbatch.data.batch_source import StepBatches
+from dsbatch.data.batch_source import StepBatches, StepSamples
 from dsbatch.data.batches import fetch, is_uniform
+from dsbatch.data.collating import CollateFn, collate_seeded, pinned, stack
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.packing import packed, unpacked
 from dsbatch.data.randomness import seed_all, seeded_randomness
-from dsbatch.data.sampling import MicroBatch, epoch_order, shard, shard_in_groups
-from dsbatch.errors import LoaderWorkerError, SettingError
+from dsbatch.data.sampling import MicroBatch, shard, shard_in_groups
+from dsbatch.data.workers import Workers, from_workers
+from dsbatch.errors import SettingError
 
-_Request = tuple[int, list[int]]
-"""An epoch, and the indices of a micro-batch."""
+
+class _Request(NamedTuple):
+    epoch: int
+    groups: list[list[int]]
+    """The indices of each micro-batch."""
+    is_raw: bool
+    """True for the samples themselves, which are not collated."""
 
 
 @dataclass(frozen=True)
@@ -34,38 +42,36 @@ class IndexedLoader:
     def __init__(
         self,
         dataset: Any,
-        collate_fn: Callable[[list[Any]], Any] | None,
+        collate_fn: CollateFn | None,
+        order: EpochOrder,
+        workers: Workers,
         *,
-        workers: int,
-        shuffle: bool,
-        seed: int,
         data_rank: int,
-        prefetch: int = 2,
-        pins: bool = False,
         group: int = 1,
         drops_last: bool = False,
+        is_read_at_once: bool = False,
+        agree: Callable[[int], bool] = lambda _: True,
     ) -> None:
-        """With a `group`, a rank gets the same groups of that many samples at any micro-batch."""
-        if type(workers) is not int or workers < 0 or not 0 <= seed < 2**32:
-            raise SettingError(
-                "num_workers must be a whole number from 0 up, and seed one from 0 to 2**32 - 1."
-            )
-        if type(prefetch) is not int or prefetch < 1:
-            raise SettingError("prefetch_factor must be a whole number from 1 up.")
-        self._drops_last, self._pins = drops_last, pins and torch.cuda.is_available()
-        self._length, self._seed, self._shuffle = len(dataset), seed, shuffle
-        self._data_rank, self._group = data_rank, group
+        """With a `group`, a rank gets the same groups of that many samples at any micro-batch.
+
+        Args:
+            is_read_at_once: true if the caller takes all of a step's micro-batches before it runs the first.
+            agree: says whether all ranks have passed it the same number.
+        """
+        self._drops_last, self._workers, self._is_read_at_once = drops_last, workers, is_read_at_once
+        self._order, self._length, self._agree = order, order.length, agree
+        self._data_rank, self._group, self._collate_fn = data_rank, group, collate_fn
         self._position = self._next_position = DataPosition()
-        self._maker = _BatchMaker(dataset, collate_fn, seed)
-        self._order = lru_cache(2)(self._epoch_order)
+        self._agreed_epoch: int | None = None
+        self._maker = _BatchMaker(dataset, collate_fn, order.seed)
         self._requests = _Requests()
-        self._loader = workers and DataLoader(
+        self._loader = workers.count and DataLoader(
             self._maker,
             batch_size=None,
             sampler=self._requests,
-            num_workers=workers,
-            prefetch_factor=prefetch,
-            pin_memory=self._pins,
+            num_workers=workers.count,
+            prefetch_factor=workers.prefetch,
+            pin_memory=workers.pins,
             collate_fn=_as_it_is,
             persistent_workers=True,
             # Otherwise each restart of the workers would draw from the training's random generator.
@@ -82,19 +88,41 @@ class IndexedLoader:
     def samples_done(self) -> int:
         return self._position.epoch * self._length + self._position.position
 
-    def micro_batches(self, sizes: Sizes) -> StepBatches:
+    def has_step(self, sizes: Sizes) -> bool:
         if self._drops_last and self._length - self._position.position < sizes.global_batch:
             self._position = DataPosition(self.epoch + 1)  # The global batch has grown past what is left.
-        at = self._position
-        own, samples = self._shard(at, sizes), min(sizes.global_batch, self._length - at.position)
-        self._next_position = self._after(at, sizes)
+            return False
+        if self._agreed_epoch != self.epoch and (checksum := self._order.checksum(self.epoch)) is not None:
+            if not self._agree(checksum):
+                raise SettingError(
+                    f"The sampler's order in epoch {self.epoch} differs between the ranks. It must give the "
+                    "whole epoch, the same on every rank, as dsbatch shards it. Drop any DistributedSampler."
+                )
+            self._agreed_epoch = self.epoch
+        return True
+
+    def micro_batches(self, sizes: Sizes) -> StepBatches:
+        at, own = self._position, self._shard(self._position, sizes)
+        samples, self._next_position = len(self._indices(at, sizes)), self._after(at, sizes)
         return StepBatches(
-            self._batches(at, sizes, own),
+            self._loaded(at, sizes, is_raw=False),
             [each.weight for each in own],
             samples,
-            own_samples=sum(len(each.indices) for each in own),
+            counts=[len(each.indices) for each in own],
             is_full=samples == min(sizes.global_batch, self._length),
         )
+
+    def samples(self, sizes: Sizes) -> StepSamples:
+        at, ranks = self._position, sizes.data_parallel
+        samples, self._next_position = len(self._indices(at, sizes)), self._after(at, sizes)
+        counts = [len(range(rank, samples, ranks)) for rank in range(ranks)]
+        own = chain.from_iterable(self._loaded(at, sizes, is_raw=True))
+        return StepSamples(own, counts, is_full=samples == min(sizes.global_batch, self._length))
+
+    def collated(self, samples: list[Any], number: int) -> Any:
+        key = self._order.seed, self.samples_done, self._data_rank, number
+        batch = collate_seeded(self._collate_fn, samples, key)
+        return pinned(batch) if self._workers.pins else batch
 
     def commit(self) -> None:
         self._position = self._next_position
@@ -120,14 +148,16 @@ class IndexedLoader:
             else 0
         )
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             **vars(self._position),
             "dataset_length": self._length,
-            "seed": self._seed if self._shuffle else -1,
+            "seed": self._order.seed if self._order.is_shuffled else -1,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if any(type(state.get(key)) is not int for key in self.state_dict()):
+            raise SettingError("That is not the state of a monitor over a map-style dataset.")
         own = self.state_dict()
         for key in ("dataset_length", "seed"):
             if state[key] != own[key]:
@@ -149,44 +179,48 @@ class IndexedLoader:
             else DataPosition(at.epoch + 1)
         )
 
+    def _indices(self, at: DataPosition, sizes: Sizes) -> Any:
+        return self._order.of(at.epoch)[at.position : at.position + sizes.global_batch]
+
     def _shard(self, at: DataPosition, sizes: Sizes) -> list[MicroBatch]:
-        indices = self._order(at.epoch)[at.position : at.position + sizes.global_batch]
-        arguments = indices, sizes.micro_batch, sizes.data_parallel, self._data_rank
+        arguments = self._indices(at, sizes), sizes.micro_batch, sizes.data_parallel, self._data_rank
         return shard(*arguments) if self._group == 1 else shard_in_groups(*arguments, self._group)
 
-    def _batches(self, at: DataPosition, sizes: Sizes, own: Sequence[MicroBatch]) -> Iterator[Any]:
-        """Yield the micro-batches. Workers prefetch at these sizes, and restart on a resize or a replay."""
-        if not isinstance(self._loader, DataLoader):
-            for each in own:
-                batch = self._maker[at.epoch, each.indices]
-                yield tree_map_only(torch.Tensor, torch.Tensor.pin_memory, batch) if self._pins else batch
+    def _requests_of(self, at: DataPosition, sizes: Sizes, *, is_raw: bool) -> list[_Request]:
+        if is_raw:
+            own = list(map(int, self._indices(at, sizes)[self._data_rank :: sizes.data_parallel]))
+            size = self._workers.for_a_whole_step(sizes.per_rank) if self._workers.count else sizes.per_rank
+            return [
+                _Request(at.epoch, [own[start : start + size]], True) for start in range(0, len(own), size)
+            ]
+        groups, size = [each.indices for each in self._shard(at, sizes)], 1
+        if self._workers.count and self._is_read_at_once:
+            size = self._workers.for_a_whole_step(len(groups))
+        return [
+            _Request(at.epoch, groups[start : start + size], False) for start in range(0, len(groups), size)
+        ]
+
+    def _loaded(self, at: DataPosition, sizes: Sizes, *, is_raw: bool) -> Iterator[Any]:
+        """Yield each group's batch or samples. Workers prefetch, and restart on a resize or a replay."""
+        requests = self._requests_of(at, sizes, is_raw=is_raw)
+        if not requests or not isinstance(self._loader, DataLoader):
+            for request in requests:
+                made = self._maker.made(request)
+                yield from map(pinned, made) if self._workers.pins and not is_raw else made
             return
         if self._stream_is_at != (at, sizes):
-            self._requests.upcoming = lambda: self._requests_from(at, sizes)
-            self._stream = iter(self._loader)
+            self._requests.upcoming = lambda: self._requests_from(at, sizes, is_raw=is_raw)
+            self._stream = from_workers(iter(self._loader))
         self._stream_is_at = None
-        for each in own:
-            batch = self._next_from_workers()
-            if each is own[-1]:
+        for request in requests:
+            made = next(self._stream)
+            if request is requests[-1]:
                 self._stream_is_at = self._after(at, sizes), sizes
-            yield batch
+            yield from map(unpacked, made) if is_raw else made
 
-    def _next_from_workers(self) -> Any:
-        try:
-            return next(self._stream)
-        except (RuntimeError, OSError, EOFError) as error:
-            # What PyTorch raises for a dead worker depends on the moment, and may be a connection error.
-            for worker in getattr(self._stream, "_workers", ()):
-                if code := worker.exitcode:
-                    raise LoaderWorkerError(f"signal {-code}" if code < 0 else f"exit code {code}") from error
-            raise
-
-    def _epoch_order(self, epoch: int) -> Any:
-        return epoch_order(self._length, self._seed, epoch) if self._shuffle else range(self._length)
-
-    def _requests_from(self, at: DataPosition, sizes: Sizes) -> Iterator[_Request]:
+    def _requests_from(self, at: DataPosition, sizes: Sizes, *, is_raw: bool) -> Iterator[_Request]:
         while True:
-            yield from ((at.epoch, each.indices) for each in self._shard(at, sizes))
+            yield from self._requests_of(at, sizes, is_raw=is_raw)
             at = self._after(at, sizes)
 
 
@@ -203,17 +237,23 @@ class _BatchMaker(Dataset[Any]):
     A pipeline's first and last stage therefore see the same augmentation, as do a replay and a resumed run.
     """
 
-    def __init__(self, dataset: Any, collate_fn: Callable[[list[Any]], Any] | None, seed: int) -> None:
+    def __init__(self, dataset: Any, collate_fn: CollateFn | None, seed: int) -> None:
         self._dataset, self._collate_fn, self._seed = dataset, collate_fn, seed
 
-    def __getitem__(self, request: _Request) -> Any:
-        epoch, indices = request
-        if is_uniform(self._dataset, self._collate_fn):
-            return fetch(self._dataset, indices, (self._seed, epoch))
-        with seeded_randomness():
-            return (self._collate_fn or default_collate)(self._samples(epoch, indices))
+    def __getitem__(self, request: _Request) -> list[Any]:
+        """In a worker. PyTorch would pass each tensor of each sample through a file of its own."""
+        made = self.made(request)
+        return list(map(packed, made)) if request.is_raw else made
 
-    def _samples(self, epoch: int, indices: Sequence[int]) -> list[Any]:
+    def made(self, request: _Request) -> list[Any]:
+        epoch, groups, is_raw = request
+        if is_uniform(self._dataset, self._collate_fn) and not is_raw:
+            return [fetch(self._dataset, indices, (self._seed, epoch)) for indices in groups]
+        collate = _as_it_is if is_raw else self._collate_fn or stack
+        with seeded_randomness():
+            return [collate(self._samples(epoch, indices)) for indices in groups]
+
+    def _samples(self, epoch: int, indices: list[int]) -> list[Any]:
         def seeded(index: int) -> int:
             seed_all(hash((self._seed, epoch, index)) % 2**32)
             return index

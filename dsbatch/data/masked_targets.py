@@ -1,64 +1,53 @@
 """Targets of -100, which cross-entropy leaves out of its mean, so that micro-batches count unequally."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
 from dsbatch.data.batches import fetch
+from dsbatch.data.collating import CollateFn
 from dsbatch.data.images import Images
-from dsbatch.factories import import_function
+from dsbatch.errors import SettingError
 
 IGNORED = -100
 _PROBED_SAMPLES = 32
-
-
-def weight_fn_of(name: str | None, dataset: Any) -> Callable[[Any], Any] | None:
-    """A job's `loss_weight`. With no name it is `count_targets` where that matters, and otherwise None."""
-    if name:
-        return import_function(name)
-    return count_targets if _may_be_masked(dataset) else None
+_TARGET_KEYS = "labels", "label", "targets", "target"
 
 
 def count_targets(batch: Any) -> int:
-    return int((batch[1] != IGNORED).sum())
+    """The targets that are not -100, in a pair (input, target) or in a dict with `labels`."""
+    return int((batch[target_key(batch) if isinstance(batch, Mapping) else 1] != IGNORED).sum())
 
 
-def collate_and_warn_of_masks(samples: list[Any]) -> Any:
-    """For a dataset in which `weight_fn_of` found no masked target, but could not look at all of them."""
-    batch = default_collate(samples)
-    if is_masked(batch[1]):
-        warnings.warn(
-            f"A target is {IGNORED}, so micro-batches should count unequally. "
-            'Set "loss_weight": "dsbatch:count_targets".',
-            stacklevel=1,
-        )
-    return batch
+def target_key(batch: Mapping[str, Any]) -> str:
+    if key := next((each for each in _TARGET_KEYS if each in batch), None):
+        return key
+    raise SettingError(f'A batch has the keys {", ".join(map(str, batch))}, and no target. Name it "labels".')
 
 
 def is_masked(target: Any) -> bool:
     return _has_classes(target) and bool((target == IGNORED).any())
 
 
-def _has_classes(target: Any) -> bool:
-    return isinstance(target, torch.Tensor) and target.dtype in (torch.int16, torch.int32, torch.int64)
-
-
-def _may_be_masked(dataset: Any) -> bool:
+def may_be_masked(dataset: Any, collate_fn: CollateFn | None, *, is_padded: bool) -> bool:
     """Weights change no other result, but a step must load all its micro-batches first to count them."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    if isinstance(dataset, Images):
+    if isinstance(dataset, Images) and not is_padded:
         return False
-    if type(dataset) is TensorDataset:
+    if type(dataset) is TensorDataset and not is_padded:
         return is_masked(dataset.tensors[1])
-    if not _has_classes(first := fetch(dataset, [0])[1]):
+    if not _has_classes(first := fetch(dataset, [0], collate_fn=collate_fn)[1]):
         return False
-    if first.numel() > 1:
+    if first.numel() > 1 or is_padded:
         return True
     if type(dataset) in (list, tuple):
-        return any(target == IGNORED for _, target in dataset)
+        return any(each[target_key(each) if isinstance(each, Mapping) else 1] == IGNORED for each in dataset)
     probed = range(0, len(dataset), 1 + len(dataset) // _PROBED_SAMPLES)
-    return any(is_masked(fetch(dataset, [index])[1]) for index in probed)
+    return any(is_masked(fetch(dataset, [index], collate_fn=collate_fn)[1]) for index in probed)
+
+
+def _has_classes(target: Any) -> bool:
+    return isinstance(target, torch.Tensor) and target.dtype in (torch.int16, torch.int32, torch.int64)

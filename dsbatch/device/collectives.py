@@ -54,6 +54,20 @@ class RankGroup:
         distributed.all_gather_object(found, own, self._group)
         return found
 
+    def exchange(self, messages: Sequence[bytes]) -> list[bytes]:
+        """Send each rank its message, which must not be empty, and return those that the ranks sent here."""
+        sent = torch.tensor(list(map(len, messages)), device=self.device)
+        distributed.all_to_all_single(coming := torch.empty_like(sent), sent, group=self._group)
+        own, lengths = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8), coming.tolist()
+        received = torch.empty(sum(lengths), dtype=torch.uint8, device=self.device)
+        distributed.all_to_all_single(
+            received, own.to(self.device), lengths, sent.tolist(), group=self._group
+        )
+        return [each.numpy().tobytes() for each in received.cpu().split(lengths)]
+
+    def agree(self, number: int) -> bool:
+        return len(set(self.gather([number])[0])) == 1
+
     def barrier(self) -> None:
         """A barrier that names its device, because PyTorch warns under NCCL if it does not."""
         distributed.barrier(

@@ -39,14 +39,20 @@ def compact(most_bytes: int) -> None:
 
 
 def keeping_within(
-    model: nn.Module, held_bytes: Callable[[], int], budget: int, peak: int, resting: int
+    model: nn.Module,
+    held_bytes: Callable[[], int],
+    budget: int,
+    peak: int,
+    resting: int,
+    *,
+    shapes_vary: bool = False,
 ) -> AbstractContextManager[None]:
     """A context that trims the heap during a step, if its expected `peak` is near the budget.
 
-    `resting` is the rank's resident size between steps, in bytes.
+    `resting` is the rank's resident size between steps, in bytes. If shapes vary, each step leaves new holes.
     """
     working_bytes, headroom = peak - resting, budget - peak
-    if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug()):
+    if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary):
         return nullcontext()
     return _trimming(model, held_bytes, budget, working_bytes)
 

@@ -16,10 +16,13 @@ from dsbatch.batch import Sizes, solve
 from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.workers import Workers
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_same_data
 from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.feeding import Feeder, JudgingFeeder
 from dsbatch.monitor.loop import Monitor, check_sizes
 
 TrainStep = Callable[[Any, Sizes], Any]
@@ -73,23 +76,23 @@ def attach_megatron(
     }
     check_agreement(backend.ranks, settings)
     check_same_data(backend.ranks, parallel_state.get_pipeline_model_parallel_rank(), *fingerprint(dataset))
+    sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
+    is_judged = any(backend.ranks.gather([bool(budget and collate_fn)])[0])
     loader = IndexedLoader(
         dataset,
         collate_fn,
-        workers=num_workers,
-        prefetch=prefetch_factor,
-        pins=pin_memory,
-        shuffle=shuffle,
-        seed=seed,
+        EpochOrder(len(dataset), seed, shuffle=shuffle),
+        Workers(num_workers, prefetch_factor, pin_memory),
         data_rank=parallel_state.get_data_parallel_rank(),
+        is_read_at_once=is_judged,
         drops_last=True,  # Megatron's stages exchange tensors of one shape.
     )
-    sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
     check_sizes(sizes, backend, loader)
     undo = ExitStack()
     undo.callback(setattr, calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", running)
     backend.resize(sizes)
-    return Monitor(backend, loader, budget, None if output_dir is None else Path(output_dir), cleanup=undo)
+    feeder = JudgingFeeder(backend, loader, collate_fn) if is_judged else Feeder(backend, loader)
+    return Monitor(feeder, budget, None if output_dir is None else Path(output_dir), cleanup=undo)
 
 
 class _MegatronBackend(SteppingBackend):

@@ -42,6 +42,8 @@ class Job:
     pin_memory: bool = False
     loss: str | None = None
     loss_weight: str | None = None
+    collate: str | None = None
+    length: str | None = None
     stages: int = 1
     """With "auto" in the file, this is the fewest stages that the sizes allow, until the ranks choose."""
     cuts: list[int] | None = None

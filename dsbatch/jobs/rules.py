@@ -152,6 +152,16 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(
             "error", ("dsbatch", "augment"), cause, "Delete it. A custom dataset can do its own augmentation."
         )
+    if lookup(section, "monitor", "max_tokens") and not section.get("length"):
+        cause = "dsbatch.monitor.max_tokens needs dsbatch.length, which gives a sample's tokens."
+        yield Finding(
+            "error", ("dsbatch", "monitor", "max_tokens"), cause, "Add that key, or delete this one."
+        )
+    if section.get("length") and (
+        section.get("batch_norm_group") or lookup(section, "monitor", "mode") == "elastic"
+    ):
+        cause = "Regrouping by dsbatch.length works with neither batch_norm_group nor elastic mode."
+        yield Finding("error", ("dsbatch", "length"), cause, "Delete one of them.")
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
         yield Finding(
             "error", ("dsbatch", "cuts"), "dsbatch.cuts must increase.", "List each once, in order."
@@ -164,7 +174,11 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
             yield Finding("error", ("dsbatch", "monitor", "memory_budget"), f"{cause}.", fix)
     try:
         Elasticity.parse(
-            **{key: value for key, value in section.get("monitor", {}).items() if key != "memory_budget"}
+            **{
+                key: value
+                for key, value in section.get("monitor", {}).items()
+                if key in ("mode", "global_batch", "lr_scaling")
+            }
         )
     except SettingError as error:
         cause, _, fix = str(error).rpartition(". ")

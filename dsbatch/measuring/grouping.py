@@ -12,6 +12,10 @@ from dsbatch.models.calling import call, tensors_of
 
 _TOLERANCE = 1e-3
 """For the loss, which is computed in fp32 at any precision."""
+PADDING_MATTERS = (
+    'Check that the model and the loss ignore the padding that "collate" adds, and that "loss_weight" counts '
+    "the terms of the loss's mean."
+)
 
 
 def joined(parts: Sequence[Any]) -> Any:

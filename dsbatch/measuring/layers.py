@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from dsbatch.data.batches import first_samples
 from dsbatch.data.datasets import load_datasets
+from dsbatch.data.job_batches import JobBatches
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.job import Job
 from dsbatch.models.calling import tensors_of
@@ -19,10 +19,11 @@ from dsbatch.planning.cuts import check_cuts, check_stages, even_cuts
 
 def list_layers(job: Job) -> dict[str, Any]:
     if ":" in job.dataset:
-        example = first_samples(load_datasets(job)[0], job.dataset)[0]
+        batches = JobBatches(job, load_datasets(job)[0])
+        example, other = batches.example, batches.other_example()
     else:  # Its shape is known, so it need not be downloaded.
-        example = torch.zeros(2, 3, job.image_size, job.image_size)
-    lazy_model = LazyModel.of(job, example, as_layers=True)
+        example, other = torch.zeros(2, 3, job.image_size, job.image_size), None
+    lazy_model = LazyModel.of(job, example, as_layers=True, other_example=other)
     if lazy_model.obstacle:
         raise DsbatchError(lazy_model.obstacle)
     check_stages(lazy_model.trainable(), job.stages)

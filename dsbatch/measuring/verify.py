@@ -12,13 +12,22 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import full_steps, on_device
 from dsbatch.data.datasets import load_datasets
+from dsbatch.data.job_batches import JobBatches
 from dsbatch.data.loader import IndexedLoader
-from dsbatch.data.masked_targets import weight_fn_of
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.workers import Workers
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.tasks import run_task
-from dsbatch.measuring.grouping import cause_in_loss, cause_in_model, joined, mixing_module, relative_error
+from dsbatch.measuring.grouping import (
+    PADDING_MATTERS,
+    cause_in_loss,
+    cause_in_model,
+    joined,
+    mixing_module,
+    relative_error,
+)
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.calling import call
 from dsbatch.models.dropout import WithoutDropout, zero_rates
@@ -90,9 +99,16 @@ class _PlainRun:
         self.model = make_model(job).to(device, self._dtype)
         zero_rates(self.model)
         train_set = load_datasets(job)[0]
-        self._weight_fn = weight_fn_of(job.loss_weight, train_set)
+        batches = JobBatches(job, train_set)
+        self._weight_fn, self._size = batches.weight_fn, 0
         dataset = full_steps(train_set, steps * job.sizes.global_batch, job.seed)
-        self._loader = IndexedLoader(dataset, None, workers=0, shuffle=False, seed=job.seed, data_rank=0)
+        self._loader = IndexedLoader(
+            dataset,
+            batches.collate_fn,
+            EpochOrder(len(dataset), job.seed, shuffle=False),
+            Workers(),
+            data_rank=0,
+        )
         self._has_batch_norm = has_batch_norm(self.model.modules())
         self.fewest_at_once = job.sizes.global_batch
         """The samples that were compared as one batch: fewer than a step's if those do not fit in memory."""
@@ -132,14 +148,23 @@ class _PlainRun:
         )
         plain_loss = loss if math.isfinite(loss) else None
         compared = record["micro_batch"], record["loss"], plain_loss, matches, max(errors), differences
-        return ComparedStep(*compared, *self._against_one_batch(batches, gradients))
+        result = ComparedStep(*compared, *self._against_one_batch(batches, gradients))
+        self._loader.commit()
+        return result
 
     def _batches(self, record: dict[str, Any]) -> list[Any]:
         """The step's samples, in batches of the size that BatchNorm sees."""
-        size = (self._has_batch_norm and self._job.batch_norm_group) or record["micro_batch"]
-        batches = list(self._loader.micro_batches(Sizes(size, record["global_batch"] // size, 1)).batches)
-        self._loader.commit()
-        return batches
+        size = self._size = (self._has_batch_norm and self._job.batch_norm_group) or record["micro_batch"]
+        return list(self._loader.micro_batches(Sizes(size, record["global_batch"] // size, 1)).batches)
+
+    def _as_one(self, batches: list[Any]) -> Any:
+        """The step's first batches as one. Padded ones must be collated again."""
+        if not self._job.collate:
+            return joined(batches)
+        whole = self._loader.micro_batches(Sizes(self._size * len(batches), 1, 1))
+        batch = next(whole.batches)
+        self._loader.micro_batches(self._job.sizes)  # So that `commit` passes the whole step.
+        return batch
 
     def _factors(self, batches: list[Any]) -> list[float]:
         amounts = [float(self._weight_fn(batch)) if self._weight_fn else 1.0 for batch in batches]
@@ -180,9 +205,11 @@ class _PlainRun:
             batches = batches[:count]
             if count < 2 or not (gradients := self._gradients(batches)[1]):
                 return None, None
-        whole = self._gradients([joined(batches)])[1]
+        whole = self._gradients([self._as_one(batches)])[1]
         expected = [whole.get(each, torch.zeros_like(value)) for each, value in gradients.items()]
         error = _finite(relative_error(list(gradients.values()), expected))
+        if self._job.collate:  # Outputs of different lengths cannot be joined, to look for the cause.
+            return error, PADDING_MATTERS if error > self._tolerance and not self._has_batch_norm else None
         with torch.no_grad():
             outputs, targets = zip(*map(self._forward, batches), strict=True)
         with WithoutDropout():

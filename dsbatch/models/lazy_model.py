@@ -40,8 +40,8 @@ class LazyModel:
     """Why the model could not be traced into layers, if that was tried and failed."""
 
     @classmethod
-    def of(cls, job: Job, example: Any, *, as_layers: bool) -> "LazyModel":
-        """A model that is not built in is traced only if `as_layers`."""
+    def of(cls, job: Job, example: Any, *, as_layers: bool, other_example: Any = None) -> "LazyModel":
+        """A model that is not built in is traced only if `as_layers`. `other_example` is as for `convert`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None
         with torch.device("meta") if is_builtin else nullcontext():
             model = make_model(job)
@@ -56,7 +56,13 @@ class LazyModel:
         layers = whole = as_one_layer(model)
         try:
             if as_layers or is_builtin:
-                layers = convert(model, example, job.model, keeps_children=True)
+                layers = convert(
+                    model,
+                    example,
+                    job.model,
+                    keeps_children=True,
+                    other_example=None if is_builtin else other_example,
+                )
         except UntraceableError as error:
             obstacle = str(error)
         settings = Settings.of(job.config)

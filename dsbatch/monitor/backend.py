@@ -1,7 +1,7 @@
 """What the monitor needs from the training framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, Protocol, SupportsFloat
@@ -13,6 +13,7 @@ from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
 from dsbatch.jobs.elasticity import Elasticity
+from dsbatch.monitor.metrics import MetricMeans
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -31,6 +32,8 @@ class Backend(ABC):
     """True if an OOM error in forward or backward drops the step on all ranks, so that it can be replayed."""
     memory_limit: AbstractContextManager[None] = nullcontext()
     """The controller sets this. Enter it only around work that can be replayed after an OOM error."""
+    before_update: Callable[[], None] = staticmethod(lambda: None)
+    """The controller may set this. A backend that can should call it between backward and the update."""
     was_skipped = False
     """True if the last step made no update, because its fp16 gradients overflowed."""
     position = PipelinePosition()
@@ -41,6 +44,11 @@ class Backend(ABC):
     def ranks(self) -> RankGroup:
         """The ranks that change their sizes together."""
         return RankGroup.of(self.device)
+
+    @cached_property
+    def metrics(self) -> MetricMeans:
+        """A backend may add each micro-batch's metrics to this."""
+        return MetricMeans(self.ranks)
 
     @cached_property
     def timer(self) -> StepTimer:
@@ -61,6 +69,8 @@ class SteppingBackend(Backend):
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
     accumulation_multiple_of = 1
+    takes_data = True
+    """False on a pipeline's middle stages."""
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...

@@ -83,27 +83,25 @@ class Controller:
         self._update_budgets()
         if self._budgets.configured[self._bucket] < earlier:
             self._meter.release()  # A limit stops the allocator's growth, and not its use of what it has.
-        if not self._budget:
-            return self._backend.sizes
-        return self._take(self._state.decide(step, self._budgets, self._read_at_rest))
+        return self._decide() if self._budget else self._backend.sizes
 
-    def start_step(self) -> None:
-        """Call it once the backend has the sizes. `after_step`, `on_oom` or `abort_step` must follow."""
-        backend, meter, state = self._backend, self._meter, self._state
+    def start_step(self, data_seconds: float = 0) -> None:
+        """Call it once the backend has the sizes. `after_step`, `on_oom` or `abort_step` must follow.
+
+        `data_seconds` is the time that the step has spent so far on loading its data.
+        """
+        backend, meter, own = self._backend, self._meter, self._bucket
         if (sizes := backend.sizes) != self._running_sizes or self._replays:
-            self._running_sizes, self._is_cache_fresh = sizes, True
+            self._running_sizes = sizes
             self._measurer.note_resize()
-            if backend.device.type == "cpu":
-                glibc_heap.compact(meter.device_bytes)
-            else:
-                meter.release()
-        report_micro_batch(sizes.micro_batch)
-        self._lr, own = backend.lr, self._bucket
-        is_first = self.has_budget and not state.is_measured
-        self._measurer.start(NEAR_BUDGET * self._budgets.in_force[own], self._heap_care(), is_first=is_first)
+            self._clear_cache()
+        report_micro_batch(self._most_samples())
+        self._lr, is_first = backend.lr, self.has_budget and not self._state.is_measured
+        near_bytes = NEAR_BUDGET * self._budgets.in_force[own]
+        self._measurer.start(near_bytes, self._heap_care(), data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
-        is_limited = backend.recovers and state.can_shrink
+        is_limited = backend.recovers and self._can_shrink()
         backend.memory_limit = meter.limit(self._budgets.configured[own]) if is_limited else nullcontext()
 
     def after_step(
@@ -125,7 +123,7 @@ class Controller:
         """
         sizes = self._running_sizes
         is_full = samples >= sizes.global_batch if is_full is None else is_full
-        figures = self._measurer.finish(loss, is_full=is_full)
+        figures = self._measurer.finish(loss, self._extra_figures, is_full=is_full)
         self._learn(figures, own_samples or samples / sizes.data_parallel, is_full=is_full)
         return self._record(figures, samples, epoch)
 
@@ -135,8 +133,7 @@ class Controller:
         self._replays += 1
         self._measurer.poll_reachable()  # Another process may be the cause.
         self._update_budgets()
-        bucket = self._measurer.buckets.of_rank[rank]
-        return self._take(self._state.on_oom(self._step, rank, self._budgets, bucket))
+        return self._shrink(rank)
 
     def abort_step(self) -> None:
         """Stop measuring a step that ended in an exception. This needs no other rank."""
@@ -166,7 +163,7 @@ class Controller:
             for each in predictions
             if each.global_batch == total
         ]
-        self._state = self._state.expecting(by_bucket, maximum)
+        self._state = self._state.expecting(by_bucket, min(maximum, self.limits.maximum))
 
     def request_stop(self) -> None:
         """Call it on any rank, even in a signal handler. The step's all-gather tells the others."""
@@ -190,6 +187,30 @@ class Controller:
         self._is_cache_fresh = True
         self._outside_change = None
 
+    def _decide(self) -> Sizes:
+        return self._take(self._state.decide(self._step, self._budgets, self._read_at_rest))
+
+    def _shrink(self, rank: int) -> Sizes:
+        bucket = self._measurer.buckets.of_rank[rank]
+        return self._take(self._state.on_oom(self._step, rank, self._budgets, bucket))
+
+    def _can_shrink(self) -> bool:
+        return self._state.can_shrink
+
+    def _most_samples(self) -> int:
+        return self._running_sizes.micro_batch
+
+    def _extra_figures(self) -> Sequence[float]:
+        """More of this rank's figures for the step's all-gather."""
+        return ()
+
+    def _clear_cache(self) -> None:
+        self._is_cache_fresh = True
+        if self._backend.device.type == "cpu":
+            glibc_heap.compact(self._meter.device_bytes)
+        else:
+            self._meter.release()
+
     def _record(self, figures: StepFigures, samples: int, epoch: int) -> Step:
         sizes = self._running_sizes
         is_changed, self.last_sizes = sizes != self.last_sizes and bool(self._step or self._replays), sizes
@@ -212,6 +233,7 @@ class Controller:
             split_seconds=as_record(figures.breakdown),
             split_estimated=figures.is_breakdown_estimated,
             skipped=figures.is_skipped,
+            metrics=figures.metrics,
         )
 
     def _take(self, state: PolicyState) -> Sizes:

@@ -1,9 +1,11 @@
 """A training loop around a `Controller`: it feeds the engine, resizes it, and replays a step after an OOM."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
 from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import LrScaler, SteppingBackend
-from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.oom import DroppedStep
@@ -29,6 +31,7 @@ from dsbatch.records.run_directory import check_holds_no_job
 from dsbatch.records.step_log import StepLog
 
 _SUMMARISED_STEPS = 100
+_STATE_KEYS = "format", "step", "epoch", "micro_batch", "accumulation", "data_parallel", "scheduled_samples"
 
 
 def check_sizes(sizes: Sizes, backend: SteppingBackend, source: BatchSource) -> None:
@@ -44,19 +47,18 @@ class Monitor:
 
     def __init__(
         self,
-        backend: SteppingBackend,
-        source: BatchSource,
+        feeder: Feeder,
         budget: Budget | None,
         output_dir: Path | None,
         *,
         loss_weights: LossWeights | None = None,
         lr_scaler: LrScaler | None = None,
-        multiple_of: int = 1,
-        per_rank_batches: Sequence[int] = (),
+        limits: SizeLimits | None = None,
         cleanup: ExitStack | None = None,
     ) -> None:
-        """`multiple_of` and `per_rank_batches` are as in `SizeLimits`. `close` unwinds `cleanup`."""
-        self._backend, self._source = backend, source
+        """`close` unwinds `cleanup`."""
+        backend, source = self._backend, self._source = feeder.backend, feeder.source
+        self._feeder = feeder
         self._cleanup, self._is_closed = cleanup or ExitStack(), False
         self._cleanup.callback(source.close)
         self._interruptions = Interruptions(backend.ranks)
@@ -71,15 +73,18 @@ class Monitor:
         self._step = 0
         self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
         [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
-        limits = SizeLimits(
-            minimum=2 if any(uses_batch_norm) else 1,  # BatchNorm cannot take statistics from one sample.
-            multiple_of=multiple_of,
+        self._has_batch_norm = any(uses_batch_norm)
+        limits = replace(
+            limits or SizeLimits(),
+            minimum=2 if self._has_batch_norm else 1,  # BatchNorm cannot take statistics from one sample.
             accumulation_multiple_of=backend.accumulation_multiple_of,
-            per_rank_batches=per_rank_batches,
         )
-        self._controller, sizes = Controller(backend, budget, limits), self.sizes
-        if per_rank_batches and sizes.per_rank not in per_rank_batches:
+        self._controller, sizes = feeder.make_controller(budget, limits), self.sizes
+        if limits.per_rank_batches and sizes.per_rank not in limits.per_rank_batches:
             message = "the nearest global batch in the elastic range"
+            self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
+        elif sizes.micro_batch > limits.maximum:
+            message = "the largest micro-batch up to max_micro_batch"
             self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
 
     def __enter__(self) -> "Monitor":
@@ -122,7 +127,8 @@ class Monitor:
             self._interruptions.check(self._step)
             usual_seconds = self._recent[-1].seconds if self._recent else 0
             with watching(self._backend.ranks.rank, f"in step {self._step}", usual_seconds):
-                record = self._train()
+                if not (record := self._train()):
+                    return
             if self._log:
                 self._log.append(record)
             self._backend.announce(record)
@@ -150,6 +156,14 @@ class Monitor:
         given = {name: size for name, size in asked.items() if size is not None}
         if not given:
             raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
+        if self._feeder.regroups and list(given) == ["micro_batch"]:
+            raise SettingError(
+                "With length_fn the monitor picks the micro-batch. Give attach a max_micro_batch instead."
+            )
+        if (micro_batch or 0) > (most := self._controller.limits.maximum):
+            raise SettingError(f"Micro-batch {micro_batch} is above max_micro_batch. Give one up to {most}.")
+        if self._feeder.regroups and list(given) == ["global_batch"]:
+            given["micro_batch"] = 1  # Any global batch will do, as the micro-batch is only nominal.
         if len(given) == 1:
             kept = "micro_batch" if micro_batch is None else "global_batch"
             given[kept] = getattr(self.sizes, kept)
@@ -185,8 +199,8 @@ class Monitor:
         """Measure the step-time breakdown of every step, not of a sample. That slows short GPU steps."""
         self._controller.time_every_step()
 
-    def state_dict(self) -> dict[str, int]:
-        """The data position, counted in samples. It is the same on all ranks, and valid at any sizes."""
+    def state_dict(self) -> dict[str, Any]:
+        """The data position. It is the same on all ranks, and valid at any batch sizes."""
         return {
             "format": json_io.FORMAT,
             "step": self._step,
@@ -197,9 +211,7 @@ class Monitor:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a `state_dict`. Later steps will run again, so they are removed from `steps.jsonl`."""
-        if not isinstance(state, Mapping) or any(
-            type(state.get(key)) is not int for key in self.state_dict()
-        ):
+        if not isinstance(state, Mapping) or any(type(state.get(key)) is not int for key in _STATE_KEYS):
             raise SettingError("That is not a monitor's state. Pass what monitor.state_dict() returned.")
         if state["format"] != json_io.FORMAT:
             raise SettingError(
@@ -207,7 +219,9 @@ class Monitor:
                 "Upgrade dsbatch."
             )
         self._check_open()
-        check_agreement(self._backend.ranks, {f"The saved {key}": state[key] for key in self.state_dict()})
+        check_agreement(
+            self._backend.ranks, {f"The saved {key}": state.get(key) for key in (*_STATE_KEYS, "position")}
+        )
         self._source.load_state_dict(state)
         self._interruptions.forget()
         self._step, controller = state["step"], self._controller
@@ -230,14 +244,17 @@ class Monitor:
         if sizes != self._backend.sizes:
             self._backend.resize(sizes)
 
-    def _train(self) -> Step:
-        sizes = self._controller.before_step(self._step)
-        if self._snapshot:
+    def _train(self) -> Step | None:
+        """None if the epoch turns out to have ended."""
+        sizes, started_at = self._controller.before_step(self._step), time.perf_counter()
+        if not self._source.has_step(sizes):
+            return None
+        data_seconds = time.perf_counter() - started_at
+        if self._snapshot:  # A stream may have drawn random numbers, which a replay must not take back.
             self._snapshot.take()
         while True:
-            self._apply(sizes)
             try:
-                return self._attempt(sizes)
+                return self._attempt(sizes, data_seconds)
             except DroppedStep as dropped:
                 rank = dropped.rank
             except BaseException as error:
@@ -261,17 +278,23 @@ class Monitor:
             progress = undone
         self._interruptions.note(error, progress)
 
-    def _attempt(self, sizes: Sizes) -> Step:
-        self._backend.begin_step()
-        backend, data = self._backend, self._source.micro_batches(sizes)
-        is_short = data.samples < sizes.global_batch
-        may_have_lone_samples = is_short and sizes.micro_batch > 1
+    def _attempt(self, sizes: Sizes, data_seconds: float) -> Step:
+        backend, started_at = self._backend, time.perf_counter()
+        backend.begin_step()
+        sizes, data = self._feeder.load(sizes)
+        data_seconds += time.perf_counter() - started_at
+        self._apply(sizes)
+        backend.begin_step()  # A resize moves the engine's count of micro-batches.
+        is_uneven = self._feeder.regroups or data.samples < sizes.global_batch
+        may_have_lone_samples = (
+            self._has_batch_norm and is_uneven and (self._feeder.regroups or sizes.micro_batch > 1)
+        )
         with (
             self._lr_scaler.step(sizes.global_batch, data.samples) if self._lr_scaler else nullcontext(),
             lone_samples_on_running_statistics(backend.module) if may_have_lone_samples else nullcontext(),
         ):
-            self._controller.start_step()
-            batches, weights = data.batches, data.weights if is_short else None
+            self._controller.start_step(data_seconds)
+            batches, weights = data.batches, data.weights if is_uneven else None
             if self._loss_weights:
                 made, weights = backend.timer.run(
                     "data", self._loss_weights.weighted_batches, batches, data.weights
@@ -280,7 +303,7 @@ class Monitor:
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples)
         record = self._controller.after_step(
-            loss, data.samples, epoch=self._source.epoch, own_samples=data.own_samples, is_full=data.is_full
+            loss, data.samples, epoch=self._source.epoch, own_samples=sum(data.counts), is_full=data.is_full
         )
         self._source.commit()
         self._step += 1

@@ -2,8 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 from typing import SupportsFloat
 
 import numpy as np
@@ -15,6 +17,7 @@ from dsbatch.monitor.breakdown import BreakdownSampler, breakdown_of
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.rank_buckets import RankBuckets
 from dsbatch.records.memory_usage import MemoryUsage
+from dsbatch.records.step_breakdown import Timing
 
 _BREAKDOWN_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.25}
 """Timing a step's parts takes thousands of CUDA events at ZeRO 3, and costs almost nothing on a CPU."""
@@ -38,6 +41,9 @@ class StepFigures:
     """True if an fp16 overflow skipped the update. Early in a run, such a step has no optimizer state."""
     is_autotuned: bool
     """True if cuDNN benchmarked kernels in the step, which took time and memory that later steps will not."""
+    metrics: dict[str, float | None] | None
+    extra: np.ndarray
+    """What the caller added to the all-gather, by value and rank."""
 
     @property
     def is_representative(self) -> bool:
@@ -53,12 +59,15 @@ class StepMeasurer:
         self._hooks = ExitStack()
         self._first_step: FirstStepMemory | None = None
         self._is_timed, self._are_shapes_new = False, True
-        self._started_at = 0.0
+        self._started_at = self._data_seconds = 0.0
         self.wants_to_stop = self.is_stopping = False
         """If any rank `wants_to_stop` at the end of a step, `is_stopping` becomes true on all."""
-        rows = self._ranks.gather_array([meter.device_bytes, *backend.position]).astype(np.int64)
-        self.device_bytes, self._positions = rows[0], rows[1:]
+        rows = self._ranks.gather_array([meter.device_bytes, *backend.position, backend.in_flight]).astype(
+            np.int64
+        )
+        self.device_bytes, self._positions = rows[0], rows[1:3]
         """Each rank's part of its device's memory."""
+        self.most_in_flight = int(rows[3].max())
         self.buckets = RankBuckets(self._positions[0], self.device_bytes)
         self.poll_reachable()
 
@@ -74,10 +83,16 @@ class StepMeasurer:
         self._own_reachable_bytes, self._polled_at = self._meter.reachable_bytes(), time.perf_counter()
         [self.reachable_bytes] = self._ranks.gather_array([self._own_reachable_bytes])
 
-    def start(self, near_bytes: float, within: AbstractContextManager[None], *, is_first: bool) -> None:
-        """Start a step inside the context `within`. With `is_first`, also count its saved activations."""
-        backend = self._backend
-        self._is_timed, self._started_at = self._sampler.is_due(), time.perf_counter()
+    def start(
+        self, near_bytes: float, within: AbstractContextManager[None], data_seconds: float, *, is_first: bool
+    ) -> None:
+        """Start a step inside the context `within`. With `is_first`, also count its saved activations.
+
+        `data_seconds` is the time that the step has already spent on its data.
+        """
+        backend, self._data_seconds = self._backend, data_seconds
+        self._is_timed, self._started_at = self._sampler.is_due(), time.perf_counter() - data_seconds
+        backend.metrics.clear()
         self._hooks.enter_context(within)
         self._meter.start_step(near_bytes)
         self._first_step = None
@@ -92,19 +107,25 @@ class StepMeasurer:
         self._backend.timer.stop()
         self._hooks.close()
 
-    def finish(self, loss: SupportsFloat, *, is_full: bool) -> StepFigures:
+    def finish(
+        self, loss: SupportsFloat, extra: Callable[[], Sequence[float]], *, is_full: bool
+    ) -> StepFigures:
         backend, meter = self._backend, self._meter
         self.abort()
         own_loss = float(loss)  # This is the only synchronisation with the device in a step.
-        timing, now = backend.timer.read() if self._is_timed else (), time.perf_counter()
+        timing, now = self._timing() if self._is_timed else (), time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
         peak, is_autotuned = meter.peak(), self._are_shapes_new and meter.autotunes
         maxima = now - self._started_at, backend.was_skipped, is_autotuned, self.wants_to_stop
         memory = peak.total_bytes, peak.floor_bytes, self._own_reachable_bytes
-        rows = np.ascontiguousarray(self._ranks.gather_array([*maxima, *memory, own_loss, *timing]))
+        parts_of_own = (*maxima, *memory, own_loss), timing, extra(), backend.metrics.own_values()
+        gathered = np.ascontiguousarray(self._ranks.gather_array(list(chain(*parts_of_own))))
+        rows, timings, extras, metrics = (
+            gathered[start:end] for start, end in pairwise(accumulate(map(len, parts_of_own), initial=0))
+        )
         seconds, skipped, autotuned, stopping = rows[:4].max(axis=1).tolist()
-        peaks, self.reachable_bytes, losses, timings = rows[4:6], rows[6], rows[7], rows[8:]
+        peaks, self.reachable_bytes, losses = rows[4:6], rows[6], rows[7]
         self._are_shapes_new, self.is_stopping = False, bool(stopping)
         if self._is_timed:
             parts = breakdown_of(timings, self._positions, seconds, backend.sizes.accumulation)
@@ -119,10 +140,16 @@ class StepMeasurer:
             not self._is_timed,
             bool(skipped),
             bool(autotuned),
+            backend.metrics.means(metrics),
+            extras,
         )
         if self._is_timed and is_full and figures.is_representative:
             self._sampler.keep(parts, seconds)
         return figures
+
+    def _timing(self) -> Timing:
+        timing = self._backend.timer.read()
+        return timing._replace(data=timing.data + self._data_seconds)
 
     def read_at_rest(self) -> list[MemoryUsage]:
         """Release the caches, and return what each bucket's ranks then hold."""

@@ -112,7 +112,14 @@ class RankMemoryModel:
         return replace(other, peaks=peaks)
 
     def peak_bytes(self, micro_batch: int) -> float:
-        """The measured peak, or else a prediction that errs on the high side."""
+        """The measured peak, or else a prediction that errs on the high side. It is monotone in the size.
+
+        A larger size that has shown a lower peak has only not yet met the sample that caused the higher one.
+        """
+        smaller = [size for size in self.peaks if size < micro_batch and size != self.provisional]
+        return max([self._own_peak_bytes(micro_batch), *map(self.peaks.__getitem__, smaller)])
+
+    def _own_peak_bytes(self, micro_batch: int) -> float:
         if micro_batch in self.peaks:
             return self.peaks[micro_batch]
         below = max((size for size in self.peaks if size < micro_batch), default=0)

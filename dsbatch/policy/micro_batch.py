@@ -44,6 +44,7 @@ def decide(
         search = replace(search, steps=0, ceiling=None, span=SpeedSearch.span)
 
     if current not in fitting:
+        fitting = [size for size in fitting if size < current] or _last_resort(current, sizes, ranks, budgets)
         search = replace(search, lost=max(current, search.lost))
     chosen = trial = search.next_trial(current, fitting)
     if chosen is None:

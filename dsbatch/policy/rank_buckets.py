@@ -26,6 +26,8 @@ class RankBuckets:
         _, firsts, buckets, counts = np.unique(
             keys, axis=1, return_index=True, return_inverse=True, return_counts=True
         )
+        self.stages: np.ndarray = keys[0, firsts] if len(stages) > _MAX_SINGLE_RANKS else stages
+        """Each bucket's stage, or the number of its range of stages."""
         self.of_rank: list[int] = buckets.ravel().tolist()
         self.names = [
             f"rank {first}" if count == 1 else f"the fullest of {count} ranks from rank {first} on"

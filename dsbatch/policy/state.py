@@ -38,6 +38,12 @@ _NOISE = 0.002
 _cached_choices = lru_cache(64)(micro_batch_choices)
 
 
+def ban_steps(failed_steps: int) -> int:
+    """For how long a size is not tried again, once that many steps have run out of memory."""
+    steps: int = _FIRST_BAN_STEPS * _BAN_GROWTH ** (failed_steps - 1)
+    return steps
+
+
 @dataclass(frozen=True)
 class SizeLimits:
     """The sizes that the policy may choose, whatever the memory."""
@@ -49,6 +55,8 @@ class SizeLimits:
     accumulation_multiple_of: int = 1
     per_rank_batches: Sequence[int] = ()
     """Those of the global batches that elastic mode chooses from. Empty in `hold` mode."""
+    max_tokens: float = math.inf
+    """The most padded tokens in a micro-batch of several samples, where steps are regrouped."""
 
 
 class Budgets(NamedTuple):
@@ -176,7 +184,7 @@ class PolicyState:
                 "Use more stages, activation checkpointing or shorter samples."
             )
         failed_steps = self._failed_steps | {step}
-        until_step = step + _FIRST_BAN_STEPS * _BAN_GROWTH ** (len(failed_steps) - 1)
+        until_step = step + ban_steps(len(failed_steps))
         bucket = rank if bucket is None else bucket
         ban = _Ban(failed, until_step, bucket, budgets.in_force[bucket])
         message = f"rank {rank} ran out of memory at micro-batch {failed}; the step ran again"

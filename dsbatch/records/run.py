@@ -41,6 +41,12 @@ class Step:
     ranks: list[int] | None = None
     """The ranks that the lists have entries for, or None if they have all ranks."""
     world_size: int | None = None
+    tokens: int | None = None
+    """The sum of the samples' lengths over all ranks, in a step that was regrouped by tokens."""
+    padded_tokens: int | None = None
+    token_budget: int | None = None
+    metrics: dict[str, float | None] | None = None
+    """The weighted means of what `loss_fn` returned beside the loss; None for one that was not finite."""
 
     @property
     def fullest(self) -> tuple[int, int]:

@@ -78,6 +78,9 @@ class RunReport:
         facts = [str(model)] * bool(model) + [counted(totals.count, "step")]
         if totals.count:
             facts.append(f"{_speed(totals.samples, totals.seconds)} samples/s")
+        if padded := self.timeline.padded_tokens:
+            tokens = self.timeline.tokens
+            facts += [f"{_speed(tokens, totals.seconds)} tokens/s", f"{1 - tokens / padded:.0%} padding"]
         if self.summary is None:
             facts.append("not finished")
         elif (accuracy := self.summary.get("test_accuracy")) is not None:
@@ -124,8 +127,8 @@ def _row(span: SizeSpan) -> list[RenderableType]:
     first, last = span.first, span.last
     return [
         str(first.step) if first is last else f"{first.step}-{last.step}",
-        str(first.micro_batch),
-        str(first.accumulation),
+        f"{span.token_budget} tokens" if span.token_budget else str(first.micro_batch),
+        "-" if span.token_budget else str(first.accumulation),
         _speed(span.samples, span.seconds),
         format_bytes(span.highest_peak),
         format_bytes(span.lowest_budget),

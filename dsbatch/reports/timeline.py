@@ -27,13 +27,14 @@ class TimelinePoint(NamedTuple):
 
 @dataclass
 class SizeSpan:
-    """Consecutive steps at one micro-batch and accumulation."""
+    """Consecutive steps at one micro-batch and accumulation, or at one token budget."""
 
     first: TimelinePoint
     last: TimelinePoint
     reason: str
     highest_peak: int
     lowest_budget: int
+    token_budget: int | None
     samples: int = 0
     seconds: float = 0.0
 
@@ -45,7 +46,7 @@ class Timeline:
         """Every step of a short run. For a long run, the step with the least headroom in each interval."""
         self.first_spans: list[SizeSpan] = []
         self.last_spans: deque[SizeSpan] = deque(maxlen=_SPANS_AT_EACH_END)
-        self.span_count = self.over_budget_count = 0
+        self.span_count = self.over_budget_count = self.tokens = self.padded_tokens = 0
         self.first_over_budget: list[int] = []
         self.data_parallel, self.has_changes, self._interval = 1, False, 1
         for step in steps:
@@ -57,6 +58,8 @@ class Timeline:
         self._add_point(point)
         self._add_to_span(point, step)
         self.totals.add(step)
+        self.tokens += step.tokens or 0
+        self.padded_tokens += step.padded_tokens or 0
         self.data_parallel, self.has_changes = step.data_parallel, self.has_changes or bool(step.change)
         if point.peak > point.budget:
             self.over_budget_count += 1
@@ -74,11 +77,10 @@ class Timeline:
     def _add_to_span(self, point: TimelinePoint, step: Step) -> None:
         spans = self.last_spans or self.first_spans
         span = spans[-1] if spans else None
-        if not span or (span.last.micro_batch, span.last.accumulation) != (
-            step.micro_batch,
-            step.accumulation,
-        ):
-            span = SizeSpan(point, point, (step.change or {}).get("reason", ""), point.peak, point.budget)
+        sizes = step.token_budget or (step.micro_batch, step.accumulation)
+        if not span or (span.token_budget or (span.last.micro_batch, span.last.accumulation)) != sizes:
+            reason = (step.change or {}).get("reason", "")
+            span = SizeSpan(point, point, reason, point.peak, point.budget, step.token_budget)
             (self.first_spans if self.span_count < _SPANS_AT_EACH_END else self.last_spans).append(span)
             self.span_count += 1
         span.last = point

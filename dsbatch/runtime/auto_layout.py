@@ -32,10 +32,12 @@ def choose_layout(
     job: Job, prepared: PreparedJob, step: int = 0, most_micro_batch: int | None = None
 ) -> StartingLayout:
     """`step` is the first step that the job will take, which selects the budget from a schedule."""
+    caps = most_micro_batch, (job.monitor or {}).get("max_micro_batch")
+    maximum = min(filter(None, caps), default=math.inf)
     is_monitored, least = job.monitor is not None, prepared.least_micro_batch
 
     def resizes(sizes: Sizes) -> list[Sizes]:
-        minimum, maximum = min(least, sizes.micro_batch), most_micro_batch or math.inf
+        minimum = min(least, sizes.micro_batch, (job.monitor or {}).get("max_micro_batch", least))
         choices = micro_batch_choices(sizes.per_rank, minimum, maximum, job.batch_norm_group or 1)
         allowed = [replace(sizes, micro_batch=size, accumulation=sizes.per_rank // size) for size in choices]
         if not allowed:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from dsbatch.data.batches import fetch, on_device
+from dsbatch.data.collating import CollateFn
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.data.sampling import shard
 from dsbatch.integrations.deepspeed.accelerator import world
@@ -12,7 +13,7 @@ from dsbatch.integrations.deepspeed.backends import DeepSpeedBackend
 from dsbatch.monitor.watchdog import watching
 
 
-def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
+def accuracy(backend: DeepSpeedBackend, dataset: Any, collate_fn: CollateFn | None = None) -> float | None:
     """The fraction of `dataset` that is classified correctly, or None if its targets are not classes."""
     if dataset is None or len(dataset) == 0:
         return None
@@ -29,7 +30,9 @@ def accuracy(backend: DeepSpeedBackend, dataset: Any) -> float | None:
 
     def load(indices: list[int]) -> Any:
         with watching(backend.ranks.rank, "on a test batch"):
-            return on_device(fetch(dataset, indices), backend.engine.device, backend.dtype)
+            return on_device(
+                fetch(dataset, indices, collate_fn=collate_fn), backend.engine.device, backend.dtype
+            )
 
     backend.evaluate((load(each.indices) for each in micro_batches), len(micro_batches), score)
     all_right, all_scored = map(sum, world().gather([right, scored]))

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from dsbatch.records.run import Step
 from dsbatch.terminal import console, plain
-from dsbatch.units import format_bytes
+from dsbatch.units import counted, format_bytes
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10
@@ -65,6 +65,8 @@ def showing_progress(total: Callable[[], int], *, enabled: bool) -> Iterator[Cal
 
 
 def _change(before: Step | None, step: Step) -> str:
+    if step.token_budget:
+        return f"token budget {step.token_budget}"
     if before is None:
         return f"micro-batch {step.micro_batch}"
     sizes = {"global batch": "global_batch", "micro-batch": "micro_batch"}
@@ -77,8 +79,10 @@ def _status(recent: deque[Step]) -> tuple[str, str]:
     speed = sum(each.samples for each in recent) / sum(each.seconds for each in recent)
     loss = "not finite" if step.loss is None else f"{step.loss:.4f}"
     peak, budget = step.fullest
+    sizes = f"micro-batch {step.micro_batch} × {step.accumulation}"
+    if step.token_budget:
+        sizes = f"{step.tokens} tokens in {counted(step.accumulation, 'micro-batch')} on each rank"
     return (
         f"epoch {step.epoch}, loss {loss}, {speed:.0f} samples/s",
-        f"micro-batch {step.micro_batch} × {step.accumulation}, "
-        f"peak {format_bytes(peak)} of {format_bytes(budget)}",
+        f"{sizes}, peak {format_bytes(peak)} of {format_bytes(budget)}",
     )

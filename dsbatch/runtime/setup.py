@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from dsbatch.data.batches import first_samples
+from dsbatch.data.collating import CollateFn
 from dsbatch.data.datasets import load_datasets
-from dsbatch.data.masked_targets import weight_fn_of
+from dsbatch.data.job_batches import JobBatches
 from dsbatch.device.cluster import local_rank
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
@@ -45,7 +45,7 @@ class PreparedJob:
 
     example: Any
     as_layers: bool
-    weight_fn: Callable[[Any], Any] | None
+    batches: JobBatches
 
     @property
     def least_micro_batch(self) -> int:
@@ -59,7 +59,10 @@ class PreparedJob:
 
     def again(self, job: Job) -> "PreparedJob":
         """The same job with a new model, because building an engine consumes the model."""
-        return replace(self, lazy_model=LazyModel.of(job, self.example, as_layers=self.as_layers))
+        other = self.batches.other_example()
+        return replace(
+            self, lazy_model=LazyModel.of(job, self.example, as_layers=self.as_layers, other_example=other)
+        )
 
 
 def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
@@ -72,9 +75,9 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     with world().together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         with watching(distributed.get_rank(), "on its first samples"):
-            loss, (example, target) = loss_of(job.loss), first_samples(train_set, job.dataset)
-            weight_fn = _checked_weight_fn(job, train_set, (example, target))
-        lazy_model = LazyModel.of(job, example, as_layers=as_layers)
+            loss, batches = loss_of(job.loss), JobBatches(job, train_set)
+            example, target, other = batches.example, batches.target, batches.other_example()
+        lazy_model = LazyModel.of(job, example, as_layers=as_layers, other_example=other)
         if job.stages > 1 and lazy_model.obstacle:
             raise DsbatchError(lazy_model.obstacle)
         if job.stages > 1 and isinstance(example, dict):
@@ -86,7 +89,7 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
             check_cuts(lazy_model.trainable(), job.cuts)
         dry_run = _make_dry_run(job, lazy_model, example, target, loss)
     return PreparedJob(
-        train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers, weight_fn
+        train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers, batches
     )
 
 
@@ -99,18 +102,6 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
                 with watching(distributed.get_rank(), "on loading the dataset", _USUAL_LOAD_SECONDS):
                     datasets = load_datasets(job, say)
     return datasets
-
-
-def _checked_weight_fn(job: Job, dataset: Any, batch: Any) -> Callable[[Any], Any] | None:
-    weight_fn = weight_fn_of(job.loss_weight, dataset)
-    try:
-        float(weight_fn(batch) if weight_fn else 0)
-    except Exception as error:
-        raise DsbatchError(
-            f"The loss_weight {job.loss_weight} fails ({one_line(error)}). "
-            "It must take one batch, (input, target), and return a number."
-        ) from error
-    return weight_fn
 
 
 def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, loss: LossFn) -> DryRun:
@@ -138,6 +129,7 @@ class JobEngine:
     notes: list[str]
     """What a resize changes about this model."""
     weight_fn: Callable[[Any], Any] | None = None
+    collate_fn: CollateFn | None = None
 
 
 def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
@@ -161,6 +153,5 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     # Each data-parallel rank needs its own dropout masks.
     torch.manual_seed(job.seed + distributed.get_rank())
     make_meter(current_device()).release()
-    return JobEngine(
-        engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes, prepared.weight_fn
-    )
+    functions = prepared.batches.weight_fn, prepared.batches.collate_fn
+    return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes, *functions)

@@ -8,6 +8,8 @@ from torchvision.transforms import functional as transforms
 from dsbatch.batch import Sizes
 from dsbatch.data.images import Images, Raw
 from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.workers import Workers
 
 
 class Augmented:
@@ -19,7 +21,10 @@ class Augmented:
 
 
 def two_epochs(workers, micro_batches):
-    loader, rows = IndexedLoader(Augmented(), None, workers=workers, shuffle=True, seed=1, data_rank=0), []
+    loader, rows = (
+        IndexedLoader(Augmented(), None, EpochOrder(21, 1, shuffle=True), Workers(workers), data_rank=0),
+        [],
+    )
     for number, size in enumerate(micro_batches):
         if number == 1:
             next(loader.micro_batches(Sizes(4, 2, 1)).batches)  # A step that is dropped, and replayed.
@@ -45,7 +50,7 @@ def test_the_crop_and_flip_are_torchvisions_and_survive_a_resize():
 
     def epoch(number, workers, size):
         loader = IndexedLoader(
-            images, None, workers=workers, prefetch=3, pins=True, shuffle=False, seed=1, data_rank=0
+            images, None, EpochOrder(24, 1, shuffle=False), Workers(workers, 3, pins=True), data_rank=0
         )
         loader.load_state_dict(loader.state_dict() | {"epoch": number})
         return torch.cat([batch[0] for batch in loader.micro_batches(Sizes(size, 24 // size, 1)).batches])

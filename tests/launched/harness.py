@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 import torch
 
 from dsbatch.device.cluster import SHARE_GPU_VARIABLE
@@ -67,6 +68,14 @@ def start_ranks(ranks, script, *arguments, kind=DEVICE, first=()):
     result = subprocess.run(command, env=common, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]
     return result.stdout
+
+
+def deepspeed_of(version):
+    """The folders to import from first, for the "installed" or the "oldest" DeepSpeed."""
+    folder = Path(sys.prefix, "oldest")
+    if version == "oldest" and not folder.is_dir():
+        pytest.skip("`make test` installs the oldest DeepSpeed")
+    return [folder] * (version == "oldest")
 
 
 def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, extra=(), **section):

@@ -11,7 +11,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils.data import ChainDataset, DataLoader, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import dsbatch
 from dsbatch.device.meter import POLL_SECONDS
@@ -157,7 +157,7 @@ def refused():
     engine, monitor = talker("zero 0")
     attach = partial(dsbatch.attach, engine, loss_fn=print)
     found = {
-        "iterable": refusal(lambda: attach(ChainDataset([]))),
+        "no dataset": refusal(lambda: attach(3)),
         "loader": refusal(lambda: attach(DataLoader([1], batch_sampler=[[0]]))),
         "no engine": refusal(lambda: dsbatch.attach(engine.module, [1])),
         "no range": refusal(lambda: attach([1], mode="elastic")),

@@ -1,8 +1,6 @@
 """`dsbatch.attach` on users' own engines, under the installed DeepSpeed and the oldest that is supported."""
 
 import csv
-import sys
-from pathlib import Path
 from statistics import fmean, median
 
 import pytest
@@ -11,35 +9,21 @@ import torch
 from dsbatch.integrations.deepspeed.compat import OLDEST
 from dsbatch.units import GIB
 from tests.launched import words
-from tests.launched.harness import ROOT, start_ranks, steps_of
+from tests.launched.harness import ROOT, deepspeed_of, start_ranks, steps_of
 from tests.launched.reference import largest_difference
+from tests.launched.words import assert_plain
 
-OLD_COPY = Path(sys.prefix, "oldest")
 KINDS = ["pipeline", "pipeline at zero 1", "three stages", "zero 0", "zero 1", "zero 2", "zero 3"]
 
 
 @pytest.fixture(scope="module", params=["installed", "oldest"])
 def ran(request, tmp_path_factory):
-    if request.param == "oldest" and not OLD_COPY.is_dir():
-        pytest.skip("`make test` installs the oldest DeepSpeed")
     folder, results = tmp_path_factory.mktemp("attach"), {}
     for ranks in (2, 3):
-        start_ranks(
-            ranks,
-            ROOT / "tests/launched/own_engines.py",
-            folder,
-            first=[OLD_COPY] * (request.param == "oldest"),
-        )
+        start_ranks(ranks, ROOT / "tests/launched/own_engines.py", folder, first=deepspeed_of(request.param))
         results |= torch.load(folder / f"results-{ranks}.pt", weights_only=True)
     assert request.param != "oldest" or results["version"] == ".".join(map(str, OLDEST))
     return results | {"folder": folder}
-
-
-def assert_plain(result, power=None):
-    weights, losses, rates = words.train_plainly(result["steps"], power)
-    assert largest_difference(result["weights"], weights) < 1e-5
-    assert [step["loss"] for step in result["steps"]] == pytest.approx(losses, abs=1e-5)
-    assert [step["lr"] for step in result["steps"]] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -139,7 +123,7 @@ def test_another_process_lowers_the_budget_until_it_leaves(ran):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("iterable", "__getitem__"),
+        ("no dataset", "__getitem__"),
         ("loader", "its dataset"),
         ("no engine", "deepspeed.initialize"),
         ("no range", "[low, high]"),

@@ -1,5 +1,6 @@
 """`dsbatch.attach`: the monitor around a DeepSpeed engine."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,10 +10,17 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from dsbatch.batch import MAX_SIZE
+from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import is_uniform
 from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.stream import StreamLoader, is_stream
+from dsbatch.data.workers import Workers
+from dsbatch.device.attention import avoid_cudnn_attention
+from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.integrations.deepspeed.backends import LossFn, PipelineBackend, backend_for
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
@@ -21,8 +29,10 @@ from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.models.batch_norm import group_batch_norm, group_size_of
 from dsbatch.monitor.agreement import check_agreement, check_same_data
+from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
 from dsbatch.monitor.loop import Monitor, check_sizes
 from dsbatch.monitor.loss_weights import LossWeights
+from dsbatch.policy.state import SizeLimits
 
 
 def attach(
@@ -44,82 +54,133 @@ def attach(
     lr_scaling: str = "sqrt",
     batch_norm_group: int | None = None,
     scheduler: Any = None,
+    length_fn: Callable[[Any], Any] | None = None,
+    max_tokens: int | None = None,
+    max_micro_batch: int | None = None,
+    sampler: Any = None,
+    drop_last: bool = False,
 ) -> Monitor:
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
     Args:
-        dataset: has `__len__` and `__getitem__`. For a pipeline, a batch is (input, target).
-        loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss. A pipeline
-            has its own, and needs none.
+        dataset: has `__len__` and `__getitem__`, or is iterable. For a pipeline, a batch is (input, target).
+        loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss, `(loss, metrics)`
+            or a Hugging Face output. A pipeline has its own, and needs none.
         weight_fn: how much a batch counts, such as its tokens that are not padding. By default, its samples.
         output_dir: where rank 0 writes `steps.jsonl`.
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
         memory_budget: a size, a fraction of the device or a schedule, per rank. With none, sizes change
-            only by hand.
+            only by hand. With a `length_fn` the default is "90%".
         batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
         scheduler: a learning-rate scheduler that is not the engine's own. It is stepped after each update.
+        length_fn: a sample's length. With it, each step's samples are regrouped under a token budget.
+        max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
+        sampler: gives the order of the whole epoch, the same on every rank.
     """
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
+    if length_fn and memory_budget is None:
+        memory_budget = "90%"
     budget = None if memory_budget is None else Budget.parse(memory_budget)
-    check_map_style(dataset)
+    if not (streams := is_stream(dataset)):
+        check_map_style(dataset)
     backend = backend_for(engine, loss_fn)
-    if batch_norm_group is not None and (type(batch_norm_group) is not int or batch_norm_group < 2):
-        raise SettingError("batch_norm_group must be a whole number from 2 up.")
+    _check_counts(batch_norm_group=batch_norm_group, max_tokens=max_tokens, max_micro_batch=max_micro_batch)
     scheduler = _unless_the_engines(scheduler, engine)
     sizes, ranks = backend.sizes, backend.ranks
+    order = None if streams else EpochOrder(len(dataset), seed, shuffle=shuffle, sampler=sampler)
+    functions = {"weight_fn": weight_fn, "length_fn": length_fn, "scheduler": scheduler, "sampler": sampler}
     settings = {
-        "The dataset's length": len(dataset),
+        "The dataset's length": "unknown" if streams else len(dataset),
         "shuffle": bool(shuffle),
-        "seed": seed if shuffle or isinstance(backend, PipelineBackend) else None,
+        "seed": seed if (order and order.is_shuffled) or isinstance(backend, PipelineBackend) else None,
         "The engine's batch": str(sizes),
         "mode": mode,
         "global_batch": elasticity and (elasticity.low, elasticity.high),
         "lr_scaling": elasticity and lr_scaling,
         "memory_budget": str(budget),
         "batch_norm_group": batch_norm_group,
-        "weight_fn": "given" if weight_fn else None,
-        "scheduler": "given" if scheduler else None,
+        "max_tokens": max_tokens,
+        "max_micro_batch": max_micro_batch,
+        "drop_last": bool(drop_last),
+        **{name: None if function is None else "given" for name, function in functions.items()},
+        "The sampler's length": order and order.length,
     }
     check_agreement(ranks, settings)
-    check_same_data(ranks, backend.position.stage, *fingerprint(dataset))
-    group = batch_norm_group or int(max(backend.ranks.gather([group_size_of(engine.module)])[0]))
-    if backend.leaves_fp16_unscaled and backend.ranks.rank == 0:
+    group = batch_norm_group or int(max(ranks.gather([group_size_of(engine.module)])[0]))
+    for is_wrong, message in (
+        (max_tokens and not length_fn, "max_tokens needs a length_fn, which gives a sample's tokens."),
+        (length_fn and elasticity, 'Steps are regrouped by length_fn only in mode "hold". Drop one of them.'),
+        (
+            group > 1 and (length_fn or streams),
+            "batch_norm_group needs a map-style dataset and no length_fn.",
+        ),
+        (streams and sampler is not None, "A stream has its own order, and takes no sampler."),
+    ):
+        if is_wrong:
+            raise SettingError(message)
+    if backend.leaves_fp16_unscaled and ranks.rank == 0:
         warnings.warn(
             f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
         )
-    loader = IndexedLoader(
-        dataset,
-        collate_fn,
-        workers=num_workers,
-        prefetch=prefetch_factor,
-        pins=pin_memory,
-        shuffle=shuffle,
-        seed=seed,
-        data_rank=backend.data_rank,
-        group=group,
+
+    workers, shapes_vary = (
+        Workers(num_workers, prefetch_factor, pin_memory),
+        not is_uniform(dataset, collate_fn),
     )
-    check_sizes(backend.sizes, backend, loader)
+    is_judged = bool(budget) and needs_judging(backend, collate_fn, shapes_vary=shapes_vary)
+    options: dict[str, Any] = {"data_rank": backend.data_rank, "drops_last": bool(drop_last)}
+    source: BatchSource
+    if order:
+        check_same_data(ranks, backend.position.stage, *fingerprint(dataset))
+        options |= {"group": group, "is_read_at_once": is_judged or bool(weight_fn), "agree": ranks.agree}
+        source = IndexedLoader(dataset, collate_fn, order, workers, **options)
+    else:
+        source = StreamLoader(
+            dataset, collate_fn, workers, ranks, seed=seed, data_parallel=sizes.data_parallel, **options
+        )
+    check_sizes(sizes, backend, source)
+    feeder = Feeder(backend, source)
+    if length_fn:
+        replicas = RankGroup.of(engine.device, engine.data_parallel_group)
+        feeder = RegroupingFeeder(backend, source, length_fn, replicas, is_weighted=bool(weight_fn))
+    elif is_judged:
+        feeder = JudgingFeeder(backend, source, collate_fn)
+    limits = SizeLimits(
+        maximum=max_micro_batch or math.inf,
+        multiple_of=group,
+        per_rank_batches=elasticity.per_rank_batches(sizes, order.length if order else MAX_SIZE, group)
+        if elasticity
+        else (),
+        max_tokens=max_tokens or math.inf,
+    )
     lr_scaler = EngineLrScaler(engine, elasticity, sizes.global_batch, scheduler) if elasticity else None
     backend.scheduler = None if elasticity else scheduler
     undo = ExitStack()
     with ExitStack() as on_failure:
         on_failure.push(undo)
         group_batch_norm(engine.module, batch_norm_group, undo)
-        backend.prepare(undo, shapes_vary=not is_uniform(dataset, collate_fn), recovers=budget is not None)
+        backend.prepare(undo, shapes_vary=shapes_vary, recovers=budget is not None)
+        if length_fn:
+            avoid_cudnn_attention(undo, backend.device)
         monitor = Monitor(
-            backend,
-            loader,
+            feeder,
             budget,
             None if output_dir is None else Path(output_dir),
-            loss_weights=LossWeights(weight_fn, ranks, takes_data=backend.takes_data) if weight_fn else None,
+            loss_weights=LossWeights(weight_fn, backend) if weight_fn else None,
             lr_scaler=lr_scaler,
-            multiple_of=group,
-            per_rank_batches=elasticity.per_rank_batches(sizes, len(dataset), group) if elasticity else (),
+            limits=limits,
             cleanup=undo,
         )
         on_failure.pop_all()
     return monitor
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        least = 2 if name == "batch_norm_group" else 1
+        if count is not None and (type(count) is not int or count < least):
+            raise SettingError(f"{name} must be a whole number from {least} up.")
 
 
 def _unless_the_engines(scheduler: Any, engine: Any) -> Any:

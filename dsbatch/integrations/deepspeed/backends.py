@@ -5,6 +5,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,25 +14,25 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
-from dsbatch.integrations.deepspeed.compat import check_engine, oom_retry_would_deadlock
+from dsbatch.integrations.deepspeed.compat import can_drop_a_step, check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.integrations.deepspeed.lr_scaling import advance
 from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import SteppingBackend
-from dsbatch.monitor.oom import raises_oom, vote
+from dsbatch.monitor.metrics import loss_and_metrics
+from dsbatch.monitor.step_guard import StepGuard
 from dsbatch.overrides import override
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
-LossFn = Callable[[Any, Any], torch.Tensor]
+LossFn = Callable[[Any, Any], Any]
 Observer = Callable[[Any, Any], None]
 """Called with the output and the target of each test micro-batch, on the ranks that have both."""
 
 
 class DeepSpeedBackend(SteppingBackend):
-    takes_data = True
     scheduler: Any = None
     """One that the engine does not know. It is stepped after each update."""
 
@@ -71,12 +72,14 @@ class DeepSpeedBackend(SteppingBackend):
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
         self.engine.set_train_batch_size(sizes.global_batch)
         self.engine.tput_timer.batch_size = sizes.global_batch
+        if isinstance(vars(self.engine.optimizer).get("gradient_accumulation_steps"), int):
+            self.engine.optimizer.gradient_accumulation_steps = sizes.accumulation  # Offload reads it.
 
     def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
         """Set the engine up for monitored steps. Unwinding `undo` gives it back as it was."""
         own = self.sizes
         undo.callback(lambda: None if self.sizes == own else self.resize(own))
-        self.recovers = recovers and not any(self.ranks.gather([oom_retry_would_deadlock(self.engine)])[0])
+        self.recovers = recovers and all(self.ranks.gather([can_drop_a_step(self.engine)])[0])
 
     def begin_step(self) -> None:
         self._drop_unfinished_accumulation()
@@ -126,8 +129,12 @@ class DeepSpeedBackend(SteppingBackend):
         if engine.monitor.enabled and engine.global_rank == 0:
             figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "global_batch")}
             figures |= dict(zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True))
+            figures |= {name: getattr(step, name) for name in ("tokens", "padded_tokens", "token_budget")}
+            figures |= {f"metrics/{name}": value for name, value in (step.metrics or {}).items()}
             events = [
-                (f"Train/dsbatch/{name}", value, engine.global_samples) for name, value in figures.items()
+                (f"Train/dsbatch/{name}", value, engine.global_samples)
+                for name, value in figures.items()
+                if value is not None
             ]
             engine.monitor.write_events(events)
 
@@ -174,26 +181,22 @@ class EngineBackend(DeepSpeedBackend):
 
     def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
         super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
-        if self.recovers and getattr(self.engine.optimizer, "overlap_comm", False):
-            # overlap_comm reduces gradients during the last backward, before the ranks vote on an OOM.
-            override(undo, self.engine.optimizer, overlap_comm=False)
+        self._guard = StepGuard(self.ranks)
 
     def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
         engine, count = self.engine, self.sizes.accumulation
         if not engine.module.training:
             engine.train()
         losses: list[torch.Tensor] = []
+        reduces_last = self.recovers and self._is_alone
 
         def forward_and_backward() -> None:
             for number, batch in enumerate(batches, start=1):
                 # The engine finds the accumulation boundary by counting all micro-batches so far, which is
                 # wrong after a resize.
-                engine.set_gradient_accumulation_boundary(number == count and not self.recovers)
-                loss = self._loss_fn(engine, batch)
-                if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-                    raise SettingError(
-                        "loss_fn must return the batch's mean loss, as a tensor of one number."
-                    )
+                engine.set_gradient_accumulation_boundary(number == count and not reduces_last)
+                loss, metrics = loss_and_metrics(self._loss_fn(engine, batch))
+                self.metrics.add(metrics, weights[number - 1] if weights else 1)
                 loss = _weighted(loss, weights[number - 1]) if weights else loss
                 # A CUDA graph returns the same tensor for each micro-batch.
                 losses.append(loss.detach().clone() if count > 1 else loss.detach())
@@ -201,17 +204,17 @@ class EngineBackend(DeepSpeedBackend):
                 if number < count:
                     engine.step()
 
-        if self.recovers:
+        def limited() -> None:
             with self.memory_limit:
-                has_failed = raises_oom(forward_and_backward)
-            if has_failed:
-                drop_gradients(engine)  # The vote needs a little memory too.
-            self.timer.run("idle", vote, self.ranks, has_failed)
-            engine.set_gradient_accumulation_boundary(True)
-            if engine.enable_backward_allreduce and not self._is_reduction_needless():
-                engine.allreduce_gradients()
+                forward_and_backward()
+
+        if self.recovers:
+            self._guard.run(limited, partial(drop_gradients, engine), partial(self.timer.run, "idle"))
         else:
             forward_and_backward()
+        if reduces_last:
+            self._reduce_unless_needless()
+        self.before_update()
         self._can_repeat = False
         engine.step()
         return (
@@ -220,13 +223,12 @@ class EngineBackend(DeepSpeedBackend):
             else torch.stack([each.view(()) for each in losses]).mean(dtype=torch.float32)
         )
 
-    def _is_reduction_needless(self) -> bool:
-        """True if the all-reduce can be skipped.
-
-        At world size 1 without ZeRO, it only copies the gradients out and back, and gives zero gradients to
-        unused parameters.
-        """
-        return self._is_alone and all(p.grad is not None for p in self._parameters if p.requires_grad)
+    def _reduce_unless_needless(self) -> None:
+        """At world size 1 without ZeRO, the all-reduce only gives zero gradients to unused parameters."""
+        self.engine.set_gradient_accumulation_boundary(True)
+        is_needed = any(p.grad is None for p in self._parameters if p.requires_grad)
+        if is_needed and self.engine.enable_backward_allreduce:
+            self.engine.allreduce_gradients()
 
 
 class PipelineBackend(DeepSpeedBackend):

@@ -63,16 +63,28 @@ def check_engine(engine: Any) -> None:
         )
 
 
-def oom_retry_would_deadlock(engine: Any) -> bool:
-    """True if forward or backward runs collectives, in which the other ranks would wait for a failed one."""
+def can_drop_a_step(engine: Any) -> bool:
+    """False if the ranks cannot be brought back in step after an OOM on one, or if that is untested."""
+    if engine.has_moe_layers or getattr(engine, "sequence_parallel_size", 1) > 1:
+        return False  # No rank can complete an all-to-all for another.
+    if any(isinstance(module, nn.SyncBatchNorm) for module in engine.module.modules()):
+        return False
     if isinstance(engine, PipelineEngine):
         # The last two change what a stage sends, in ways that a stage cannot imitate after an OOM.
-        has_own_collectives = engine.is_model_parallel or engine.has_attention_mask or engine.has_bool_tensors
-    else:
-        has_own_collectives = engine.mp_world_size > 1 or engine.zero_optimization_stage() > 1
-    has_sync_batch_norm = any(isinstance(module, nn.SyncBatchNorm) for module in engine.module.modules())
-    is_expert_or_sequence_parallel = engine.has_moe_layers or getattr(engine, "sequence_parallel_size", 1) > 1
-    return bool(has_own_collectives or has_sync_batch_norm or is_expert_or_sequence_parallel)
+        return not (engine.is_model_parallel or engine.has_attention_mask or engine.has_bool_tensors)
+    zero = engine._config.zero_config
+    offloads = filter(None, (zero.offload_param, zero.offload_optimizer))
+    return not (
+        engine.mp_world_size > 1
+        or engine.autotp_size() > 1
+        or engine.is_deepcompile_enabled()  # Its collectives are issued from C++, and cannot be logged.
+        or getattr(deepspeed.comm.comm, "ccl_backend", None) is deepspeed.comm.comm.cdb
+        or any(each.device == "nvme" or getattr(each, "super_offload", False) for each in offloads)
+        or max(zero.zero_hpz_partition_size, getattr(zero, "mics_shard_size", 1)) > 1
+        or zero.zero_quantized_weights
+        or zero.zero_quantized_nontrainable_weights
+        or zero.zero_quantized_gradients
+    )
 
 
 def _missing_internals(engine: Any) -> str | None:

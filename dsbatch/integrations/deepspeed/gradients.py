@@ -3,6 +3,7 @@
 import gc
 from typing import Any
 
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import free_param
 
 
@@ -13,21 +14,24 @@ def drop_gradients(engine: Any) -> None:
     optimizer.zero_grad()
     engine.losses, engine._running_engine_backward = None, False
     if hooks := getattr(optimizer, "_backward_hook_state", None):
-        hooks.backward_active_depth = 0
+        hooks.backward_active_depth = hooks.remaining_grad_acc_hooks = 0
         hooks.reset_for_new_step()
     for timer in engine.timers.timers.values():
         timer.reset()
     if stage == 3:
-        _reset_stage_3(engine)
+        _reset_stage_3(optimizer)
     elif hasattr(optimizer, "ipg_buckets"):
         _reset_stage_1_and_2(optimizer)
     gc.collect()
+    if FWD_MODULE_STACK:
+        _reset_stage_3_engines()
 
 
 def _reset_stage_1_and_2(optimizer: Any) -> None:
     """These optimizers keep the reduced gradients of earlier micro-batches apart from the parameters."""
     sums = optimizer.all_grad_tensors, optimizer.averaged_gradients
-    for held in (*sums, optimizer.extra_large_param_to_reduce, *optimizer.ipg_buckets.values()):
+    pending = optimizer.extra_large_param_to_reduce, optimizer.previous_reduced_grads
+    for held in (*sums, *pending, *optimizer.ipg_buckets.values()):
         held.clear()
     optimizer.params_already_reduced[:] = [False] * len(optimizer.params_already_reduced)
     optimizer._release_ipg_buffers()
@@ -36,20 +40,37 @@ def _reset_stage_1_and_2(optimizer: Any) -> None:
         _reset_offloaded(optimizer)
 
 
-def _reset_stage_3(engine: Any) -> None:
-    optimizer = engine.optimizer
+def _reset_stage_3(optimizer: Any) -> None:
     for bucket in optimizer.ipg_buckets.values():
         bucket.clear_params()  # `clear` would drop the bucket's buffer too.
     if optimizer.offload_optimizer:
         _reset_offloaded(optimizer)
-    engine.module.ds_inflight_param_registry.clear()
-    for parameter in engine.module.parameters():
+
+
+def _reset_stage_3_engines() -> None:
+    """The step may have run a second engine, such as a reference model. Each has its model on the stack."""
+    gatherers = {each.module: each for each in gc.get_objects() if type(each) is DeepSpeedZeRoOffload}
+    FWD_MODULE_STACK[:] = dict.fromkeys(module for module in FWD_MODULE_STACK if module in gatherers)
+    for module in FWD_MODULE_STACK:
+        _release_gathered_weights(gatherers[module])
+
+
+def _release_gathered_weights(gatherer: Any) -> None:
+    """Persistent weights are released too, as the zeros of a rank that failed may have been gathered."""
+    gatherer.module.ds_inflight_param_registry.clear()  # Waiting for these would allocate.
+    for parameter in gatherer.module.parameters():
         parameter.ds_active_sub_modules.clear()
         free_param(parameter)
-    coordinator = optimizer.parameter_offload.get_param_coordinator()
+    for module in gatherer.module.modules():
+        module.applied_pre_backward_ref_cnt = module.ds_grads_remaining = 0
+        vars(module).get("ds_recompute_parameters", set()).clear()
+        if hasattr(module._parameters, "_in_forward"):
+            module._parameters._in_forward = False
+    coordinator = gatherer.get_param_coordinator()
     if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
     coordinator._clear_trace_structures()
+    coordinator._PartitionedParameterCoordinator__active_backward_submodules.clear()
 
 
 def _reset_offloaded(optimizer: Any) -> None:

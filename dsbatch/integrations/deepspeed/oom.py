@@ -1,4 +1,4 @@
-"""Dropping a step on all ranks when one runs out of memory, before any gradient is reduced."""
+"""Dropping a pipeline's step on all ranks when one runs out of memory, before any gradient is reduced."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

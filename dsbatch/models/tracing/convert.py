@@ -16,8 +16,13 @@ from dsbatch.models.tracing.trace import UntraceableError, is_chain, trace
 MAX_MODULES = 50_000
 
 
-def convert(model: nn.Module, example: Any, name: str, *, keeps_children: bool = False) -> list[LayerPlan]:
-    """With `keeps_children`, the children of an `nn.Sequential` are its layers, unless they are large."""
+def convert(
+    model: nn.Module, example: Any, name: str, *, keeps_children: bool = False, other_example: Any = None
+) -> list[LayerPlan]:
+    """With `keeps_children`, the children of an `nn.Sequential` are its layers, unless they are large.
+
+    The layers must also be right for `other_example`, an input of another length.
+    """
     if not tensors_of(example) or any(tensor.dim() == 0 or not len(tensor) for tensor in tensors_of(example)):
         raise SettingError(
             "The example must be a batch: a tensor, or a tuple of them, with samples along the first axis."
@@ -34,6 +39,9 @@ def convert(model: nn.Module, example: Any, name: str, *, keeps_children: bool =
     plans = _plans(model, slice_trace(traced, list(model.children()) * keeps_children), traced.parts)
     with undisturbed(model):
         _check(plans, example, expected, name)
+        if other_example is not None:
+            expected = try_out(model.eval(), other_example, name)
+            _check(plans, other_example, expected, f"{name}, at another length than the traced one,")
     return plans
 
 

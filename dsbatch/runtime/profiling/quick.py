@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from dsbatch.data.batches import fetch, on_device
+from dsbatch.data.batches import on_device
 from dsbatch.device.machine import describe_machine
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
@@ -51,9 +51,7 @@ def profile_parts(
         if failure := profiler.failures.get(own):
             raise DsbatchError(f"{job.model} fails in training ({failure}). Fix the model or its settings.")
         passes = profiler.passes([own, *others], reached, seconds)
-        fetches = [
-            _fetch_seconds(prepared.train_set, size, device) / max(1, job.num_workers) for size in reached
-        ]
+        fetches = [_fetch_seconds(prepared, size, device) / max(1, job.num_workers) for size in reached]
     notes = [
         f"Left out {describe_options(replace(each, zero_stage=own.zero_stage).options(job.config))}: {cause}."
         for each, cause in profiler.failures.items()
@@ -93,7 +91,9 @@ def _fused_maker(
     return optimizer_maker(with_options(config, replace(Settings.of(config), fused=True).options(config)))
 
 
-def _fetch_seconds(dataset: Any, size: int, device: torch.device) -> float:
+def _fetch_seconds(prepared: PreparedJob, size: int, device: torch.device) -> float:
+    dataset, fetch = prepared.train_set, prepared.batches.fetch
+
     def make(first: int) -> None:
         on_device(fetch(dataset, [(first + n) % len(dataset) for n in range(size)]), device, torch.float32)
 

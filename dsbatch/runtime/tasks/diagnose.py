@@ -79,7 +79,11 @@ class _VariantTimer:
     def take_variants(self) -> None:
         job, sizes = self._job, self._job.sizes
         fractions = fractions_of(self._found.runs[0].split_seconds)
-        self._add("synthetic", replace(job, num_workers=0), ReadyMade(self._prepared.train_set))
+        self._add(
+            "synthetic",
+            replace(job, num_workers=0),
+            ReadyMade(self._prepared.train_set, self._prepared.batches.collate_fn),
+        )
         if fractions["data"] * min(job.stages, 2) >= _NOTABLE:
             self._add("workers", replace(job, num_workers=max(_WORKERS, 2 * job.num_workers)))
         if fractions["communication"] + fractions["idle"] + fractions["optimizer"] >= 2 * _NOTABLE:

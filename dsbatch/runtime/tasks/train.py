@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import distributed
 
-from dsbatch.data.batches import is_uniform
-from dsbatch.data.masked_targets import collate_and_warn_of_masks
 from dsbatch.device.environment import report_start
 from dsbatch.device.machine import describe_machine
 from dsbatch.errors import DsbatchError
@@ -31,7 +29,7 @@ from dsbatch.runtime.auto_layout import choose_layout
 from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
-from dsbatch.runtime.setup import JobEngine, build_engine, prepare
+from dsbatch.runtime.setup import JobEngine, PreparedJob, build_engine, prepare
 from dsbatch.runtime.shared_folder import rank_without
 from dsbatch.runtime.sigterm import handling_sigterm
 from dsbatch.runtime.timed_steps import take_steps
@@ -55,7 +53,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         layout = choose_layout(start, prepared, saved.manifest.step if saved else 0, most_micro_batch)
         job = layout.job
         built = build_engine(job, prepared)
-        monitor = stack.enter_context(_attach(job, built, prepared.train_set))
+        monitor = stack.enter_context(_attach(job, built, prepared))
         monitor.record_in(job.output_dir)
         monitor.expect(layout.expected, most_micro_batch)
         if saved:
@@ -74,14 +72,14 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
             say(f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.", "bold")
 
 
-def _attach(job: Job, built: JobEngine, dataset: Any) -> Monitor:
-    is_unchecked = not built.weight_fn and not is_uniform(dataset, None)
+def _attach(job: Job, built: JobEngine, prepared: PreparedJob) -> Monitor:
     return attach(
         built.engine,
-        dataset,
+        prepared.train_set,
         loss_fn=built.loss_fn,
         weight_fn=built.weight_fn,
-        collate_fn=collate_and_warn_of_masks if is_unchecked else None,
+        collate_fn=built.collate_fn,
+        length_fn=prepared.batches.length_fn,
         seed=job.seed,
         **(job.monitor or {}) | {"memory_budget": job.memory_budget},
         **job.loader_options,
@@ -92,7 +90,11 @@ def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: 
     broadcast_buffers(built.engine)
     _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
-    score = accuracy(backend_for(built.engine, built.loss_fn), test_set) if is_complete else None
+    score = (
+        accuracy(backend_for(built.engine, built.loss_fn), test_set, built.collate_fn)
+        if is_complete
+        else None
+    )
     with world().together(may_be_slow=True):
         if distributed.get_rank() == 0:
             steps = stream_steps(job.output_dir, lambda fault: say(f"warning: {fault}", "yellow"))

@@ -32,7 +32,13 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
     use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
     monitor = attach(
-        engine, dataset, loss_fn=built.loss_fn, weight_fn=built.weight_fn, shuffle=False, seed=job.seed
+        engine,
+        dataset,
+        loss_fn=built.loss_fn,
+        weight_fn=built.weight_fn,
+        collate_fn=built.collate_fn,
+        shuffle=False,
+        seed=job.seed,
     )
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 

@@ -1,0 +1,145 @@
+"""Dropping a step on all ranks when one runs out of memory, while the others may be inside a collective.
+
+    the rank that failed                  every other rank
+    sets an alarm in the store  ------->  a thread sees it, forbids further collectives,
+                                          and publishes the log of those already issued
+    issues those with zeros     ------->  wakes up, is stopped at its next collective, and catches up too
+    votes                       <------>  votes
+
+All ranks have then issued the same collectives, so their process groups are as good as new.
+"""
+
+import pickle
+import threading
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import distributed
+
+from dsbatch.device.collectives import LONGEST_WAIT, RankGroup
+from dsbatch.errors import OutOfMemoryError, is_out_of_memory
+from dsbatch.monitor.collective_log import Collective, CollectiveLog, Stopped
+from dsbatch.monitor.oom import DroppedStep, raises_oom, vote
+
+_POLL_SECONDS = 0.1
+_STORE_REQUESTS_PER_SECOND = 1000
+"""Of all ranks together. The ranks of a large job poll less often."""
+
+
+class StepGuard:
+    """Make it, and call `run`, on all ranks."""
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks, self._name, self._votes = ranks, ranks.gather_objects(uuid.uuid4().hex)[0], 0
+        self._pause_seconds = max(_POLL_SECONDS, ranks.size / _STORE_REQUESTS_PER_SECOND)
+        self._lock = threading.Lock()
+        self._log: CollectiveLog | None = None
+        """That of the running step, until it has been published."""
+        self._watcher: threading.Thread | None = None
+        self._used_at = 0.0
+
+    def run(self, passes: Callable[[], None], drop: Callable[[], None], wait: Callable[..., None]) -> None:
+        """Run a step's forward and backward `passes`. Raises `DroppedStep` on all ranks after an OOM on any.
+
+        Args:
+            drop: frees the step's gradients, and runs no collective.
+            wait: `wait(function, *arguments)` calls a function in which this rank waits for the others.
+        """
+        if self._ranks.size == 1:
+            if raises_oom(passes):
+                raise DroppedStep(0)
+            return
+        log = self._start()
+        try:
+            with log.recording():
+                has_failed = _fails(passes, log)
+            if has_failed:
+                _store().set(self._key("alarm"), "1")
+            if has_failed or log.is_stopped:
+                self._catch_up(log, drop)
+            wait(vote, self._ranks, has_failed)
+        except DroppedStep:
+            self._synchronize()
+            self._ranks.barrier()  # Under gloo it also waits for the collectives that are still running.
+            self._votes += 1
+            raise
+        finally:
+            with self._lock:
+                self._log, self._used_at = None, time.monotonic()
+        self._votes += 1
+
+    def _start(self) -> CollectiveLog:
+        with self._lock:
+            self._log = CollectiveLog()
+            if not self._watcher:
+                self._watcher = threading.Thread(target=self._watch, name="dsbatch OOM watcher", daemon=True)
+                self._watcher.start()
+            return self._log
+
+    def _watch(self) -> None:
+        """It ends when no step has run for a while, so that an unused monitor leaves no thread behind."""
+        # A client serves one request at a time, and NCCL's start-up may wait in the main thread's.
+        store = getattr(_store(), "clone", _store)()
+        while True:
+            time.sleep(self._pause_seconds)
+            with self._lock:
+                log, alarm = self._log, self._key("alarm")
+                if not log and time.monotonic() - self._used_at > 100 * _POLL_SECONDS:
+                    self._watcher = None
+                    return
+            if log and store.check([alarm]):
+                self._publish(log, store)
+
+    def _publish(self, log: CollectiveLog, store: Any) -> None:
+        """Ranks that have come equally far share a key, so that nobody has to read thousands of logs."""
+        with self._lock:
+            if self._log is not log or log.is_stopped:
+                return
+            entries = log.stop()
+            name = f"{len(entries)}-{zlib.crc32(' '.join(each.group for each in entries).encode())}"
+            store.set(self._key(name), pickle.dumps(entries))
+            store.append(self._key("logs"), f"{name} ")
+            store.add(self._key("published"), 1)
+
+    def _catch_up(self, log: CollectiveLog, drop: Callable[[], None]) -> None:
+        store, deadline = _store(), time.monotonic() + LONGEST_WAIT.total_seconds()
+        self._publish(log, store)
+        while store.add(self._key("published"), 0) < self._ranks.size:
+            if time.monotonic() > deadline:
+                raise OutOfMemoryError("A rank ran out of memory, and another did not answer.")
+            time.sleep(self._pause_seconds / 5)
+        names = sorted(set(store.get(self._key("logs")).decode().split()))
+        logs: list[list[Collective]] = [pickle.loads(store.get(self._key(name))) for name in names]
+        # This waits only for ranks that have issued fewer collectives, and so are not waiting for this one.
+        self._synchronize()
+        drop()
+        log.catch_up(logs, self._ranks.device)
+
+    def _key(self, name: str) -> str:
+        return f"dsbatch/{self._name}/{self._votes}/{name}"
+
+    def _synchronize(self) -> None:
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize(self._ranks.device)
+
+
+def _fails(passes: Callable[[], None], log: CollectiveLog) -> bool:
+    """True after an OOM on this rank. By the time this returns, the exception's frames are freed."""
+    try:
+        passes()
+    except Stopped:
+        pass
+    except Exception as error:
+        if is_out_of_memory(error):
+            return True
+        if not log.is_stopped:  # After that, the other ranks' zeros can cause any error.
+            raise
+    return False
+
+
+def _store() -> Any:
+    return distributed.distributed_c10d._get_default_store()

@@ -1,0 +1,111 @@
+"""The controller that regroups each step's samples under a token budget.
+
+    sizes = controller.before_step(step)
+    while True:
+        grouping = controller.regroup(the lengths of all the step's samples)
+        controller.start_step()
+        run this rank's micro-batches of the grouping, and leave the loop if no rank ran out of memory
+        drop its gradients; controller.on_oom(rank)
+    record = controller.after_step(loss, samples)
+
+The sizes keep the config's micro-batch and accumulation, and stand only for the global batch.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+
+from dsbatch.batch import Sizes
+from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.measurement import StepFigures
+from dsbatch.monitor.shape_controller import ShapeController
+from dsbatch.policy.regrouping import Grouping
+from dsbatch.policy.state import SizeLimits
+from dsbatch.policy.tokens import TokenState
+from dsbatch.records.run import Step
+
+_BUDGET_CHANGE = 0.1
+"""A memory budget that moves by this fraction starts the search again."""
+
+
+class TokenController(ShapeController):
+    _tokens: TokenState
+    _padding_multiple: int
+    """The greatest common divisor of all padded lengths so far, or 0 before the first step."""
+
+    def regroup(self, lengths: np.ndarray) -> Grouping:
+        self._real_tokens, multiple = int(lengths.sum()), self._padding_multiple or 1
+        padded = -(-lengths.clip(1) // multiple) * multiple
+        before = replace(self._tokens, max_samples=self.limits.maximum)
+        self._tokens = before.decide(self._step, padded, self._model, self._budgets.in_force)
+        assert self._tokens.grouping
+        self._lanes, self._own_multiple = self._tokens.grouping.loads(), 0
+        self._has_accumulation = len(self._tokens.grouping.slots) > 1
+        return self._tokens.grouping
+
+    def note_padding(self, longest: int, padded_length: int) -> None:
+        """Report a collated micro-batch. A collate function may pad to a multiple, or to a fixed length."""
+        self._own_multiple = math.gcd(self._own_multiple, padded_length if padded_length >= longest else 1)
+
+    def _bind(self, backend: Backend, limits: SizeLimits) -> None:
+        super()._bind(backend, limits)
+        self._tokens = TokenState(backend.sizes.data_parallel, backend.sizes.micro_batch, limits.max_tokens)
+        self._searched_under: Sequence[int] = self._budgets.in_force
+        self._real_tokens = self._last_budget = self._padding_multiple = self._own_multiple = 0
+
+    def _decide(self) -> Sizes:
+        self._check_budget_can_be_met()
+        pairs = list(zip(self._budgets.in_force, self._searched_under, strict=True))
+        if any(abs(now - then) > _BUDGET_CHANGE * then for now, then in pairs):
+            self._tokens, self._searched_under = self._tokens.searching_again(), self._budgets.in_force
+            if self._model and any(now < then for now, then in pairs):
+                self._clear_cache()
+        return self._take(self._state)
+
+    def _shrink(self, rank: int) -> Sizes:
+        self._tokens, self._searched_under = self._tokens.on_oom(self._step, rank), self._budgets.in_force
+        return self._running_sizes
+
+    def _can_shrink(self) -> bool:
+        return self._most_samples() > 1 and not self._tokens.has_oversized_sample
+
+    def _most_samples(self) -> int:
+        assert self._tokens.grouping
+        return self._tokens.grouping.most_samples
+
+    def _extra_figures(self) -> Sequence[float]:
+        return *super()._extra_figures(), self._own_multiple
+
+    def _learn(self, figures: StepFigures, own_samples: float, *, is_full: bool) -> None:
+        is_first, assumed = not self._model, self._padding_multiple or 1
+        super()._learn(figures, own_samples, is_full=False)
+        self._padding_multiple = math.gcd(self._padding_multiple, *np.unique(figures.extra[2]).astype(int))
+        self._note_excess(figures)
+        if self._padding_multiple % assumed:
+            return  # The micro-batches had less padding than their loads say.
+        self._learn_shapes(figures)
+        if is_full and figures.is_representative and not (is_first or self._tokens.has_oversized_sample):
+            self._tokens = self._tokens.observe(figures.seconds)
+
+    def _record(self, figures: StepFigures, samples: int, epoch: int) -> Step:
+        record, tokens = super()._record(figures, samples, epoch), self._tokens
+        assert tokens.grouping
+        is_changed, self._last_budget = (
+            self._replays or self._last_budget not in (0, tokens.budget),
+            tokens.budget,
+        )
+        return replace(
+            record,
+            micro_batch=tokens.grouping.most_samples,
+            accumulation=len(tokens.grouping.slots),
+            change=record.change or (dict(tokens.change) if is_changed and tokens.change else None),
+            tokens=self._real_tokens,
+            padded_tokens=tokens.grouping.padded_tokens,
+            token_budget=tokens.budget,
+        )
+
+    def _heap_care(self) -> AbstractContextManager[None]:
+        return self._heap_care_for_shapes()

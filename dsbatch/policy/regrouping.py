@@ -1,0 +1,121 @@
+"""Cutting a step's samples into micro-batches of similar lengths, balanced over the data-parallel ranks.
+
+The samples are sorted by length, and each micro-batch is a run of them. The ranks' first micro-batches form
+a slot, their second ones the next, and so on. ZeRO's collectives make a slot as slow as its costliest
+micro-batch, so a shortest-path search finds the slots with the least total cost. With two ranks:
+
+    lengths   90 | 44 41 | 20 19 17 16 | 9 9 8 7 7 5 4 2
+    rank       0     1          0               1
+    slot       0     0          1               1
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dsbatch.policy.shape_model import Load
+
+_MAX_LANES = 4
+"""The most runs in a slot. With more ranks, several share a run, and take its samples in turn."""
+_ATTENTION_LENGTH = 2048
+"""The length at which attention is assumed to take as long as all the rest."""
+_PLACEHOLDER_COST = 1e12
+_SIZES = np.array(sorted({step << shift for step in range(1, 8) for shift in range(20)}))
+"""The sample counts to choose from, four to a doubling: kernels may be tuned or compiled for each shape."""
+
+
+@dataclass(frozen=True)
+class Grouping:
+    order: np.ndarray
+    """The positions of the step's samples, from the longest to the shortest."""
+    lengths: np.ndarray
+    """In that order."""
+    width: int
+    """The ranks that share a run."""
+    slots: list[list[range]]
+    """For each slot and lane, its run of `order`. A run may be empty."""
+
+    def micro_batches(self, rank: int) -> list[list[int]]:
+        """The positions of that data-parallel rank's samples. It has a list, maybe empty, for each slot."""
+        lane, turn = divmod(rank, self.width)
+        return [self.order[slot[lane][turn :: self.width]].tolist() for slot in self.slots]
+
+    def owners(self) -> np.ndarray:
+        """The data-parallel rank of the sample at each position."""
+        runs = [(lane, run) for slot in self.slots for lane, run in enumerate(slot)]
+        lanes = np.repeat([lane for lane, _ in runs], [len(run) for _, run in runs])
+        owners = np.empty_like(self.order)
+        owners[self.order] = lanes * self.width + np.arange(len(lanes)) % self.width
+        return owners
+
+    def ranks_with_placeholders(self) -> set[int]:
+        runs = ((lane, run) for slot in self.slots for lane, run in enumerate(slot))
+        return {lane * self.width + turn for lane, run in runs for turn in range(len(run), self.width)}
+
+    def loads(self) -> list[list[Load]]:
+        """For each lane, the micro-batches of its fullest rank. A placeholder is the shortest sample."""
+        return [[self._load_of(run) for run in lane] for lane in zip(*self.slots, strict=True)]
+
+    @property
+    def most_samples(self) -> int:
+        return max(-(-len(run) // self.width) for slot in self.slots for run in slot)
+
+    @property
+    def padded_tokens(self) -> int:
+        """Over all ranks, without placeholders."""
+        runs = (run for slot in self.slots for run in slot)
+        return sum(
+            int(self.lengths[run[: self.width]][np.arange(len(run)) % self.width].sum())
+            for run in runs
+            if run
+        )
+
+    def _load_of(self, run: range) -> Load:
+        length = int(self.lengths[run[0] if run else -1])
+        return Load(max(1, -(-len(run) // self.width)) * length, length)
+
+
+def regroup(lengths: np.ndarray, most_samples: np.ndarray, ranks: int, overhead_tokens: float) -> Grouping:
+    """Group the samples for that many data-parallel ranks.
+
+    Args:
+        most_samples: for each sample, how many a micro-batch may have if that sample is its longest.
+        overhead_tokens: what a micro-batch costs besides its padded tokens. More gives fewer, fuller ones.
+    """
+    order = np.argsort(-lengths, kind="stable")
+    lanes = max(count for count in range(1, _MAX_LANES + 1) if ranks % count == 0)
+    width = ranks // lanes
+    # A row is one sample for each rank of a lane.
+    rows = order[::width]
+    bounds, costs = _possible_slots(lengths[rows], most_samples[rows].clip(1, len(rows)).astype(int), lanes)
+    least, choices = np.zeros(len(rows) + 1), [0] * len(rows)
+    for row in reversed(range(len(rows))):
+        totals = costs[row] + least[bounds[row, :, -1]]
+        choices[row] = choice = int(totals.argmin())
+        least[row] = totals[choice] + overhead_tokens
+    slots, row = [], 0
+    while row < len(rows):
+        edges = np.minimum(bounds[row, choices[row]] * width, len(order)).tolist()
+        slots.append(list(map(range, edges, edges[1:])))
+        row = bounds[row, choices[row], -1]
+    return Grouping(order, lengths[order], width, slots)
+
+
+def _possible_slots(lengths: np.ndarray, most: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+    """By first row and by size of the first run: the rows at which a slot's runs begin and end, and its cost.
+
+    Each later run is as large as it can be without costing more than the first.
+    """
+    count, row_costs = len(lengths), lengths * (1 + lengths / _ATTENTION_LENGTH)
+    sizes = _SIZES[: np.searchsorted(_SIZES, most.max()) + 1]
+    allowed_cost = row_costs[:, None] * sizes
+    start = np.arange(count)[:, None].repeat(len(sizes), axis=1)
+    bounds, costs, placeholders = [start], np.zeros(start.shape), np.zeros(start.shape)
+    for later_lanes in reversed(range(lanes)):
+        row, left = start.clip(max=count - 1), count - start
+        wanted = np.minimum(allowed_cost / row_costs[row] + 1e-6, most[row])
+        size = _SIZES[np.searchsorted(_SIZES, wanted, side="right").clip(1) - 1]
+        size = np.minimum(size, np.maximum(left - later_lanes, left > 0))
+        costs, placeholders = np.maximum(costs, size * row_costs[row]), placeholders + (size == 0)
+        bounds.append(start := start + size)
+    return np.stack(bounds, axis=-1), costs + _PLACEHOLDER_COST * placeholders

@@ -1,0 +1,115 @@
+"""A pure model of peak memory over what a micro-batch holds: its padded tokens, and its padded length.
+
+A peak is the maximum over several phases, each of the form `fixed + a × tokens + b × tokens × length`, where
+the last term is attention's. None of the three is known, but none is negative. So a micro-batch with at most
+r times the tokens of a measured one, and at most r times its tokens × length, needs at most r times its
+memory, for any r ≥ 1. The model keeps measurements, and predicts by the lowest such bound. It therefore errs
+on the high side for a shape unlike any that has run, and no longer once one has.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+# Headroom, as a fraction of the working memory, to go beyond a measured shape and to repeat one.
+_HEADROOM_TO_GROW = 0.20
+_HEADROOM_TO_STAY = 0.08
+_NOISE = 0.01
+"""What a measurement may miss, as a fraction of the resting memory."""
+_MARGIN_DECAY = 0.99
+_CELLS_PER_DOUBLING = 2
+
+
+class Load(NamedTuple):
+    tokens: float
+    """Samples × padded length."""
+    length: float
+
+
+class _Measured(NamedTuple):
+    load: Load
+    working_bytes: np.ndarray
+    """The peak above the resting memory, by rank."""
+
+
+@dataclass(frozen=True, eq=False)
+class ShapeModel:
+    """Its arrays have an entry for each rank, or in a large job for each of `RankBuckets`."""
+
+    stages: np.ndarray
+    """Ranks of one stage need the same working memory for the same load."""
+    resting_bytes: np.ndarray
+    margin_bytes: np.ndarray | float = 0.0
+    """By how much recent peaks have exceeded their bound, through fragments, a leak or a steeper growth."""
+    _measured: Mapping[tuple[int, int], _Measured] = field(default_factory=dict)
+
+    def after_step(
+        self,
+        lanes: Sequence[Sequence[Load]],
+        peak_bytes: np.ndarray,
+        held_bytes: np.ndarray,
+        in_flight: int = 1,
+        unseen_bytes: float = 0,
+    ) -> "ShapeModel":
+        """Learn from a step in which some rank ran each of `lanes`, a sequence of micro-batches.
+
+        Args:
+            held_bytes: what the ranks held when the step began.
+            in_flight: the micro-batches that a pipeline's first stage holds at once.
+            unseen_bytes: what other steps need besides, such as gradients if this one had no accumulation.
+        """
+        resting = np.minimum(self.resting_bytes, held_bytes)
+        working, margin = peak_bytes - resting, self.margin_bytes * _MARGIN_DECAY
+        if self._measured:
+            # A peak that the rank already had at the start is an earlier step's heap, and says nothing.
+            is_own = peak_bytes > held_bytes + _NOISE * resting
+            margin = np.maximum(margin, is_own * (working - self._bound(set(chain(*lanes)))))
+        by_stage = np.zeros(self.stages.max() + 1)
+        np.maximum.at(by_stage, self.stages, working + _NOISE * resting + unseen_bytes)
+        working, measured = by_stage[self.stages], dict(self._measured)
+        for load in sorted({load for lane in lanes for load in mean_in_flight(lane, in_flight)}):
+            cell = _cell_of(load.tokens), _cell_of(load.length)
+            old = measured.get(cell)
+            if not old or load.tokens / working.max() >= old.load.tokens / old.working_bytes.max():
+                measured[cell] = _Measured(load, working)
+        return replace(self, resting_bytes=resting, margin_bytes=margin, _measured=measured)
+
+    def peak_bytes(self, loads: set[Load]) -> np.ndarray:
+        """A bound on the peak of a step with these loads."""
+        bound: np.ndarray = self.resting_bytes + self.margin_bytes + self._bound(loads)
+        return bound
+
+    def fitting_tokens(self, lengths: np.ndarray, budgets: Sequence[int]) -> np.ndarray:
+        """For each padded length, the most tokens that are known to fit in a micro-batch."""
+        tokens, known_lengths, working = self._table()
+        room = ((np.array(budgets) - self.resting_bytes - self.margin_bytes) / working).min(axis=1)
+        growth = np.maximum(room / (1 + _HEADROOM_TO_GROW), 1) * (room >= 1 + _HEADROOM_TO_STAY)
+        fitting: np.ndarray = (growth * tokens * np.minimum(1, known_lengths / lengths[:, None])).max(axis=1)
+        return fitting
+
+    def _bound(self, loads: set[Load]) -> np.ndarray:
+        tokens, lengths, working = self._table()
+        asked = np.array(list(loads))
+        ratios = (asked[:, :1] / tokens * np.maximum(1, asked[:, 1:] / lengths)).clip(1)
+        bound: np.ndarray = (ratios[..., None] * working).min(axis=1).max(axis=0)
+        return bound
+
+    def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        loads, working = zip(*self._measured.values(), strict=True)
+        tokens, lengths = np.array(loads, float).T
+        return tokens, lengths, np.array(working)
+
+
+def _cell_of(value: float) -> int:
+    return round(_CELLS_PER_DOUBLING * math.log2(value))
+
+
+def mean_in_flight(loads: Sequence[Load], in_flight: int) -> set[Load]:
+    """What a step is known to have held, per micro-batch, if that many were in flight at once."""
+    windows = (loads[first : first + in_flight] for first in range(max(1, len(loads) - in_flight + 1)))
+    sums = ((sum(x.tokens for x in window), sum(x.tokens * x.length for x in window)) for window in windows)
+    return {Load(tokens / in_flight, squares / tokens) for tokens, squares in sums}

@@ -1,0 +1,140 @@
+"""The whole decision of how to regroup a step by tokens, as an immutable state.
+
+    for each step:
+        state = state.decide(step, lengths, model, budgets)
+        run state.grouping; after an OOM error, state = state.on_oom(step, rank), and decide again
+        state = state.observe(seconds)
+
+`model` is the `ShapeModel`, or None until a step has been measured.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dsbatch.policy.micro_batch import OutOfBudgetError
+from dsbatch.policy.regrouping import Grouping, regroup
+from dsbatch.policy.shape_model import Load, ShapeModel
+from dsbatch.policy.state import ban_steps
+from dsbatch.policy.token_search import TokenSearch
+
+_OVERHEAD = 1 / 8
+"""What a micro-batch is taken to cost besides its tokens, as a fraction of the searched budget.
+
+The budget is thus one setting for both how full a micro-batch may be, and how much padding is worth saving.
+"""
+_FARTHEST_DOUBLINGS = 6
+_STEPS_PER_DOUBLING = 8
+"""The budget that fits is rounded down to these, so that noise in the peaks does not change it."""
+
+
+@dataclass(frozen=True, eq=False)
+class TokenState:
+    data_parallel: int
+    first_micro_batch: int
+    """The config's micro-batch. Until a step has been measured, no micro-batch has more samples."""
+    max_tokens: float = math.inf
+    max_samples: float = math.inf
+    grouping: Grouping | None = None
+    budget: int = 0
+    """The most padded tokens in a micro-batch of `grouping`, unless it has only one sample."""
+    change: Mapping[str, str] | None = None
+    """The `reason` and `message` for the latest change of `budget`."""
+    has_oversized_sample: bool = False
+    """True if a sample of the step is not known to fit, even by itself."""
+    _search: TokenSearch | None = None
+    _allowed_samples: np.ndarray | None = None
+    """For each sample of the step, how many fit in a micro-batch in which it is the longest."""
+    _ban_tokens: float = math.inf
+    _ban_until_step: int = 0
+    _failed_steps: frozenset[int] = frozenset()
+    _oom_message: str = ""
+
+    @property
+    def loads(self) -> list[Load]:
+        assert self.grouping
+        return [load for lane in self.grouping.loads() for load in lane]
+
+    def decide(
+        self, step: int, lengths: np.ndarray, model: ShapeModel | None, budgets: Sequence[int]
+    ) -> "TokenState":
+        """`lengths` are those of the step's samples, each padded as it would be by itself."""
+        search = self._search or TokenSearch(2 ** int(math.log2(self.first_micro_batch * lengths.mean())))
+        distinct, positions = np.unique(lengths, return_inverse=True)
+        fitting = model.fitting_tokens(distinct, budgets) if model else np.full(len(distinct), math.inf)
+        is_oversized = bool(fitting[-1] < distinct[-1])
+        if step < self._ban_until_step:
+            fitting = np.minimum(fitting, self._ban_tokens)
+        wanted, most = min(search.budget, self.max_tokens), _rounded_down(fitting[0])
+        cap = self.max_samples if model else min(self.max_samples, self.first_micro_batch)
+        allowed = np.minimum(np.minimum(fitting, min(most, self.max_tokens)) / distinct, cap)[positions]
+        budget, grouping = int(min(wanted, most)), self._grouped(lengths, allowed, search.budget)
+        change = self.change
+        if self._oom_message:
+            change = {"reason": "out_of_memory", "message": self._oom_message}
+        elif self.budget not in (0, budget):
+            change = _why(search, budget, self.budget, is_memory_bound=most < wanted)
+        state = replace(
+            self, grouping=grouping, budget=budget, change=change, _search=search, _oom_message=""
+        )
+        return replace(state, has_oversized_sample=is_oversized, _allowed_samples=allowed)
+
+    def observe(self, seconds: float) -> "TokenState":
+        """Learn from the time of a full step."""
+        assert self._search and self.grouping
+        search = self._search.after_step(seconds / self.grouping.lengths.sum(), self._neighbour)
+        return replace(self, _search=search)
+
+    def searching_again(self) -> "TokenState":
+        """For when much more or much less memory is available, so that another budget may be the fastest."""
+        search = self._search and self._search.restarted()
+        return replace(self, _search=search, _ban_until_step=0, _failed_steps=frozenset())
+
+    def on_oom(self, step: int, rank: int) -> "TokenState":
+        """Halve the fullest micro-batch that has several samples, for a replay and for a while after it."""
+        if not (several := [load.tokens for load in self.loads if load.tokens > load.length]):
+            raise OutOfBudgetError(
+                f"Rank {rank} runs out of memory in step {step} even with one sample in each micro-batch, of "
+                f"lengths up to {max(self.loads).length}. Use more stages, activation checkpointing or "
+                "shorter samples."
+            )
+        failed_steps = self._failed_steps | {step}
+        return replace(
+            self,
+            _ban_tokens=max(several) / 2,
+            _ban_until_step=step + ban_steps(len(failed_steps)),
+            _failed_steps=failed_steps,
+            _oom_message=f"rank {rank} ran out of memory at {max(several)} tokens; the step ran again",
+        )
+
+    def _grouped(self, lengths: np.ndarray, allowed_samples: np.ndarray, budget: int) -> Grouping:
+        most_samples = np.minimum(allowed_samples, budget / lengths)
+        return regroup(lengths, most_samples, self.data_parallel, _OVERHEAD * budget)
+
+    def _neighbour(self, budget: int, is_larger: bool) -> int | None:
+        """The nearest doubling or halving that changes the number of micro-batches in this step."""
+        assert self.grouping and self._allowed_samples is not None
+        lengths, allowed = self.grouping.lengths, self._allowed_samples[self.grouping.order]
+        count = len(self._grouped(lengths, allowed, budget).slots)
+        for shift in range(1, _FARTHEST_DOUBLINGS + 1):
+            other = budget << shift if is_larger else budget >> shift
+            if other and len(self._grouped(lengths, allowed, other).slots) != count:
+                return other
+        return None
+
+
+def _rounded_down(tokens: float) -> float:
+    if not 1 < tokens < math.inf:
+        return max(1, tokens)
+    unit = max(1, 2 ** int(math.log2(tokens)) // _STEPS_PER_DOUBLING)
+    return tokens // unit * unit
+
+
+def _why(search: TokenSearch, budget: int, earlier: int, *, is_memory_bound: bool) -> dict[str, str]:
+    if is_memory_bound and budget < earlier:
+        return {"reason": "memory", "message": "more tokens are not known to fit the memory budget"}
+    if search.rivals:
+        return {"reason": "trial", "message": f"timing {search.best} tokens against {search.rivals[0]}"}
+    return {"reason": "speed", "message": "the fastest token budget that fits"}
