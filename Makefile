@@ -12,7 +12,7 @@ gpu-check: $(READY)
 	@$(BIN)/python -m scripts.gpu_check $(ARGS)
 
 test: $(READY) .venv/oldest
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

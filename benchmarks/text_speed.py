@@ -6,9 +6,9 @@ the best fixed micro-batch, and the speed of the Trainer's `batch_rebalance` at 
 """
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,7 +22,9 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 import dsbatch
 from dsbatch.device.memory import make_meter
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
+from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.integrations.deepspeed.startup import join_ranks
+from dsbatch.monitor.oom import raises_oom
 from dsbatch.records.run import Step
 from dsbatch.units import MIB
 
@@ -49,6 +51,7 @@ def text(steps: int, median: int, longest: int, vocabulary: int, rare: float = 0
 def collate(samples: Samples) -> dict[str, torch.Tensor]:
     """Padding on the right needs no attention mask in a causal model."""
     tokens = nn.utils.rnn.pad_sequence(list(samples), batch_first=True)
+    tokens = nn.functional.pad(tokens, (0, -tokens.shape[1] % 8 * torch.cuda.is_available()))  # Tensor cores.
     return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}
 
 
@@ -71,7 +74,7 @@ def start(shape: dict[str, Any], *, bf16: bool = False) -> Any:
         "zero_optimization": {"stage": 2, "reduce_bucket_size": min(50_000_000, model.num_parameters())},
     }
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0].train()
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def fixed(micro_batch: int) -> Cut:
@@ -104,17 +107,10 @@ def plain_step(engine: Any, samples: Samples, cut: Cut) -> None:
     float(loss.detach())
 
 
-def monitored(engine: Any, data: Samples, **options: Any) -> Iterator[Step]:
+def monitored(engine: Any, data: Samples, **options: Any) -> Generator[Step, None, None]:
     functions: dict[str, Any] = {"loss_fn": forward, "collate_fn": collate, "weight_fn": count}
     with dsbatch.attach(engine, data, shuffle=False, **functions, **options) as monitor:
         yield from monitor.epoch()
-
-
-def seconds_of(work: Callable[..., object], *arguments: Any) -> float:
-    world().barrier()
-    start_time = time.perf_counter()
-    work(*arguments)
-    return max(world().gather([time.perf_counter() - start_time])[0])
 
 
 def say(line: str) -> None:
@@ -122,30 +118,53 @@ def say(line: str) -> None:
         print(line, flush=True)
 
 
-def compare(settling: int, rounds: int) -> None:
-    data = text(settling + rounds, 48, 384, SMALL["vocab_size"])
-    cuts = {f"micro-batch {size}": fixed(size) for size in (1, 2, 4, 8)}
-    cuts |= {f"batch_rebalance, accumulation {each}": rebalanced(each) for each in (2, 3, 4, 5, 6, 8)}
-    plain, steps = start(SMALL), monitored(start(SMALL), data, length_fn=len)
+def race(
+    engine: Any, data: Samples, cuts: dict[str, Cut], settling: int, **options: Any
+) -> tuple[list[Step], dict[str, list[float]]]:
+    """The monitor's records, and the seconds of each way's steps after `settling`. All ways share the engine.
+
+    A way that runs out of memory is left out, which works only at world size 1.
+    """
+    steps = monitored(engine, data, length_fn=len, **options)
     records = list(islice(steps, settling))
-    say(f"Token budgets while settling: {[each.token_budget for each in records]}")
     seconds: dict[str, list[float]] = {name: [] for name in ("attach", *cuts)}
-    for number in range(settling, settling + rounds):
+    for number in range(settling, len(data) // GLOBAL_BATCH):
         samples = data[number * GLOBAL_BATCH :][:GLOBAL_BATCH]
-        for name in np.random.RandomState(number).permutation(list(seconds)):
-            if name == "attach":
-                seconds[name].append(seconds_of(lambda: records.append(next(steps))))
+        for name in np.random.RandomState(number).permutation(list(seconds)).tolist():
+            work = (
+                partial(plain_step, engine, samples, cuts[name])
+                if name in cuts
+                else lambda: records.append(next(steps))
+            )
+            world().barrier()
+            started_at = time.perf_counter()
+            if raises_oom(work):
+                drop_gradients(engine)
+                del seconds[name]
             else:
-                seconds[name].append(seconds_of(plain_step, plain, samples, cuts[name]))
+                seconds[name].append(max(world().gather([time.perf_counter() - started_at])[0]))
+    steps.close()
+    return records, seconds
+
+
+def ways(micro_batches: Sequence[int], accumulations: Sequence[int]) -> dict[str, Cut]:
+    cuts = {f"micro-batch {size}": fixed(size) for size in micro_batches}
+    return cuts | {f"batch_rebalance, accumulation {each}": rebalanced(each) for each in accumulations}
+
+
+def compare(settling: int, rounds: int, micro_batches: Sequence[int], accumulations: Sequence[int]) -> None:
+    data = text(settling + rounds, 48, 384, SMALL["vocab_size"])
+    records, seconds = race(start(SMALL), data, ways(micro_batches, accumulations), settling)
     tokens = sum(each.tokens or 0 for each in records[settling:])
-    say(f"Token budgets while timed: {[each.token_budget for each in records[settling:]]}")
+    say(f"Token budgets: {[each.token_budget for each in records]}")
     say(f"attach pads {1 - tokens / sum(each.padded_tokens or 0 for each in records[settling:]):.0%}.")
+    resampled = np.random.RandomState(0).randint(rounds, size=(2000, rounds))
+    ours = np.array(seconds["attach"])
     for name, times in seconds.items():
-        low, _, high = statistics.quantiles(np.divide(times, seconds["attach"]))
-        ratio = sum(times) / sum(seconds["attach"])
+        low, high = np.percentile(np.array(times)[resampled].sum(1) / ours[resampled].sum(1), [2.5, 97.5])
         say(
-            f"{name}: {tokens / sum(times):,.0f} tokens/s. attach is {ratio:.2f} times as fast "
-            f"(quartiles by step {low:.2f} to {high:.2f})."
+            f"{name}: {tokens / sum(times):,.0f} tokens/s. attach is {sum(times) / ours.sum():.2f} times as "
+            f"fast (95% interval {low:.2f} to {high:.2f})."
         )
 
 
@@ -174,13 +193,15 @@ def main() -> None:
     parser.add_argument(
         "--room-mib", type=int, default=250, help="with --rare, the budget above the resting memory"
     )
+    parser.add_argument("--micro-batches", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--accumulations", type=int, nargs="+", default=[2, 3, 4, 5, 6, 8])
     parser.add_argument("--local_rank")
     arguments = parser.parse_args()
     join_ranks()
     if arguments.rare:
         with_rare_samples(arguments.rounds, arguments.room_mib, regroups=arguments.rare == "length_fn")
     else:
-        compare(arguments.settling, arguments.rounds)
+        compare(arguments.settling, arguments.rounds, arguments.micro_batches, arguments.accumulations)
 
 
 if __name__ == "__main__":

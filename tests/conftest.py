@@ -12,6 +12,11 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 
 
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that both of `make test`'s workers are busy to the end."""
+    items.sort(key=lambda item: item.path.parent.name != "launched")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real data and configs, which sit beside the checkout where there are any."""

@@ -22,6 +22,7 @@ CHECKS = (
     Check("cost on ResNet18", "cost.on_resnet18", 1),
     Check("cost at 10 ms a step", "cost.at_10_ms", 1),
     Check("cost at 500 ms a step", "cost.at_500_ms", 1),
+    Check("a 1B Llama on uneven text", "text.llama", 1),
     Check("verify", "commands.verify", 0),
     Check("plan --confirm", "commands.plan", 0),
 )

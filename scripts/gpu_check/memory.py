@@ -22,6 +22,7 @@ from dsbatch.device.meter import POLL_SECONDS
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
+from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import Step
 from dsbatch.runtime.timed_steps import take_steps
@@ -56,7 +57,11 @@ def _monitored(
     config = {
         "train_micro_batch_size_per_gpu": micro_batch,
         "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
-        "zero_optimization": {"stage": zero, "reduce_bucket_size": 1000},
+        "zero_optimization": {
+            "stage": zero,
+            "reduce_bucket_size": 1000,
+            "stage3_param_persistence_threshold": 0,
+        },
         "zero_allow_untested_optimizer": True,
     }
     engine = start_engine(
@@ -83,7 +88,7 @@ def recovery(device: str, folder: Path) -> Result:
     """Rank 1 asks for more than the device has at micro-batch 8. The replay must equal a step at 4."""
     sample_bytes = _free_bytes() // 6 if device == "cuda" else 2**50
     differences, replays = [], []
-    for stages, zero in ((2, 0), (1, 1)):
+    for stages, zero in ((2, 0), (1, 1), (1, 2), (1, 3)):
         weights = []
         for fails in (True, False):
             ballast = _Ballast(sample_bytes * (fails and distributed.get_rank() == 1), free_up_to=4)
@@ -91,16 +96,17 @@ def recovery(device: str, folder: Path) -> Result:
                 if not fails:
                     monitor.resize(micro_batch=4)
                 replays += [step.replays for step in take_steps(monitor, 1)]
+                state = collect_state(engine, engine.module.state_dict(keep_vars=True)) or {}
                 weights.append(
-                    torch.cat([each.flatten().float() for each in engine.module.state_dict().values()])
+                    torch.cat([torch.zeros(1), *(each.flatten().float() for each in state.values())])
                 )
         differences.append(max(world().gather([float((weights[0] - weights[1]).abs().max())])[0]))
     return Result.of(
         {
-            f"the steps had {replays} replays": replays != [1, 0, 1, 0],
+            f"the steps had {replays} replays": replays != [1, 0] * 4,
             "the weights differ": max(differences) > 1e-6,
         },
-        f"a pipeline and ZeRO 1 replayed the step, and differ by {max(differences):.2g} from an unbroken run",
+        f"a pipeline and ZeRO 1 to 3 replayed the step, to within {max(differences):.2g} of an unbroken run",
         differences=differences,
     )
 

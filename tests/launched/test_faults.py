@@ -11,7 +11,7 @@ import torch
 
 from dsbatch.data.sampling import epoch_order
 from dsbatch.records import checkpoints
-from tests.launched import faulty
+from tests.launched import faulty, text_jobs
 from tests.launched.harness import ROOT, environment, job, steps_of, weights_of
 from tests.launched.reference import largest_difference
 
@@ -24,6 +24,31 @@ WEIGHTED = {
     "masked pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:token_loss"},
     "own weight": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss", "loss_weight": f"{FAULTY}:count_odd"},
 }
+TEXT = "tests.launched.text_jobs"
+TEXT_JOBS = {
+    "pairs": {"dataset": "pairs", "collate": "pad_pairs", "monitor": {}},
+    "regrouped pipeline": {"dataset": "dicts", "collate": "pad_dicts", "length": "length", "stages": 2},
+    "masks": {
+        "model": "Masked",
+        "dataset": "dicts",
+        "collate": "pad_and_mask",
+        "length": "length",
+        "loss_weight": "count_labels",
+        "monitor": {"max_tokens": 50, "max_micro_batch": 4},
+    },
+}
+OTHER_TEXT_JOBS = {
+    "even dicts": {"dataset": "even_dicts"},
+    "unpadded": {"dataset": "pairs"},
+    "fixed length": TEXT_JOBS["masks"] | {"stages": 2, "collate": "pad_dicts", "model": "Baked"},
+    "wrong length": TEXT_JOBS["pairs"] | {"length": "count_labels"},
+}
+
+
+def text_job(**section):
+    named = {"model": "model", "loss": "loss"} | section
+    named = {key: f"{TEXT}:{value}" if isinstance(value, str) else value for key, value in named.items()}
+    return named | {"global_batch": 16, "micro_batch": 4}
 
 
 def zero_some_bytes(path):
@@ -58,6 +83,7 @@ def folder(tmp_path_factory):
     }
     sections["killing"]["num_workers"] = 1
     sections |= {name: MASKED | section for name, section in WEIGHTED.items()} | {"whole": saving}
+    sections |= {name: text_job(**section) for name, section in (TEXT_JOBS | OTHER_TEXT_JOBS).items()}
     run_all(folder, {name: job(folder / name, **section) for name, section in sections.items()})
 
     for name, steps in (("damaged", [12]), ("ruined", [10, 12])):
@@ -83,6 +109,10 @@ def outcome(folder, name):
         ("stalling", 0, ["Rank 1 has spent", "is reading its dataset, in stall (", "faulty.py:"]),
         ("rarely_masked", 0, ['"loss_weight": "dsbatch:count_targets"']),
         ("nan_once", 0, ["not finite in 1 step", "Done"]),
+        ("even dicts", 0, ["Done"]),
+        ("unpadded", 1, ["differ in shape", '"collate" in a job']),
+        ("fixed length", 1, ["at another length than the traced one"]),
+        ("wrong length", 1, ["It must take one sample"]),
         ("ruined", 2, ["step-12/state-0-0.pt is damaged", "--overwrite"]),
     ],
 )
@@ -140,3 +170,22 @@ def test_verify_names_a_loss_whose_masks_are_not_counted(cli, write, tmp_path):
     result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
     assert result.returncode == 1 and "depends on how" in result.stdout and "loss_weight" in result.stdout
     assert "first layer that differs" not in result.stdout and "loss differs" not in result.stdout
+
+
+@pytest.mark.parametrize("name", TEXT_JOBS)
+def test_a_job_on_uneven_text_gives_the_weights_of_whole_batches(folder, name):
+    model, data = text_jobs.model(), text_jobs.pairs()[0]
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    for indices in torch.tensor(epoch_order(69, 0, 0)).split(16):
+        optimizer.zero_grad()
+        inputs, targets = text_jobs.pad_pairs([data[index] for index in indices])
+        text_jobs.loss(model(inputs), targets).backward()
+        optimizer.step()
+    assert outcome(folder, name)[0] == 0, outcome(folder, name)[1]
+    weights = {key.removeprefix("layers."): value for key, value in weights_of(folder / name).items()}
+    assert largest_difference(weights, model.state_dict()) < 1e-5
+    assert all(bool(step["tokens"]) == ("length" in TEXT_JOBS[name]) for step in steps_of(folder / name))
+
+
+def test_the_report_of_a_regrouped_run_is_in_tokens(folder, cli):
+    assert all(words in cli("report", folder / "masks").stdout for words in ("tokens/s", "padding"))

@@ -92,7 +92,7 @@ def start(vocabulary=50, dropout=0.1, *, bf16=False, reentrant=None, lora=False,
         [each for each in model.parameters() if each.requires_grad], 0.2, momentum=0.9
     )
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-    reference = has_reference and deepspeed.initialize(model=llama(vocabulary, 0), config=config)[0].eval()
+    reference = has_reference and deepspeed.initialize(model=llama(vocabulary, 0), config=config)[0]
     torch.manual_seed(RANK)
 
     def loss_fn(engine, tokens):

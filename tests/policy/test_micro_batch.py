@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dsbatch.batch import divisors
 from dsbatch.policy.memory_model import RankMemoryModel
@@ -183,3 +185,13 @@ def test_after_a_blind_shrink_it_goes_back_up_in_one_move():
     assert down.micro_batch == 1
     ranks = [ranks[0].after_step(1, 712 * MIB)]
     assert decide(1, divisors(64), ranks, [1000 * MIB], down.search.after_step(1, 9.0)).micro_batch == 16
+
+
+@given(st.dictionaries(st.sampled_from([1, 2, 4, 8, 16, 32]), st.integers(100, 1000), min_size=1), st.data())
+def test_peaks_that_depend_on_the_data_never_make_a_change_for_memory_grow(peaks, data):
+    sizes, current = [1, 2, 4, 8, 16, 32], data.draw(st.sampled_from(sorted(peaks)))
+    rank = RankMemoryModel(32, 1, 1.0, 0, 50, peaks, floors=dict.fromkeys(sizes, 50))
+    measured = [rank.peak_bytes(size) for size in sorted(peaks)]
+    assert measured == sorted(measured)
+    decision = decide(current, sizes, [rank], [data.draw(st.integers(100, 1200))], SpeedSearch())
+    assert decision.reason != "memory" or decision.micro_batch < current
