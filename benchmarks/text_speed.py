@@ -136,6 +136,8 @@ def race(
                 if name in cuts
                 else lambda: records.append(next(steps))
             )
+            if torch.cuda.is_available():
+                torch.cuda.empty_cache()  # Or the monitor would pay for releasing the other ways' cache.
             world().barrier()
             started_at = time.perf_counter()
             if raises_oom(work):

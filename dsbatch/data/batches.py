@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import Subset, TensorDataset
 
-from dsbatch.data.collating import CollateFn, stack
+from dsbatch.data.collating import CollateFn, collate
 from dsbatch.data.images import Images, SeedAndEpoch
 from dsbatch.data.sampling import epoch_order
 
@@ -47,7 +47,7 @@ def fetch(
     if isinstance(dataset, ReadyMade) or (isinstance(dataset, Images) and not collate_fn):
         return dataset.batch(indices, seed_and_epoch)
     many = getattr(dataset, "__getitems__", None)
-    return (collate_fn or stack)(many(indices) if many else [dataset[i] for i in indices])
+    return collate(collate_fn, many(indices) if many else [dataset[i] for i in indices])
 
 
 def full_steps(dataset: Any, samples: int, seed: int) -> Any:

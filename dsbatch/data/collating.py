@@ -1,6 +1,7 @@
 """From samples to a batch, and what a batch's shapes say about its memory."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -33,7 +34,23 @@ def can_pad(collate_fn: CollateFn | None) -> bool:
 
 def collate_seeded(collate_fn: CollateFn | None, samples: list[Any], key: tuple[int, ...]) -> Any:
     with seeded_randomness(hash(key) % 2**32):
-        return (collate_fn or stack)(samples)
+        return collate(collate_fn, samples)
+
+
+def collate(collate_fn: CollateFn | None, samples: list[Any]) -> Any:
+    """A user's function gets copies, as it may pad in place, and a replay collates the samples again."""
+    return collate_fn(list(map(_copied, samples))) if collate_fn else stack(samples)
+
+
+def _copied(value: Any) -> Any:
+    """Copy a sample's mappings and lists, and not its tensors."""
+    if isinstance(value, MutableMapping):
+        (own := copy.copy(value)).update({key: _copied(each) for key, each in value.items()})
+        return own
+    if type(value) in (list, tuple):
+        is_flat = len(value) > 16 and isinstance(value[0], int | float)
+        return type(value)(value if is_flat else map(_copied, value))
+    return value
 
 
 def pinned(batch: Any) -> Any:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import StepBatches, StepSamples
 from dsbatch.data.batches import fetch, is_uniform
-from dsbatch.data.collating import CollateFn, collate_seeded, pinned, stack
+from dsbatch.data.collating import CollateFn, collate, collate_seeded, pinned
 from dsbatch.data.order import EpochOrder
 from dsbatch.data.packing import packed, unpacked
 from dsbatch.data.randomness import seed_all, seeded_randomness
@@ -249,9 +250,9 @@ class _BatchMaker(Dataset[Any]):
         epoch, groups, is_raw = request
         if is_uniform(self._dataset, self._collate_fn) and not is_raw:
             return [fetch(self._dataset, indices, (self._seed, epoch)) for indices in groups]
-        collate = _as_it_is if is_raw else self._collate_fn or stack
+        make = _as_it_is if is_raw else partial(collate, self._collate_fn)
         with seeded_randomness():
-            return [collate(self._samples(epoch, indices)) for indices in groups]
+            return [make(self._samples(epoch, indices)) for indices in groups]
 
     def _samples(self, epoch: int, indices: list[int]) -> list[Any]:
         def seeded(index: int) -> int:

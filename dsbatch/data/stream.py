@@ -1,6 +1,8 @@
 """The steps of an iterable dataset."""
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -76,8 +78,15 @@ class StreamLoader:
         if self._is_shared is None:
             self._is_shared = self._reads_as_the_others(sizes)
         self._fill(sizes.global_batch if self._is_shared else sizes.per_rank, sizes)
-        own = self._own(sizes)
-        rows = zip(*self._ranks.gather([self._data_rank, len(own), _checksum(own[:1])]), strict=True)
+        own, ends = self._own(sizes), self._held[:1] + self._held[-1:]
+        figures = self._data_rank, len(own), _checksum(own[:1]), self._is_shared and _checksum(ends)
+        *columns, firsts = self._ranks.gather(figures)
+        if len(set(firsts)) > 1:
+            raise SettingError(
+                "The ranks began with the same stream, which the monitor shards, and now read different "
+                "samples. Give the stream a random generator of its own, with the same seed on every rank."
+            )
+        rows = zip(*columns, strict=True)
         by_rank: dict[float, list[float]] = {}
         for rank, *found in rows:
             if by_rank.setdefault(rank, found) != found:
@@ -116,11 +125,8 @@ class StreamLoader:
         return StepSamples(iter(self._own(sizes)), self._counts, sum(self._counts) == sizes.global_batch)
 
     def collated(self, samples: list[Any], number: int) -> Any:
-        # A collate function may change its samples, and a replay needs them as they were.
-        copies = [dict(each) if type(each) is dict else each for each in samples]
-        batch = collate_seeded(
-            self._collate_fn, copies, (self._seed, self.samples_done, self._data_rank, number)
-        )
+        key = self._seed, self.samples_done, self._data_rank, number
+        batch = collate_seeded(self._collate_fn, samples, key)
         return pinned(batch) if self._workers.pins else batch
 
     def commit(self) -> None:
@@ -196,7 +202,7 @@ class StreamLoader:
             num_workers=workers.count,
             prefetch_factor=max(workers.prefetch, -(-per_rank // (_WORKER_SAMPLES * workers.count))),
             collate_fn=packed,
-            generator=torch.Generator().manual_seed(hash((self._seed, self.epoch, self._data_rank)) % 2**32),
+            generator=torch.Generator().manual_seed(hash((self._seed, self.epoch)) % 2**32),
         )
         return chain.from_iterable(map(unpacked, from_workers(iter(loader))))
 
@@ -217,4 +223,9 @@ class StreamLoader:
 
 
 def _checksum(samples: Sequence[Any]) -> int:
-    return fingerprint([dict(each) if isinstance(each, Mapping) else each for each in samples])[1]
+    """Samples in which `fingerprint` finds no value, such as images, are compared as pickles."""
+    if checksum := fingerprint([dict(each) if isinstance(each, Mapping) else each for each in samples])[1]:
+        return checksum
+    with suppress(SettingError):
+        return zlib.crc32(b"".join(packed([each]) for each in samples))
+    return 0

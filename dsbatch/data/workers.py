@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
@@ -35,7 +36,10 @@ def from_workers(stream: Iterator[Any]) -> Iterator[Any]:
         raise SettingError(str(error).rpartition("SettingError: ")[2].strip()) from None
     except (RuntimeError, OSError, EOFError) as error:
         # What PyTorch raises for a dead worker depends on the moment, and may be a connection error.
-        for worker in getattr(stream, "_workers", ()):
+        workers = getattr(stream, "_workers", ())
+        ended = wait([worker.sentinel for worker in workers], timeout=1)
+        for worker in (each for each in workers if each.sentinel in ended):
+            worker.join()
             if code := worker.exitcode:
                 raise LoaderWorkerError(f"signal {-code}" if code < 0 else f"exit code {code}") from error
         raise

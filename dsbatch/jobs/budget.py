@@ -27,6 +27,8 @@ class _Amount(NamedTuple):
 @dataclass(frozen=True)
 class Budget:
     _schedule: tuple[tuple[int, _Amount], ...]
+    is_implied: bool = False
+    """True if the user asked for no budget, so that exceeding this one must not end the job."""
 
     @classmethod
     def parse(cls, value: Any) -> "Budget":

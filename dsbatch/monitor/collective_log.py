@@ -31,7 +31,7 @@ class Stopped(BaseException):
     """Another rank has dropped the step. A model's `except Exception` must not catch this."""
 
 
-class _Form(NamedTuple):
+class _TensorOutline(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_on_host: bool
@@ -122,7 +122,7 @@ def _groups_by_name() -> dict[str, Any]:
 
 def _outline(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
-        return _Form(tuple(argument.shape), argument.dtype, argument.is_cpu)
+        return _TensorOutline(tuple(argument.shape), argument.dtype, argument.is_cpu)
     return list(map(_outline, argument)) if isinstance(argument, list | tuple) else argument
 
 
@@ -136,7 +136,7 @@ def _portable(argument: Any) -> Any:
 
 
 def _rebuilt(argument: Any, device: torch.device) -> Any:
-    if isinstance(argument, _Form):
+    if isinstance(argument, _TensorOutline):
         return torch.zeros(
             argument.shape, dtype=argument.dtype, device="cpu" if argument.is_on_host else device
         )

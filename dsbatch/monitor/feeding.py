@@ -105,7 +105,7 @@ class RegroupingFeeder(Feeder):
             samples = self._exchanged(dict(enumerate(own, start=sum(step.counts[:rank]))), grouping)
             for number, group in enumerate(each or [grouping.order[-1]] for each in groups):
                 batches.append(self.source.collated([samples[position] for position in group], number))
-                self._controller.note_padding(lengths[group[0]], padded_length(batches[-1], len(group)))
+                self._controller.note_padding(lengths[group].max(), padded_length(batches[-1], len(group)))
         if not self._is_checked:
             self._is_checked = True
             _warn_of_masks(batches)

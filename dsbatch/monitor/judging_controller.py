@@ -14,6 +14,7 @@ from dsbatch.batch import Sizes
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.measurement import StepFigures
 from dsbatch.monitor.shape_controller import ShapeController
+from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.shape_model import Load, mean_in_flight
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.run import Step
@@ -74,7 +75,12 @@ class JudgingController(ShapeController):
     def _decide(self) -> Sizes:
         self._check_budget_can_be_met()
         self._too_long = 0
-        return super()._decide()
+        try:
+            return super()._decide()
+        except OutOfBudgetError:
+            if not self._varies:
+                raise
+        return self.move_near(self._running_sizes.global_batch, 1, "memory", "no larger micro-batch fits")
 
     def _can_shrink(self) -> bool:
         sizes = self._running_sizes

@@ -17,6 +17,8 @@ from dsbatch.policy.state import SizeLimits
 from dsbatch.units import MIB, format_bytes
 
 _HOPELESS_STEPS = 3
+_SURPRISE = 0.01
+"""A peak this far above its bound, as a fraction of the budget, is more than noise."""
 
 
 class ShapeController(Controller):
@@ -55,12 +57,15 @@ class ShapeController(Controller):
         peaks, held = np.array(self._measurer.buckets.highest(figures.extra[:2]))
         if not self._model:
             held = np.array([rank.resting_bytes for rank in ranks])
-            peaks = np.array([max(rank.peaks.values()) for rank in ranks])
+            peaks = np.maximum(peaks, [max(rank.peaks.values()) for rank in ranks])
             self._model = ShapeModel(self._measurer.buckets.stages, held)
         unseen_bytes = 0 if self._has_accumulation else max(rank.gradient_bytes for rank in ranks)
+        margin = self._model.margin_bytes
         self._model = self._model.after_step(
             self._lanes, peaks, held, self._measurer.most_in_flight, unseen_bytes
         )
+        if np.any(self._model.margin_bytes - margin > _SURPRISE * np.array(self._budgets.in_force)):
+            self._clear_cache()  # Its fragments may be the cause, and would otherwise keep the margin up.
 
     def _note_excess(self, figures: StepFigures) -> None:
         """One long sample may not fit the budget. That must not end a job that would otherwise go on."""
@@ -78,16 +83,19 @@ class ShapeController(Controller):
             f"{name} needs {format_bytes(needed)}, and its budget is {format_bytes(budgets[fullest])}. "
             f'Give each rank "{math.ceil(needed * 1.05 / MIB)}MiB" or more, or use shorter samples.'
         )
-        if not self._can_shrink() and self._backend.ranks.rank == 0:
+        if (
+            self._steps_over_budget >= _HOPELESS_STEPS or not self._can_shrink()
+        ) and self._backend.ranks.rank == 0:
             warnings.warn(
-                "A step's longest sample does not fit the memory budget even in the smallest micro-batch. "
-                "The step was taken, and its record shows the peak.",
+                "A step exceeded the memory budget, and smaller micro-batches would not help: the cause is a "
+                "long sample, or the update. The step was taken, and its record shows the peak.",
                 stacklevel=1,
             )
 
     def _check_budget_can_be_met(self) -> None:
         is_unmet = (self._lowest_budgets_met > self._budgets.configured).any()
-        if self._steps_over_budget >= _HOPELESS_STEPS and is_unmet:
+        is_users = self._budget and not self._budget.is_implied
+        if self._steps_over_budget >= _HOPELESS_STEPS and is_unmet and is_users:
             self._steps_over_budget = 0
             raise OutOfBudgetError(f"Even the smallest micro-batches do not fit: {self._excess}")
 

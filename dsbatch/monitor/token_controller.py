@@ -11,7 +11,6 @@
 The sizes keep the config's micro-batch and accumulation, and stand only for the global batch.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -22,6 +21,7 @@ from dsbatch.batch import Sizes
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.measurement import StepFigures
 from dsbatch.monitor.shape_controller import ShapeController
+from dsbatch.policy.padding import Padding
 from dsbatch.policy.regrouping import Grouping
 from dsbatch.policy.state import SizeLimits
 from dsbatch.policy.tokens import TokenState
@@ -33,28 +33,28 @@ _BUDGET_CHANGE = 0.1
 
 class TokenController(ShapeController):
     _tokens: TokenState
-    _padding_multiple: int
-    """The greatest common divisor of all padded lengths so far, or 0 before the first step."""
+    _padding: Padding
+    _lengths: np.ndarray
 
     def regroup(self, lengths: np.ndarray) -> Grouping:
-        self._real_tokens, multiple = int(lengths.sum()), self._padding_multiple or 1
-        padded = -(-lengths.clip(1) // multiple) * multiple
+        self._lengths, self._own_padding = lengths, self._padding
+        padded = self._padding.padded(lengths)
         before = replace(self._tokens, max_samples=self.limits.maximum)
         self._tokens = before.decide(self._step, padded, self._model, self._budgets.in_force)
         assert self._tokens.grouping
-        self._lanes, self._own_multiple = self._tokens.grouping.loads(), 0
+        self._lanes = self._tokens.grouping.loads()
         self._has_accumulation = len(self._tokens.grouping.slots) > 1
         return self._tokens.grouping
 
     def note_padding(self, longest: int, padded_length: int) -> None:
-        """Report a collated micro-batch. A collate function may pad to a multiple, or to a fixed length."""
-        self._own_multiple = math.gcd(self._own_multiple, padded_length if padded_length >= longest else 1)
+        """Report a collated micro-batch, with the length of its longest sample."""
+        self._own_padding = self._own_padding.after_batch(int(longest), padded_length)
 
     def _bind(self, backend: Backend, limits: SizeLimits) -> None:
         super()._bind(backend, limits)
         self._tokens = TokenState(backend.sizes.data_parallel, backend.sizes.micro_batch, limits.max_tokens)
         self._searched_under: Sequence[int] = self._budgets.in_force
-        self._real_tokens = self._last_budget = self._padding_multiple = self._own_multiple = 0
+        self._last_budget, self._padding = 0, Padding()
 
     def _decide(self) -> Sizes:
         self._check_budget_can_be_met()
@@ -77,15 +77,15 @@ class TokenController(ShapeController):
         return self._tokens.grouping.most_samples
 
     def _extra_figures(self) -> Sequence[float]:
-        return *super()._extra_figures(), self._own_multiple
+        return *super()._extra_figures(), *self._own_padding
 
     def _learn(self, figures: StepFigures, own_samples: float, *, is_full: bool) -> None:
-        is_first, assumed = not self._model, self._padding_multiple or 1
+        is_first, assumed = not self._model, self._padding.padded(self._lengths)
         super()._learn(figures, own_samples, is_full=False)
-        self._padding_multiple = math.gcd(self._padding_multiple, *np.unique(figures.extra[2]).astype(int))
+        self._padding = Padding.of_all(figures.extra[2:])
         self._note_excess(figures)
-        if self._padding_multiple % assumed:
-            return  # The micro-batches had less padding than their loads say.
+        if (self._padding.padded(self._lengths) < assumed).any():
+            return  # The micro-batches were shorter than their loads say.
         self._learn_shapes(figures)
         if is_full and figures.is_representative and not (is_first or self._tokens.has_oversized_sample):
             self._tokens = self._tokens.observe(figures.seconds)
@@ -102,7 +102,7 @@ class TokenController(ShapeController):
             micro_batch=tokens.grouping.most_samples,
             accumulation=len(tokens.grouping.slots),
             change=record.change or (dict(tokens.change) if is_changed and tokens.change else None),
-            tokens=self._real_tokens,
+            tokens=int(np.minimum(self._lengths, self._padding.padded(self._lengths)).sum()),
             padded_tokens=tokens.grouping.padded_tokens,
             token_budget=tokens.budget,
         )

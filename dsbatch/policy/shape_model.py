@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Headroom, as a fraction of the working memory, to go beyond a measured shape and to repeat one.
+# Headroom, as a fraction of the memory that varies with the shape: to pass a measured one, and to stay.
 _HEADROOM_TO_GROW = 0.20
 _HEADROOM_TO_STAY = 0.08
+_MOST_GROWTH_BY_TREND = 1.25
+"""If most of the memory is fixed, the bound allows almost no growth, so the measured trend counts."""
 _NOISE = 0.01
 """What a measurement may miss, as a fraction of the resting memory."""
 _MARGIN_DECAY = 0.99
@@ -46,6 +48,8 @@ class ShapeModel:
     margin_bytes: np.ndarray | float = 0.0
     """By how much recent peaks have exceeded their bound, through fragments, a leak or a steeper growth."""
     _measured: Mapping[tuple[int, int], _Measured] = field(default_factory=dict)
+    _extremes: tuple[_Measured, ...] = ()
+    """The fullest micro-batches of the step with the lowest peak, and of that with the most tokens."""
 
     def after_step(
         self,
@@ -71,12 +75,20 @@ class ShapeModel:
         by_stage = np.zeros(self.stages.max() + 1)
         np.maximum.at(by_stage, self.stages, working + _NOISE * resting + unseen_bytes)
         working, measured = by_stage[self.stages], dict(self._measured)
-        for load in sorted({load for lane in lanes for load in mean_in_flight(lane, in_flight)}):
+        loads = sorted({load for lane in lanes for load in mean_in_flight(lane, in_flight)})
+        for load in loads:
             cell = _cell_of(load.tokens), _cell_of(load.length)
             old = measured.get(cell)
             if not old or load.tokens / working.max() >= old.load.tokens / old.working_bytes.max():
                 measured[cell] = _Measured(load, working)
-        return replace(self, resting_bytes=resting, margin_bytes=margin, _measured=measured)
+        steps = *self._extremes, _Measured(loads[-1], working)
+        extremes = (
+            min(steps, key=lambda each: each.working_bytes.max()),
+            max(steps, key=lambda each: each.load),
+        )
+        return replace(
+            self, resting_bytes=resting, margin_bytes=margin, _measured=measured, _extremes=extremes
+        )
 
     def peak_bytes(self, loads: set[Load]) -> np.ndarray:
         """A bound on the peak of a step with these loads."""
@@ -86,10 +98,25 @@ class ShapeModel:
     def fitting_tokens(self, lengths: np.ndarray, budgets: Sequence[int]) -> np.ndarray:
         """For each padded length, the most tokens that are known to fit in a micro-batch."""
         tokens, known_lengths, working = self._table()
-        room = ((np.array(budgets) - self.resting_bytes - self.margin_bytes) / working).min(axis=1)
-        growth = np.maximum(room / (1 + _HEADROOM_TO_GROW), 1) * (room >= 1 + _HEADROOM_TO_STAY)
+        room, fixed = np.array(budgets) - self.resting_bytes - self.margin_bytes, self._fixed_bytes()
+        fixed = np.minimum(fixed, 0.99 * working)
+        to_grow, to_stay = (
+            ((room + headroom * fixed) / ((1 + headroom) * working)).min(axis=1)
+            for headroom in (_HEADROOM_TO_GROW, _HEADROOM_TO_STAY)
+        )
+        by_trend = ((room - fixed) / ((1 + _HEADROOM_TO_GROW) * (working - fixed))).min(axis=1)
+        growth = np.maximum(to_grow, by_trend.clip(1, _MOST_GROWTH_BY_TREND)) * (to_stay >= 1)
         fitting: np.ndarray = (growth * tokens * np.minimum(1, known_lengths / lengths[:, None])).max(axis=1)
         return fitting
+
+    def _fixed_bytes(self) -> np.ndarray | float:
+        """An estimate of the working memory that no shape changes, such as gradients."""
+        low, high = self._extremes
+        if high.load.tokens < 1.15 * low.load.tokens:
+            return 0
+        slope = (high.working_bytes - low.working_bytes).clip(0) / (high.load.tokens - low.load.tokens)
+        fixed: np.ndarray = (low.working_bytes - slope * low.load.tokens).clip(0)
+        return fixed
 
     def _bound(self, loads: set[Load]) -> np.ndarray:
         tokens, lengths, working = self._table()

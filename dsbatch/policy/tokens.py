@@ -48,6 +48,7 @@ class TokenState:
     _allowed_samples: np.ndarray | None = None
     """For each sample of the step, how many fit in a micro-batch in which it is the longest."""
     _ban_tokens: float = math.inf
+    _replay_tokens: float = math.inf
     _ban_until_step: int = 0
     _failed_steps: frozenset[int] = frozenset()
     _oom_message: str = ""
@@ -61,16 +62,22 @@ class TokenState:
         self, step: int, lengths: np.ndarray, model: ShapeModel | None, budgets: Sequence[int]
     ) -> "TokenState":
         """`lengths` are those of the step's samples, each padded as it would be by itself."""
-        search = self._search or TokenSearch(2 ** int(math.log2(self.first_micro_batch * lengths.mean())))
+        search = self._search or TokenSearch(
+            2 ** math.ceil(math.log2(self.first_micro_batch * lengths.mean()))
+        )
         distinct, positions = np.unique(lengths, return_inverse=True)
         fitting = model.fitting_tokens(distinct, budgets) if model else np.full(len(distinct), math.inf)
         is_oversized = bool(fitting[-1] < distinct[-1])
         if step < self._ban_until_step:
-            fitting = np.minimum(fitting, self._ban_tokens)
+            is_replay = step in self._failed_steps
+            fitting = np.minimum(fitting, self._replay_tokens if is_replay else self._ban_tokens)
         wanted, most = min(search.budget, self.max_tokens), _rounded_down(fitting[0])
         cap = self.max_samples if model else min(self.max_samples, self.first_micro_batch)
         allowed = np.minimum(np.minimum(fitting, min(most, self.max_tokens)) / distinct, cap)[positions]
         budget, grouping = int(min(wanted, most)), self._grouped(lengths, allowed, search.budget)
+        if not model:
+            fullest = max(load for lane in grouping.loads() for load in lane)
+            is_oversized = fullest.tokens == fullest.length
         change = self.change
         if self._oom_message:
             change = {"reason": "out_of_memory", "message": self._oom_message}
@@ -103,7 +110,9 @@ class TokenState:
         failed_steps = self._failed_steps | {step}
         return replace(
             self,
-            _ban_tokens=max(several) / 2,
+            # Only the step's first failure counts for the ban, as the later ones may be a lone sample's.
+            _ban_tokens=self._ban_tokens if step in self._failed_steps else max(several) / 2,
+            _replay_tokens=max(several) / 2,
             _ban_until_step=step + ban_steps(len(failed_steps)),
             _failed_steps=failed_steps,
             _oom_message=f"rank {rank} ran out of memory at {max(several)} tokens; the step ran again",

@@ -42,7 +42,7 @@ def _plain_seconds(case: Case) -> float:
 
 def _cost(device: str, case: Case, rounds: int, steps: int) -> Result:
     with short_steps.both_ways(case) as ways:
-        times = short_steps.timed_rounds(*ways, rounds if device == "cuda" else rounds // 4, steps)
+        times = short_steps.timed_rounds(*ways, *((rounds, steps) if device == "cuda" else (2, 1)))
     seconds, ratio = median(plain for plain, _ in times), median(ours / plain for plain, ours in times)
     return Result.against_target(
         device,

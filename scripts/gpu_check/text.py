@@ -1,8 +1,7 @@
 """Regrouping by tokens against hand-set batches, for a language model on text of uneven length."""
 
+import math
 from pathlib import Path
-
-import torch
 
 from dsbatch.device.memory import make_meter
 from dsbatch.integrations.deepspeed.accelerator import current_device
@@ -39,16 +38,14 @@ def llama(device: str, folder: Path) -> Result:
     shape, median, settling, rounds = (_LLAMA_1B, 256, 20, 5) if is_real else (_TINY, 8, 4, 1)
     data = text_speed.text(settling + rounds, median, 8 * median, shape["vocab_size"])
     engine, cuts = text_speed.start(shape, bf16=is_real), text_speed.ways([2, 4, 8], [6, 8, 12])
-    if is_real:
-        torch.cuda.set_per_process_memory_fraction(_BUDGET_BYTES / meter.device_bytes)
-    records, seconds = text_speed.race(engine, data, cuts, settling, memory_budget=_BUDGET_BYTES)
-    if is_real:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with meter.limit(_BUDGET_BYTES):
+        records, seconds = text_speed.race(engine, data, cuts, settling, memory_budget=_BUDGET_BYTES)
     stop_engine(engine)
     tokens = sum(step.tokens or 0 for step in records[settling:])
     speeds = {name: tokens / sum(times) for name, times in seconds.items()}
     fixed, rebalanced = (
-        speeds["attach"] / max((speed for name, speed in speeds.items() if name.startswith(kind)), default=1)
+        speeds["attach"]
+        / max((speed for name, speed in speeds.items() if name.startswith(kind)), default=math.inf)
         for kind in ("micro-batch", "batch_rebalance")
     )
     return Result.against_target(

@@ -24,7 +24,9 @@ from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, star
 
 def resized(kind):
     resizes = {1: {"micro_batch": 1}, 3: {"micro_batch": 8}, 6: {"micro_batch": 2}, 8: {"global_batch": 32}}
-    return run(*talker(kind, num_workers=2 * (ZERO[kind]["stage"] % 2)), 12, resizes)
+    engine, monitor = talker(kind, num_workers=2 * (ZERO[kind]["stage"] % 2))
+    with monitor:  # PyTorch waits seconds for each worker that is left to the garbage collector.
+        return run(engine, monitor, 12, resizes)
 
 
 def elastic(kind, lr_scaling):

@@ -21,7 +21,7 @@ def test_a_replay_after_a_fault_at_a_random_operation_changes_no_bit(ran, ranks,
     cases = {name: outcomes for name, outcomes in ran[ranks].items() if isinstance(name, str)}
     assert len(cases) == count
     for name, (plain, faulty) in cases.items():
-        assert (plain["replays"], faulty["replays"]) == ([0] * 4, [1] * 4), name
+        assert (plain["replays"], faulty["replays"]) == ([0] * 3, [1] * 3), name
         # A GPU's kernels need not repeat to the bit. A lost or doubled gradient gives 1e-2 or more.
         tolerance = 0 if DEVICE == "cpu" else 2e-3 if "bf16" in name else 1e-6
         assert largest_difference(faulty["weights"], plain["weights"]) <= tolerance, name

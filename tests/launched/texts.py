@@ -1,6 +1,7 @@
 """Ranks that train on text of uneven length, from datasets, samplers and streams."""
 
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 
@@ -20,7 +21,7 @@ from tests.launched import words
 from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start
 
 GIVEN = {"collate_fn": words.collate, "weight_fn": words.count}
-DATA = words.sentences()
+DATA, OPEN = words.sentences(), ExitStack()
 
 
 class Spy:
@@ -39,7 +40,9 @@ class Spy:
 
 def attached(kind, data=DATA, spy=None, zero=(), micro_batch=4, **options):
     engine, _ = start(kind, words.layers(), words.loss, micro_batch, zero=zero)
-    return engine, dsbatch.attach(engine, data, loss_fn=(spy or Spy()).loss_fn, **GIVEN | options)
+    OPEN.close()  # PyTorch waits seconds for each worker that is left to the garbage collector.
+    monitor = dsbatch.attach(engine, data, loss_fn=(spy or Spy()).loss_fn, **GIVEN | options)
+    return engine, OPEN.enter_context(monitor)
 
 
 def regrouped(kind, fits=None, **options):
@@ -168,7 +171,7 @@ def refused():
     attach = partial(dsbatch.attach, engine, loss_fn=Spy().loss_fn, **GIVEN)
 
     def stepping(data=DATA, **options):
-        return lambda: [list(each.epoch()) for each in [attach(data, **options)] * 2]
+        return lambda: [list(each.epoch()) for each in [OPEN.enter_context(attach(data, **options))] * 2]
 
     cases = {
         "max_tokens needs a length_fn": lambda: attach(DATA, max_tokens=9),
@@ -180,6 +183,7 @@ def refused():
         "Drop any DistributedSampler": stepping(sampler=DistributedSampler(DATA)),
         "sampler gives batches": stepping(sampler=[[0, 1]]),
         "can be read only once": stepping(iter(DATA[1:9])),
+        "now read different": stepping(iter(DATA[:20] + DATA[20 + RANK :])),
         "collate_fn for attach": stepping(collate_fn=None, weight_fn=None, num_workers=1),
         "monitor over a stream": lambda: attach(Stream([1])).load_state_dict(monitor.state_dict()),
         "do not fit": stepping(length_fn=len, memory_budget="1MiB"),
@@ -216,6 +220,7 @@ else:
     }
     results |= {"sampled": sampled(), "fixed": padded_to_a_fixed_length(), "no pad": without_a_way_to_pad()}
     results |= {"unweighted": unweighted(), "refused": refused()}
+OPEN.close()
 if RANK == 0:
     torch.save(results, FOLDER / f"texts-{RANKS}.pt")
 world().barrier()

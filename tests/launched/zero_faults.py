@@ -6,6 +6,7 @@ import re
 import resource
 import time
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
 import deepspeed
@@ -23,7 +24,7 @@ from dsbatch.units import MIB
 from tests.launched.engines import FOLDER, RANK, RANKS
 
 gc.freeze()  # Each dropped step collects garbage, and would walk all that the imports have made.
-STEPS = 4
+STEPS = 3
 CPU = {"device": "cpu"}
 CASES = {
     "zero 0": {"stage": 0},
@@ -94,6 +95,8 @@ def start(vocabulary=50, dropout=0.1, *, bf16=False, reentrant=None, lora=False,
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     reference = has_reference and deepspeed.initialize(model=llama(vocabulary, 0), config=config)[0]
     torch.manual_seed(RANK)
+    if has_reference:
+        gc.freeze()  # Some scripts do, and it hides the engines from the garbage collector's list.
 
     def loss_fn(engine, tokens):
         with torch.no_grad():
@@ -125,20 +128,20 @@ def with_faults(name):
             # At micro-batch 2 a step has half the passes, and so about half the operations.
             at = draw.randint(1, int(0.42 * min(operations))) if fails else 0
             fault = Fault(at * (draw.randrange(RANKS + 1) in (RANK, RANKS)) if fails else 0)
-            guard.run = lambda passes, *rest, fault=fault, stock=stock: stock(fault_in(passes, fault), *rest)
+            guard.run = partial(run_with, stock, fault) if fails or step == 2 else stock
             monitor.resize(micro_batch=1 + fails)
             steps += take_steps(monitor, 1)
-            operations += [] if fails or not step else [min(world().gather([fault.count])[0])]
+            operations += [] if fails or step < 2 else [min(world().gather([fault.count])[0])]
         outcomes.append(finish(engine, steps))
     return outcomes
 
 
-def fault_in(passes, fault):
+def run_with(run, fault, passes, *rest):
     def faulty():
-        with fault:
+        with fault if fault.at or not fault.count else nullcontext():  # It would slow the replay.
             passes()
 
-    return faulty
+    run(faulty, *rest)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsbatch.policy.micro_batch import OutOfBudgetError
+from dsbatch.policy.padding import Padding
 from dsbatch.policy.regrouping import regroup
 from dsbatch.policy.shape_model import ShapeModel
 from dsbatch.policy.tokens import TokenState
@@ -130,5 +131,37 @@ def test_an_oom_halves_the_fullest_micro_batch_until_there_is_none_to_halve():
         while True:
             sizes.append(state.grouping.most_samples)
             state = state.on_oom(0, 1).decide(0, lengths, None, [1])
-    assert sizes[1:] == [sizes[0] // 2, 1]
+    assert sizes[1:] == [4, 2, 1]
     assert state.decide(50, lengths, None, [1]).grouping.most_samples == sizes[0]
+
+
+def test_memory_that_no_shape_changes_needs_no_headroom():
+    steps = list(run(80, lambda _: RESTING + 22 * 10**9, (20 * 10**9, 10**6, 0), 5000))
+    assert max(peak for *_, peak, _ in steps) <= RESTING + 22 * 10**9 and steps[-1][0].budget > 1000
+
+
+def test_further_replays_of_a_step_do_not_deepen_the_ban():
+    lengths = np.full(16, 10)
+    state = TokenState(2, 8).decide(0, lengths, None, [1])
+    for _ in range(3):
+        state = state.on_oom(0, 1).decide(0, lengths, None, [1])
+    assert [each.grouping.most_samples for each in (state, state.decide(1, lengths, None, [1]))] == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("collate", "expected"),
+    [
+        (lambda length: length, [5, 100, 1000]),
+        (lambda length: length - 1, [5, 100, 1000]),
+        (lambda length: length // 4, [5, 100, 1000]),
+        (lambda length: -(-length // 64) * 64, [64, 128, 1024]),
+        (lambda length: min(length, 256), [5, 100, 256]),
+        (lambda length: 256, [256, 256, 256]),
+    ],
+    ids=["none", "shifted", "another unit", "a multiple", "truncated", "fixed"],
+)
+def test_it_learns_how_the_collate_function_pads(collate, expected):
+    ranks = [Padding(), Padding()]
+    for number, length in enumerate([400, 31, 300, 90]):
+        ranks[number % 2] = ranks[number % 2].after_batch(length, collate(length))
+    assert Padding.of_all(np.array(ranks, float).T).padded(np.array([5, 100, 1000])).tolist() == expected

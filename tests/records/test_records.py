@@ -22,7 +22,8 @@ def test_a_step_is_written_as_it_is_read(tmp_path):
     assert (tmp_path / "copy/steps.jsonl").read_text() == STEP.replace(
         "}",
         ', "replays": 0, "split_seconds": null, "split_estimated": null, "skipped": null, '
-        '"ranks": null, "world_size": null}',
+        '"ranks": null, "world_size": null, "tokens": null, "padded_tokens": null, "token_budget": null, '
+        '"metrics": null}',
     )
 
 

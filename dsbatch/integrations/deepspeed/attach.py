@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +80,9 @@ def attach(
         sampler: gives the order of the whole epoch, the same on every rank.
     """
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
-    if length_fn and memory_budget is None:
-        memory_budget = "90%"
     budget = None if memory_budget is None else Budget.parse(memory_budget)
+    if length_fn and not budget:
+        budget = replace(Budget.parse("90%"), is_implied=True)
     if not (streams := is_stream(dataset)):
         check_map_style(dataset)
     backend = backend_for(engine, loss_fn)
@@ -103,7 +104,7 @@ def attach(
         "max_tokens": max_tokens,
         "max_micro_batch": max_micro_batch,
         "drop_last": bool(drop_last),
-        **{name: None if function is None else "given" for name, function in functions.items()},
+        **{name: "given" if function else None for name, function in functions.items()},
         "The sampler's length": order and order.length,
     }
     check_agreement(ranks, settings)

@@ -200,7 +200,8 @@ class EngineBackend(DeepSpeedBackend):
                 loss = _weighted(loss, weights[number - 1]) if weights else loss
                 # A CUDA graph returns the same tensor for each micro-batch.
                 losses.append(loss.detach().clone() if count > 1 else loss.detach())
-                engine.backward(loss)
+                # DeepSpeed 0.19.3 would divide at each output of the model: twice for a loss and its logits.
+                engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
                 if number < count:
                     engine.step()
 

@@ -49,10 +49,19 @@ def _reset_stage_3(optimizer: Any) -> None:
 
 def _reset_stage_3_engines() -> None:
     """The step may have run a second engine, such as a reference model. Each has its model on the stack."""
-    gatherers = {each.module: each for each in gc.get_objects() if type(each) is DeepSpeedZeRoOffload}
-    FWD_MODULE_STACK[:] = dict.fromkeys(module for module in FWD_MODULE_STACK if module in gatherers)
-    for module in FWD_MODULE_STACK:
+    FWD_MODULE_STACK[:] = dict.fromkeys(
+        each for each in FWD_MODULE_STACK if "ds_inflight_param_registry" in vars(each)
+    )
+    if not (gatherers := _gatherers()).keys() >= set(FWD_MODULE_STACK) and gc.get_freeze_count():
+        gc.unfreeze()  # `get_objects` leaves out what the user has frozen.
+        gatherers = _gatherers()
+        gc.freeze()
+    for module in filter(gatherers.__contains__, FWD_MODULE_STACK):
         _release_gathered_weights(gatherers[module])
+
+
+def _gatherers() -> dict[Any, Any]:
+    return {each.module: each for each in gc.get_objects() if type(each) is DeepSpeedZeRoOffload}
 
 
 def _release_gathered_weights(gatherer: Any) -> None:
