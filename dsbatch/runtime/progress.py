@@ -81,7 +81,7 @@ def _status(recent: deque[Step]) -> tuple[str, str]:
     peak, budget = step.fullest
     sizes = f"micro-batch {step.micro_batch} × {step.accumulation}"
     if step.token_budget:
-        sizes = f"{step.tokens} tokens in {counted(step.accumulation, 'micro-batch')} on each rank"
+        sizes = f"{counted(step.accumulation, 'micro-batch')} of up to {step.token_budget} tokens"
     return (
         f"epoch {step.epoch}, loss {loss}, {speed:.0f} samples/s",
         f"{sizes}, peak {format_bytes(peak)} of {format_bytes(budget)}",

@@ -193,6 +193,7 @@ def refused():
 
 
 if RANKS == 4:
+    world()._mesh = None  # As across machines, the figures then go through the process group.
     results = {("regrouped", "2 × 2"): on_two_by_two(), ("regrouped", "four ranks"): regrouped("zero 3")}
 else:
     results = {("regrouped", kind): regrouped(kind, num_workers=ZERO[kind]["stage"] % 2) for kind in ZERO}

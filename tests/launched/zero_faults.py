@@ -131,14 +131,14 @@ def with_faults(name):
             guard.run = partial(run_with, stock, fault) if fails or step == 2 else stock
             monitor.resize(micro_batch=1 + fails)
             steps += take_steps(monitor, 1)
-            operations += [] if fails or step < 2 else [min(world().gather([fault.count])[0])]
+            operations += [] if fails or step != 2 else [min(world().gather([fault.count])[0])]
         outcomes.append(finish(engine, steps))
     return outcomes
 
 
 def run_with(run, fault, passes, *rest):
     def faulty():
-        with fault if fault.at or not fault.count else nullcontext():  # It would slow the replay.
+        with nullcontext() if fault.count else fault:  # Only the first attempt is counted, and may fail.
             passes()
 
     run(faulty, *rest)
@@ -174,6 +174,8 @@ def under_a_limit(stage):
     return outcomes
 
 
+if RANKS == 3:
+    world()._mesh = None  # As across machines, the vote then goes through the process group.
 results = {name: with_faults(name) for name in (CASES if RANKS == 2 else ON_THREE_RANKS)}
 if RANKS == 2:
     results |= {("limit", stage): under_a_limit(stage) for stage in (2, 3)}
