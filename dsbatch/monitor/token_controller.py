@@ -11,11 +11,14 @@
 The sizes keep the config's micro-batch and accumulation, and stand only for the global batch.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
+from torch import nn
 
 from dsbatch.batch import Sizes
 from dsbatch.monitor.backend import Backend
@@ -27,6 +30,8 @@ from dsbatch.policy.state import SizeLimits
 from dsbatch.policy.tokens import TokenState
 from dsbatch.records.run import Step
 
+_ATTENTION_WIDTHS = 5
+"""At about this many times its hidden size, a transformer's attention takes as long as its linear layers."""
 _BUDGET_CHANGE = 0.1
 """A memory budget that moves by this fraction starts the search again."""
 
@@ -52,7 +57,9 @@ class TokenController(ShapeController):
 
     def _bind(self, backend: Backend, limits: SizeLimits) -> None:
         super()._bind(backend, limits)
-        self._tokens = TokenState(backend.sizes.data_parallel, backend.sizes.micro_batch, limits.max_tokens)
+        sizes, width = backend.sizes, max(backend.ranks.gather([_width_of(backend.module)])[0])
+        attention_length = _ATTENTION_WIDTHS * width or math.inf
+        self._tokens = TokenState(sizes.data_parallel, sizes.micro_batch, limits.max_tokens, attention_length)
         self._searched_under: Sequence[int] = self._budgets.in_force
         self._last_budget, self._padding = 0, Padding()
 
@@ -109,3 +116,14 @@ class TokenController(ShapeController):
 
     def _heap_care(self) -> AbstractContextManager[None]:
         return self._heap_care_for_shapes()
+
+
+def _width_of(model: nn.Module) -> int:
+    """The hidden size: the shorter side that most of the matrices' elements have. 0 if there is no matrix."""
+    elements: Counter[int] = Counter()
+    for shape in (
+        getattr(each, "ds_shape", each.shape) for each in model.parameters()
+    ):  # ZeRO 3's own shape.
+        if len(shape) == 2:
+            elements[min(shape)] += math.prod(shape)
+    return max(elements, key=elements.__getitem__, default=0)

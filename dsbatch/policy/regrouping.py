@@ -9,6 +9,7 @@ micro-batch, so a shortest-path search finds the slots with the least total cost
     slot       0     0          1               1
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +18,6 @@ from dsbatch.policy.shape_model import Load
 
 _MAX_LANES = 4
 """The most runs in a slot. With more ranks, several share a run, and take its samples in turn."""
-_ATTENTION_LENGTH = 2048
-"""The length at which attention is assumed to take as long as all the rest."""
 _PLACEHOLDER_COST = 1e12
 _SIZES = np.array(sorted({step << shift for step in range(1, 8) for shift in range(20)}))
 """The sample counts to choose from, four to a doubling: kernels may be tuned or compiled for each shape."""
@@ -75,19 +74,27 @@ class Grouping:
         return Load(max(1, -(-len(run) // self.width)) * length, length)
 
 
-def regroup(lengths: np.ndarray, most_samples: np.ndarray, ranks: int, overhead_tokens: float) -> Grouping:
+def regroup(
+    lengths: np.ndarray,
+    most_samples: np.ndarray,
+    ranks: int,
+    overhead_tokens: float,
+    attention_length: float = math.inf,
+) -> Grouping:
     """Group the samples for that many data-parallel ranks.
 
     Args:
         most_samples: for each sample, how many a micro-batch may have if that sample is its longest.
         overhead_tokens: what a micro-batch costs besides its padded tokens. More gives fewer, fuller ones.
+        attention_length: the length at which attention takes as long as all the rest.
     """
     order = np.argsort(-lengths, kind="stable")
     lanes = max(count for count in range(1, _MAX_LANES + 1) if ranks % count == 0)
     width = ranks // lanes
     # A row is one sample for each rank of a lane.
     rows = order[::width]
-    bounds, costs = _possible_slots(lengths[rows], most_samples[rows].clip(1, len(rows)).astype(int), lanes)
+    row_costs = lengths[rows] * (1 + lengths[rows] / attention_length)
+    bounds, costs = _possible_slots(row_costs, most_samples[rows].clip(1, len(rows)).astype(int), lanes)
     least, choices = np.zeros(len(rows) + 1), [0] * len(rows)
     for row in reversed(range(len(rows))):
         totals = costs[row] + least[bounds[row, :, -1]]
@@ -101,12 +108,12 @@ def regroup(lengths: np.ndarray, most_samples: np.ndarray, ranks: int, overhead_
     return Grouping(order, lengths[order], width, slots)
 
 
-def _possible_slots(lengths: np.ndarray, most: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+def _possible_slots(row_costs: np.ndarray, most: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """By first row and by size of the first run: the rows at which a slot's runs begin and end, and its cost.
 
     Each later run is as large as it can be without costing more than the first.
     """
-    count, row_costs = len(lengths), lengths * (1 + lengths / _ATTENTION_LENGTH)
+    count = len(row_costs)
     sizes = _SIZES[: np.searchsorted(_SIZES, most.max()) + 1]
     allowed_cost = row_costs[:, None] * sizes
     start = np.arange(count)[:, None].repeat(len(sizes), axis=1)

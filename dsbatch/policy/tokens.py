@@ -36,6 +36,8 @@ class TokenState:
     first_micro_batch: int
     """The config's micro-batch. Until a step has been measured, no micro-batch has more samples."""
     max_tokens: float = math.inf
+    attention_length: float = math.inf
+    """As for `regroup`."""
     max_samples: float = math.inf
     grouping: Grouping | None = None
     budget: int = 0
@@ -120,7 +122,7 @@ class TokenState:
 
     def _grouped(self, lengths: np.ndarray, allowed_samples: np.ndarray, budget: int) -> Grouping:
         most_samples = np.minimum(allowed_samples, budget / lengths)
-        return regroup(lengths, most_samples, self.data_parallel, _OVERHEAD * budget)
+        return regroup(lengths, most_samples, self.data_parallel, _OVERHEAD * budget, self.attention_length)
 
     def _neighbour(self, budget: int, is_larger: bool) -> int | None:
         """The nearest doubling or halving that changes the number of micro-batches in this step."""

@@ -13,7 +13,7 @@ from dsbatch.jobs.megatron.arguments import GPUS, PATTERNS, Arguments
 from dsbatch.jobs.megatron.flags import Flag, flags_of
 from dsbatch.jobs.megatron.ranks import world_size_of
 from dsbatch.jobs.reading import read_text, script_templates
-from dsbatch.jobs.shell.budget import WorkBudget
+from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.flow import Flow
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text, either
@@ -104,6 +104,8 @@ def parse_script(
     except RecursionError as error:
         raise budget.limit_error() from error
     finally:
+        if budget.spent > MAX_WORK:
+            gc.freeze()  # The script is refused, and one scan of its marks would take a fifth as long again.
         if was_collecting:
             gc.enable()
     calls = [call for call in trace.calls if not _is_stray(call)]
