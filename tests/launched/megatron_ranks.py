@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import sys
+import time
+from functools import partial
 from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -41,6 +43,17 @@ def without_gpus():
 
 def gradients(model):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def with_a_cost_per_micro_batch(stepping, *arguments):
+    """So that a larger micro-batch is faster however busy the machine is."""
+    train_step = stepping(*arguments)
+
+    def slowed(data_iterator, sizes):
+        time.sleep(0.1 * sizes.accumulation)
+        return train_step(data_iterator, sizes)
+
+    return slowed
 
 
 def compare(tp, pp, folder):
@@ -87,4 +100,5 @@ with contextlib.nullcontext() if has_gpus else without_gpus():
         (root / name).mkdir(exist_ok=True)
         compare(*layout, root / name)
     sys.argv[1:] = ["--pp", "2"]
+    example.stepping = partial(with_a_cost_per_micro_batch, example.stepping)
     example.main()
