@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dsbatch.integrations.deepspeed.attach import attach
     from dsbatch.integrations.deepspeed.weights import gather_state_dict
     from dsbatch.integrations.megatron import attach_megatron
+    from dsbatch.integrations.transformers.attach import attach_trainer
     from dsbatch.models.builtin import build_model
     from dsbatch.models.specs import layer_specs
 
@@ -21,6 +22,7 @@ __all__ = [
     "Sizes",
     "attach",
     "attach_megatron",
+    "attach_trainer",
     "build_model",
     "count_targets",
     "gather_state_dict",
@@ -31,6 +33,7 @@ __all__ = [
 _NEED_TORCH = {
     "attach": "dsbatch.integrations.deepspeed.attach",
     "attach_megatron": "dsbatch.integrations.megatron",
+    "attach_trainer": "dsbatch.integrations.transformers.attach",
     "build_model": "dsbatch.models.builtin",
     "count_targets": "dsbatch.data.masked_targets",
     "gather_state_dict": "dsbatch.integrations.deepspeed.weights",

@@ -19,6 +19,7 @@ COMMANDS = (
     "generate",
     "check",
     "train",
+    "run",
     "sweep",
     "plan",
     "tune",

@@ -62,7 +62,7 @@ def tensors_in(batch: Any) -> list[torch.Tensor]:
     return [each for each in leaves if isinstance(each, torch.Tensor)]
 
 
-def _sequence_of(batch: Any) -> torch.Tensor | None:
+def sequence_of(batch: Any) -> torch.Tensor | None:
     """The tensor whose size stands for the batch's: its token ids or mask, or else its largest tensor."""
     tensors = tensors_in(batch)
     tokens = [
@@ -72,5 +72,5 @@ def _sequence_of(batch: Any) -> torch.Tensor | None:
 
 
 def padded_length(batch: Any, samples: int) -> int:
-    sequence = _sequence_of(batch)
+    sequence = sequence_of(batch)
     return 1 if sequence is None else max(1, -(-sequence.numel() // samples))

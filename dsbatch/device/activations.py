@@ -1,7 +1,7 @@
 """Measuring a rank's activations, gradients and optimizer state during its first step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,9 @@ class FirstStepMemory:
 
 
 @contextmanager
-def measuring_first_step(model: nn.Module, optimizer: Any, meter: Meter) -> Iterator[FirstStepMemory]:
+def measuring_first_step(
+    model: nn.Module, optimizer: Any, meter: Meter, *, counts_saved: bool = True
+) -> Iterator[FirstStepMemory]:
     memory = FirstStepMemory(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
     device = next(model.parameters()).device
     state_before = state_bytes(optimizer, device)
@@ -35,7 +37,7 @@ def measuring_first_step(model: nn.Module, optimizer: Any, meter: Meter) -> Iter
     if isinstance(optimizer, torch.optim.Optimizer):
         hook = optimizer.register_step_pre_hook(lambda *_: peaks_before_update.append(meter.peak_bytes()))
     try:
-        with observing_saved_tensors(model, count):
+        with observing_saved_tensors(model, count) if counts_saved else nullcontext():
             yield memory
     finally:
         if hook:

@@ -1,4 +1,4 @@
-"""Checking that the ranks were given the same settings. If they differ, samples are lost or ranks hang."""
+"""Checking a monitor's settings. If they differ between the ranks, samples are lost or ranks hang."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +7,13 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 
 _SAME_DATA = "Give every rank the whole dataset, made with the same seed. dsbatch shards it over the ranks."
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        least = 2 if name == "batch_norm_group" else 1
+        if count is not None and (type(count) is not int or count < least):
+            raise SettingError(f"{name} must be a whole number from {least} up.")
 
 
 def check_agreement(ranks: RankGroup, settings: Mapping[str, Any]) -> None:

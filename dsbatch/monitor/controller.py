@@ -52,6 +52,7 @@ class Controller:
     """The sizes that the last step was started at."""
     _outside_change: dict[str, str] | None
     """Why the sizes changed, if the policy has not changed them since."""
+    _needs_saved_bytes = True
 
     def __init__(self, backend: Backend, budget: Budget | None, limits: SizeLimits) -> None:
         """With no `budget` it only measures, and the sizes change only through `hold` and `move_near`."""
@@ -180,7 +181,7 @@ class Controller:
     def _bind(self, backend: Backend, limits: SizeLimits) -> None:
         self._backend, self._meter, self._running_sizes = backend, make_meter(backend.device), backend.sizes
         self._state = PolicyState.start(backend.sizes.per_rank, backend.sizes.micro_batch, limits)
-        self._measurer = StepMeasurer(backend, self._meter)
+        self._measurer = StepMeasurer(backend, self._meter, counts_saved=self._needs_saved_bytes)
         self._bucket = self._measurer.buckets.of_rank[backend.ranks.rank]
         smallest = self._measurer.buckets.lowest(self._measurer.device_bytes)
         self._budgets, self._budget_bytes = Budgets(smallest, smallest), self._measurer.device_bytes

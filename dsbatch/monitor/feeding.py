@@ -2,24 +2,21 @@
 
 import warnings
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from dsbatch.batch import MAX_SIZE, Sizes
+from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import BatchSource, StepBatches
 from dsbatch.data.collating import CollateFn, can_pad, padded_length, tensors_in
 from dsbatch.data.masked_targets import IGNORED, is_masked
-from dsbatch.data.packing import packed, unpacked
 from dsbatch.device.collectives import RankGroup
-from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.controller import Controller
 from dsbatch.monitor.judging_controller import JudgingController
+from dsbatch.monitor.sample_exchange import exchange, gather_lengths
 from dsbatch.monitor.token_controller import TokenController
-from dsbatch.policy.regrouping import Grouping
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.state import SizeLimits
 
@@ -102,7 +99,7 @@ class RegroupingFeeder(Feeder):
         grouping = self._controller.regroup(lengths)
         groups, batches = grouping.micro_batches(rank), []
         if self.backend.takes_data:
-            samples = self._exchanged(dict(enumerate(own, start=sum(step.counts[:rank]))), grouping)
+            samples = exchange(self._replicas, dict(enumerate(own, start=sum(step.counts[:rank]))), grouping)
             for number, group in enumerate(each or [grouping.order[-1]] for each in groups):
                 batches.append(self.source.collated([samples[position] for position in group], number))
                 self._controller.note_padding(lengths[group].max(), padded_length(batches[-1], len(group)))
@@ -115,35 +112,8 @@ class RegroupingFeeder(Feeder):
 
     def _all_lengths(self, own: list[Any], counts: list[int]) -> np.ndarray:
         is_first = self.backend.ranks.rank == self._first_ranks[self._replicas.rank]
-        found = [_as_length(self._length_fn(sample)) for sample in own] if is_first else []
-        rows = self.backend.ranks.gather_array(found + [0] * (max(counts) - len(found)))
-        lengths = rows[:, self._first_ranks].T[np.arange(max(counts)) < np.array(counts)[:, None]]
-        if not ((lengths >= 0) & (lengths <= MAX_SIZE)).all():
-            raise SettingError("length_fn must take one sample, and return its length as a number from 0 up.")
-        return np.asarray(np.ceil(lengths), np.int64)
-
-    def _exchanged(self, own: dict[int, Any], grouping: Grouping) -> dict[int, Any]:
-        """The samples that this rank runs, by their position in the step."""
-        replicas = self._replicas
-        if replicas.size == 1:
-            return own
-        owners = grouping.owners()
-        outgoing: list[list[tuple[int, Any]]] = [[] for _ in range(replicas.size)]
-        for position, sample in own.items():
-            outgoing[owners[position]].append((position, sample))
-        if (
-            shortest := int(grouping.order[-1])
-        ) in own:  # It is the placeholder of a rank with an empty slot.
-            for rank in grouping.ranks_with_placeholders():
-                outgoing[rank].append((shortest, own[shortest]))
-        outgoing[replicas.rank] = []
-        incoming = replicas.exchange(list(map(packed, outgoing)))
-        return own | {position: sample for message in incoming for position, sample in unpacked(message)}
-
-
-def _as_length(value: Any) -> float:
-    is_number = isinstance(value, Real) or getattr(value, "ndim", None) == 0
-    return float(value) if is_number else -1
+        found = [self._length_fn(sample) for sample in own] if is_first else []
+        return gather_lengths(self.backend.ranks, found, counts, self._first_ranks)
 
 
 def _warn_of_masks(batches: list[Any]) -> None:

@@ -26,11 +26,10 @@ from dsbatch.monitor.watchdog import watching
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.run import Step, summary_of
+from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
 from dsbatch.records.run_directory import check_holds_no_job
 from dsbatch.records.step_log import StepLog
 
-_SUMMARISED_STEPS = 100
 _STATE_KEYS = "format", "step", "epoch", "micro_batch", "accumulation", "data_parallel", "scheduled_samples"
 
 
@@ -71,7 +70,7 @@ class Monitor:
             self.record_in(output_dir)
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._step = 0
-        self._recent: deque[Step] = deque(maxlen=_SUMMARISED_STEPS)
+        self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
         [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
         self._has_batch_norm = any(uses_batch_norm)
         limits = replace(

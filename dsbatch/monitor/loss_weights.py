@@ -4,9 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
 from dsbatch.data.packing import packed, unpacked
 from dsbatch.errors import SettingError
 from dsbatch.monitor.backend import SteppingBackend
+
+
+def weighted_loss(loss: torch.Tensor, weight: float) -> torch.Tensor:
+    return loss.float() * weight if weight else loss.float().nan_to_num() * 0
 
 
 class LossWeights:

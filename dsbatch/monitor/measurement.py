@@ -53,7 +53,8 @@ class StepFigures:
 class StepMeasurer:
     """Call each method on all ranks: `start`, and then `finish` or `abort`."""
 
-    def __init__(self, backend: Backend, meter: Meter) -> None:
+    def __init__(self, backend: Backend, meter: Meter, *, counts_saved: bool) -> None:
+        self._counts_saved = counts_saved
         self._backend, self._meter, self._ranks = backend, meter, backend.ranks
         self._sampler = BreakdownSampler(_BREAKDOWN_PERIOD_SECONDS.get(backend.device.type, 0))
         self._hooks = ExitStack()
@@ -97,7 +98,9 @@ class StepMeasurer:
         self._meter.start_step(near_bytes)
         self._first_step = None
         if is_first:
-            measuring = measuring_first_step(backend.module, backend.optimizer, self._meter)
+            measuring = measuring_first_step(
+                backend.module, backend.optimizer, self._meter, counts_saved=self._counts_saved
+            )
             self._first_step = self._hooks.enter_context(measuring)
         if self._is_timed:
             backend.timer.start(backend.untimed_part)

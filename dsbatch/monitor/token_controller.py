@@ -25,7 +25,7 @@ from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.measurement import StepFigures
 from dsbatch.monitor.shape_controller import ShapeController
 from dsbatch.policy.padding import Padding
-from dsbatch.policy.regrouping import Grouping
+from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
 from dsbatch.policy.state import SizeLimits
 from dsbatch.policy.tokens import TokenState
 from dsbatch.records.run import Step
@@ -40,11 +40,13 @@ class TokenController(ShapeController):
     _tokens: TokenState
     _padding: Padding
     _lengths: np.ndarray
+    # The hooks that count them strip a saved weight of its attributes, which TRL's kernels read under ZeRO 3.
+    _needs_saved_bytes = False
 
-    def regroup(self, lengths: np.ndarray) -> Grouping:
+    def regroup(self, lengths: np.ndarray, rules: GroupingRules = NO_RULES) -> Grouping:
         self._lengths, self._own_padding = lengths, self._padding
         padded = self._padding.padded(lengths)
-        before = replace(self._tokens, max_samples=self.limits.maximum)
+        before = replace(self._tokens, max_samples=self.limits.maximum, rules=rules)
         self._tokens = before.decide(self._step, padded, self._model, self._budgets.in_force)
         assert self._tokens.grouping
         self._lanes = self._tokens.grouping.loads()
@@ -77,7 +79,8 @@ class TokenController(ShapeController):
         return self._running_sizes
 
     def _can_shrink(self) -> bool:
-        return self._most_samples() > 1 and not self._tokens.has_oversized_sample
+        tokens = self._tokens
+        return self._most_samples() > 1 and tokens.rules.may_split and not tokens.has_oversized_sample
 
     def _most_samples(self) -> int:
         assert self._tokens.grouping
@@ -90,7 +93,8 @@ class TokenController(ShapeController):
         is_first, assumed = not self._model, self._padding.padded(self._lengths)
         super()._learn(figures, own_samples, is_full=False)
         self._padding = Padding.of_all(figures.extra[2:])
-        self._note_excess(figures)
+        if self._tokens.rules.may_split:
+            self._note_excess(figures)
         if (self._padding.padded(self._lengths) < assumed).any():
             return  # The micro-batches were shorter than their loads say.
         self._learn_shapes(figures)

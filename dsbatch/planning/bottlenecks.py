@@ -1,8 +1,9 @@
 """From the runs of `diagnose` to one verdict: the bottleneck that costs the largest fraction of a step."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from statistics import fmean, median_low
 from typing import Any
 
@@ -38,32 +39,47 @@ class Cause:
 
 def causes(found: DiagnosisRuns) -> list[Cause]:
     """The causes with the verdict first, and then the others from the largest loss down."""
-    judge = _Judge(found)
-    ranked = sorted(judge.all(), key=lambda cause: -cause.loss)
-    return ranked if ranked and ranked[0].loss >= _LEAST_LOSS else [judge.compute(), *ranked]
+    return Judge(found).causes()
 
 
-class _Judge:
-    def __init__(self, found: DiagnosisRuns) -> None:
+def verdict_as_dict(ranked: Sequence[Cause], own: VariantRun) -> dict[str, Any]:
+    return {
+        "ok": True,
+        "verdict": ranked[0].verdict,
+        "evidence": [cause.evidence for cause in ranked],
+        "advice": asdict(ranked[0].advice),
+        "losses": {cause.verdict: cause.loss for cause in ranked if cause.verdict != "compute"},
+        "seconds_per_step": own.seconds_per_step,
+        "split_seconds": own.split_seconds,
+    }
+
+
+class Judge:
+    def __init__(self, found: DiagnosisRuns, ranks: Sequence[int] = ()) -> None:
+        """`ranks` are those that the breakdown has figures for, if it does not have all."""
         self._found, self._own = found, found.runs[0]
         self._breakdown, self._fractions = self._own.split_seconds, fractions_of(self._own.split_seconds)
         self._seconds = sum(self._breakdown[part][0] for part in PARTS)
-        data_parallel = self._own.data_parallel
-        self._stages = [
-            range(start, start + data_parallel)
-            for start in range(0, len(self._breakdown["data"]), data_parallel)
-        ]
+        self._ranks = ranks or range(len(self._breakdown["data"]))
+        by_stage = groupby(
+            range(len(self._ranks)), lambda index: self._ranks[index] // self._own.data_parallel
+        )
+        self._stages = [list(indices) for _, indices in by_stage]
 
-    def all(self) -> Iterator[Cause]:
+    def causes(self) -> list[Cause]:
+        ranked = sorted(self._all(), key=lambda cause: -cause.loss)
+        return ranked if ranked and ranked[0].loss >= _LEAST_LOSS else [self._compute(), *ranked]
+
+    def _all(self) -> Iterator[Cause]:
         data, straggler = self._data(), self._straggler()
         yield from filter(None, (data, straggler, self._small_batch()))
         if self._breakdown["data"][1:]:
             yield self._communication()
         # A straggler makes the other stages wait, so its loss is not counted again as pipeline bubble.
-        if self._own.cuts:
+        if self._stages[1:]:
             yield self._pipeline(straggler.loss if straggler else 0)
 
-    def compute(self) -> Cause:
+    def _compute(self) -> Cause:
         evidence = (
             f"Forward and backward take {self._fractions['compute']:.0%} of a step, "
             f"and no other cause costs as much as {_LEAST_LOSS:.0%}."
@@ -108,9 +124,10 @@ class _Judge:
             return None
         others = max(seconds for peer, seconds in enumerate(work) if peer != rank)
         loss = min(excess, max(0, work[rank] - others)) / self._seconds
-        change = f"Find what slows rank {rank}: another process on its device, throttling, or its disk."
-        evidence = f"Rank {rank} takes {ratio:.2f} times as long as the others for the same work."
-        return Cause("straggler", loss, evidence, Advice(change, 1 / (1 - loss)))
+        slow = self._ranks[rank]
+        change = f"Find what slows rank {slow}: another process on its device, throttling, or its disk."
+        evidence = f"Rank {slow} takes {ratio:.2f} times as long as the others for the same work."
+        return Cause("straggler", loss, evidence, Advice(change, 1 / max(0.01, 1 - loss)))
 
     def _small_batch(self) -> Cause | None:
         larger = max(self._runs("larger"), key=self._gain, default=None)
@@ -149,9 +166,10 @@ class _Judge:
 
     def _communication(self) -> Cause:
         loss = self._fractions["communication"]
-        evidence = f"Exchanging {'tensors' if self._own.cuts else 'gradients'} takes {loss:.0%} of a step."
+        evidence = f"Exchanging {'tensors' if self._stages[1:] else 'gradients'} takes {loss:.0%} of a step."
         other = Advice(
-            "Use a faster link, bf16, or a lower ZeRO stage. The gain is an upper bound.", 1 / (1 - loss)
+            "Use a faster link, bf16, or a lower ZeRO stage. The gain is an upper bound.",
+            1 / max(0.01, 1 - loss),
         )
         advice = self._best("larger", same_batch=True, least=1 + loss / 2) or self._best(
             "accumulated", "larger"
@@ -167,14 +185,15 @@ class _Judge:
         idle, own = self._fractions["idle"], self._own
         evidence = (
             f"The stages are idle for {idle:.0%} of a step (the pipeline bubble). "
-            f"At accumulation {own.accumulation} and cuts {own.cuts}, "
+            f"At accumulation {own.accumulation}{f' and cuts {own.cuts}' * bool(own.cuts)}, "
             f"the busiest stage works for {max(busy):.0%} of it, and the least busy for {min(busy):.0%}."
         )
         advice = self._best("recut", "smaller")
         if not advice and idle <= 1 / 3:  # Every pipeline has some bubble, from filling and draining.
             return Cause("pipeline", 0, evidence, Advice("Keep the layout."))
         other = Advice(
-            "Use fewer stages, and a larger data-parallel size. The gain is an upper bound.", 1 / (1 - idle)
+            "Use fewer stages, and a larger data-parallel size. The gain is an upper bound.",
+            1 / max(0.01, 1 - idle),
         )
         return Cause(
             "pipeline", max(0, idle - explained), evidence, advice or self._best("accumulated") or other

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dsbatch.planning.bottlenecks import Cause
+from dsbatch.planning.bottlenecks import Cause, verdict_as_dict
 from dsbatch.records.diagnosis import DiagnosisRuns, VariantRun
 
 
@@ -34,15 +34,8 @@ class Diagnosis:
         return {"speed_up": speed_up, "efficiency": speed_up / len(own.peak_bytes), **sides}
 
     def as_dict(self) -> dict[str, Any]:
-        first, own = self.causes[0], self.found.runs[0]
         return {
-            "ok": True,
-            "verdict": first.verdict,
-            "evidence": [cause.evidence for cause in self.causes],
-            "advice": asdict(first.advice),
-            "losses": {cause.verdict: cause.loss for cause in self.causes if cause.verdict != "compute"},
-            "seconds_per_step": own.seconds_per_step,
-            "split_seconds": own.split_seconds,
+            **verdict_as_dict(self.causes, self.found.runs[0]),
             "scaling": self.scaling(),
             "notes": self.notes,
             **asdict(self.found),

@@ -10,6 +10,7 @@ micro-batch, so a shortest-path search finds the slots with the least total cost
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +27,7 @@ _SIZES = np.array(sorted({step << shift for step in range(1, 8) for shift in ran
 @dataclass(frozen=True)
 class Grouping:
     order: np.ndarray
-    """The positions of the step's samples, from the longest to the shortest."""
+    """The positions of the step's samples. Each run of them goes from the longest to the shortest."""
     lengths: np.ndarray
     """In that order."""
     width: int
@@ -74,12 +75,28 @@ class Grouping:
         return Load(max(1, -(-len(run) // self.width)) * length, length)
 
 
+@dataclass(frozen=True)
+class GroupingRules:
+    """What a loss or a loader forbids. By default, any samples may share a micro-batch on any rank."""
+
+    same_sizes: bool = False
+    """True if the micro-batches of a slot must have equally many samples, as far as the samples divide."""
+    pools: Sequence[Sequence[range]] = ()
+    """Positions by pool and rank. If there are any, a sample stays on its rank and in its pool."""
+    may_split: bool = True
+    """False if each pool must be one micro-batch."""
+
+
+NO_RULES = GroupingRules()
+
+
 def regroup(
     lengths: np.ndarray,
     most_samples: np.ndarray,
     ranks: int,
     overhead_tokens: float,
     attention_length: float = math.inf,
+    rules: GroupingRules = NO_RULES,
 ) -> Grouping:
     """Group the samples for that many data-parallel ranks.
 
@@ -88,8 +105,10 @@ def regroup(
         overhead_tokens: what a micro-batch costs besides its padded tokens. More gives fewer, fuller ones.
         attention_length: the length at which attention takes as long as all the rest.
     """
+    if rules.pools:
+        return _split_pools(lengths, most_samples, overhead_tokens, attention_length, rules)
     order = np.argsort(-lengths, kind="stable")
-    lanes = max(count for count in range(1, _MAX_LANES + 1) if ranks % count == 0)
+    lanes = 1 if rules.same_sizes else max(count for count in range(1, _MAX_LANES + 1) if ranks % count == 0)
     width = ranks // lanes
     # A row is one sample for each rank of a lane.
     rows = order[::width]
@@ -108,6 +127,34 @@ def regroup(
     return Grouping(order, lengths[order], width, slots)
 
 
+def _split_pools(
+    lengths: np.ndarray,
+    most_samples: np.ndarray,
+    overhead_tokens: float,
+    attention_length: float,
+    rules: GroupingRules,
+) -> Grouping:
+    """All ranks cut a pool at the same places, as if each had the longest of their n-th longest samples."""
+    order: list[int] = []
+    slots = []
+    for pool in rules.pools:
+        by_rank = [own.start + np.argsort(-lengths[own.start : own.stop], kind="stable") for own in pool]
+        runs = [range(count := max(map(len, pool)))]
+        if rules.may_split:
+            longest, most = np.zeros(count), np.full(count, math.inf)
+            for own in by_rank:
+                longest[: len(own)] = np.maximum(longest[: len(own)], lengths[own])
+                most[: len(own)] = np.minimum(most[: len(own)], most_samples[own])
+            runs = [run for [run] in regroup(longest, most, 1, overhead_tokens, attention_length).slots]
+        for run in runs:
+            edges = [len(order)]
+            for own in by_rank:
+                order += own[run.start : run.stop].tolist()
+                edges.append(len(order))
+            slots.append(list(map(range, edges, edges[1:])))
+    return Grouping(np.array(order), lengths[order], 1, slots)
+
+
 def _possible_slots(row_costs: np.ndarray, most: np.ndarray, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """By first row and by size of the first run: the rows at which a slot's runs begin and end, and its cost.
 
@@ -122,7 +169,8 @@ def _possible_slots(row_costs: np.ndarray, most: np.ndarray, lanes: int) -> tupl
         row, left = start.clip(max=count - 1), count - start
         wanted = np.minimum(allowed_cost / row_costs[row] + 1e-6, most[row])
         size = _SIZES[np.searchsorted(_SIZES, wanted, side="right").clip(1) - 1]
-        size = np.minimum(size, np.maximum(left - later_lanes, left > 0))
+        rest = np.maximum(left - later_lanes, left > 0)
+        size = np.where(wanted >= rest, rest, size)
         costs, placeholders = np.maximum(costs, size * row_costs[row]), placeholders + (size == 0)
         bounds.append(start := start + size)
     return np.stack(bounds, axis=-1), costs + _PLACEHOLDER_COST * placeholders

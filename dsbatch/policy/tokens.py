@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dsbatch.policy.micro_batch import OutOfBudgetError
-from dsbatch.policy.regrouping import Grouping, regroup
+from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules, regroup
 from dsbatch.policy.shape_model import Load, ShapeModel
 from dsbatch.policy.state import ban_steps
 from dsbatch.policy.token_search import TokenSearch
@@ -39,6 +39,7 @@ class TokenState:
     attention_length: float = math.inf
     """As for `regroup`."""
     max_samples: float = math.inf
+    rules: GroupingRules = NO_RULES
     grouping: Grouping | None = None
     budget: int = 0
     """The most padded tokens in a micro-batch of `grouping`, unless it has only one sample."""
@@ -106,8 +107,8 @@ class TokenState:
         if not (several := [load.tokens for load in self.loads if load.tokens > load.length]):
             raise OutOfBudgetError(
                 f"Rank {rank} runs out of memory in step {step} even with one sample in each micro-batch, of "
-                f"lengths up to {max(self.loads).length}. Use more stages, activation checkpointing or "
-                "shorter samples."
+                f"lengths up to {max(self.loads).length}. Use activation checkpointing, shorter samples, "
+                "more pipeline stages or a higher ZeRO stage."
             )
         failed_steps = self._failed_steps | {step}
         return replace(
@@ -122,12 +123,13 @@ class TokenState:
 
     def _grouped(self, lengths: np.ndarray, allowed_samples: np.ndarray, budget: int) -> Grouping:
         most_samples = np.minimum(allowed_samples, budget / lengths)
-        return regroup(lengths, most_samples, self.data_parallel, _OVERHEAD * budget, self.attention_length)
+        costs = _OVERHEAD * budget, self.attention_length
+        return regroup(lengths, most_samples, self.data_parallel, *costs, self.rules)
 
     def _neighbour(self, budget: int, is_larger: bool) -> int | None:
         """The nearest doubling or halving that changes the number of micro-batches in this step."""
         assert self.grouping and self._allowed_samples is not None
-        lengths, allowed = self.grouping.lengths, self._allowed_samples[self.grouping.order]
+        lengths, allowed = self.grouping.lengths[np.argsort(self.grouping.order)], self._allowed_samples
         count = len(self._grouped(lengths, allowed, budget).slots)
         for shift in range(1, _FARTHEST_DOUBLINGS + 1):
             other = budget << shift if is_larger else budget >> shift

@@ -11,6 +11,8 @@ from dsbatch.records.names import SUMMARY_FILE
 from dsbatch.records.step_breakdown import Breakdown, BreakdownSum
 
 MAX_RECORDED_RANKS = 32
+SUMMARISED_STEPS = 100
+"""How many of its latest steps a monitor's `summary()` covers."""
 
 
 @dataclass(frozen=True)

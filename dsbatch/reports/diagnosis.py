@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from dsbatch.planning.diagnosis import Diagnosis
+from dsbatch.planning.recorded_diagnosis import RecordedDiagnosis
 from dsbatch.records.diagnosis import VariantRun
 from dsbatch.reports.step_breakdown import breakdown_table
 from dsbatch.reports.tables import speed, table
@@ -15,7 +16,7 @@ from dsbatch.units import counted
 
 
 def render(diagnosis: Diagnosis) -> Iterator[RenderableType]:
-    own, first = diagnosis.found.runs[0], diagnosis.causes[0]
+    own = diagnosis.found.runs[0]
     yield plain(f"A step takes {own.seconds_per_step:.3g} s (measured), at {own.sizes}.", "bold")
     yield from ("", breakdown_table(own.split_seconds, own.data_parallel), "")
     rows = table("variant", "global", "micro", "samples/s", "gain", text_columns=("variant",))
@@ -28,7 +29,19 @@ def render(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     if (scaling := diagnosis.scaling()) and diagnosis.alone is not own:
         yield from (*_scaling(scaling), "")
     yield from map(gpu_line, diagnosis.found.gpus)
+    yield from _verdict(diagnosis)
+
+
+def render_recorded(diagnosis: RecordedDiagnosis) -> Iterator[RenderableType]:
+    run, steps = diagnosis.run, counted(diagnosis.steps, "step")
+    yield plain(f"A step takes {run.seconds_per_step:.3g} s (measured, the mean of {steps}).", "bold")
+    yield from ("", breakdown_table(run.split_seconds, run.data_parallel, diagnosis.ranks), "")
+    yield from _verdict(diagnosis)
+
+
+def _verdict(diagnosis: Diagnosis | RecordedDiagnosis) -> Iterator[RenderableType]:
     yield from (plain(note, "yellow") for note in diagnosis.notes)
+    first = diagnosis.causes[0]
     advice = first.advice
     yield plain(f"Verdict: {first.verdict}", "bold green")
     yield plain(f"Evidence: {first.evidence}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dsbatch.errors import UnreadableError
 from dsbatch.records.candidates import read_candidates
-from dsbatch.records.names import CANDIDATES_FILE, RECORDS, STEPS_FILE
+from dsbatch.records.names import CANDIDATES_FILE, STEPS_FILE, records_folder
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
@@ -15,8 +15,7 @@ _KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport,
 
 
 def reports_of(directory: Path) -> list[Report]:
-    if directory.name in RECORDS:
-        directory = directory.parent
+    directory = records_folder(directory)
     found: list[Report] = []
     try:
         if (directory / CANDIDATES_FILE).exists():

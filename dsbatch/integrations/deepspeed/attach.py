@@ -2,6 +2,7 @@
 
 import math
 import os
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -29,7 +30,7 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.models.batch_norm import group_batch_norm, group_size_of
-from dsbatch.monitor.agreement import check_agreement, check_same_data
+from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
 from dsbatch.monitor.loop import Monitor, check_sizes
 from dsbatch.monitor.loss_weights import LossWeights
@@ -86,7 +87,8 @@ def attach(
     if not (streams := is_stream(dataset)):
         check_map_style(dataset)
     backend = backend_for(engine, loss_fn)
-    _check_counts(batch_norm_group=batch_norm_group, max_tokens=max_tokens, max_micro_batch=max_micro_batch)
+    _warn_inside_a_trainer()
+    check_counts(batch_norm_group=batch_norm_group, max_tokens=max_tokens, max_micro_batch=max_micro_batch)
     scheduler = _unless_the_engines(scheduler, engine)
     sizes, ranks = backend.sizes, backend.ranks
     order = None if streams else EpochOrder(len(dataset), seed, shuffle=shuffle, sampler=sampler)
@@ -177,11 +179,14 @@ def attach(
     return monitor
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, count in counts.items():
-        least = 2 if name == "batch_norm_group" else 1
-        if count is not None and (type(count) is not int or count < least):
-            raise SettingError(f"{name} must be a whole number from {least} up.")
+def _warn_inside_a_trainer() -> None:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    if "transformers.trainer_callback" in callers:
+        warnings.warn(
+            "attach was called from a Trainer's callback, and will not see the Trainer's steps. "
+            "Call dsbatch.attach_trainer(trainer) before trainer.train() instead.",
+            stacklevel=3,
+        )
 
 
 def _unless_the_engines(scheduler: Any, engine: Any) -> Any:

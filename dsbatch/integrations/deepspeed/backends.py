@@ -21,6 +21,7 @@ from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.monitor.metrics import loss_and_metrics
 from dsbatch.monitor.step_guard import StepGuard
 from dsbatch.overrides import override
@@ -72,8 +73,7 @@ class DeepSpeedBackend(SteppingBackend):
         self.engine.set_train_micro_batch_size(sizes.micro_batch)
         self.engine.set_train_batch_size(sizes.global_batch)
         self.engine.tput_timer.batch_size = sizes.global_batch
-        if isinstance(vars(self.engine.optimizer).get("gradient_accumulation_steps"), int):
-            self.engine.optimizer.gradient_accumulation_steps = sizes.accumulation  # Offload reads it.
+        set_optimizer_accumulation(self.engine, sizes.accumulation)
 
     def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
         """Set the engine up for monitored steps. Unwinding `undo` gives it back as it was."""
@@ -197,7 +197,7 @@ class EngineBackend(DeepSpeedBackend):
                 engine.set_gradient_accumulation_boundary(number == count and not reduces_last)
                 loss, metrics = loss_and_metrics(self._loss_fn(engine, batch))
                 self.metrics.add(metrics, weights[number - 1] if weights else 1)
-                loss = _weighted(loss, weights[number - 1]) if weights else loss
+                loss = weighted_loss(loss, weights[number - 1]) if weights else loss
                 # A CUDA graph returns the same tensor for each micro-batch.
                 losses.append(loss.detach().clone() if count > 1 else loss.detach())
                 # DeepSpeed 0.19.3 would divide at each output of the model: twice for a loss and its logits.
@@ -288,7 +288,7 @@ class PipelineBackend(DeepSpeedBackend):
         loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
 
         def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
-            return _weighted(loss_fn(output, target) if loss_fn else output, next(upcoming))
+            return weighted_loss(loss_fn(output, target) if loss_fn else output, next(upcoming))
 
         # Sending shapes makes the host wait for the device, so a step reuses the last step's if it can.
         if self.recovers and not self._guard.knows_the_shapes:
@@ -322,6 +322,12 @@ class PipelineBackend(DeepSpeedBackend):
             slots[:] = [None] * len(slots)
 
 
+def set_optimizer_accumulation(engine: Any, accumulation: int) -> None:
+    """ZeRO keeps its own copy. With offload in DeepSpeed 0.19.3, a 1 there turns accumulation off."""
+    if isinstance(vars(engine.optimizer).get("gradient_accumulation_steps"), int):
+        engine.optimizer.gradient_accumulation_steps = accumulation
+
+
 @contextmanager
 def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
     """Turn gradient clipping off if `is_off`. ZeRO and half precision keep their own copy of the setting."""
@@ -334,10 +340,6 @@ def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
     finally:
         for owner, name, value in usual:
             setattr(owner, name, value)
-
-
-def _weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
-    return loss.float() * weight if weight else loss.float().nan_to_num() * 0
 
 
 def backend_for(engine: Any, loss_fn: LossFn | None) -> DeepSpeedBackend:

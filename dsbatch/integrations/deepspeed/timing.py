@@ -10,6 +10,7 @@ from deepspeed.runtime.pipe import schedule
 from torch import cuda
 
 from dsbatch.device.timer import StepTimer
+from dsbatch.overrides import override
 
 _INSTRUCTIONS = {
     schedule.LoadMicroBatch: "compute",
@@ -35,26 +36,14 @@ def timing(engine: Any, timer: StepTimer) -> Iterator[None]:
     with ExitStack() as stack:
         side_streams = stack.enter_context(SideStreamWaits(timer))
         for name, part in _METHODS.items():
-            stack.enter_context(_replaced(engine, name, timer.timed(part, getattr(engine, name))))
+            override(stack, engine, **{name: timer.timed(part, getattr(engine, name))})
         for name in (name for name in _COLLECTIVES if hasattr(comm.cdb, name)):
             timed_call = _collective(timer, side_streams, getattr(comm.cdb, name))
-            stack.enter_context(_replaced(comm.cdb, name, timed_call))
+            override(stack, comm.cdb, **{name: timed_call})
         if stock := getattr(engine, "_INSTRUCTION_MAP", None):
             timed = {kind: timer.timed(part, stock[kind]) for kind, part in _INSTRUCTIONS.items()}
-            stack.enter_context(_replaced(engine, "_INSTRUCTION_MAP", stock | timed))
+            override(stack, engine, _INSTRUCTION_MAP=stock | timed)
         yield
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner)
-    usual = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(usual)
 
 
 class SideStreamWaits(ExitStack):

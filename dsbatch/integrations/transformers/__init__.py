@@ -1,0 +1,1 @@
+"""The monitor in Hugging Face's Trainer."""

@@ -1,0 +1,220 @@
+"""`dsbatch.attach_trainer`: the monitor inside the loop of Hugging Face's Trainer.
+
+For the length of `train`, four methods are replaced on the trainer itself:
+
+    get_train_dataloader   its batches carry their samples
+    get_batch_samples      times the loader
+    training_step          keeps each batch, and at the step's last one runs the whole step, regrouped
+    log                    adds the sizes and the memory
+"""
+
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsbatch.data.collating import CollateFn
+from dsbatch.device.attention import avoid_cudnn_attention
+from dsbatch.errors import SettingError
+from dsbatch.integrations.transformers.backend import TrainerBackend, TrainingStep
+from dsbatch.integrations.transformers.compat import check_trainer
+from dsbatch.integrations.transformers.loading import LoadedBatch, carry_samples
+from dsbatch.integrations.transformers.steps import TrainerSteps
+from dsbatch.jobs.budget import Budget
+from dsbatch.monitor.agreement import check_agreement, check_counts
+from dsbatch.monitor.watchdog import watching
+from dsbatch.overrides import override
+from dsbatch.policy.state import SizeLimits
+from dsbatch.records.names import TRAINER_FOLDER
+from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
+from dsbatch.records.run_directory import check_holds_no_job
+from dsbatch.records.step_log import StepLog
+
+_MONITOR = "dsbatch_monitor"
+
+
+def attach_trainer(
+    trainer: Any,
+    *,
+    memory_budget: Any = None,
+    max_tokens: int | None = None,
+    max_micro_batch: int | None = None,
+    length_fn: Callable[[Any], Any] | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+) -> "TrainerMonitor":
+    """Regroup each step of a Trainer by tokens under a memory budget. Call it on every rank, before `train`.
+
+    Args:
+        memory_budget: a size, a fraction of the device or a schedule, per rank. The default is "90%".
+        max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
+        length_fn: a sample's length, for samples that have no `input_ids`.
+        output_dir: where rank 0 writes `steps.jsonl`, by default `dsbatch/` in the Trainer's `output_dir`.
+    """
+    check_counts(max_tokens=max_tokens, max_micro_batch=max_micro_batch)
+    if length_fn is not None and not callable(length_fn):
+        raise SettingError("length_fn must be a function that takes one sample, and returns its length.")
+    limits = SizeLimits(maximum=max_micro_batch or math.inf, max_tokens=max_tokens or math.inf)
+    monitor = TrainerMonitor(trainer, memory_budget, limits, length_fn, output_dir)
+    if trainer.is_in_train:
+        raise SettingError("This Trainer is already training. Call attach_trainer before trainer.train().")
+    if _MONITOR in vars(trainer):
+        raise SettingError("This Trainer already has a monitor. Call attach_trainer only once.")
+    stock = trainer.train
+
+    @wraps(stock)
+    def train(*args: Any, **kwargs: Any) -> Any:
+        with monitor.installed():
+            return stock(*args, **kwargs)
+
+    vars(trainer).update({"train": train, _MONITOR: monitor})
+    return monitor
+
+
+def monitoring(
+    trainer: Any, memory_budget: Any, output_dir: str | None
+) -> tuple[AbstractContextManager[None], str]:
+    """For `dsbatch run`: a context to train in, and a sentence on whether the Trainer is monitored in it."""
+    if _MONITOR in vars(trainer):
+        return nullcontext(), "This Trainer has a monitor from attach_trainer, which keeps its own settings."
+    try:
+        monitor = TrainerMonitor(trainer, memory_budget, SizeLimits(), None, output_dir)
+    except SettingError as error:
+        return nullcontext(), f"This Trainer runs without the monitor. {error}"
+    return monitor.installed(), f"This Trainer is monitored, and its records go to {monitor.output_dir}."
+
+
+class TrainerMonitor:
+    """What `attach_trainer` returns."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        memory_budget: Any,
+        limits: SizeLimits,
+        length_fn: Callable[[Any], Any] | None,
+        output_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        check_trainer(trainer)
+        budget = Budget.parse("90%" if memory_budget is None else memory_budget)
+        self._budget = replace(budget, is_implied=memory_budget is None)
+        self._trainer, self._limits = trainer, limits
+        self._length_fn, self._output_dir = length_fn, output_dir
+        self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
+        self._notes: list[str] = []
+        self._replays = 0
+        self._claim = ExitStack()
+        self._reset()
+
+    @property
+    def output_dir(self) -> Path:
+        return Path(self._output_dir or Path(self._trainer.args.output_dir, TRAINER_FOLDER))
+
+    def summary(self) -> dict[str, Any]:
+        """The throughput and step-time breakdown of the last 100 steps, and what limits the regrouping."""
+        steps = self._recent[-1].step + 1 if self._recent else 0
+        return {
+            "steps": steps,
+            **summary_of(self._recent),
+            "replays": self._replays,
+            "notes": list(self._notes),
+        }
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        trainer = self._trainer
+        replacements: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": self._get_train_dataloader,
+            "get_batch_samples": self._get_batch_samples,
+            "training_step": self._training_step,
+            "log": self._log_with_figures,
+        }
+        with ExitStack() as undo:
+            undo.callback(self._reset)
+            override(
+                undo,
+                trainer,
+                **{name: partial(own, getattr(trainer, name)) for name, own in replacements.items()},
+            )
+            override(undo, trainer, **{_MONITOR: self})
+            avoid_cudnn_attention(undo, trainer.args.device)
+            yield
+
+    def _reset(self) -> None:
+        self._claim.close()
+        self._steps: TrainerSteps | None = None
+        self._log: StepLog | None = None
+        self._collate_fn: CollateFn | None = None
+        self._loaded: list[LoadedBatch] = []
+        self._data_seconds = 0.0
+
+    def _get_train_dataloader(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loader = stock(*args, **kwargs)
+        if not self._steps:  # A later caller is not the loop, unless `auto_find_batch_size` restarts it.
+            self._collate_fn = carry_samples(loader, has_length_fn=bool(self._length_fn))
+        return loader
+
+    def _get_batch_samples(self, stock: Callable[..., Any], batches: Iterator[Any], *args: Any) -> Any:
+        def timed() -> Any:
+            started_at = time.perf_counter()
+            batch = next(batches)
+            self._data_seconds += time.perf_counter() - started_at
+            return batch
+
+        return stock(iter(timed, object()), *args)
+
+    def _training_step(
+        self, stock: TrainingStep, engine: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        trainer = self._trainer
+        accumulation = trainer.current_gradient_accumulation_steps
+        self._loaded.append(LoadedBatch.of(inputs, num_items_in_batch, accumulation))
+        if not trainer.accelerator.sync_gradients:
+            return torch.zeros((), device=trainer.args.device)
+        loaded, data_seconds, self._loaded, self._data_seconds = self._loaded, self._data_seconds, [], 0.0
+        if not self._steps or self._steps.backend.engine is not engine:
+            self._steps = self._start(TrainerBackend(trainer, engine, stock))
+        usual_seconds = self._recent[-1].seconds if self._recent else 0
+        with watching(trainer.args.process_index, f"in step {trainer.state.global_step}", usual_seconds):
+            loss, record = self._steps.take(loaded, data_seconds)
+        if self._log:
+            self._log.append(record)
+        self._recent.append(record)
+        self._replays += record.replays
+        return loss
+
+    def _start(self, backend: TrainerBackend) -> TrainerSteps:
+        ranks, limits = backend.ranks, self._limits
+        settings = {"memory_budget": str(self._budget), "length_fn": "given" if self._length_fn else None}
+        check_agreement(
+            ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
+        )
+        self._claim.close()
+        with ranks.together():
+            if ranks.rank == 0:
+                check_holds_no_job(self.output_dir)
+                self._log = self._claim.enter_context(closing(StepLog(self.output_dir)))
+                self._log.keep(self._trainer.state.global_step)
+        steps = TrainerSteps(backend, self._budget, limits, self._collate_fn, self._length_fn)
+        self._recent.clear()
+        self._notes, self._replays = steps.notes, 0
+        return steps
+
+    def _log_with_figures(
+        self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if "loss" in logs and self._recent:
+            step = self._recent[-1]
+            figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "token_budget")}
+            figures |= dict(
+                zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True), replays=self._replays
+            )
+            logs.update({f"dsbatch/{name}": value for name, value in figures.items() if value is not None})
+        return stock(logs, *args, **kwargs)
