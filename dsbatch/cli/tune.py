@@ -109,7 +109,7 @@ def tune(
         )
 
     def announce(kind: str, trial: Candidate) -> None:
-        figure = trial.error or f"{speed(trial.metric or 0)} {reading.unit}"
+        figure = trial.error or f"{speed(trial.metric or 0)} {study.unit}"
         say(f"Trial {trial.trial}{' again' * (kind == 'again')}, {describe(trial)}: {figure}", stderr=True)
 
     study = Study(target, space, reading, output, timeout, parse_bytes(memory), announce)

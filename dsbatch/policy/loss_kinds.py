@@ -19,6 +19,9 @@ class LossKind(Enum):
     TOKEN_MEAN = "a mean over one micro-batch's tokens"
 
 
+TOKEN_MEANS = LossKind.TOKEN_MEAN, LossKind.SHIFTED_TOKEN_MEAN
+
+
 class Traits(NamedTuple):
     """What a sample's weight in a loss may depend on."""
 
@@ -27,6 +30,10 @@ class Traits(NamedTuple):
     shifted_targets: int
     """Those after the first position, which a causal model predicts."""
     label: float
+
+    @property
+    def starts_with_a_target(self) -> bool:
+        return self.targets > self.shifted_targets
 
     def amount(self, kind: LossKind) -> int:
         """How much the sample counts in a mean of that kind."""
@@ -43,19 +50,23 @@ def telling_pairs(samples: Sequence[Traits], candidates: Sequence[int]) -> list[
     usable = sorted((each for each in candidates if samples[each].targets), key=samples.__getitem__)
     if len(usable) < 2:
         return []
-    usable = usable[: max(2, len(usable) * 3 // 4)]
-    by_labels = sorted(usable, key=lambda each: samples[each][1:])
-    middle = (len(usable) - 1) // 3
-    return [(usable[0], usable[-1]), (by_labels[0], by_labels[-1]), (usable[middle], usable[-1 - middle])]
+    short = usable[: max(2, len(usable) * 3 // 4)]
+    by_labels = sorted(short, key=lambda each: samples[each][1:])
+    middle = (len(short) - 1) // 3
+    # Only a sample whose first position is a target tells the two means over tokens apart.
+    third = next((each for each in usable if samples[each].starts_with_a_target), short[middle])
+    partner = short[-1 - middle] if short[-1 - middle] != third else short[0]
+    return [(short[0], short[-1]), (by_labels[0], by_labels[-1]), (third, partner)]
 
 
 def contrasts(samples: Sequence[Traits], pairs: Sequence[tuple[int, int]]) -> list[bool]:
-    """Whether any pair differs in length, in targets, and in its label."""
+    """Whether any pair differs in length, in targets, in its label, and between the two means over tokens."""
     both = [(samples[one], samples[other]) for one, other in pairs]
     return [
         any(max(a.length, b.length) >= _CONTRAST * max(1, min(a.length, b.length)) for a, b in both),
         any(max(a.targets, b.targets) >= _CONTRAST * min(a.targets, b.targets) for a, b in both),
         any(a.label != b.label for a, b in both),
+        any(a.targets * b.shifted_targets != b.targets * a.shifted_targets for a, b in both),
     ]
 
 

@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rich.console import RenderableType
 
 from dsbatch.jobs.settings import describe_options
+from dsbatch.planning.confirmation import gain_of, is_confirmed, own_if_usable
 from dsbatch.records.candidates import Candidate, candidates_of
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tables import speed, table
@@ -27,6 +29,13 @@ class TuningReport(SweepReport):
             f"{self.directory}: {counted(len(self.candidates), 'trial')} of {self.about.get('file')} "
             f"(measured)"
         )
+
+    @cached_property
+    def choices(self) -> dict[str, Candidate]:
+        choices, own = super().choices, own_if_usable(self.candidates)
+        if own and (best := choices["fastest"]).trial and not is_confirmed(best, self._reruns()):
+            return choices | {"recommended": own}
+        return choices
 
     def shown(self, candidate: Candidate) -> float:
         return (candidate.metric or 0) if self.unit == "metric" else abs(candidate.merit)
@@ -89,7 +98,12 @@ class TuningReport(SweepReport):
         if not (best := self.choices.get("fastest")):
             yield plain("No trial succeeded within the memory budget.", "red")
             return
-        yield plain(f"Best: trial {best.trial}, {describe(best)}.", "bold green")
+        own = own_if_usable(self.candidates)
+        is_refuted = own is not None and is_confirmed(best, self._reruns()) is False
+        if is_refuted:
+            yield plain(f"Fastest in the search: trial {best.trial}, {describe(best)}.")
+        else:
+            yield plain(f"Best: trial {best.trial}, {describe(best)}.", "bold green")
         gain, again = self._gain(self.candidates), self._gain(self._reruns())
         if not best.trial:
             yield "Your own settings are the best that were tried."
@@ -101,8 +115,11 @@ class TuningReport(SweepReport):
             yield plain(line + verdict, "yellow" if verdict else "")
         elif gain:
             yield f"Gain over your settings: {gain:.2f} times, not yet confirmed."
+        if own and is_refuted:
+            yield plain(f"Keep your own settings: {describe(own)}.", "bold green")
         if isinstance(name := self.about.get("best"), str):
-            yield plain(f"Its file is {self.directory / name}.")
+            number = self.about.get("best_trial", best.trial)
+            yield plain(f"The file of trial {number} is {self.directory / name}.")
 
     def best_command(self) -> str:
         words = self.about.get("best_command")
@@ -112,13 +129,8 @@ class TuningReport(SweepReport):
         return candidates_of(self.about.get("again", []), self.directory)
 
     def _gain(self, runs: list[Candidate]) -> float | None:
-        """The best trial's gain over trial 0, as a ratio. Above 1 is better, even for a minimized metric."""
         best = self.choices.get("fastest")
-        scores = {each.trial: each.score for each in runs}
-        own, new = scores.get(0), scores.get(best.trial) if best else None
-        if not own or not new or (own < 0) != (new < 0):
-            return None
-        return new / own if own > 0 else own / new
+        return gain_of(best, runs) if best else None
 
 
 def describe(trial: Candidate) -> str:

@@ -19,6 +19,8 @@ _STEP = r"([0-9]{1,12})"
 _SMALLEST, _LARGEST = 1e-50, 1e50
 """A figure in this range still fits a record after it is multiplied or divided by a batch size or a unit."""
 RECORDABLE_RANGE = f"0 or a magnitude from {_SMALLEST:g} to {_LARGEST:g}"
+WHOLE_RUN = "train_runtime"
+"""The unit of a Trainer's trial that ran to its end with no steps timed."""
 _COUNT = r"([0-9][0-9,]{0,14})"
 _WORDS = {"micro_batch": "micro-batch", "accumulation": "accumulation", "global_batch": "global batch"}
 
@@ -167,8 +169,10 @@ class DeepSpeedReader(Reader):
 
 
 class TrainerReader(Reader):
-    unit, is_minimized = "train_runtime", True
-    missing = "The Trainer prints train_runtime at its end, on the first rank."
+    """The steps are timed by `launching/site/sitecustomize.py`, unless the command discards PYTHONPATH."""
+
+    unit, is_minimized, iterations = "s/step", True, 20
+    missing = "No Trainer took a step. For a script that calls DeepSpeed itself, use --metric deepspeed."
     size_patterns = (
         ("micro_batch", r"Instantaneous batch size per device = #"),
         ("accumulation", r"Gradient Accumulation steps = #"),
@@ -178,9 +182,14 @@ class TrainerReader(Reader):
     _samples_per_second: float | None = None
 
     def _reading(self) -> Reading | None:
+        if seconds := self._mean_seconds():
+            return Reading(seconds, self.sizes.global_batch / seconds)
+        self.unit = WHOLE_RUN
         return Reading(self._runtime, self._samples_per_second or None) if self._runtime else None
 
     def _read(self, line: str) -> None:
+        if match := re.search(rf"dsbatch: step {_STEP} took {_NUMBER} s", line):
+            self._timed[int(match[1])] = self._figure(match[2])
         sign = r"""['"]?\s*[:=]\s*['"]?"""
         if match := re.search(rf"\btrain_runtime{sign}(?:(\d+) days?, )?(\d+):(\d+):{_NUMBER}", line):
             parts = zip(match.groups("0"), (86_400, 3600, 60, 1), strict=True)
@@ -217,7 +226,7 @@ class MMEngineReader(Reader):
 
     unit, is_minimized = "s/iteration", True
     missing = "MMEngine logs a time every few iterations. Is the run shorter than its logger's interval?"
-    size_patterns = (("accumulation", r"\baccumulative_counts=#"),)
+    size_patterns = (("accumulation", r"\b(?:accumulative_counts|gradient_accumulation_steps)=#"),)
     _is_in_loader = False
 
     def _reading(self) -> Reading | None:

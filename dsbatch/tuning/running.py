@@ -74,6 +74,8 @@ def run_trial(
         )
     if reader.other_sizes:
         fix = "Does the command set the batch itself?"
+        if reader.other_sizes.startswith("global batch"):
+            fix += " If several ranks share a batch, give their number as --tp or --cp."
         return Outcome(None, None, f"It ignored the sizes asked for: its log has {reader.other_sizes}. {fix}")
     if not reading:
         cause = follower.oom_line or follower.exception or reader.missing

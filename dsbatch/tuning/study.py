@@ -11,11 +11,13 @@ from typing import Any
 
 from dsbatch.errors import DsbatchError
 from dsbatch.files import write_atomically
+from dsbatch.launching.trainer_hook import with_hook
+from dsbatch.planning.confirmation import is_confirmed, own_if_usable
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.records.candidates import Candidate, candidates_of, read_candidates, write_candidates
 from dsbatch.records.names import CANDIDATES_FILE
 from dsbatch.records.ownership import OutputDirectory
-from dsbatch.tuning.logs import READERS, Metric
+from dsbatch.tuning.logs import READERS, WHOLE_RUN, Metric
 from dsbatch.tuning.running import run_trial
 from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
 from dsbatch.tuning.space import Point, Space
@@ -39,6 +41,8 @@ class Study:
 
     def __post_init__(self) -> None:
         self.trials: list[Candidate] = []
+        self.unit = self.metric.unit
+        """Of the trials' metric. It stays as the first trials had it, so that later ones compare with them."""
         self._reruns: list[Candidate] = []
         self._output = OutputDirectory(self.directory)
         self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)
@@ -105,11 +109,14 @@ class Study:
             variables = {
                 name: value for name, value in self.target.request.environment.items() if name.isidentifier()
             }
+            if self.metric.name == "trainer" and self.unit != WHOLE_RUN:
+                variables = with_hook(os.environ | variables, is_trial=True)
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
             world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
             world_size = self.target.request.layout.gpus or world_size
             lock = self._output.lock.descriptor
             outcome = run_trial(words, variables, log, reader, self.timeout, lock, world_size)
+        self.unit = reader.unit if outcome.reading else self.unit
         value, rate = outcome.reading or (None, None)
         trial = Candidate(
             stages=setup.stages,
@@ -185,6 +192,7 @@ class Study:
             self.trials = [
                 replace(self._budgeted(each), excluded=self.space.exclusion(_point(each))) for each in trials
             ]
+            self.unit = WHOLE_RUN if about.get("metric_unit") == WHOLE_RUN else self.unit
             self._reruns = candidates_of(about.get("again", []), self.directory)
         if not is_ours:
             raise DsbatchError(
@@ -198,7 +206,7 @@ class Study:
             "file": self.target.request.file,
             "gpus": self.target.request.layout.gpus,
             "metric": self.metric.name,
-            "metric_unit": self.metric.unit,
+            "metric_unit": self.unit,
             "score_unit": "metric"
             if self.metric.name not in READERS
             else "tokens/s"
@@ -211,6 +219,9 @@ class Study:
         }
         content = None
         if best := self._best():
+            if is_confirmed(best, self._reruns) is False:
+                best = own_if_usable(self.trials) or best
+            about["best_trial"] = best.trial
             setup = self._setup(point := _point(best), is_trial=False)
             content = self.target.whole_file(point, setup)
             config = self.target.path if setup.content is None else self._best_file

@@ -31,10 +31,12 @@ class LossProbe:
         """None while it is not known, and for good once there is an `obstacle`."""
         self.obstacle = _known_obstacle(backend.trainer, backend.module)
         """Why no loaded batch may be split, as a clause."""
-        self._tested = np.zeros(3, bool)
+        self._tested = np.zeros(4, bool)
 
     def update(self, loaded: Sequence[LoadedBatch], samples: StepSamples) -> None:
-        if self.obstacle or (self.kind and self._tested[:2].all()) or (self.kind and self._tested[::2].all()):
+        lengths, targets, labels, shifts = self._tested
+        is_settled = self.kind and lengths and (targets or labels)
+        if self.obstacle or (is_settled and (shifts or self.kind not in loss_kinds.TOKEN_MEANS)):
             return
         traits = traits_of(loaded, samples)
         shapes = np.repeat(samples.shapes, [batch.count for batch in loaded])

@@ -12,10 +12,8 @@ from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe import traits_of
 from dsbatch.integrations.transformers.samples import StepSamples
 from dsbatch.monitor.sample_exchange import exchange, gather_lengths
-from dsbatch.policy.loss_kinds import LossKind
+from dsbatch.policy.loss_kinds import TOKEN_MEANS, LossKind
 from dsbatch.policy.regrouping import Grouping, GroupingRules
-
-TOKEN_MEANS = LossKind.TOKEN_MEAN, LossKind.SHIFTED_TOKEN_MEAN
 
 
 class StepPlan:

@@ -13,10 +13,11 @@ from dsbatch.integrations.transformers.backend import MicroBatch, TrainerBackend
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe import LossProbe
 from dsbatch.integrations.transformers.samples import RawSamples, Rows, StepSamples, why_not_collated_again
-from dsbatch.integrations.transformers.step_plan import TOKEN_MEANS, StepPlan
+from dsbatch.integrations.transformers.step_plan import StepPlan
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.oom import DroppedStep
 from dsbatch.monitor.token_controller import TokenController
+from dsbatch.policy.loss_kinds import TOKEN_MEANS
 from dsbatch.policy.regrouping import Grouping
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.run import Step

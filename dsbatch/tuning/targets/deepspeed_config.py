@@ -4,20 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from dsbatch.batch import divisors, solve
+from dsbatch.batch import data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs import accelerate
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.generating import Origin, resized_config
-from dsbatch.jobs.layout import count, stated_parallel_sizes
+from dsbatch.jobs.layout import Layout, count, stated_parallel_sizes
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
 from dsbatch.jobs.trainer import TrainerFlags, auto_paths
+from dsbatch.tuning.command import Command
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
+from dsbatch.tuning.targets.trainer_ranks import config_layout, training_layout
 
 _FLAGS = {"micro_batch": "--per_device_train_batch_size", "accumulation": "--gradient_accumulation_steps"}
 _ZERO = "zero_optimization"
@@ -40,21 +42,39 @@ class DeepSpeedConfig(Target):
         if not request.layout.gpus:
             raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus.")
 
-        known = stated_sizes(self._config)
-        if self._is_trainer:
-            known |= {name: size for name, flag in _FLAGS.items() if (size := count(command.value(flag)))}
-        known |= request.sizes
-        if self._is_trainer and len(known) < 2:
-            defaults = vars(TrainerFlags())
-            known = ({"max_micro_batch": 8} if "global_batch" in known else defaults) | known
-            self.notes.append("Sizes that neither the file nor the flags give are the Trainer's defaults.")
-        self._existing_errors = {each.path for each in check(document, request.layout).errors}
+        layout, of_config = self._layouts(request.layout, document, command)
+        self._existing_errors = {each.path for each in check(document, of_config).errors}
         try:
-            self.own = solve(**request.layout.resolved(self._config), **known)
+            self.own = solve(**layout.resolved(self._config), **self._known_sizes(layout, of_config))
         except DsbatchError as error:
             raise DsbatchError(
                 f"{request.file}: {error} `dsbatch generate --base` can fix the file."
             ) from error
+        if self.metric == "trainer" and (steps := count(command.value("--max_steps"))):
+            self.notes.append(
+                f"tune ends each trial itself, so it takes --max_steps {steps} for the length of your real "
+                "run, and keeps it in the launch line."
+            )
+
+    def _layouts(self, layout: Layout, document: Document, command: Command) -> tuple[Layout, Layout]:
+        """The layout that decides the global batch, and the one that the config's sizes are valid on."""
+        if not self._is_trainer:
+            return layout, layout
+        return training_layout(layout, document, self.request, command), config_layout(layout, document)
+
+    def _known_sizes(self, layout: Layout, of_config: Layout) -> dict[str, int]:
+        known, command = stated_sizes(self._config), self.request.command
+        if not self._is_trainer:
+            return known | {**self.request.sizes}
+        if "global_batch" in known:
+            ranks, counted = (data_parallel(**each.resolved(self._config)) for each in (layout, of_config))
+            known["global_batch"] = -(-known["global_batch"] * ranks // counted)
+        known |= {name: size for name, flag in _FLAGS.items() if (size := count(command.value(flag)))}
+        known |= self.request.sizes
+        if len(known) < 2:
+            known = ({"max_micro_batch": 8} if "global_batch" in known else vars(TrainerFlags())) | known
+            self.notes.append("Sizes that neither the file nor the flags give are the Trainer's defaults.")
+        return known
 
     def axes(self, role: str) -> list[Axis]:
         config, layout = self._config, self.request.layout
@@ -111,11 +131,14 @@ class DeepSpeedConfig(Target):
             command = command.with_flag(flag, settings.pop(flag))
         values = {tuple(key.split(".")): value for key, value in settings.items() if key not in placeholders}
         document = self._with(self._document, values)
+        layout, of_config = self._layouts(layout, document, command)
         parallel = layout.resolved(accelerate.deepspeed_part(document).data)
         sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
-        document = resized_config(document, layout, asked, Origin(), resolve_auto=True).document
-        for finding in check(document, layout).errors:
+        document = resized_config(
+            document, of_config, asked, Origin(), resolve_auto=not self._is_trainer
+        ).document
+        for finding in check(document, of_config).errors:
             if finding.path not in self._existing_errors:
                 raise DsbatchError(finding.message)
         for name, flag in _FLAGS.items() if self._is_trainer else ():

@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
-from dsbatch.batch import solve
-from dsbatch.errors import UnreadableError, one_line
+from dsbatch.batch import Sizes, solve
+from dsbatch.errors import DsbatchError, UnreadableError, one_line
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.layout import count
-from dsbatch.jobs.reading import read_text
+from dsbatch.jobs.reading import read_document, read_text
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import Command, as_argument
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
 _KEYS = {"micro_batch": "train_dataloader.batch_size", "accumulation": "optim_wrapper.accumulative_counts"}
+_STRATEGY_KEYS = {"accumulation": f"strategy.{ACCUMULATION_KEY}", "micro_batch": f"strategy.{MICRO_KEY}"}
+"""Of `DeepSpeedStrategy`, whose optimizer wrapper has no `accumulative_counts`."""
 _FLAG = "--cfg-options"
 
 
@@ -31,7 +34,15 @@ class MMEngineConfig(Target):
         self._given = list(takewhile(lambda word: not word.startswith("-"), words[start:]))
         self._end = start + len(self._given)
         self._config = self._load()
-        known = {name: size for name, key in _KEYS.items() if (size := count(self.axis(key).own))}
+        kind = self._value("strategy.type")
+        self._has_deepspeed = str(getattr(kind, "__name__", kind)).endswith("DeepSpeedStrategy")
+        self._keys = (
+            _KEYS | {"accumulation": _STRATEGY_KEYS["accumulation"]} if self._has_deepspeed else _KEYS
+        )
+        self._deepspeed_config = self._load_deepspeed_config()
+        inner = count(self._deepspeed_config.get(ACCUMULATION_KEY))
+        known = {"accumulation": inner} if inner else {}
+        known |= {name: size for name, key in self._keys.items() if (size := count(self._value(key)))}
         known = (
             dict(request.sizes)
             if "global_batch" in request.sizes and request.sizes.keys() & _KEYS
@@ -45,14 +56,14 @@ class MMEngineConfig(Target):
         return [self.axis("train_dataloader.num_workers")._replace(values=(2, 4, 8))] * (role == "workers")
 
     def axis(self, key: str) -> Axis:
-        given = dict(word.partition("=")[::2] for word in self._given if "{" not in word)
-        own = given.get(key, lookup(self._config and self._config.to_dict(), *key.split(".")))
+        own = self._value(key)
         return Axis(key, (), (count(own) or own) if isinstance(own, int | float | str) else None)
 
     def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
         sizes = solve(**self._parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         command = self.request.command
-        options = {key: getattr(sizes, name) for name, key in _KEYS.items() if not command.uses(name)}
+        placed = [key for name, key in self._keys.items() if command.uses(name)]
+        options = {key: size for key, size in self._size_options(sizes).items() if key not in placed}
         options |= {key: value for key, value in point.settings if key not in placeholders}
         added = [_FLAG] * (bool(options) and _FLAG not in command.words)
         added += [f"{key}={as_argument(value)}" for key, value in options.items()]
@@ -64,8 +75,27 @@ class MMEngineConfig(Target):
             return None
         config = copy.deepcopy(self._config)
         settings = {key: value for key, value in point.settings if not self.request.command.uses(key)}
-        config.merge_from_dict({key: getattr(setup.sizes, name) for name, key in _KEYS.items()} | settings)
+        config.merge_from_dict(self._size_options(setup.sizes) | settings)
         return str(config.dump()).encode()
+
+    def _size_options(self, sizes: Sizes) -> dict[str, int]:
+        options = {key: getattr(sizes, name) for name, key in self._keys.items()}
+        if self._has_deepspeed and self._value(key := _STRATEGY_KEYS["micro_batch"]):
+            options[key] = sizes.micro_batch
+        if count(self._deepspeed_config.get(GLOBAL_KEY)) not in (None, sizes.global_batch):
+            if isinstance(path := self._value("strategy.config"), str):
+                raise DsbatchError(f"{path} fixes {GLOBAL_KEY}. Remove that key, which DeepSpeed derives.")
+            options[f"strategy.config.{GLOBAL_KEY}"] = sizes.global_batch
+        return options
+
+    def _value(self, key: str) -> Any:
+        given = dict(word.partition("=")[::2] for word in self._given if "{" not in word)
+        return given.get(key, lookup(self._config and self._config.to_dict(), *key.split(".")))
+
+    def _load_deepspeed_config(self) -> dict[str, Any]:
+        config = self._value("strategy.config") if self._has_deepspeed else None
+        config = read_document(config).data if isinstance(config, str) else config
+        return config if isinstance(config, dict) else {}
 
     def _load(self) -> Any:
         """Load the config with MMEngine itself, as it is Python code. None if MMEngine is not installed."""
