@@ -42,7 +42,7 @@ class Study:
     def __post_init__(self) -> None:
         self.trials: list[Candidate] = []
         self.unit = self.metric.unit
-        """Of the trials' metric. It stays as the first trials had it, so that later ones compare with them."""
+        """Of the trials' metric. It stays as the first trials had it, so that all are comparable."""
         self._reruns: list[Candidate] = []
         self._output = OutputDirectory(self.directory)
         self._length = next((axis for axis in self.space.axes if axis.role == "seq_length"), None)

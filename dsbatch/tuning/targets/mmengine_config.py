@@ -10,14 +10,14 @@ from dsbatch.errors import DsbatchError, UnreadableError, one_line
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.layout import count
 from dsbatch.jobs.reading import read_document, read_text
-from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY
 from dsbatch.tuning.command import Command, as_argument
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
 _KEYS = {"micro_batch": "train_dataloader.batch_size", "accumulation": "optim_wrapper.accumulative_counts"}
-_STRATEGY_KEYS = {"accumulation": f"strategy.{ACCUMULATION_KEY}", "micro_batch": f"strategy.{MICRO_KEY}"}
-"""Of `DeepSpeedStrategy`, whose optimizer wrapper has no `accumulative_counts`."""
+_STRATEGY_KEYS = _KEYS | {"accumulation": f"strategy.{ACCUMULATION_KEY}"}
+"""Under `DeepSpeedStrategy`, whose optimizer wrapper has no `accumulative_counts`."""
 _FLAG = "--cfg-options"
 
 
@@ -36,9 +36,7 @@ class MMEngineConfig(Target):
         self._config = self._load()
         kind = self._value("strategy.type")
         self._has_deepspeed = str(getattr(kind, "__name__", kind)).endswith("DeepSpeedStrategy")
-        self._keys = (
-            _KEYS | {"accumulation": _STRATEGY_KEYS["accumulation"]} if self._has_deepspeed else _KEYS
-        )
+        self._keys = _STRATEGY_KEYS if self._has_deepspeed else _KEYS
         self._deepspeed_config = self._load_deepspeed_config()
         inner = count(self._deepspeed_config.get(ACCUMULATION_KEY))
         known = {"accumulation": inner} if inner else {}
@@ -80,8 +78,6 @@ class MMEngineConfig(Target):
 
     def _size_options(self, sizes: Sizes) -> dict[str, int]:
         options = {key: getattr(sizes, name) for name, key in self._keys.items()}
-        if self._has_deepspeed and self._value(key := _STRATEGY_KEYS["micro_batch"]):
-            options[key] = sizes.micro_batch
         if count(self._deepspeed_config.get(GLOBAL_KEY)) not in (None, sizes.global_batch):
             if isinstance(path := self._value("strategy.config"), str):
                 raise DsbatchError(f"{path} fixes {GLOBAL_KEY}. Remove that key, which DeepSpeed derives.")
