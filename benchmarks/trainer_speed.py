@@ -139,7 +139,7 @@ def race(ways: Sequence[Way], data: Sequence[torch.Tensor], settling: int, round
 def with_a_killer(way: Way, room_mib: int) -> str:
     """From the first step on, the kernel refuses a rank more than `room_mib` above what it holds then."""
     data, steps = text(12, 48, 384, SMALL["vocab_size"]), []
-    data[0] = data[0].repeat(2048)[:2048]
+    data[-1] = data[-1].repeat(512)[:2048]  # The sampler does not put it in the first step.
 
     def after_step() -> None:
         if not steps:

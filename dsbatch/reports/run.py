@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from dsbatch.jobs.document import lookup
+from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run import Step, read_summary
 from dsbatch.records.step_log import stream_steps
 from dsbatch.reports.plot import PlotPoint, scatter
@@ -82,7 +83,9 @@ class RunReport:
             tokens = self.timeline.tokens
             facts += [f"{_speed(tokens, totals.seconds)} tokens/s", f"{1 - tokens / padded:.0%} padding"]
         if self.summary is None:
-            facts.append("not finished")
+            facts += ["not finished"] * (
+                self.directory.name != TRAINER_FOLDER
+            )  # A Trainer writes no summary.
         elif (accuracy := self.summary.get("test_accuracy")) is not None:
             facts.append(f"test accuracy {accuracy:.2%}")
         return f"{self.directory}: {', '.join(facts)} (measured)"
