@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.budget import Budget
 from dsbatch.launching.foreground import run_in_foreground
 from dsbatch.launching.trainer_hook import with_hook
@@ -40,8 +41,13 @@ def run(
     ] = None,
 ) -> None:
     """Run a command with the monitor in each Hugging Face Trainer that it starts."""
-    if memory_budget is not None:
-        Budget.parse(memory_budget)
+    try:
+        if memory_budget is not None:
+            Budget.parse(memory_budget)
+    except DsbatchError as error:
+        raise UnreadableError(
+            f"--memory-budget {memory_budget} is not a size. Write it like 70GiB or 90%."
+        ) from error
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         news, directory = Path(scratch, "news"), output and str(output.absolute())
         environment = with_hook(

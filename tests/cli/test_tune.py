@@ -102,6 +102,14 @@ def test_a_crash_and_a_hang_are_recorded_and_leave_no_process(cli, tmp_path):
     assert "Traceback" in (tmp_path / "out" / by_size[4]["log"]).read_text()
 
 
+def test_a_gain_that_is_not_confirmed_is_not_recommended(cli, job, tmp_path):
+    said = cli(*TUNE, *RUN, "--lucky-once", 8).stdout
+    assert "not confirmed" in said and "Keep your own settings" in said and "--micro-batch-size 2 " in said
+    found = json.loads(cli("report", "out", "--json").stdout)
+    assert (found["fastest"]["micro_batch"], found["recommended"]["trial"]) == (8, 0)
+    assert (tmp_path / "out/best.json").read_bytes() == job.read_bytes()
+
+
 def test_a_killed_study_ends_its_trial_and_resumes(cli, tmp_path):
     arguments = [*TUNE, *RUN, "--hangs-at", "16"]
     with subprocess.Popen([sys.executable, "-m", "dsbatch", *arguments], cwd=tmp_path) as study:

@@ -36,11 +36,21 @@ def with_deepspeed(path, *flags):
 
 
 def with_trainer(*flags):
+    """It trains without end, unless the flags say otherwise."""
     import deepspeed
     import transformers
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    common = ["--max_steps", "4", "--save_strategy", "no", "--report_to", "none", "--use_cpu", str(IS_CPU)]
+    common = [
+        "--num_train_epochs",
+        "1e6",
+        "--save_strategy",
+        "no",
+        "--report_to",
+        "none",
+        "--use_cpu",
+        str(IS_CPU),
+    ]
     [arguments] = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(
         [*common, *flags]
     )
@@ -74,7 +84,8 @@ def with_mmengine(path, _, *options):
     Runner.from_cfg(config).train()
 
 
-globals()[f"with_{sys.argv[1]}"](*sys.argv[2:])
+name, *words = (word for word in sys.argv[1:] if not word.startswith("--local_rank"))
+globals()[f"with_{name}"](*words)
 # gloo's threads now and then abort the interpreter's shutdown, which `tune` would report as a failed trial.
 torch.distributed.barrier()
 sys.stdout.flush()

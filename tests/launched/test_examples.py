@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.launched.harness import ROOT, start_ranks
+from tests.launched.harness import ROOT, start_ranks, steps_of
 
 
 @pytest.mark.parametrize(("script", "steps"), [("train_plain.py", 31), ("train_with_dsbatch.py", 32)])
@@ -12,3 +12,10 @@ def test_it_learns(script, steps):
     ]
     assert len(losses) == steps  # The plain loop drops the short last batch.
     assert losses[0] > 5 and losses[-1] < 3.5
+
+
+def test_the_trainer_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    start_ranks(2, ROOT / "examples/train_with_trainer.py", "--output_dir", tmp_path)
+    steps = steps_of(tmp_path / "dsbatch")
+    assert len(steps) == 32 and steps[0]["loss"] > 5 and steps[-1]["loss"] < 3.5

@@ -22,9 +22,9 @@ work_dir = "work"
 
 @pytest.fixture
 def tune(cli):
-    def run(file, *command):
+    def run(file, *command, more=()):
         options = ["--gpus", 2, "-o", "out", "--micro-batches", 16, "--timeout", 300, "--json"]
-        result = cli("tune", file, *options, *TORCHRUN, *command, env=environment(2))
+        result = cli("tune", file, *options, *more, *TORCHRUN, *command, env=environment(2))
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
@@ -53,7 +53,12 @@ def test_case_7_a_trainer_with_an_all_auto_file(tune, write, tmp_path):
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}
     file = write({G: "auto", M: "auto", A: "auto", "zero_optimization": {"stage": 1}, "optimizer": optimizer})
     flags = ["--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 16]
-    check_gain(tune(file, "trainer", "--deepspeed", file, "--output_dir", "{trial_dir}", *flags))
+    found = tune(
+        file, "trainer", "--deepspeed", file, "--output_dir", "{trial_dir}", *flags, more=["--iterations", 3]
+    )
+    check_gain(found)
+    assert (tmp_path / "out/best.json").read_text() == file.read_text()
+    assert found["best_command"][-4:] == [flags[0], "16", flags[2], "1"]
     assert "batch size per device = 16" in (tmp_path / "out/trial-1/log.txt").read_text()
 
 

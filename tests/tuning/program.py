@@ -11,7 +11,7 @@ from pathlib import Path
 parser = argparse.ArgumentParser()
 for flag in ("micro-batch-size", "global-batch-size", "tensor-model-parallel-size", "seq-length"):
     parser.add_argument(f"--{flag}", type=int, default=1)
-for flag in ("fits", "hangs-at", "crashes-at", "own-batch"):
+for flag in ("fits", "hangs-at", "crashes-at", "own-batch", "lucky-once"):
     parser.add_argument(f"--{flag}", type=int, default=0)
 given, rest = parser.parse_known_args()
 size, total, tp = given.micro_batch_size, given.global_batch_size, given.tensor_model_parallel_size
@@ -31,9 +31,16 @@ if size == given.crashes_at:
 if given.fits and size > given.fits * (tp - 1):
     sys.exit("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
 
+is_unlucky = size == given.lucky_once and Path("launches").read_text().count(f'"micro_batch": {size},') > 1
 print(f"[Rank 0] (after 1 iterations) memory (MB) | allocated: 1.00 | max reserved: {1000 * size / tp:.2f}")
 for step in range(1, 121):
-    ms = total * tp * (1 + 4 / size + size / 16) * given.seq_length**0.5 * (9 if step <= 10 else 1)
+    ms = (
+        total
+        * tp
+        * (1 + 4 / size + size / 16)
+        * given.seq_length**0.5
+        * (9 if step <= 10 or is_unlucky else 1)
+    )
     print(
         f" iteration {step:8}/    1000 | elapsed time per iteration (ms): {ms:.1f} | "
         f"global batch size: {given.own_batch or total:5} | lm loss: 7.1E+00 |"

@@ -40,6 +40,12 @@ def test_megatron_gives_the_harmonic_mean_of_iterations_11_to_100(resumed_at):
     assert read("megatron", lines).reading().samples_per_second == pytest.approx(expected)
 
 
+def test_a_trainers_trial_drops_its_warm_up_and_ends():
+    lines = [f"12%|#| dsbatch: step {step} took {9 if step < 3 else 0.5} s" for step in range(1, 21)]
+    assert not read("trainer", lines[:-1]).has_enough and read("trainer", lines).has_enough
+    assert read("trainer", [*lines, "{'train_runtime': 27}"]).reading() == (0.5, 128)
+
+
 def test_a_line_whose_mean_holds_the_warm_up_is_left_out():
     lines = [megatron(1, 9000), megatron(100, 900), megatron(200, 500)]
     assert not read("megatron", lines[:2]).has_enough

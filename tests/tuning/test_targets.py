@@ -51,7 +51,45 @@ def test_case_7_the_sizes_go_through_the_trainers_flags_too(write, flags, own, e
     space, _, setup = opened(write({G: "auto", M: "auto", A: "auto"}), f"run --deepspeed {{config}} {flags}")
     made = setup(Point(2, 16))
     assert space.own == Point(*own) and " ".join(made.command.words).endswith(expected)
-    assert json.loads(made.content) == {G: 16, M: 2, A: 4}
+    assert json.loads(made.content) == {G: "auto", M: "auto", A: "auto"}
+
+
+@pytest.mark.parametrize(
+    ("more", "launcher"),
+    [
+        ({"tensor_parallel": {"autotp_size": 4}}, "run"),
+        ({}, "accelerate launch --parallelism_config_sp_size 4"),
+        ({}, "accelerate launch --config_file FOLDER/launch.yaml"),
+    ],
+)
+@pytest.mark.parametrize("total", ["auto", 8 * 2 * 4])
+def test_ranks_that_share_a_batch_count_as_in_the_trainer(write, tmp_path, more, launcher, total):
+    """The Trainer logs a global batch for two groups of four ranks, and checks the file's for all eight."""
+    write("parallelism_config:\n  parallelism_config_sp_size: 4\n", "launch.yaml")
+    command = (
+        f"{launcher.replace('FOLDER', str(tmp_path))} --deepspeed {{config}} --per_device_train_batch_size 2"
+    )
+    space, _, setup = opened(write({G: total, M: "auto", A: 4} | more), command, gpus=8)
+    made = setup(Point(8, 32))
+    assert space.own == Point(2, 2 * 2 * 4) and (made.sizes.accumulation, made.sizes.data_parallel) == (2, 2)
+    assert json.loads(made.content) == {G: total if total == "auto" else 8 * 8 * 2, M: "auto", A: 2} | more
+
+
+@pytest.mark.parametrize(
+    ("strategy", "more"),
+    [
+        (f"{A}=4", ""),
+        (f"config=dict({A}=4, {G}=16)", f" strategy.config.{G}=32"),
+        ("config='FOLDER/job.json'", ""),
+    ],
+)
+def test_mmengines_deepspeed_strategy_has_the_accumulation(write, tmp_path, strategy, more):
+    write({A: 4})
+    text = f"train_dataloader = dict(batch_size=2)\nstrategy = dict(type='DeepSpeedStrategy', {strategy})"
+    space, _, setup = opened(write(text.replace("FOLDER", str(tmp_path)), "config.py"))
+    assert space.own == Point(2, 16)
+    options = " ".join(setup(Point(8, 32)).command.words[3:])
+    assert options == f"train_dataloader.batch_size=8 strategy.{A}=2{more}"
 
 
 def test_megatrons_space_keeps_to_its_rules():

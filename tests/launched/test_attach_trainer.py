@@ -1,0 +1,101 @@
+"""`attach_trainer` against the unmodified Trainer, on two ranks."""
+
+import pytest
+import torch
+
+from tests.launched.harness import DEVICE, ROOT, start_ranks, steps_of
+from tests.launched.reference import largest_difference
+
+FREE = [
+    *(f"ZeRO {stage}" for stage in range(4)),
+    *("too small", "one batch", "own counts", "evaluation", "workers", "rebalanced", "checkpointing", "LoRA"),
+    *("flattened", "stream", "sample mean", "classifier", "SFT", "DPO", "reward"),
+]
+NOTED = {
+    "dispatched stream": "dispatch_batches",
+    "token mean": "a mean over one micro-batch's tokens",
+    "negatives": "in-batch negatives",
+    "masked": "the collator is random",
+    "masked with a seed": "the collator is random",
+}
+TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        start_ranks(2, ROOT / "tests/launched/trainer_cases.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ran(folder):
+    return torch.load(folder / "results.pt", weights_only=True)
+
+
+def assert_same(ours, theirs):
+    assert largest_difference(ours["weights"], theirs["weights"]) < TOLERANCE
+    for name in ("loss", "eval_loss", "grad_norm", "learning_rate", "epoch", "step"):
+        logged, expected = ([each[name] for each in run["logs"] if name in each] for run in (ours, theirs))
+        assert logged == pytest.approx(expected, abs=10 * TOLERANCE), name
+
+
+@pytest.mark.parametrize("name", [*FREE, *NOTED])
+def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
+    monitored = ran[name]["monitored"]
+    assert_same(monitored, ran[name]["plain"])
+    assert monitored["warnings"] == monitored["summary"]["notes"]
+    assert NOTED[name] in monitored["warnings"][0] if name in NOTED else not monitored["warnings"]
+
+
+@pytest.mark.parametrize(
+    "name", [each for each in (*FREE, *NOTED) if each not in ("negatives", "rebalanced")]
+)
+def test_the_samples_were_regrouped(folder, name):
+    as_loaded = {"too small": (1, 4), "one batch": (6, 1)}.get(name, (3, 2))
+    steps = steps_of(folder / name / "dsbatch")[:-1]
+    assert {(each["micro_batch"], each["accumulation"]) for each in steps} != {as_loaded}
+
+
+def test_a_loss_across_samples_runs_as_loaded(folder):
+    steps = steps_of(folder / "negatives/dsbatch")
+    assert [(each["micro_batch"], each["accumulation"]) for each in steps] == [(3, 2), (3, 2), (3, 1)]
+
+
+@pytest.mark.parametrize("name", ["ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean"])
+def test_a_step_is_replayed_after_an_oom_on_one_rank(ran, name):
+    replayed = ran[name]["replayed"]
+    assert_same(replayed, ran[name]["plain"])
+    assert replayed["summary"]["replays"] == replayed["logs"][0]["dsbatch/replays"] == 1
+
+
+def test_the_trainers_loggers_get_the_sizes_and_the_memory(ran, folder):
+    logs, steps = ran["ZeRO 2"]["monitored"]["logs"], steps_of(folder / "ZeRO 2/dsbatch")
+    for log, step in zip(logs, steps, strict=True):
+        assert (log["dsbatch/micro_batch"], log["loss"]) == (step["micro_batch"], pytest.approx(step["loss"]))
+        assert log["dsbatch/peak_bytes"] == max(step["peak_bytes"]) < log["dsbatch/budget_bytes"]
+
+
+def test_trls_metrics_for_each_sample_are_kept(ran):
+    ours, theirs = (ran["DPO"][kind]["logs"][0] for kind in ("replayed", "plain"))
+    for name in ("logps/chosen", "logps/rejected", "num_tokens"):
+        assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name
+
+
+def test_a_checkpoint_resumes_with_the_monitor_or_without(ran, folder):
+    for run in ran["resumed"].values():
+        assert largest_difference(run["weights"], ran["ZeRO 2"]["plain"]["weights"]) < TOLERANCE
+    assert [each["step"] for each in steps_of(folder / "saved True/dsbatch")] == list(range(6))
+
+
+def test_what_is_untested_is_refused_by_name(ran):
+    assert len(ran["refusals"]) == 7
+    for name, message in ran["refusals"].items():
+        assert name in message
+
+
+def test_diagnose_and_report_take_the_trainers_output_dir(cli, folder):
+    assert "Verdict: " in cli("diagnose", folder / "ZeRO 2").stdout
+    assert "6 steps" in (said := cli("report", folder / "ZeRO 2").stdout) and "not finished" not in said
