@@ -3,7 +3,8 @@
 Run it as `python -m benchmarks.trainer_speed CASE`. Each way is a job of its own, and the jobs take steps in
 turn. Targets: on `uneven` text, 1.5 times the speed of the best fixed batch, and that of the best
 `batch_rebalance`; on `even` text, 0.98 times the speed of the best fixed batch. In `killer`, one long sample
-ends the unmodified job, and the monitored one must finish.
+ends the unmodified job, and the monitored one must finish. A size that is listed several times gets as many
+jobs, and their mean counts: equal jobs differ by a few percent, as their heaps take different page faults.
 """
 
 import argparse
@@ -114,23 +115,24 @@ def race(ways: Sequence[Way], data: Sequence[torch.Tensor], settling: int, round
             pipe.recv()
         return time.perf_counter() - started_at
 
-    seconds: dict[Way, list[float]] = {way: [] for way in ways}
+    by_job = np.zeros((len(ways), settling + rounds))
     with ExitStack() as stack:
-        jobs = {}
+        jobs = []
         for way in ways:
-            jobs[way] = stack.enter_context(job(in_turn(way)))
-            for pipe in jobs[way]:
+            jobs.append(stack.enter_context(job(in_turn(way))))
+            for pipe in jobs[-1]:
                 pipe.recv()
         for number in range(settling + rounds):
             for index in np.random.RandomState(number).permutation(len(ways)):
-                seconds[ways[index]].append(step(jobs[ways[index]]))
+                by_job[index, number] = step(jobs[index])
+    seconds = {way: by_job[[each == way for each in ways]] for way in ways}
     resampled = settling + np.random.RandomState(0).randint(rounds, size=(2000, rounds))
-    ours = np.array(seconds[ways[0]])
+    ours = seconds[ways[0]].mean(0)
     for way, listed in seconds.items():
-        times = np.array(listed)
+        times = listed.mean(0)
         low, high = np.percentile(times[resampled].sum(1) / ours[resampled].sum(1), [2.5, 97.5])
         print(
-            f"{way}: {times[settling:].mean():.3f} s a step. The first way is "
+            f"{way}: {listed[:, settling:].mean(1).round(3)} s a step. The first way is "
             f"{times[settling:].sum() / ours[settling:].sum():.3f} times as fast (95% interval {low:.3f} to "
             f"{high:.3f}), and {times.sum() / ours.sum():.3f} with the first {settling} steps."
         )

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from dsbatch.units import MIB
 
 _LARGEST_PLUG, _SMALLEST_PLUG = 16 * MIB, MIB // 16
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _HeapInfo(ctypes.Structure):
@@ -55,6 +56,17 @@ def keeping_within(
     if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary):
         return nullcontext()
     return _trimming(model, held_bytes, budget, working_bytes)
+
+
+def keep_freed_memory() -> None:
+    """From now on, only `trim` gives the heap's top back to the kernel.
+
+    Otherwise a step pays page faults for all that it needs beyond the step before it, and so a trial of
+    larger micro-batches against smaller ones would be unfair.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        _libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # The call above stops glibc from raising it to this.
 
 
 def trim() -> None:

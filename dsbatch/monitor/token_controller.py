@@ -90,7 +90,8 @@ class TokenController(ShapeController):
         return *super()._extra_figures(), *self._own_padding
 
     def _learn(self, figures: StepFigures, own_samples: float, *, is_full: bool) -> None:
-        is_first, assumed = not self._model, self._padding.padded(self._lengths)
+        # A step that has to refill a released cache is slow, and would let any rival win its trial.
+        is_cold, assumed = not self._model or self._is_cache_fresh, self._padding.padded(self._lengths)
         super()._learn(figures, own_samples, is_full=False)
         self._padding = Padding.of_all(figures.extra[2:])
         if self._tokens.rules.may_split:
@@ -98,7 +99,7 @@ class TokenController(ShapeController):
         if (self._padding.padded(self._lengths) < assumed).any():
             return  # The micro-batches were shorter than their loads say.
         self._learn_shapes(figures)
-        if is_full and figures.is_representative and not (is_first or self._tokens.has_oversized_sample):
+        if is_full and figures.is_representative and not (is_cold or self._tokens.has_oversized_sample):
             self._tokens = self._tokens.observe(figures.seconds)
 
     def _record(self, figures: StepFigures, samples: int, epoch: int) -> Step:

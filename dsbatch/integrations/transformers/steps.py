@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dsbatch.data.collating import CollateFn, padded_length, sequence_of
+from dsbatch.device import glibc_heap
 from dsbatch.integrations.transformers.backend import MicroBatch, TrainerBackend
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe import LossProbe
@@ -38,6 +39,8 @@ class TrainerSteps:
     ) -> None:
         self.backend, self._collate_fn, self._length_fn = backend, collate_fn, length_fn
         self._controller, self._probe = TokenController(backend, budget, limits), LossProbe(backend)
+        if backend.device.type == "cpu":
+            glibc_heap.keep_freed_memory()
         self._is_collator_checked = self._packs_samples = False
         self._same_sizes = _may_gather_by_sample(backend.trainer)
         self.notes: list[str] = []
