@@ -24,6 +24,7 @@ def finding_as_dict(finding: Finding, line: int) -> dict[str, Any]:
         "message": finding.cause,
         "fix": finding.fix,
         "nearest": [sizes.as_dict() for sizes in finding.nearest],
+        "offers": [dict(offer) for offer in finding.offers],
     }
 
 
