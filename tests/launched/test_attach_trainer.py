@@ -55,8 +55,8 @@ def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
 )
 def test_the_samples_were_regrouped(folder, name):
     as_loaded = {"too small": (1, 4), "one batch": (6, 1)}.get(name, (3, 2))
-    steps = steps_of(folder / name / "dsbatch")[:-1]
-    assert {(each["micro_batch"], each["accumulation"]) for each in steps} != {as_loaded}
+    steps = [each for each in steps_of(folder / name / "dsbatch") if each["samples"] == each["global_batch"]]
+    assert {(each["micro_batch"], each["accumulation"]) for each in steps} - {as_loaded}
 
 
 def test_a_loss_across_samples_runs_as_loaded(folder):

@@ -27,7 +27,11 @@ with joined():
     CASES = {
         # The job, the ZeRO stage, and the Trainer's arguments.
         **{f"ZeRO {stage}": (jobs.causal, stage, {"num_train_epochs": 2}) for stage in range(4)},
-        "too small": (jobs.causal, 2, {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}),
+        "too small": (  # The first trial of a larger budget is in the fourth step.
+            jobs.causal,
+            2,
+            {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "num_train_epochs": 2},
+        ),
         "one batch": (jobs.causal, 2, {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}),
         "own counts": (jobs.causal, 1, {"average_tokens_across_devices": False}),
         "evaluation": (jobs.causal, 3, {"eval_strategy": "steps", "eval_steps": 1}),
