@@ -15,8 +15,10 @@ import yaml
 
 from dsbatch.batch import SizeError
 from dsbatch.jobs.document import lookup
-from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, MICRO, PP, TP, Arguments, UnknownError
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, TP, Arguments
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.values import UnknownError
 from dsbatch.planning.transformer_memory import Memory, Transformer
 from dsbatch.units import GIB
 

@@ -134,9 +134,9 @@ def _generate_script(
     *,
     as_json: bool,
 ) -> None:
-    from dsbatch.jobs.megatron.embedded import inputs_of
     from dsbatch.jobs.megatron.generating import resized_script
     from dsbatch.jobs.megatron.script import read_script
+    from dsbatch.jobs.scripts.embedded import inputs_of
 
     script = read_script(name, environment)
     if target:

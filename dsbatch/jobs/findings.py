@@ -1,11 +1,14 @@
 """An error, warning or note about one key of a file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from dsbatch.batch import Sizes
 from dsbatch.jobs.document import KeyPath
+from dsbatch.jobs.shell.text import Mark
 
+_MAX_FINDINGS = 200
 Level = Literal["error", "warning", "note"]
 GPUS = "gpus"
 """The key of the world size, which is kept with a job's settings although it is not one."""
@@ -29,3 +32,18 @@ class Finding:
     @property
     def message(self) -> str:
         return f"{self.cause} {self.fix}".strip()
+
+
+Placed = tuple[Finding, Mark]
+"""A finding with its file and line."""
+
+
+def in_order(findings: Iterable[Placed]) -> list[Placed]:
+    """Each finding once, by file and line. Of a very long list, only the most serious are kept."""
+    kept = list({(finding, *mark[:2]): (finding, mark) for finding, mark in findings}.values())
+    if len(kept) > _MAX_FINDINGS:
+        ranked = sorted(kept, key=lambda pair: ("error", "warning", "note").index(pair[0].level))
+        cause = f"Only the {_MAX_FINDINGS} most serious of {len(kept):,} findings are shown."
+        note = Finding("note", (), cause, "Fix these, and check the file again.")
+        kept = [*ranked[:_MAX_FINDINGS], (note, ranked[_MAX_FINDINGS][1])]
+    return sorted(kept, key=lambda pair: pair[1][:2])

@@ -8,13 +8,15 @@ from typing import Any
 
 from dsbatch.batch import SizeError, Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, PP, TP, Arguments, Setting, UnknownError
-from dsbatch.jobs.megatron.embedded import configs_of, inputs_of
+from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.megatron.arguments import GLOBAL, PP, TP, Arguments
 from dsbatch.jobs.megatron.generating import rewritten, unknown_size
 from dsbatch.jobs.megatron.known_flags import check_assumed
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.scripts.embedded import configs_of, inputs_of
+from dsbatch.jobs.values import UnknownError
 from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.megatron_layouts import layouts, recommended
 from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary

@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import product
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, PP, TP, Arguments
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import HEADS, LAYERS, PP, TP, Arguments
 from dsbatch.jobs.megatron.generating import batch_flags
 from dsbatch.jobs.megatron.rules import layout_errors
 from dsbatch.planning.pareto import front_of

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dsbatch.jobs.megatron.arguments import END_LAYERS, GPUS, HEADS, LAYERS, MICRO, SEQUENCE, Arguments
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import END_LAYERS, HEADS, LAYERS, MICRO, SEQUENCE, Arguments
 from dsbatch.units import GIB
 
 GPT2_VOCABULARY = 50_257

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from dsbatch.jobs.megatron.arguments import GPUS, NUMBERS, size_of
-from dsbatch.jobs.megatron.checking import ScriptVerdict, mark_of
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import NUMBERS
+from dsbatch.jobs.megatron.checking import ScriptVerdict
+from dsbatch.jobs.values import size_of
 from dsbatch.reports.verdict import finding_as_dict, print_finding
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import counted
@@ -60,7 +62,7 @@ def _values(verdict: ScriptVerdict) -> dict[str, dict[str, Any]]:
             found[name if name == GPUS else f"--{name}"] = {
                 "value": size_of(words[0]) if words else None,
                 "state": "unknown" if words is None else "default" if variable else "known",
-                "line": mark_of(script, name).line if is_own else None,
+                "line": script.mark_of(name).line if is_own else None,
                 "variable": variable or None,
             }
     return found

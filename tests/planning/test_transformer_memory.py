@@ -1,6 +1,7 @@
 import pytest
 
-from dsbatch.jobs.megatron.arguments import GPUS, HEADS, LAYERS, MICRO, PP, SEQUENCE, TP, Arguments
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import HEADS, LAYERS, MICRO, PP, SEQUENCE, TP, Arguments
 from dsbatch.planning.transformer_memory import Transformer, bubble_fraction
 
 S, H, A, T = 2048, 12288, 96, 8

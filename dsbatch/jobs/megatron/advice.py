@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from dsbatch.jobs.findings import Finding, Level
+from dsbatch.jobs.findings import GPUS, Finding, Level
 from dsbatch.jobs.megatron.arguments import (
     END_LAYERS,
     GLOBAL,
-    GPUS,
     HEADS,
     LAYERS_PER_VIRTUAL,
     LAYOUT,
@@ -17,10 +16,10 @@ from dsbatch.jobs.megatron.arguments import (
     TP,
     VIRTUAL_STAGES,
     Arguments,
-    size_of,
 )
 from dsbatch.jobs.megatron.rules import Rule, error, sizes_of
 from dsbatch.jobs.rules import bubble_findings
+from dsbatch.jobs.values import size_of
 
 _RENAMED = {"batch-size": MICRO, "model-parallel-size": TP}
 _EXCLUSIVE = (

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dsbatch.batch import MAX_SIZE
+from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.values import UnknownError, size_of
 
-GPUS = "gpus"
-"""The key of the world size, which is stored with the flags although it is not one."""
 TP = "tensor-model-parallel-size"
 PP = "pipeline-model-parallel-size"
 MICRO = "micro-batch-size"
@@ -43,12 +42,6 @@ _DEEPSPEED_FLAGS = (
         "deepspeed-activation-checkpointing",
     ),
 )
-Setting = int | str | bool
-"""A flag's value. For a boolean flag, whether it is present."""
-
-
-class UnknownError(Exception):
-    """The value of a flag cannot be determined from the script. `args[0]` is the flag's name."""
 
 
 @dataclass(frozen=True)
@@ -165,9 +158,3 @@ class Arguments:
         if self.has(LAYERS_PER_VIRTUAL):
             return max(1, self.layers_to_partition // self.pp // self.number(LAYERS_PER_VIRTUAL))
         return self.number(VIRTUAL_STAGES, 1)
-
-
-def size_of(word: str) -> int | None:
-    """`word` as a valid size, or None. Like Python's `int`, it accepts `1_000`."""
-    is_whole = re.fullmatch(r"\s*\+?[0-9](_?[0-9]){0,17}\s*", word)
-    return int(word) if is_whole and 0 < int(word) <= MAX_SIZE else None

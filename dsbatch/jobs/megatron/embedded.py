@@ -1,75 +1,24 @@
-"""The DeepSpeed JSON that a script writes or names, which must agree with its flags."""
+"""Check the DeepSpeed JSON of a Megatron-DeepSpeed script, which must agree with its flags."""
 
-import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 from dsbatch.batch import SizeError
-from dsbatch.errors import UnreadableError
 from dsbatch.jobs.checking import check_content
-from dsbatch.jobs.document import Document, KeyPath
+from dsbatch.jobs.document import Document
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, Arguments, UnknownError, size_of
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, Arguments
 from dsbatch.jobs.megatron.rules import sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
-from dsbatch.jobs.shell.budget import WorkBudget
-from dsbatch.jobs.shell.commands import path_key, read_beside
-from dsbatch.jobs.shell.text import GAP, Mark, Text
+from dsbatch.jobs.scripts.embedded import Embedded, configs_of
+from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys
 from dsbatch.jobs.spelling import spelling_findings
+from dsbatch.jobs.values import UnknownError, size_of
 
-CONFIG_FLAG = "deepspeed-config"
-_MAX_CONFIGS, _MAX_CHARS = 16, 16 * 1024
-
-
-@dataclass(frozen=True)
-class Embedded:
-    text: Text
-    document: Document | None
-    """The parsed JSON, with 1 in place of each unknown value; None if it cannot be parsed."""
-
-    def value(self, *path: str) -> Text | None:
-        span = self.document.spans.get(path) if self.document else None
-        return self.text[span.start : span.end] if span else None
-
-    def mark(self, path: KeyPath) -> Mark:
-        spans = self.document.spans if self.document else {}
-        while path and path not in spans:
-            path = path[:-1]
-        return self.text.marks[spans[path].key if path else 0]
-
-
-def configs_of(script: Script) -> list[Embedded]:
-    """The JSON that --deepspeed_config names. If its path is uncertain, each one that the script writes."""
-    if not (flag := script.flags.get(CONFIG_FLAG)):
-        return []
-    files, path = script.launches[-1].files, flag.value
-    texts = [files[path_key(path)]] if path_key(path) in files else []
-    basename = posixpath.basename(path.chars) if path.is_known else None
-    for name, text in files.items() if not texts else ():
-        is_near = basename in (None, posixpath.basename(name))
-        texts += [text] if is_near and any(key in text.chars for key in SIZE_NAMES) else []
-    if not texts and (saved := read_beside(Path(script.name).parent, path, WorkBudget(flag.mark))):
-        texts = [saved]
-    if len(texts) > _MAX_CONFIGS or sum(map(len, texts)) > _MAX_CHARS:
-        mark = script.launches[-1].mark
-        raise UnreadableError(
-            f"{mark.file}:{mark.line}: The DeepSpeed JSON is past the limit for a script, which is "
-            f"{_MAX_CHARS // 1024} KiB in up to {_MAX_CONFIGS} files. "
-            "Check the JSON by itself, and the script with a shorter one."
-        )
-    return [Embedded(text, _parsed(text)) for text in texts if text]
-
-
-def _parsed(text: Text) -> Document | None:
-    try:
-        return parse_hjson("The JSON", text.chars.replace(GAP, "1"))
-    except UnreadableError:
-        return None
+CONFIG_FLAG = Script.config_flag
 
 
 def config_findings(script: Script, arguments: Arguments) -> Iterator[tuple[Finding, Mark]]:
@@ -135,9 +84,3 @@ def _conflicts(stated: dict[str, int | None], arguments: Arguments) -> Iterator[
                 yield Finding(
                     "error", (key,), cause, "Take both from one variable, or run `dsbatch generate --base`."
                 )
-
-
-def inputs_of(script: Script) -> set[str]:
-    """The other files on disk that the script's launch depends on."""
-    configs = {config.text.marks[0].file for config in configs_of(script)}
-    return (script.trace.files_read | configs) - {script.name}

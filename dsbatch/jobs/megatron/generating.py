@@ -7,24 +7,16 @@ from dataclasses import dataclass, replace
 from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import KeyPath
+from dsbatch.jobs.findings import GPUS, Setting
 from dsbatch.jobs.generating import batch_change, completed, with_learning_rates
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.arguments import (
-    GLOBAL,
-    GPUS,
-    MICRO,
-    PP,
-    SCHEDULE,
-    TP,
-    Arguments,
-    Setting,
-    UnknownError,
-)
-from dsbatch.jobs.megatron.checking import check_script, given_by, mark_of, why_unknown
-from dsbatch.jobs.megatron.editing import dependent_flags, with_settings
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SCHEDULE, TP, Arguments
+from dsbatch.jobs.megatron.checking import check_script, given_by
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.scripts.resizing import resized
 from dsbatch.jobs.sizes import size_keys
+from dsbatch.jobs.values import UnknownError
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,7 @@ def new_flags(layout: Layout, sizes: Sizes) -> list[str]:
 
 
 def resized_script(
-    script: Script, layout: Layout, asked: dict[str, int], from_gpus: int | None
+    script: Script, layout: Layout, asked: dict[str, int], from_gpus: int | None, per_node: int | None = None
 ) -> GeneratedScript:
     """The script with sizes that are valid on `layout`. Those not in `asked` change as little as possible."""
     old = script.arguments.changed({GPUS: from_gpus} if from_gpus else {})
@@ -62,7 +54,7 @@ def resized_script(
     except SizeError as error:
         raise with_learning_rates(error, script.name, rate, before, asked) from error
     splits = {flag: size for flag, size in given.items() if flag != GPUS}
-    edited, warnings = rewritten(script, arguments.number(GPUS), splits, sizes)
+    edited, warnings = rewritten(script, arguments.number(GPUS), splits, sizes, per_node=per_node)
     warnings += batch_change(rate, before, sizes)
     if old.values.get("train-iters") and before.get("global_batch", sizes.global_batch) != sizes.global_batch:
         warnings.append("--train-iters counts steps, so the run now sees another number of samples.")
@@ -76,8 +68,10 @@ def rewritten(
     settings: Mapping[str, Setting],
     sizes: Sizes,
     keys: Mapping[KeyPath, int] | None = None,
+    *,
+    per_node: int | None = None,
 ) -> tuple[Script, list[str]]:
-    """The script with these sizes and other settings, and warnings for the user."""
+    """The script with this world size, these sizes and other settings, and warnings for the user."""
     own = script.arguments.values
     flags = {
         flag: value
@@ -86,26 +80,15 @@ def rewritten(
     }
     flags |= batch_flags(script.arguments, sizes)
     if errors := layout_errors(script.arguments.changed({**flags, GPUS: gpus})):
-        raise DsbatchError(f"{script.name}:{mark_of(script, errors[0].path[0]).line}: {errors[0].message}")
-    edited = with_settings(
-        script, flags, {(key,): size for key, size in size_keys(sizes).items()} | {**(keys or {})}
-    )
-    verdict = check_script(edited, Layout(gpus))
-    warnings = [
-        f"{mark.file}:{mark.line}: {each.message}" for each, mark in verdict.findings if each.level != "note"
+        raise DsbatchError(f"{script.name}:{script.mark_of(errors[0].path[0]).line}: {errors[0].message}")
+    in_json = {(key,): size for key, size in size_keys(sizes).items()} | {**(keys or {})}
+    edited, warnings = resized(script, gpus, flags, in_json, per_node)
+    findings = check_script(edited, Layout(gpus)).findings
+    return edited, warnings + [
+        f"{mark.file}:{mark.line}: {each.message}"
+        for each, mark in findings
+        if each.level != "note" and each.path != (GPUS,)
     ]
-    for name in flags:
-        if (
-            (flag := edited.flags.get(name))
-            and flag.value.default
-            and own.get(name) != edited.arguments.values[name]
-        ):
-            warnings.append(
-                f"Only the default of --{name} is changed, and ${flag.value.default} overrides it."
-            )
-    if others := [f"--{name}" for name in dependent_flags(script, edited, flags) if name != GPUS]:
-        warnings.append(f"These flags are built from the sizes, and change with them: {', '.join(others)}.")
-    return edited, warnings
 
 
 def batch_flags(arguments: Arguments, sizes: Sizes) -> dict[str, int]:
@@ -133,10 +116,10 @@ def sizes_before(arguments: Arguments) -> dict[str, int]:
 
 def unknown_size(script: Script, error: UnknownError) -> DsbatchError:
     name = error.args[0]
-    cause, fix = why_unknown(script, name)
+    cause, fix = script.why_unknown(name)
     if script.arguments.values.get(name) is not None:
         cause, fix = f"--{name} is not a whole number from 1 up.", "Fix it first."
-    return DsbatchError(f"{script.name}:{mark_of(script, name).line}: {cause} {fix}")
+    return DsbatchError(f"{script.name}:{script.mark_of(name).line}: {cause} {fix}")
 
 
 def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from dsbatch.batch import MAX_SIZE
 from dsbatch.errors import UnreadableError, nearest_word
-from dsbatch.jobs.megatron.arguments import NUMBERS, PATTERNS, Arguments, Setting, size_of
+from dsbatch.jobs.findings import Setting
+from dsbatch.jobs.megatron.arguments import NUMBERS, PATTERNS, Arguments
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.values import size_of
 
 _SIZES = (
     *NUMBERS,

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.findings import GPUS, Finding
 from dsbatch.jobs.megatron.arguments import (
     END_LAYERS,
     GLOBAL,
-    GPUS,
     HEADS,
     LAYERS,
     LAYERS_PER_VIRTUAL,
@@ -21,9 +20,8 @@ from dsbatch.jobs.megatron.arguments import (
     TP,
     VIRTUAL_STAGES,
     Arguments,
-    UnknownError,
-    size_of,
 )
+from dsbatch.jobs.values import UnknownError, size_of
 from dsbatch.units import counted
 
 Rule = Callable[[Arguments], Iterator[Finding]]

@@ -9,25 +9,17 @@ from typing import Any
 
 from dsbatch.batch import Sizes, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.arguments import (
-    GPUS,
-    PP,
-    RAMP,
-    SCHEDULE,
-    SEQUENCE,
-    TP,
-    Arguments,
-    UnknownError,
-    size_of,
-)
+from dsbatch.jobs.megatron.arguments import PP, RAMP, SCHEDULE, SEQUENCE, TP, Arguments
 from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.editing import with_settings
-from dsbatch.jobs.megatron.embedded import configs_of
 from dsbatch.jobs.megatron.generating import batch_flags, rewritten, unknown_size
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script, parse_script, read_script
 from dsbatch.jobs.rules import has_unscaled_fp16
+from dsbatch.jobs.scripts.editing import with_settings
+from dsbatch.jobs.scripts.embedded import configs_of
+from dsbatch.jobs.values import UnknownError, size_of
 from dsbatch.planning.megatron_layouts import max_tensor_parallel
 from dsbatch.planning.transformer_memory import Transformer
 from dsbatch.tuning.space import Axis, Point

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dsbatch.jobs.megatron.arguments import END_LAYERS, GLOBAL, GPUS, HEADS, LAYERS, MICRO, PP, TP, Arguments
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.megatron.arguments import END_LAYERS, GLOBAL, HEADS, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.planning.transformer_memory import Transformer
 

@@ -8,8 +8,8 @@ from benchmarks.script_limits import LAUNCH, repeated, scripts
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.editing import with_settings
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.scripts.editing import with_settings
 from dsbatch.jobs.shell.budget import MAX_WORK
 
 SCRIPTS = dict(scripts())

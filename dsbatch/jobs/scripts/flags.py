@@ -9,11 +9,13 @@ from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, either, joined
 
 _MAX_NAME_CHARS = 200
-_FLAG = rf"--([A-Za-z][\w-]{{0,{_MAX_NAME_CHARS}}})"
+_FLAG = rf"--([A-Za-z][\w.-]{{0,{_MAX_NAME_CHARS}}})"
 _SWITCH = re.compile(
     r"(no|use|disable|enable|overlap|untie|override|deepspeed-act).*|.*-(parallel|activations|tensorboard)"
-    r"|[fb][pf]16|swiglu|deepspeed|finetune|mock-data|group-query-attention"
+    r"|[fb][pf]16|swiglu|deepspeed|finetune|mock-data|group-query-attention|do-(train|eval)"
 )
+_BEGINNING = re.compile(r"\.py$|^(sft|pt|rlhf|train)$|[-_](size|layers|length)\b")
+"""A word after which the flags are the program's, and no longer a launcher's."""
 _FOR_FLAGS = re.compile(r"arg|opt|param|flag|extra|@", re.IGNORECASE)
 
 
@@ -70,7 +72,7 @@ def _read(words: Sequence[Text], budget: WorkBudget) -> Flags:
             unknown_words += [mark for mark in gaps[:1] if mark.gap and mark.gap.kind != "either"]
         elif name:
             given[name].words.append(word)
-        has_begun |= word.chars.endswith(".py") or bool(re.search(r"-(size|layers|length)\b", word.chars))
+        has_begun |= bool(_BEGINNING.search(word.chars))
         for mark in gaps:
             for maybe in re.findall(
                 rf"(?<![\w-]){_FLAG}(?![\w{GAP}-])", mark.gap.options if mark.gap else ""

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.document import KeyPath
-from dsbatch.jobs.megatron.arguments import GLOBAL, GPUS, MICRO, NUMBERS, Setting, size_of
-from dsbatch.jobs.megatron.checking import mark_of, why_unknown
-from dsbatch.jobs.megatron.embedded import configs_of
-from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.scripts.embedded import configs_of
+from dsbatch.jobs.scripts.guards import guard_at
+from dsbatch.jobs.scripts.script import AnyScript, Script
 from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.text import Mark, Text
+from dsbatch.jobs.values import size_of
 
 _ACCUMULATION = re.compile(r"(^|_)(gas|gacc|acc|accum\w*|(n|num)_?(mb|micro_?batch\w*))(_|$)", re.IGNORECASE)
 _PLAIN = re.compile(r"[\w.,:/+-]+")
@@ -31,13 +32,13 @@ class PendingEdit(NamedTuple):
     wanted: Setting
 
 
-class _Rereader:
+class Rereader(Generic[AnyScript]):
     """Parses the edited versions of a script, under one limit on the work for all of them."""
 
-    def __init__(self, script: Script) -> None:
+    def __init__(self, script: AnyScript) -> None:
         self._script, self._spent = script, 0
 
-    def __call__(self, text: str) -> Script | None:
+    def __call__(self, text: str) -> AnyScript | None:
         """The script with this text, or None if it cannot be read."""
         if self._spent + self._script.trace.budget.spent > _MAX_REREADING_WORK:
             raise DsbatchError(
@@ -51,7 +52,7 @@ class _Rereader:
         return edited
 
 
-def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> Script:
+def with_settings(script: AnyScript, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> AnyScript:
     """The script with these flags, and with `keys` set wherever its DeepSpeed JSON already has them.
 
     Raises if an edit would also change a size that was not asked for.
@@ -61,7 +62,7 @@ def with_settings(script: Script, flags: Mapping[str, Setting], keys: Mapping[Ke
             raise DsbatchError(
                 f"--{flag} {value} would need quotes in a script. Use letters, digits and .,:/+-"
             )
-    failure, reread = None, _Rereader(script)
+    failure, reread = None, Rereader(script)
     for follows_formulas in (True, False):
         try:
             edited = _edited(script, flags, keys, follows_formulas, reread)
@@ -87,12 +88,12 @@ def dependent_flags(before: Script, after: Script, asked: Mapping[str, Setting])
 
 
 def _edited(
-    script: Script,
+    script: AnyScript,
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     follows_formulas: bool,
-    reread: _Rereader,
-) -> Script:
+    reread: Rereader[AnyScript],
+) -> AnyScript:
     for _ in range(3 * (len(flags) + len(keys)) + 1):
         # Edit literals first: a formula may give the wanted value once its inputs have changed.
         pending = sorted(
@@ -102,7 +103,7 @@ def _edited(
         if not pending:
             return script
         script = _applied(script, pending[0], flags, keys, follows_formulas, reread)
-    mark = pending[0].text.marks[0] if pending[0].text else mark_of(script, pending[0].name)
+    mark = pending[0].text.marks[0] if pending[0].text else script.mark_of(pending[0].name)
     raise _cannot_edit_error(mark, pending[0], "another size comes from the same definition")
 
 
@@ -112,8 +113,8 @@ def _pending_edits(
     for name, wanted in flags.items():
         flag = script.flags.get(name)
         if flag and flag.gap:
-            cause, fix = why_unknown(script, name)
-            raise DsbatchError(f"{script.name}:{mark_of(script, name).line}: {cause} {fix}")
+            cause, fix = script.why_unknown(name)
+            raise DsbatchError(f"{script.name}:{script.mark_of(name).line}: {cause} {fix}")
         if isinstance(wanted, bool):
             if wanted != bool(flag):
                 yield PendingEdit(name, flag.name if flag else None, wanted)
@@ -131,22 +132,33 @@ def _is_same(text: Text, wanted: Setting) -> bool:
 
 
 def _applied(
-    script: Script,
+    script: AnyScript,
     edit: PendingEdit,
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     follows_formulas: bool,
-    reread: _Rereader,
-) -> Script:
-    for text in _attempts(script, edit, follows_formulas):
+    reread: Rereader[AnyScript],
+) -> AnyScript:
+    guard = guard_at(script, spans_of(script, edit.text)) if edit.text else None
+    attempts = (
+        (spliced(script, [span], str(edit.wanted)) for span in guard.definitions)
+        if guard
+        else _attempts(script, edit, follows_formulas)
+    )
+    for text in attempts:
         if edited := reread(text):
             is_intact = len(edited.stray_flag_lines) == len(script.stray_flag_lines) and (
                 edit.text or not dependent_flags(script, edited, flags)
             )
             left = [each for each in _pending_edits(edited, flags, keys) if each.name == edit.name]
-            if is_intact and not any(_start(each) == _start(edit) for each in left):
+            if is_intact and not any(guard or _start(each) == _start(edit) for each in left):
                 return edited
-    mark = edit.text.marks[0] if edit.text else mark_of(script, MICRO)
+    if guard:
+        raise DsbatchError(
+            f"{script.name}:{guard.line}: {edit.name} cannot be set to {edit.wanted}, as this line limits "
+            f"${guard.variable}. Choose a size within the limit, or change the limit by hand."
+        )
+    mark = edit.text.marks[0] if edit.text else script.launches[0].mark
     if mark.file != script.name:
         raise _cannot_edit_error(
             mark, edit, "it is set outside the script" if mark.line else "it comes from --env", script
@@ -163,25 +175,31 @@ def _attempts(script: Script, edit: PendingEdit, follows_formulas: bool) -> Iter
         yield from _insertions(script, edit)
         return
     current = size_of(edit.text.chars)
-    if follows_formulas and edit.name == GLOBAL and current and isinstance(edit.wanted, int):
-        for name, text in islice(_inputs(edit.text), _MAX_INPUTS):
+    if (
+        follows_formulas
+        and edit.name in script.global_batch_flags
+        and current
+        and isinstance(edit.wanted, int)
+    ):
+        for name, text in islice(inputs_of_formula(edit.text), _MAX_INPUTS):
             if (
                 _ACCUMULATION.search(name)
                 and (count := size_of(text.chars))
                 and not count * edit.wanted % current
+                and not guard_at(script, spans_of(script, text))
             ):
-                yield _spliced(script, _spans(script, text), str(count * edit.wanted // current))
-    yield _spliced(script, _spans(script, edit.text), "" if edit.wanted is False else str(edit.wanted))
+                yield spliced(script, spans_of(script, text), str(count * edit.wanted // current))
+    yield spliced(script, spans_of(script, edit.text), "" if edit.wanted is False else str(edit.wanted))
 
 
-def _inputs(text: Text) -> Iterator[tuple[str, Text]]:
+def inputs_of_formula(text: Text) -> Iterator[tuple[str, Text]]:
     for name, inner in (text.marks[0].inputs or ()) if text else ():
         yield name, inner
         if inner and inner.marks[0].inputs:
             yield from inner.marks[0].inputs
 
 
-def _spans(script: Script, text: Text) -> list[Span]:
+def spans_of(script: Script, text: Text) -> list[Span]:
     """The spans of the script that define `text`, one per branch. Empty unless each is contiguous."""
     first, last = text.marks[0], text.marks[-1]
     spans = []
@@ -197,7 +215,7 @@ def _spans(script: Script, text: Text) -> list[Span]:
     return spans
 
 
-def _spliced(script: Script, spans: list[Span], new: str) -> str:
+def spliced(script: Script, spans: list[Span], new: str) -> str:
     text = script.text
     for start, end in sorted(set(spans), reverse=True):
         text = text[:start] + new + text[end:]
@@ -205,13 +223,15 @@ def _spliced(script: Script, spans: list[Span], new: str) -> str:
 
 
 def _insertions(script: Script, edit: PendingEdit) -> Iterator[str]:
-    """Variants of the script with the missing flag inserted before --micro-batch-size, in the same style."""
-    neighbour, text = script.flags.get(MICRO), script.text
-    if not neighbour or not (spans := _spans(script, neighbour.name)):
+    """Variants of the script with the missing flag inserted before another size, in the same style."""
+    neighbours = (
+        script.flags[name].name for name in (*script.size_flags, *script.flags) if name in script.flags
+    )
+    text = script.text
+    if not (spans := next(filter(None, (spans_of(script, name) for name in neighbours)), None)):
         return
     start, end = spans[0]
-    name = edit.name.replace("-", "_") if "_" in neighbour.name.chars else edit.name
-    new = f"--{name}" + (
+    new = script.spelled(edit.name) + (
         "" if edit.wanted is True else f"{'=' if text[end : end + 1] == '=' else ' '}{edit.wanted}"
     )
     insertions = [(start, new)]
@@ -228,8 +248,8 @@ def _insertions(script: Script, edit: PendingEdit) -> Iterator[str]:
 def _check_others(before: Script, after: Script, asked: Mapping[str, Setting]) -> None:
     for name in dependent_flags(before, after, asked):
         is_ours = name == GPUS or name.startswith("eval-") or name == "expert-tensor-parallel-size"
-        if name in NUMBERS and not is_ours:
-            mark = mark_of(before, name)
+        if name in before.size_flags and not is_ours:
+            mark = before.mark_of(name)
             raise DsbatchError(
                 f"{mark.file}:{mark.line}: --{name} is derived from a size that would change. "
                 "Write it as a number first."

@@ -1,0 +1,44 @@
+"""Write a world size and flags into a script, and say what else changes with them."""
+
+from collections.abc import Mapping
+
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.document import KeyPath
+from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.scripts.editing import dependent_flags, with_settings
+from dsbatch.jobs.scripts.script import AnyScript
+from dsbatch.jobs.scripts.world_editing import with_world_size
+
+
+def resized(
+    script: AnyScript,
+    gpus: int,
+    flags: Mapping[str, Setting],
+    keys: Mapping[KeyPath, int],
+    per_node: int | None = None,
+) -> tuple[AnyScript, list[str]]:
+    """The edited script, and warnings for the user. `keys` are set wherever its DeepSpeed JSON has them."""
+    moved, warnings = with_world_size(script, gpus, per_node)
+    edited = with_settings(moved, flags, keys)
+    if edited.world.total.chars not in (moved.world.total.chars, str(gpus)):
+        mark = script.mark_of(GPUS)
+        raise DsbatchError(
+            f"{mark.file}:{mark.line}: The world size shares its definition with a size that would change. "
+            "Write that size as a number first."
+        )
+    changed = dependent_flags(script, edited, {})
+    for name in flags:
+        if name in changed and (flag := edited.flags.get(name)) and flag.value.default:
+            default = flag.value.default
+            warnings.append(
+                f"Only the default of {edited.spelled(name)} is changed, and ${default} overrides it."
+            )
+    launchers = {name for name in changed if _is_of_world_size(edited, name)}
+    if others := [edited.spelled(name) for name in changed if name not in (*flags, *launchers)]:
+        warnings.append(f"These flags are built from the sizes, and change with them: {', '.join(others)}.")
+    return edited, warnings
+
+
+def _is_of_world_size(script: AnyScript, name: str) -> bool:
+    ends = {text.marks[-1] for _, text in (*script.world.factors, *script.world.echoes)}
+    return name == GPUS or (name in script.flags and bool(ends & {*script.flags[name].value.marks[-1:]}))
