@@ -1,39 +1,35 @@
 """Planning for a Megatron script, from estimates only. Nothing is launched."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch.batch import SizeError, Sizes
+from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.findings import GPUS, Setting
-from dsbatch.jobs.megatron.arguments import GLOBAL, PP, TP, Arguments
-from dsbatch.jobs.megatron.generating import rewritten, unknown_size
+from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, TP, Arguments
+from dsbatch.jobs.megatron.generating import unknown_size
 from dsbatch.jobs.megatron.known_flags import check_assumed
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.jobs.scripts.embedded import configs_of, inputs_of
 from dsbatch.jobs.values import UnknownError
+from dsbatch.planning.best_script import script_at, without_failing
+from dsbatch.planning.context_sizes import context_sizes, why_fixed
 from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.megatron_layouts import layouts, recommended
+from dsbatch.planning.memory_savings import savings
 from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary
+from dsbatch.planning.uncounted_flags import uncounted
 from dsbatch.records.candidates import Candidate, write_candidates
 from dsbatch.records.names import best_name
 from dsbatch.records.ownership import OutputDirectory
 
-_UNMODELLED_FLAGS = (
-    "offload",
-    "cpu-optimizer",
-    "fp8",
-    "hybrid",
-    "precision-aware",
-    "lora",
-    "layout",
-    "decoder-seq",
-)
+_VOCABULARY_FLAGS = ("vocab-size", "padded-vocab-size")
+"""The tokenizer supplies this size, so a script has no need of the flag."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +49,7 @@ class Estimate:
         output.remove(name)
         if not (best := recommended(self.candidates)):
             return None, []
-        assert best.accumulation and best.data_parallel and best.tensor_parallel
-        sizes = Sizes(best.micro_batch, best.accumulation, best.data_parallel)
-        edited, warnings = rewritten(
-            self.script, self.about["gpus"], {TP: best.tensor_parallel, PP: best.stages}, sizes
-        )
+        edited, warnings = script_at(self.script, self.about["gpus"], best)
         output.write(name, edited.to_bytes(), like=Path(self.script.name))
         return output.path / name, warnings
 
@@ -71,6 +63,7 @@ def estimate(
     """
     check_assumed(assumed, script)
     arguments = Arguments(script.arguments.values).changed({**assumed, **({GPUS: gpus} if gpus else {})})
+    is_cp_assumed = arguments.cp_flag in assumed
     try:
         if (gpus := arguments.number(GPUS)) > MAX_GPUS:
             raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
@@ -83,14 +76,25 @@ def estimate(
             zero_stage=stage,
             stages=lists.stages,
             micro_batches=lists.micro_batches,
+            context_sizes=[arguments.cp] if is_cp_assumed else context_sizes(arguments, script.program),
         )
-        notes = _notes(script, arguments)
+        others = uncounted(arguments)
+        notes = _notes(script, arguments, others.lowering)
+        fits = any(each.is_within_budget for each in found)
+        advice = [] if fits else savings(arguments, found, stage)
+        if not fits and not arguments.is_deepspeed and (why := why_fixed(arguments, script.program)):
+            notes.append(f"Context parallelism is not searched, as {why}.")
     except UnknownError as error:
         raise DsbatchError(f"{unknown_size(script, error)} Or give --set {error.args[0]}=VALUE.") from error
     if not found:
         cause = "".join(f" With its current layout: {each.message}" for each in layout_errors(arguments)[:1])
         raise DsbatchError(f"No layout of {script.name} on {gpus} GPUs meets Megatron's rules.{cause}")
-    return Estimate(script, found, {"kind": "estimate", "script": script.name, "gpus": gpus, "notes": notes})
+    if others.raising:
+        found = [replace(each, excluded=_uncounted_reason(others.raising)) for each in found]
+    else:
+        found = without_failing(script, gpus, found)
+    about = {"kind": "estimate", "script": script.name, "gpus": gpus, "notes": notes}
+    return Estimate(script, found, about | {"uncounted_flags": [*others.raising], "savings": advice})
 
 
 def zero_stage_of(script: Script) -> int:
@@ -108,19 +112,36 @@ def _own_global_batch(script: Script, arguments: Arguments) -> int:
     raise UnknownError(GLOBAL)
 
 
-def _notes(script: Script, arguments: Arguments) -> list[str]:
+def _uncounted_reason(flags: Sequence[str]) -> str:
+    return (
+        f"The estimate does not count {_listed(flags)}, which could raise the peak, "
+        "so it cannot tell what fits. Measure the job with `dsbatch tune`, "
+        f"or add {' '.join(f'--set {flag}=false' for flag in flags)} for a plan that ignores that memory."
+    )
+
+
+def _notes(script: Script, arguments: Arguments, lowering: Sequence[str]) -> list[str]:
     notes = []
     if vocabulary(arguments) is None:
         notes.append(
             f"The script does not give the vocabulary size, so {GPT2_VOCABULARY:,} is assumed. "
             "A larger vocabulary needs more memory: give it with --set vocab-size=N."
         )
-    if others := [
-        f"--{flag}"
-        for flag in arguments.values
-        if any(part in flag for part in _UNMODELLED_FLAGS) and "lora-rank" not in flag
+    if lowering:
+        notes.append(f"The estimates ignore what {_listed(lowering)} may save, so the peak may be lower.")
+    own = script.arguments.values
+    if differing := [
+        flag
+        for flag in dict.fromkeys((*own, *arguments.values))
+        if flag not in (GPUS, MICRO, GLOBAL, TP, PP, arguments.cp_flag, *_VOCABULARY_FLAGS)
+        and own.get(flag, ()) is not None
+        and own.get(flag) != arguments.values.get(flag)
     ]:
-        notes.append(f"The estimates ignore {', '.join(others)}.")
+        notes.append(f"--set changes {_listed(differing)} only in the estimates. Change the script to match.")
     if script.unknown_words:
         notes.append(f"Line {script.unknown_words[0].line} may add flags that the estimates do not include.")
     return notes
+
+
+def _listed(flags: Sequence[str]) -> str:
+    return ", ".join(f"--{flag}" for flag in flags)

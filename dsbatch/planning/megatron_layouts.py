@@ -26,13 +26,16 @@ def layouts(
     zero_stage: int = 0,
     stages: Sequence[int] = (),
     micro_batches: Sequence[int] = (),
+    context_sizes: Sequence[int] = (),
 ) -> list[Candidate]:
-    gpus = arguments.number(GPUS) // arguments.cp
-    most_tp = max_tensor_parallel(arguments)
-    parallel_sizes = [
-        (tp, pp)
-        for tp in divisors(math.gcd(gpus, arguments.needed(HEADS)))
-        for pp in divisors(gpus // tp)
+    """Each valid layout. With no `context_sizes`, the context-parallel size is the script's own."""
+    gpus, most_tp = arguments.number(GPUS), max_tensor_parallel(arguments)
+    splits = [
+        {TP: tp, PP: pp} | ({arguments.cp_flag: cp} if cp != arguments.cp else {})
+        for cp in context_sizes or [arguments.cp]
+        if not gpus % cp
+        for tp in divisors(math.gcd(gpus // cp, arguments.needed(HEADS)))
+        for pp in divisors(gpus // cp // tp)
         if tp <= most_tp
         and pp <= arguments.needed(LAYERS)
         and pp in (stages or [pp])
@@ -40,8 +43,8 @@ def layouts(
     ]
     found = [
         candidate
-        for (tp, pp), total in product(parallel_sizes, global_batches)
-        for candidate in _at(arguments.changed({TP: tp, PP: pp}), total, micro_batches, zero_stage)
+        for split, total in product(splits, global_batches)
+        for candidate in _at(arguments.changed(split), total, micro_batches, zero_stage)
     ]
     budgets = [budget_bytes] * arguments.number(GPUS) if budget_bytes else None
     return mark_front([replace(candidate, budget_bytes=budgets) for candidate in found])
@@ -60,11 +63,13 @@ def mark_front(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def by_preference(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Sorted by least model parallelism, which costs communication, and then by largest micro-batch."""
+    """Sorted by the fewest GPUs in a replica, as splitting one costs communication, then by least context
+    parallelism, and then by largest micro-batch."""
     return sorted(
         candidates,
         key=lambda each: (
-            each.stages * (each.tensor_parallel or 1),
+            each.stages * (each.tensor_parallel or 1) * (each.context_parallel or 1),
+            each.context_parallel or 1,
             -each.micro_batch,
             each.idle_share,
             each.highest_peak_bytes,
@@ -73,7 +78,23 @@ def by_preference(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def recommended(candidates: Sequence[Candidate]) -> Candidate | None:
-    return next((each for each in by_preference(candidates) if each.is_within_budget), None)
+    fitting = (each for each in by_preference(candidates) if each.is_within_budget and not each.excluded)
+    return next(fitting, None)
+
+
+def sizes_in(candidate: Candidate) -> Sizes:
+    assert candidate.accumulation and candidate.data_parallel
+    return Sizes(candidate.micro_batch, candidate.accumulation, candidate.data_parallel)
+
+
+def split_of(candidate: Candidate, arguments: Arguments) -> dict[str, int]:
+    """The candidate's parallel sizes as flags. A context-parallel size of 1 is not added as a new flag."""
+    flags, cp = {TP: candidate.tensor_parallel or 1, PP: candidate.stages}, candidate.context_parallel or 1
+    return flags | ({arguments.cp_flag: cp} if cp > 1 or arguments.cp_flag in arguments.values else {})
+
+
+def flags_of(candidate: Candidate, arguments: Arguments) -> dict[str, int]:
+    return split_of(candidate, arguments) | batch_flags(arguments, sizes_in(candidate))
 
 
 def _at(
@@ -95,6 +116,7 @@ def _at(
                 data_parallel=ranks,
                 accumulation=sizes.accumulation,
                 tensor_parallel=arguments.tp,
+                context_parallel=arguments.cp,
                 peak_bytes=[peak for stage in memory for peak in [stage.total] * (gpus // pp)],
                 parts_bytes=vars(max(memory, key=lambda stage: stage.total)),
                 idle_share=bubble_fraction(pp, sizes.accumulation, trial.virtual_stages),

@@ -1,17 +1,19 @@
-"""A Megatron transformer's memory on each stage, estimated from its flags.
-
-Activations follow Korthikanti et al. 2022, extended to grouped queries, gated MLPs and experts.
-"""
+"""A Megatron transformer's memory on each stage, estimated from its flags."""
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dsbatch.jobs.findings import GPUS
-from dsbatch.jobs.megatron.arguments import END_LAYERS, HEADS, LAYERS, MICRO, SEQUENCE, Arguments
+from dsbatch.jobs.megatron.arguments import LAYERS, MICRO, SEQUENCE, Arguments
+from dsbatch.jobs.values import UnknownError
+from dsbatch.planning.moe_pattern import moe_layers
+from dsbatch.planning.pipeline_chunks import Chunk, chunks_by_rank, mtp_layers, peak_in_flight
+from dsbatch.planning.recomputation import Recomputation
+from dsbatch.planning.transformer_layer import Layer, value_bytes
 from dsbatch.units import GIB
 
+MAX_LAYERS = 2000
 GPT2_VOCABULARY = 50_257
 _VOCABULARIES = {
     "GPT2BPETokenizer": GPT2_VOCABULARY,
@@ -20,6 +22,11 @@ _VOCABULARIES = {
 }
 _OUTSIDE_BYTES = 1.5 * GIB  # The CUDA context and NCCL's buffers.
 _FRAGMENTATION = 0.05
+_SHORT_SEQUENCE = 8192
+"""Up to this length, the loader's attention mask and learned positions are left to the overhead."""
+_OTHER_POSITIONS = ("use-rotary-position-embeddings", "no-position-embedding")
+_OVERLAP_BUFFERS = 10
+"""Transformer Engine has a buffer of the hidden states' size for each collective that it can overlap."""
 
 
 @dataclass(frozen=True)
@@ -57,194 +64,159 @@ class Transformer:
     def __init__(self, arguments: Arguments, accumulation: int, zero_stage: int = 0) -> None:
         self._given = given = arguments
         self._accumulation, self._zero_stage = accumulation, zero_stage
-        self._tp, self._pp, self._virtual = given.tp, given.pp, given.virtual_stages
-        self._layers, self._hidden, self._heads = (
-            given.needed(LAYERS),
-            given.needed("hidden-size"),
-            given.needed(HEADS),
-        )
-        self._is_gated = given.has("swiglu") or given.has("quick-geglu")
-        usual = self._hidden * 8 // 3 // 64 * 64 if self._is_gated else 4 * self._hidden
-        self._ffn = given.number("ffn-hidden-size", usual)
-        self._experts = given.number("num-experts") if given.number("num-experts") > 1 else 0
-        self._expert_ffn = given.number("moe-ffn-hidden-size", self._ffn)
-        self._shared_ffn = given.number("moe-shared-expert-intermediate-size")
-        self._moe_fraction = self._fraction_of_moe_layers()
+        self._tp, self._pp, self._hidden = given.tp, given.pp, given.needed("hidden-size")
+        if (layers := given.needed(LAYERS)) > MAX_LAYERS or given.virtual_stages > MAX_LAYERS:
+            raise UnknownError(LAYERS)
+        self._chunks = chunks_by_rank(given)
+        self._is_moe = moe_layers(given) or (True,) * layers
+        self._recomputed = Recomputation.of(given)
+        # These three are by whether a layer has experts.
+        self._layers = {kind: Layer(given, is_moe=kind) for kind in set(self._is_moe)}
+        self._saved = {kind: each.saved(self._recomputed.modules) for kind, each in self._layers.items()}
+        self._parameters = {kind: each.parameters() for kind, each in self._layers.items()}
+        self._last = self._layers[self._is_moe[-1]]  # The MTP layers are built like this one.
         unit = given.number("make-vocab-size-divisible-by", 128) * self._tp
         self._vocabulary = math.ceil((vocabulary(given) or GPT2_VOCABULARY) / unit) * unit
-        self._width = 2 if given.has("fp16") or given.has("bf16") else 4
-        self._tokens = given.needed(MICRO) * given.needed(SEQUENCE) / given.cp
-        self._sequence_shards = self._tp if given.has("sequence-parallel") else 1
+        self._width = value_bytes(given)
 
     def stages(self) -> Iterator[Memory]:
+        given = self._given
+        ranks = given.number(GPUS) // self._pp / given.number("num-distributed-optimizer-instances", 1)
+        shards = max(1, ranks / self._tp), max(1, ranks / self._last.expert_shards)
+        dense, of_experts = map(self._bytes_per_parameter, shards)
+        buffers = self._buffer_bytes()
         for stage, layers in enumerate(self.layers_by_stage()):
-            dense, of_experts = self.parameters(stage, layers)
-            ranks_per_stage = self._given.number(GPUS) // self._pp
-            pairs = (
-                (dense, self._bytes_per_parameter(ranks_per_stage / self._tp)),
-                (of_experts, self._bytes_per_parameter(max(1, ranks_per_stage / self._expert_shards))),
+            counts = self.parameters(stage, layers)
+            weights, optimizer, in_step = (
+                counts[0] * first + counts[1] * second
+                for first, second in zip(dense, of_experts, strict=True)
             )
-            weights, optimizer = (sum(count * each[part] for count, each in pairs) for part in (0, 1))
-            activations = self._activations(stage, layers)
+            if self._sharding_stage() == 3 and max(shards) > 1:
+                weights += self._gathered_bytes(stage)
+            activations = self._activations(stage)
+            # The activations are freed before the optimizer's step, so only the larger of the two counts.
+            optimizer += max(0, in_step - activations)
+            activations += buffers
             overhead = _OUTSIDE_BYTES + _FRAGMENTATION * (weights + optimizer + activations)
             yield Memory(*map(round, (weights, optimizer, activations, overhead)))
 
     def layers_by_stage(self) -> list[float]:
-        given, pp = self._given, self._pp
-        first, last = map(given.number, END_LAYERS)
-        if first or last:
-            middle = pp - bool(first) - bool(last)
-            return [
-                *[first] * bool(first),
-                *[(self._layers - first - last) / (middle or 1)] * middle,
-                *[last] * bool(last),
-            ]
-        counts: list[float] = [math.ceil(given.layers_to_partition / pp)] * pp
-        counts[0] -= given.has("account-for-embedding-in-pipeline-split")
-        counts[-1] -= given.has("account-for-loss-in-pipeline-split")
-        return counts
+        return [sum(chunk.segment.decoder for chunk in chunks) for chunks in self._chunks]
 
     def parameters(self, stage: int, layers: float) -> tuple[float, float]:
         """The number of parameters on one rank: those outside the experts, and those of the experts."""
-        given, hidden, moe_fraction, is_last = (
-            self._given,
-            self._hidden,
-            self._moe_fraction,
-            stage == self._pp - 1,
+        chunks, norm = self._chunks[stage], self._last.norm_parameters
+        kinds = [kind for chunk in chunks for kind in self._kinds(chunk)]
+        mtp = sum(chunk.segment.mtp for chunk in chunks)
+        dense, of_experts = (
+            layers / max(1, len(kinds)) * sum(self._parameters[kind][part] for kind in kinds)
+            + mtp * self._parameters[self._is_moe[-1]][part]
+            for part in (0, 1)
         )
-        layers += given.number("mtp-num-layers") * is_last
-        per_unit = (3 if self._is_gated else 2) * hidden
-        norm = hidden * (1 if given.word("normalization").lower() == "rmsnorm" else 2)
-        sharded = self._attention_parameters() + per_unit * (
-            (1 - moe_fraction) * self._ffn + moe_fraction * self._shared_ffn
-        )
-        tables = (stage == 0) + (
-            is_last and (self._pp > 1 or given.has("untie-embeddings-and-output-weights"))
-        )
-        dense = (
-            layers * (sharded / self._tp + 2 * norm + moe_fraction * self._experts * hidden) + norm * is_last
-        )
-        dense += tables * self._vocabulary * hidden / self._tp
-        return (
-            dense,
-            layers * moe_fraction * self._experts * per_unit * self._expert_ffn / self._expert_shards,
-        )
+        dense += mtp * (2 * self._hidden**2 / self._tp + 3 * norm) + norm * chunks[-1].segment.loss
+        dense += self._position_parameters() * chunks[0].segment.embedding
+        return dense + self._table_parameters(stage), of_experts
 
     def layer_bytes(self) -> float:
-        """The bytes that one layer saves for backward per micro-batch, without full recomputation."""
-        given, hidden, width, moe_fraction = self._given, self._hidden, self._width, self._moe_fraction
-        whole = 4 * width * hidden + 2 * hidden * self._drops("hidden-dropout")
-        queries, keys = self._attention_widths()
-        per_unit, chosen = (
-            (3 if self._is_gated else 2) * width,
-            given.number("moe-router-topk", given.number("topk", 2)),
-        )
-        of_experts = per_unit * (chosen * self._expert_ffn + self._shared_ffn) + 2 * chosen * width * hidden
-        sharded = (
-            2 * width * (queries + keys)
-            + (1 - moe_fraction) * per_unit * self._ffn
-            + moe_fraction * of_experts
-        )
-        if self._keeps_scores():
-            sharded += (
-                (width + (1 + width) * self._drops("attention-dropout"))
-                * self._heads
-                * given.needed(SEQUENCE)
-            )
-        return self._tokens * (whole / self._sequence_shards + sharded / self._tp)
+        """The bytes that an average layer saves for backward per micro-batch, without full recomputation."""
+        return self._kept(self._is_moe) / len(self._is_moe)
 
-    def _activations(self, stage: int, layers: float) -> float:
-        given, later = self._given, self._pp - stage
-        held: float = min(later, self._accumulation)
-        if self._virtual > 1:  # In model chunks: the warm-up of the interleaved schedule, plus one.
-            chunks = 2 * (later - 1) + (self._virtual - 1) * self._pp + 1
-            held = min(chunks / self._virtual, self._accumulation)
-        state = self._tokens * self._hidden * self._width / self._sequence_shards
-        group, redone = 1, 0.0
-        if given.word("recompute-granularity") == "full" or given.has("checkpoint-activations"):
-            group, redone = (
-                given.number("recompute-num-layers", given.number("checkpoint-num-layers", 1)),
-                layers,
-            )
-            if given.word("recompute-method") == "block":
-                group, redone = 1, min(layers, group * self._virtual)
-        kept = held * ((layers - redone) * self.layer_bytes() + redone / group * state)
-        kept += group * self.layer_bytes() * bool(redone)
-        if later == 1:  # The last norm's and the output layer's inputs; the logits, and their copy in fp32.
-            kept += 2 * state + self._tokens * self._vocabulary / self._tp * (4 + self._width % 4)
-        return kept
+    def _kinds(self, chunk: Chunk) -> Sequence[bool]:
+        return self._is_moe[chunk.first_layer : chunk.first_layer + chunk.segment.decoder]
 
-    def _bytes_per_parameter(self, ranks: float) -> tuple[float, float]:
-        """The bytes for a weight with its gradient, and for Adam's state with the fp32 master copies."""
-        given, width = self._given, self._width
-        in_fp32 = given.has("bf16") or given.has("accumulate-allreduce-grads-in-fp32")
-        gradient = 4 if in_fp32 and self._zero_stage < 2 else width
-        state = 8 + (width == 2) * (4 + 4 * (gradient == 2 and not self._zero_stage))
-        stage = self._zero_stage or int(
-            given.has("use-distributed-optimizer") or (given.has("deepspeed") and in_fp32)
-        )
-        if given.has("use-megatron-fsdp") or given.has("use-torch-fsdp2"):
-            stage = {"no_shard": 0, "optim": 1, "optim_grads": 2}.get(
-                given.word("data-parallel-sharding-strategy"), 3
-            )
-        fractions = [1 / ranks if stage >= least else 1 for least in (3, 2, 1)]
-        return width * fractions[0] + gradient * fractions[1], state * fractions[2]
+    def _kept(self, kinds: Sequence[bool]) -> float:
+        return sum(saved.kept * kinds.count(kind) for kind, saved in self._saved.items())
 
-    @property
-    def _expert_shards(self) -> int:
+    def _table_parameters(self, stage: int) -> float:
+        """The embedding and the output layer. A chunk with MTP layers has its own copy of the embedding."""
+        is_untied, tables = self._given.has("untie-embeddings-and-output-weights"), 0
+        for segment in (chunk.segment for chunk in self._chunks[stage]):
+            embeds = bool(segment.embedding or segment.mtp)
+            tables += embeds + bool(segment.loss and (is_untied or not embeds))
+        return tables * self._vocabulary * self._hidden / self._tp
+
+    def _position_parameters(self) -> int:
+        """Learned positions are Megatron's default, and every tensor-parallel rank has the whole table."""
         given = self._given
-        return given.number(given.ep_flag, 1) * given.number("expert-tensor-parallel-size", self._tp)
-
-    def _attention_widths(self) -> tuple[float, float]:
-        given = self._given
-        if given.has("multi-latent-attention"):
-            head = given.number("qk-head-dim", 128) + given.number("qk-pos-emb-head-dim", 64)
-            width = self._heads * (head + given.number("v-head-dim", 128)) / 2
-            return width, width
-        head = given.number("kv-channels", self._hidden // self._heads)
-        return self._heads * head, given.query_groups * head
-
-    def _attention_parameters(self) -> float:
-        given, hidden, heads = self._given, self._hidden, self._heads
-        if not given.has("multi-latent-attention"):
-            return 2 * hidden * sum(self._attention_widths())
-        plain, rotary, value = (
-            given.number(f"{name}-head-dim", size)
-            for name, size in (("qk", 128), ("qk-pos-emb", 64), ("v", 128))
-        )
-        rank = given.number("q-lora-rank")
-        queries = rank * (hidden + heads * (plain + rotary)) if rank else hidden * heads * (plain + rotary)
-        return (
-            queries
-            + given.number("kv-lora-rank", 32) * (hidden + heads * (plain + value))
-            + hidden * (rotary + heads * value)
-        )
-
-    def _keeps_scores(self) -> bool:
-        """True if attention scores are saved, which fused attention and selective recomputation avoid."""
-        given = self._given
-        is_selective = (
-            given.has("recompute-activations") or given.word("recompute-granularity") == "selective"
-        )
-        if is_selective and "core_attn" in (given.words("recompute-modules") or ("core_attn",)):
-            return False
-        if given.word("attention-backend") in ("unfused", "local"):
-            return True
-        is_local = given.is_deepspeed or given.word("transformer-impl") == "local"
-        return is_local and not any(flag.startswith("use-flash-attn") for flag in given.values)
-
-    def _drops(self, flag: str) -> bool:
-        return not re.fullmatch(r"[0.]+", self._given.word(flag, "0.1"))
-
-    def _fraction_of_moe_layers(self) -> float:
-        given = self._given
-        if not self._experts:
+        positions = given.number("max-position-embeddings")
+        if positions <= _SHORT_SEQUENCE or any(flag in given.values for flag in _OTHER_POSITIONS):
             return 0
-        if given.is_deepspeed:
-            return 1 / given.number("expert-interval", 2)
-        pattern = given.word("moe-layer-freq", "1")
-        if re.fullmatch("[1-9][0-9]{0,8}", pattern):
-            return 1 / int(pattern)
-        runs = re.findall(r"\[([01, ]+)\](?:\*([0-9]{1,4}))?", pattern)
-        ones, zeros = (sum(digits.count(digit) * int(times or 1) for digits, times in runs) for digit in "10")
-        return ones / (ones + zeros) if ones else 1
+        is_learned = given.word("position-embedding-type", "learned_absolute") == "learned_absolute"
+        return positions * self._hidden * is_learned
+
+    def _activations(self, stage: int) -> float:
+        given, chunks = self._given, self._chunks[stage]
+        kept, recomputed = zip(*map(self._chunk_bytes, chunks), strict=True)
+        group = given.number("microbatch-group-size-per-virtual-pipeline-stage", self._pp)
+        training = peak_in_flight(kept, stage, self._pp, self._accumulation, group) + max(recomputed)
+        if not (evaluated := given.number("eval-micro-batch-size")):
+            return float(training)
+        # Evaluation saves nothing, so it holds one layer's activations or the logits.
+        alive = max(self._head_bytes() * chunks[-1].segment.loss, self._last.saved().kept)
+        return float(max(training, alive * evaluated / given.needed(MICRO)))
+
+    def _chunk_bytes(self, chunk: Chunk) -> tuple[float, float]:
+        """What a micro-batch leaves in a chunk, and the most that recomputation adds during backward."""
+        kinds, segment, state = self._kinds(chunk), chunk.segment, self._last.state_bytes
+        count, is_block = self._recomputed.layers, self._recomputed.is_block
+        size = 1 if is_block else max(1, count)
+        redone = kinds[:count] if is_block or not count else kinds
+        checkpoints = [redone[start : start + size] for start in range(0, len(redone), size)]
+        kept = self._kept(kinds[len(redone) :]) + len(checkpoints) * state
+        peaks = [*map(self._kept, set(checkpoints)), *(self._saved[kind].recomputed for kind in set(kinds))]
+        if segment.mtp:
+            # An MTP layer also saves the inputs of its two norms, and their concatenated outputs.
+            last = self._saved[self._is_moe[-1]]
+            whole, is_redone = last.kept + 4 * state, count and not is_block
+            kept += segment.mtp * (2 * state if is_redone else whole)
+            peaks.append(whole if is_redone else last.recomputed)
+        if segment.loss:
+            kept += (1 + mtp_layers(self._given)) * self._head_bytes()
+        return kept, max(peaks, default=0)
+
+    def _head_bytes(self) -> float:
+        """The last norm's and the output layer's inputs, the logits, and their copy in fp32."""
+        logits = self._last.tokens * self._vocabulary / self._tp
+        return 2 * self._last.state_bytes + logits * (4 + self._width % 4)
+
+    def _buffer_bytes(self) -> float:
+        """What grows with the micro-batch, but not with the layers or the micro-batches in flight."""
+        given, length = self._given, self._given.needed(SEQUENCE)
+        total = self._last.context_parallel_bytes()
+        if given.has("tp-comm-overlap"):
+            total += _OVERLAP_BUFFERS * self._last.tokens * self._hidden * self._width
+        has_mask = not given.is_deepspeed and not given.has("no-create-attention-mask-in-dataloader")
+        return total + given.needed(MICRO) * length**2 * (has_mask and length > _SHORT_SEQUENCE)
+
+    def _gathered_bytes(self, stage: int) -> float:
+        """With sharded weights, the layer that runs, the prefetched one and the tables are whole."""
+        largest = max(map(sum, self._parameters.values()))
+        return (2 * largest + self._table_parameters(stage)) * self._bytes_per_parameter(1)[0]
+
+    def _sharding_stage(self) -> int:
+        """The ZeRO stage, or the one that the distributed optimizer or FSDP amounts to."""
+        given = self._given
+        if given.has("use-megatron-fsdp") or given.has("use-torch-fsdp2"):
+            strategy = given.word("data-parallel-sharding-strategy")
+            return {"no_shard": 0, "optim": 1, "optim_grads": 2}.get(strategy, 3)
+        return self._zero_stage or int(
+            given.has("use-distributed-optimizer") or (given.has("deepspeed") and self._accumulates_in_fp32())
+        )
+
+    def _reduces_in_bf16(self) -> bool:
+        return self._given.has("bf16") and self._given.has("grad-reduce-in-bf16")
+
+    def _accumulates_in_fp32(self) -> bool:
+        asked = self._given.has("bf16") or self._given.has("accumulate-allreduce-grads-in-fp32")
+        return asked and not self._reduces_in_bf16()
+
+    def _bytes_per_parameter(self, ranks: float) -> tuple[float, float, float]:
+        """The bytes for a weight with its gradient, for Adam's state with the fp32 master copies, and for what
+        exists only during the optimizer's step."""
+        width, stage = self._width, self._sharding_stage()
+        gradient = 4 if self._accumulates_in_fp32() and self._zero_stage < 2 else width
+        fp32_gradient = 4 * (gradient == 2 and not self._zero_stage)
+        in_step = fp32_gradient * self._reduces_in_bf16()  # With fp16, it counts as state.
+        state = 8 + 4 * (width == 2) + fp32_gradient - in_step
+        fractions = [1 / ranks if stage >= least else 1 for least in (3, 2, 1)]
+        return width * fractions[0] + gradient * fractions[1], state * fractions[2], in_step * fractions[2]

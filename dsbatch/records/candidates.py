@@ -54,6 +54,7 @@ class Candidate:
     """The peak that a tuned program logged. It leaves out the CUDA context, so it is a lower bound."""
     excluded: str | None = None
     """Why the candidate must not be recommended, whatever its speed."""
+    context_parallel: int | None = None
 
     @property
     def has_figures(self) -> bool:
@@ -105,8 +106,13 @@ def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
 
 
 def notes_of(about: Mapping[str, Any]) -> list[str]:
-    listed = about.get("notes")
-    return [str(note) for note in listed] if isinstance(listed, list) else []
+    return strings_of(about, "notes")
+
+
+def strings_of(about: Mapping[str, Any], key: str) -> list[str]:
+    """An optional list of strings in a record."""
+    listed = about.get(key)
+    return [str(each) for each in listed] if isinstance(listed, list) else []
 
 
 def candidates_of(listed: Any, path: Path) -> list[Candidate]:

@@ -46,7 +46,9 @@ def test_plan_recommends_the_smallest_tp_pp_that_fits(cli, tmp_path):
     )
     fitting = [each for each in found["candidates"] if max(each["peak_bytes"]) <= 40 * GIB]
     best = found["recommended"]
-    order = [(each["stages"] * each["tensor_parallel"], -each["micro_batch"]) for each in (best, *fitting)]
+    order = [
+        (-each["data_parallel"], each["context_parallel"], -each["micro_batch"]) for each in (best, *fitting)
+    ]
     assert order[0] == min(order) and 0 < len(fitting) < len(found["candidates"])
     assert not any(each["measured"] for each in found["candidates"])
     [file] = json.loads(cli("check", "p/best.sh", "--json").stdout)["files"]

@@ -17,6 +17,7 @@ _SIZES = (
     *("expert-interval", "mtp-num-layers", "recompute-num-layers", "checkpoint-num-layers"),
     *("qk-head-dim", "qk-pos-emb-head-dim", "v-head-dim", "q-lora-rank", "kv-lora-rank"),
     *("decoder-seq-length", "microbatch-group-size-per-virtual-pipeline-stage"),
+    "num-distributed-optimizer-instances",
 )
 _SWITCHES = (
     *("fp16", "bf16", "accumulate-allreduce-grads-in-fp32", "swiglu", "quick-geglu"),
@@ -28,6 +29,10 @@ _SWITCHES = (
     *("account-for-embedding-in-pipeline-split", "account-for-loss-in-pipeline-split"),
     *("deepspeed", "deepspeed-activation-checkpointing", "no-pipeline-parallel"),
     *("standalone-embedding-stage", "decrease-batch-size-if-needed"),
+    *("grad-reduce-in-bf16", "moe-layer-recompute", "use-legacy-models", "enable-expert-tensor-parallelism"),
+    *("qk-layernorm", "qk-l2-norm", "attention-output-gate", "no-bias-swiglu-fusion"),
+    *("attention-softmax-in-fp32", "apply-query-key-layer-scaling", "no-masked-softmax-fusion"),
+    *("no-create-attention-mask-in-dataloader", "use-rotary-position-embeddings", "no-position-embedding"),
 )
 _CHOICES = {
     "recompute-granularity": ("full", "selective"),
@@ -41,7 +46,7 @@ _CHOICES = {
 _PROBABILITIES = ("hidden-dropout", "attention-dropout")
 KNOWN_FLAGS = (
     *(*_SIZES, *_SWITCHES, *_CHOICES, *_PROBABILITIES, *PATTERNS),
-    *("tokenizer-type", "merge-file", "deepspeed-config", "task", "train-tokens"),
+    *("tokenizer-type", "merge-file", "deepspeed-config", "task", "train-tokens", "position-embedding-type"),
 )
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 

@@ -54,6 +54,7 @@ def _point(candidate: Candidate, value: float, source: str) -> dict[str, Any]:
         "peak": peak,
         "need": peak + max(candidate.headroom_bytes or [0]),
         "front": candidate.pareto,
+        "excluded": candidate.excluded,
         "source": source,
         "settings": _settings(candidate),
         "ranks": _ranks(mean_breakdown([candidate.split_seconds]), candidate.data_parallel),
@@ -68,6 +69,7 @@ def _settings(each: Candidate) -> str:
         "stages": each.stages,
         "cuts": each.cuts,
         "TP": each.tensor_parallel != 1 and each.tensor_parallel,
+        "CP": each.context_parallel != 1 and each.context_parallel,
         "data-parallel": each.data_parallel,
     }
     return ", ".join(

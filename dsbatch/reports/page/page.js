@@ -33,12 +33,13 @@ function front(searches) {
   const answer = (budget) => {
     answers.replaceChildren();
     searches.forEach((search, number) => {
-      const best = search.points.find((point) => (point.peak ? point.need <= budget : budget === Infinity));
+      const within = search.points.filter((point) => (point.peak ? point.need <= budget : budget === Infinity));
+      const best = within.find((point) => !point.excluded);
       for (const point of search.points) {
         point.node?.classList.toggle("over", point.need > budget);
         point.node?.classList.toggle("best", point === best);
       }
-      const text = best ? `${best.settings}: ${results(best)}` : "nothing fits";
+      const text = best ? `${best.settings}: ${results(best)}` : within.length ? `none. ${within[0].excluded}` : "nothing fits";
       keyed(answers, "p", colour(number), `Best in ${search.name}: ${text}`);
       if (best) timeByStage(answers, `the best in ${search.name}`, best.ranks);
     });
