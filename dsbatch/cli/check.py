@@ -1,25 +1,33 @@
 """`dsbatch check`."""
 
-from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from dsbatch.cli import options
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs import accelerate, checking
 from dsbatch.jobs.cluster import total_gpus
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.kinds.checking import check_job
+from dsbatch.jobs.kinds.config import check_config
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.recognition import open_job
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import is_script, read_document
 from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.reports.tool_job import job_verdict_as_dict, print_job_verdict
 from dsbatch.reports.verdict import print_verdict, verdict_as_dict
 from dsbatch.terminal import one_line_of, say
+
+if TYPE_CHECKING:
+    from dsbatch.jobs.megatron.script import Script
 
 
 def check(
     files: Annotated[
         list[str],
-        Argument(metavar="FILE...", help="DeepSpeed or accelerate configs, jobs, or Megatron scripts."),
+        Argument(
+            metavar="FILE...", help="DeepSpeed or accelerate configs, launch scripts, or a tool's YAML."
+        ),
     ],
     gpus: options.AnyGpus = None,
     nodes: options.Nodes = None,
@@ -30,28 +38,37 @@ def check(
     cp: options.Cp = None,
     trainer_micro_batch: options.TrainerMicroBatch = None,
     trainer_accumulation: options.TrainerAccumulation = None,
+    num_generations: Annotated[
+        int | None,
+        options.size_option(
+            "--num_generations", "--num-generations", text="The group size that you pass to TRL's GRPO."
+        ),
+    ] = None,
     env: options.Environment = None,
     deep: Annotated[
         bool, Option("--deep", help="Also validate with the installed DeepSpeed, which takes a few seconds.")
     ] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check that DeepSpeed or Megatron accepts each file, or give the cause and the nearest valid sizes."""
+    """Check that each job would start with its sizes, or give the cause and the nearest valid sizes."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
     flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
-    if flags and not layout.gpus:
-        raise UnreadableError(
-            "The global batch of the Trainer's flags depends on the world size. Add --gpus."
-        )
+    trainer_keys = {
+        "micro_batch": trainer_micro_batch,
+        "accumulation": trainer_accumulation,
+        "num_generations": num_generations,
+    }
     results: list[dict[str, Any]] = []
     exit_code, environment = 0, options.pairs("--env", env)
     for name in files:
         try:
-            result = (
-                _check_script(name, layout, environment, is_quiet=as_json)
-                if is_script(name)
-                else _check_config(name, layout, flags, deep=deep, is_quiet=as_json)
-            )
+            job = open_job(name, environment)
+            if isinstance(job, Document):
+                result = _check_config(job, layout, flags, num_generations, deep=deep, is_quiet=as_json)
+            elif isinstance(job, ToolJob):
+                result = _check_job(job.with_flags(trainer_keys), layout, is_quiet=as_json)
+            else:
+                result = _check_script(job, layout, is_quiet=as_json)
         except UnreadableError as error:
             say(one_line_of(str(error)), "red", stderr=True)
             results.append({"file": name, "ok": False, "error": str(error), "sizes": None, "findings": []})
@@ -64,31 +81,37 @@ def check(
     raise Exit(exit_code)
 
 
-def _check_script(
-    name: str, layout: Layout, environment: dict[str, str], *, is_quiet: bool
-) -> dict[str, Any]:
+def _check_job(job: ToolJob, layout: Layout, *, is_quiet: bool) -> dict[str, Any]:
+    verdict = check_job(job, layout)
+    if not is_quiet:
+        print_job_verdict(verdict)
+    return job_verdict_as_dict(verdict)
+
+
+def _check_script(script: "Script", layout: Layout, *, is_quiet: bool) -> dict[str, Any]:
     from dsbatch.jobs.megatron.checking import check_script
-    from dsbatch.jobs.megatron.script import read_script
     from dsbatch.reports.script import print_script_verdict, script_verdict_as_dict
 
-    verdict = check_script(read_script(name, environment), layout)
+    verdict = check_script(script, layout)
     if not is_quiet:
         print_script_verdict(verdict)
     return script_verdict_as_dict(verdict)
 
 
 def _check_config(
-    name: str, layout: Layout, flags: TrainerFlags | None, *, deep: bool, is_quiet: bool
+    document: Document,
+    layout: Layout,
+    flags: TrainerFlags | None,
+    num_generations: int | None,
+    *,
+    deep: bool,
+    is_quiet: bool,
 ) -> dict[str, Any]:
-    document = read_document(name)
-    if linked := accelerate.linked_file(document):
-        layout = replace(layout, gpus=layout.gpus or accelerate.processes(document))
-        document = read_document(linked)
-    verdict = checking.check(document, layout, flags)
+    verdict, others = check_config(document, layout, flags, num_generations)
     if deep:
         from dsbatch.integrations.deepspeed.config_check import checked_by_deepspeed
 
         verdict = checked_by_deepspeed(verdict)
     if not is_quiet:
-        print_verdict(verdict)
-    return verdict_as_dict(verdict)
+        print_verdict(verdict, others)
+    return verdict_as_dict(verdict, others)

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -13,13 +13,21 @@ from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
 from dsbatch.files import write_atomically
 from dsbatch.jobs.cluster import total_gpus
+from dsbatch.jobs.document import Document
 from dsbatch.jobs.generating import Origin, new_config, resized_config
+from dsbatch.jobs.kinds.generating import resized_job
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.recognition import open_job
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import is_script, read_document, read_template, read_text
+from dsbatch.jobs.reading import is_script, read_template, read_text
 from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.records.ownership import check_export
 from dsbatch.reports.resize import print_changes, print_resize, print_warnings
 from dsbatch.terminal import console, plain, say
+
+if TYPE_CHECKING:
+    from dsbatch.jobs.megatron.script import Script as MegatronScript
+    from dsbatch.jobs.scripts.script import Script
 
 
 class Format(str, Enum):
@@ -43,7 +51,7 @@ def generate(
     accumulation: Annotated[int | None, size_option(text="Micro-batches in one optimizer step.")] = None,
     base: Annotated[
         str | None,
-        Option(metavar="FILE", help="An existing config or Megatron script. Only its sizes are changed."),
+        Option(metavar="FILE", help="An existing config, YAML or launch script. Only its sizes are changed."),
     ] = None,
     template: Annotated[str | None, Option(metavar="NAME", help="Start from a shipped config.")] = None,
     from_gpus: Annotated[int | None, size_option(text="The world size that --base was written for.")] = None,
@@ -65,12 +73,7 @@ def generate(
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
     origin = Origin(from_gpus, TrainerFlags.given(trainer_micro_batch, trainer_accumulation))
-    script = next((name for name in (base, template) if name and is_script(name)), None)
     for is_wrong, message in (
-        (
-            not layout.gpus and not script,
-            "The sizes depend on the number of GPUs. Give --gpus or --hostfile.",
-        ),
         (base and template, "--base and --template are mutually exclusive. Give one."),
         (
             micro_batch and max_micro_batch,
@@ -94,12 +97,21 @@ def generate(
     target = Path(base) if base and in_place else output
     if output:
         _check_output(output, hostfile)
-    if script:
-        _generate_script(
-            script, options.pairs("--env", env), layout, asked, from_gpus, target, as_json=as_json
-        )
+    name = base or (template if template and is_script(template) else None)
+    start = (
+        open_job(name, options.pairs("--env", env)) if name else read_template(template) if template else None
+    )
+    if start and not isinstance(start, Document):
+        per_node = gpus_per_node or (layout.gpus // nodes if layout.gpus and nodes else None)
+        if isinstance(start, ToolJob):
+            if origin.flags:
+                raise UnreadableError(f"{start.name} has its own sizes. Leave out the Trainer's flags.")
+            _generate_job(start, layout, asked, from_gpus, per_node, target, as_json=as_json)
+        else:
+            _generate_script(start, layout, asked, from_gpus, per_node, target, as_json=as_json)
         return
-    start = read_document(base) if base else read_template(template) if template else None
+    if not layout.gpus:
+        raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus or --hostfile.")
     made = (
         resized_config(start, layout, asked, origin, resolve_auto=resolve_auto)
         if start
@@ -120,37 +132,86 @@ def generate(
         return
     uses_stderr = not target or form is Format.MEGATRON
     print_resize(made, has_base=bool(base), stderr=uses_stderr)
-    if target:
-        say(f"Wrote {target}.", stderr=uses_stderr)
+    _say_written(target, start, made.document, stderr=uses_stderr)
 
 
-def _generate_script(
-    name: str,
-    environment: dict[str, str],
+def _generate_job(
+    job: ToolJob,
     layout: Layout,
     asked: dict[str, int],
     from_gpus: int | None,
+    per_node: int | None,
+    target: Path | None,
+    *,
+    as_json: bool,
+) -> None:
+    if target:
+        check_export(target, job.inputs)
+    made = resized_job(job, layout, asked, from_gpus, per_node)
+    edited = made.job.source
+    facts: dict[str, Any] = {"tool": job.tool.name}
+    if isinstance(edited, Document):
+        flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)
+        facts |= {"trainer_flags": str(flags).split(), "config": edited.data}
+    else:
+        facts["script"] = edited.text
+    _finish(
+        job.source,
+        edited,
+        made.before,
+        made.sizes.as_dict(),
+        made.warnings,
+        target,
+        facts if as_json else None,
+    )
+
+
+def _generate_script(
+    script: "MegatronScript",
+    layout: Layout,
+    asked: dict[str, int],
+    from_gpus: int | None,
+    per_node: int | None,
     target: Path | None,
     *,
     as_json: bool,
 ) -> None:
     from dsbatch.jobs.megatron.generating import resized_script
-    from dsbatch.jobs.megatron.script import read_script
     from dsbatch.jobs.scripts.embedded import inputs_of
 
-    script = read_script(name, environment)
     if target:
         check_export(target, inputs_of(script))
-    made = resized_script(script, layout, asked, from_gpus)
-    _write_output(made.script.text, made.script.encoding, target, Path(name), as_json=as_json)
-    if as_json:
-        facts = {"before": made.before, "warnings": made.warnings, "script": made.script.text}
-        options.print_json({"ok": True, **made.after, **facts})
+    made = resized_script(script, layout, asked, from_gpus, per_node)
+    facts = {"script": made.script.text} if as_json else None
+    _finish(script, made.script, made.before, made.after, made.warnings, target, facts)
+
+
+def _finish(
+    base: "Document | Script",
+    edited: "Document | Script",
+    before: dict[str, int],
+    after: dict[str, int],
+    warnings: list[str],
+    target: Path | None,
+    json_facts: dict[str, Any] | None,
+) -> None:
+    _write_output(edited.text, edited.encoding, target, Path(base.name), as_json=json_facts is not None)
+    if json_facts is not None:
+        options.print_json({"ok": True, **after, "before": before, "warnings": warnings, **json_facts})
         return
-    print_changes(made.before, made.after, stderr=not target)
-    print_warnings(made.warnings, stderr=not target)
-    if target:
-        say(f"Wrote {target}.")
+    print_changes(before, after, stderr=not target)
+    print_warnings(warnings, stderr=not target)
+    _say_written(target, base, edited, stderr=False)
+
+
+def _say_written(
+    target: Path | None, base: "Document | Script | None", edited: "Document | Script", *, stderr: bool
+) -> None:
+    if target and base and base.text == edited.text and Path(base.name).is_file():
+        state = "is as it was" if target == Path(base.name) else f"is a copy of {base.name}"
+        say(f"No value was changed: {target} {state}.", stderr=stderr)
+    elif target:
+        say(f"Wrote {target}.", stderr=stderr)
 
 
 def _check_output(output: Path, hostfile: str | None) -> None:

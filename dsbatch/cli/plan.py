@@ -25,6 +25,7 @@ from dsbatch.cli.report import show
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
 from dsbatch.jobs.budget import Budget, BudgetError
 from dsbatch.jobs.job import read_job
+from dsbatch.jobs.kinds.recognition import open_megatron_script
 from dsbatch.jobs.reading import is_script
 from dsbatch.jobs.settings import PRECISIONS
 from dsbatch.launching.devices import Device, place_ranks
@@ -151,13 +152,12 @@ def _plan_script(
     *,
     as_json: bool,
 ) -> NoReturn:
-    from dsbatch.jobs.megatron.script import read_script
     from dsbatch.measuring.estimate import estimate
 
     if not (budget_bytes := parse_bytes(memory)):
         raise UnreadableError("A plan for a script needs the memory of one GPU, such as --memory 80GiB.")
     settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in assumed.items()}
-    work = estimate(read_script(name, environment), gpus, budget_bytes, lists, settings)
+    work = estimate(open_megatron_script(name, environment), gpus, budget_bytes, lists, settings)
     summary = LayoutReport(output.path if output else Path(), work.candidates, work.about)
     if not as_json:
         show(summary)

@@ -1,16 +1,28 @@
 """The DeepSpeed config that a Hugging Face accelerate config contains or links to."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from dsbatch.jobs.document import Document, KeyPath, lookup
+from dsbatch.jobs.document import Document, KeyPath, dotted, lookup
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.layout import count
 from dsbatch.jobs.rules import UNSCALED_FP16, has_unscaled_fp16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 
-SECTION = "deepspeed_config"
+SECTION, FILE_KEY = "deepspeed_config", "deepspeed_config_file"
+_REFUSED_BESIDE_FILE = (
+    ACCUMULATION_KEY,
+    "gradient_clipping",
+    "zero_stage",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "offload_optimizer_nvme_path",
+    "offload_param_nvme_path",
+    "zero3_save_16bit_model",
+    "mixed_precision",
+)
 
 # accelerate's own keys, and the paths that they get in the DeepSpeed config that it builds.
 _RENAMED = {
@@ -45,6 +57,25 @@ def deepspeed_part(document: Document) -> Document:
     return replace(document, data=data, spans=spans, duplicates=duplicates)
 
 
+def built_config(section: Any) -> dict[str, Any]:
+    """The sizes and the ZeRO stage of the config that accelerate builds where it is given no file."""
+    return {
+        GLOBAL_KEY: "auto",
+        MICRO_KEY: "auto",
+        ACCUMULATION_KEY: lookup(section, ACCUMULATION_KEY, default="auto"),
+        "zero_optimization": {"stage": lookup(section, "zero_stage", default=2)},
+    }
+
+
+def path_of_flag(flag: str) -> KeyPath:
+    """The key that a flag of `accelerate launch` overrides. Empty if dsbatch has no use for it."""
+    if flag.startswith("parallelism_config_"):
+        return "parallelism_config", flag
+    if flag in (FILE_KEY, ACCUMULATION_KEY, "zero_stage"):
+        return SECTION, flag
+    return ("distributed_type",) if flag == "use_deepspeed" else ()
+
+
 def processes(document: Document) -> int | None:
     """The world size that accelerate would launch, if the file is accelerate's and gives one."""
     return count(document.data.get("num_processes")) if root_of(document) else None
@@ -56,7 +87,7 @@ def linked_file(document: Document) -> str | None:
     As in accelerate, it is relative to the working directory. If no file is there, one next to the accelerate
     config is used.
     """
-    name = lookup(document.data, SECTION, "deepspeed_config_file")
+    name = lookup(document.data, SECTION, FILE_KEY)
     if not isinstance(name, str) or name == "none":
         return None
     try:
@@ -80,3 +111,16 @@ def accelerate_findings(document: Document) -> Iterator[Finding]:
         if lookup(document.data, SECTION, key, default="auto") != "auto":
             cause = f"accelerate ignores {key} in this file, and takes the size from the data loader."
             yield Finding("warning", (key,), cause, "Keep the two equal, or use deepspeed_config_file.")
+
+
+def refused_key_findings(document: Document, flags: Collection[str] = ()) -> Iterator[Finding]:
+    """The keys that accelerate refuses beside a config file. `flags` are those of `accelerate launch`."""
+    if not linked_file(document) or document.data.get("distributed_type", "DEEPSPEED") != "DEEPSPEED":
+        return
+    paths: list[KeyPath] = [(SECTION, key) for key in document.data[SECTION] if key in _REFUSED_BESIDE_FILE]
+    if document.data.get("mixed_precision") is not None and "mixed_precision" not in flags:
+        paths.append(("mixed_precision",))
+    if paths:
+        cause = f"accelerate refuses {', '.join(path[-1] for path in paths)} beside {FILE_KEY}."
+        fix = f"Move {'them' if paths[1:] else 'it'} to the DeepSpeed config."
+        yield Finding("error", paths[0], cause, fix, offers=(tuple((dotted(path), False) for path in paths),))

@@ -2,18 +2,20 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from dsbatch.batch import SizeError, Sizes, data_parallel, solve
+from dsbatch.batch import SizeError, Sizes, data_parallel, micro_batch_choices, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs import accelerate, rules
+from dsbatch.jobs.batch_rules import CUTS_KEY
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, stated_parallel_sizes
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, stated_parallel_sizes
 from dsbatch.jobs.sizes import (
     ACCUMULATION_KEY,
     GLOBAL_KEY,
@@ -51,20 +53,31 @@ def new_config(layout: Layout, asked: dict[str, int]) -> Generated:
     """A config of just the three sizes. `asked` holds `solve`'s arguments."""
     sizes = solve(**layout.resolved({}), **asked)
     document = parse_hjson("config", json.dumps(size_keys(sizes), indent=2) + "\n")
-    return Generated(document, sizes, warnings=_remaining_warnings(document, layout, None))
+    return Generated(document, sizes, warnings=_remaining_warnings(document, document, layout, None, ()))
 
 
 def resized_config(
-    base: Document, layout: Layout, asked: dict[str, int], origin: Origin, *, resolve_auto: bool = False
+    base: Document,
+    layout: Layout,
+    asked: dict[str, int],
+    origin: Origin,
+    *,
+    resolve_auto: bool = False,
+    tolerated: Collection[KeyPath] = (),
 ) -> Generated:
-    """`base` with sizes that are valid on `layout`. Sizes not in `asked` change as little as possible."""
+    """`base` with sizes that are valid on `layout`. Sizes not in `asked` change as little as possible.
+
+    Raises if `check` would find an error in the result. An error at a key in `tolerated` is only a warning,
+    unless it is about the sizes or the layout.
+    """
     if linked := accelerate.linked_file(base):
         raise DsbatchError(f"{base.name} leaves the sizes to {linked}. Give that file as --base.")
     part = accelerate.deepspeed_part(base)
     config, parallel = part.data, layout.resolved(part.data)
     before = _sizes_before(config, layout, replace(origin, gpus=origin.gpus or accelerate.processes(base)))
     try:
-        sizes = solve(**parallel, **completed(asked, before, config, data_parallel(**parallel)))
+        wanted = completed(asked, before, config, data_parallel(**parallel))
+        sizes = _in_whole_groups(solve(**parallel, **wanted), wanted, config)
     except SizeError as error:
         raise with_learning_rates(error, base.name, config, before, asked) from error
 
@@ -79,7 +92,7 @@ def resized_config(
     document = with_values(base, {(*root, *path): size for path, size in values.items()})
 
     flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
-    warnings = _remaining_warnings(document, layout, flags)
+    warnings = _remaining_warnings(document, base, layout, flags, tolerated)
     warnings += _world_size_warnings(base.name, before, asked)
     warnings += batch_change(config, before, sizes)
     if accelerate.processes(base) not in (None, layout.gpus):
@@ -147,6 +160,16 @@ def completed(
     return {"global_batch": total, "max_micro_batch": before.get("micro_batch", implied)}
 
 
+def _in_whole_groups(sizes: Sizes, wanted: dict[str, int], config: dict[str, Any]) -> Sizes:
+    """Where the micro-batch is open, lower it to a multiple of `dsbatch.batch_norm_group`."""
+    group = count(lookup(config, "dsbatch", "batch_norm_group"))
+    if not group or "global_batch" not in wanted or wanted.keys() & {"micro_batch", "accumulation"}:
+        return sizes
+    choices = micro_batch_choices(sizes.per_rank, maximum=sizes.micro_batch, multiple_of=group)
+    micro_batch = max(choices, default=sizes.micro_batch)
+    return Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel)
+
+
 def _keys_to_write(config: dict[str, Any], sizes: Sizes, *, resolve_auto: bool) -> dict[str, int]:
     """The batch keys that the file already has, plus the fewest others that determine these sizes."""
     values = size_keys(sizes)
@@ -179,22 +202,28 @@ def _parallel_sizes_to_write(
     return values
 
 
-def _remaining_warnings(document: Document, layout: Layout, flags: TrainerFlags | None) -> list[str]:
-    """Raise if these sizes cannot run on this layout. Returns the file's other problems as warnings."""
+def _remaining_warnings(
+    document: Document,
+    base: Document,
+    layout: Layout,
+    flags: TrainerFlags | None,
+    tolerated: Collection[KeyPath],
+) -> list[str]:
+    """Raise if `check` would fail the document. Returns its other problems as warnings."""
     verdict = check(document, layout, flags)
-    of_layout = list(rules.layout_findings(verdict.document.data, layout))
-    lines = []
-    for finding in verdict.findings:
-        line = f"{document.name}:{verdict.document.line(finding.path)}: {finding.message}"
-        is_ours = finding in of_layout or finding.path in [
-            ("dsbatch", "cuts"),
-            *((key,) for key in SIZE_NAMES),
-        ]
-        if finding.level == "error" and is_ours:
-            raise DsbatchError(line)
-        if finding.level != "note":
-            lines.append(line)
-    return lines
+    of_launch = rules.launch_findings(verdict.document.data, layout, flags, has_valid_sizes=True)[1]
+    of_sizes = {CUTS_KEY, *((key,) for key in SIZE_NAMES)}
+    of_sizes |= {finding.path for finding in of_launch if finding.level == "error"}
+    # The one error about the whole file is its encoding, which an edit keeps.
+    kept = {(), *tolerated} - of_sizes
+    if errors := [finding for finding in verdict.errors if finding.path not in kept]:
+        line_of = accelerate.deepspeed_part(base).line  # Nothing is written, so the user looks at the base.
+        raise DsbatchError("\n".join(f"{base.name}:{line_of(each.path)}: {each.message}" for each in errors))
+    return [
+        f"{document.name}:{verdict.document.line(finding.path)}: {finding.message}"
+        for finding in verdict.findings
+        if finding.level != "note"
+    ]
 
 
 def _world_size_warnings(name: str, before: dict[str, int], asked: dict[str, int]) -> list[str]:

@@ -12,6 +12,8 @@ from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.checking import check, check_content
 from dsbatch.jobs.document import MAX_DEPTH, Document, dotted, lookup
 from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.recognition import recognised, unsupported
 from dsbatch.jobs.layout import AUTOTP_KEY, Layout, has_auto_stages
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.schema import schema
@@ -82,7 +84,9 @@ class Job:
 
 def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
     """Read a job or template, apply `key.path=value` overrides, and run checks that need no world size."""
-    document = read_document(source)
+    document = recognised(read_document(source))
+    if isinstance(document, ToolJob):
+        raise unsupported(document)
     config, spans = copy.deepcopy(document.data), dict(document.spans)
     paths = [_override(config, override) for override in overrides]
     for path in paths:

@@ -11,6 +11,7 @@ from dsbatch.units import MIB
 
 MAX_BYTES = MIB
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch", ".pbs")
+_SCRIPT_FLAGS = ("--micro-batch-size", "--per_device_train_batch_size")
 
 # The little-endian byte-order mark of UTF-32 begins with that of UTF-16, so it must be tested first.
 _BYTE_ORDER_MARKS = (
@@ -49,7 +50,7 @@ def is_script(source: str) -> bool:
         text = read_text(source, "")[0].lstrip("\ufeff")
     except (OSError, ValueError, UnreadableError):
         return False
-    return text.startswith(("#!", "#SBATCH")) or "--micro-batch-size" in text
+    return text.startswith(("#!", "#SBATCH")) or any(flag in text for flag in _SCRIPT_FLAGS)
 
 
 def read_template(name: str) -> Document:

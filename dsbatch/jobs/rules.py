@@ -1,22 +1,37 @@
 """Checks for settings that are each valid, but conflict with one another."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import SettingError
+from dsbatch.jobs.batch_rules import bubble_findings as bubble_findings
+from dsbatch.jobs.batch_rules import judged_sizes
 from dsbatch.jobs.budget import Budget, BudgetError
+from dsbatch.jobs.config_offers import (
+    Judge,
+    applied,
+    deleting,
+    setting,
+    with_working_offers,
+)
 from dsbatch.jobs.document import dotted, lookup
 from dsbatch.jobs.elasticity import Elasticity
-from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.layout import AUTOTP_KEY, PARALLEL_KEYS, Layout, count, stated_parallel_sizes
-from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, first_size_key
+from dsbatch.jobs.findings import Finding, Offer
+from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, has_auto_stages, stated_parallel_sizes
+from dsbatch.jobs.sizes import GLOBAL_KEY, stage_choices
+from dsbatch.jobs.startup import experts, parallelism, removed, schedules, zenflow, zero
+from dsbatch.jobs.startup.launch import STAGE_KEY, Launch
+from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.units import counted
 
 _ZERO = "zero_optimization"
-_MAX_BUBBLE = 1 / 3
+_STARTUP_RULES = [
+    rule for each in (parallelism, experts, zero, zenflow, schedules, removed) for rule in each.RULES
+]
 TORCH_ADAM_OPTIONS = frozenset({"fused", "foreach", "capturable", "maximize"})
 _REPLACED = {
     "cpu_offload": "offload_optimizer",
@@ -93,9 +108,8 @@ def precision_findings(config: dict[str, Any]) -> Iterator[Finding]:
             )
     for path in (("fp16", "fp16_master_weights_and_grads"), (bf16, "bf16_master_weights_and_grads")):
         if value(*path) is True and not zero_stage(config):
-            yield Finding(
-                "error", path, f"{dotted(path)} needs ZeRO.", "Use stage 1, 2 or 3, or turn it off."
-            )
+            cause, fix = f"{dotted(path)} needs ZeRO.", "Use stage 1, 2 or 3, or turn it off."
+            yield Finding("error", path, cause, fix, offers=setting(STAGE_KEY, 1, 2, 3) + deleting(path))
     if (
         value(bf16, "bf16_optimizer_states") is True
         and value(bf16, "bf16_master_weights_and_grads") is not True
@@ -125,7 +139,8 @@ def zero_findings(config: dict[str, Any]) -> Iterator[Finding]:
     ratio = lookup(section, "offload_optimizer", "ratio")
     if _is_number(ratio) and ratio < 1 and stage != 3:
         path = (_ZERO, "offload_optimizer", "ratio")
-        yield Finding("error", path, "A partial offload needs ZeRO stage 3.", "Use stage 3, or ratio 1.")
+        cause, fix = "A partial offload needs ZeRO stage 3.", "Use stage 3, or ratio 1."
+        yield Finding("error", path, cause, fix, offers=setting(STAGE_KEY, 3) + setting(path, 1))
     if section.get("compute_grad_norm") is False and stage not in (1, 2):
         cause = "compute_grad_norm can be false only at ZeRO stage 1 or 2."
         yield Finding("error", (_ZERO, "compute_grad_norm"), cause, "Delete it.")
@@ -185,59 +200,58 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("error", ("dsbatch", "monitor"), f"{cause}.", fix)
 
 
+def setting_findings(config: dict[str, Any]) -> Iterator[Finding]:
+    """The conflicts that hold at any world size."""
+    for rule in (precision_findings, fp16_findings, optimizer_findings, zero_findings):
+        yield from rule(config)
+
+
 def layout_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]:
-    splits, zero = layout.splits(config), zero_stage(config)
-    if splits["pp"] > 1 and zero > 1:
-        cause = f"ZeRO stage {zero} cannot run on a pipeline of {splits['pp']} stages."
-        yield Finding("error", (_ZERO, "stage"), cause, "Use ZeRO stage 0 or 1, or no pipeline.")
+    """What DeepSpeed refuses at start-up on this layout, apart from the batch sizes."""
+    judge = judge_of(config, layout)
+    return (with_working_offers(finding, judge) for finding in _startup_findings(config, layout))
+
+
+def launch_findings(
+    config: dict[str, Any], layout: Layout, flags: TrainerFlags | None, *, has_valid_sizes: bool
+) -> tuple[Sizes | None, list[Finding]]:
+    """The sizes, and every finding that depends on the layout. Pass each through `with_working_offers`."""
+    layout = with_chosen_stages(config, layout)
+    findings = list(_startup_findings(config, layout))
+    if not has_valid_sizes or removed.is_elastic(Launch(config, layout.gpus, layout.splits(config))):
+        return None, findings
+    sizes, of_sizes = judged_sizes(config, layout, flags)
+    return sizes, findings + of_sizes
+
+
+def judge_of(
+    config: dict[str, Any], layout: Layout, flags: TrainerFlags | None = None, *, has_valid_sizes: bool = True
+) -> Judge:
+    def judge(offer: Offer) -> list[Finding]:
+        changed, moved = applied(config, layout, offer)
+        own_flags = flags and flags.after(offer)
+        _, findings = launch_findings(changed, moved, own_flags, has_valid_sizes=has_valid_sizes)
+        return [*findings, *setting_findings(changed)]
+
+    return judge
+
+
+def with_chosen_stages(config: dict[str, Any], layout: Layout) -> Layout:
+    """For `"stages": "auto"`, the layout with the fewest stages that the sizes work with."""
+    if has_auto_stages(config) and layout.gpus and not layout.pp:
+        return replace(layout, pp=min(stage_choices(config, layout.gpus), default=None))
+    return layout
+
+
+def _startup_findings(config: dict[str, Any], layout: Layout) -> Iterator[Finding]:
+    launch = Launch(config, layout.gpus, layout.splits(config))
     for name in PARALLEL_KEYS:
         for path, size in stated_parallel_sizes(config, name).items():
-            if size != splits[name]:
-                cause = f"{dotted(path)} is {size}, but the sizes are checked for {splits[name]}."
+            if size != launch.splits[name]:
+                cause = f"{dotted(path)} is {size}, but the sizes are checked for {launch.splits[name]}."
                 yield Finding("warning", path, cause, f"Make the file and --{name} agree.")
-    mesh = count(config.get("data_parallel_size"))
-    if mesh and layout.gpus and "sequence_parallel_size" in config and mesh * splits["cp"] != layout.gpus:
-        cause = (
-            f"data_parallel_size {mesh} × sequence_parallel_size {splits['cp']} is not {layout.gpus} GPUs."
-        )
-        yield Finding("error", ("data_parallel_size",), cause, "Change it, or leave it out.")
-
-    if (autotp := count(lookup(config, *AUTOTP_KEY)) or 1) > 1 and layout.gpus:
-        if layout.gpus % autotp:
-            cause = f"autotp_size {autotp} does not divide {counted(layout.gpus, 'GPU')}."
-            yield Finding("error", AUTOTP_KEY, cause, f"Use a multiple of {autotp}.")
-        elif splits["tp"] == 1:
-            cause = (
-                f"With autotp_size {autotp}, DeepSpeed still counts every rank as data-parallel, although "
-                f"each group of {autotp} ranks gets the same samples: "
-                f"a step sees 1/{autotp} of train_batch_size."
-            )
-            yield Finding(
-                "note", AUTOTP_KEY, cause, f"If your script passes DeepSpeed an mpu, add --tp {autotp}."
-            )
-
-
-def group_findings(config: dict[str, Any], sizes: Sizes) -> Iterator[Finding]:
-    group = count(lookup(config, "dsbatch", "batch_norm_group"))
-    if group and sizes.micro_batch % group:
-        cause = f"Micro-batch {sizes.micro_batch} is not a multiple of dsbatch.batch_norm_group, {group}."
-        yield Finding("error", ("dsbatch", "batch_norm_group"), cause, "Change one of them.")
-
-
-def bubble_findings(config: dict[str, Any], sizes: Sizes, stages: int) -> Iterator[Finding]:
-    """Warn of a large pipeline bubble: filling and draining take as long as `stages - 1` micro-batches."""
-    bubble = (stages - 1) / (sizes.accumulation + stages - 1)
-    if bubble > _MAX_BUBBLE:
-        state = "take turns" if sizes.accumulation == 1 else "wait for each other"
-        cause = (
-            f"With {counted(sizes.accumulation, 'micro-batch')} per step, the {stages} stages {state}: "
-            f"the pipeline bubble is {bubble:.0%} of the step time."
-        )
-        enough = 4 * (stages - 1)
-        path = (ACCUMULATION_KEY,) if ACCUMULATION_KEY in config else first_size_key(config)
-        yield Finding(
-            "warning", path, cause, f"A smaller micro-batch with accumulation {enough} reduces it to 20%."
-        )
+    for rule in _STARTUP_RULES:
+        yield from rule(launch)
 
 
 def _is_number(value: Any) -> bool:

@@ -6,9 +6,17 @@ from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, solve
 from dsbatch.jobs.document import KeyPath, dotted, texts
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.findings import Finding, Level, Offer
 from dsbatch.jobs.schema import is_typed_section
-from dsbatch.jobs.sizes import ACCUMULATION_KEY, SIZE_NAMES, first_size_key, size_keys, stated_sizes
+from dsbatch.jobs.sizes import (
+    ACCUMULATION_KEY,
+    GLOBAL_KEY,
+    MICRO_KEY,
+    SIZE_NAMES,
+    first_size_key,
+    size_keys,
+    stated_sizes,
+)
 from dsbatch.units import counted
 
 _FILLED = {
@@ -25,6 +33,7 @@ _FILLED = {
 }
 # Under these keys "auto" is not for the Trainer to fill in: DeepSpeed or dsbatch interprets it.
 _OWN_AUTO = ("pipeline.stages", "zero_optimization.zenflow.", "data_types.keep_in_fp32_modules", "dsbatch.")
+_MICRO_FLAG, _ACCUMULATION_FLAG = "--per_device_train_batch_size", "--gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,19 @@ class TrainerFlags:
             return None
         return cls(micro_batch or cls.micro_batch, accumulation or cls.accumulation)
 
+    def after(self, offer: Offer) -> "TrainerFlags":
+        """The flags with the offer's changes."""
+        changes = dict(offer)
+        return TrainerFlags(
+            int(changes.get(_MICRO_FLAG, self.micro_batch)),
+            int(changes.get(_ACCUMULATION_FLAG, self.accumulation)),
+        )
+
+    def as_offer(self) -> Offer:
+        return (_MICRO_FLAG, self.micro_batch), (_ACCUMULATION_FLAG, self.accumulation)
+
     def __str__(self) -> str:
-        micro_batch = f"--per_device_train_batch_size {self.micro_batch}"
-        return f"{micro_batch} --gradient_accumulation_steps {self.accumulation}"
+        return f"{_MICRO_FLAG} {self.micro_batch} {_ACCUMULATION_FLAG} {self.accumulation}"
 
 
 def auto_paths(config: dict[str, Any]) -> list[KeyPath]:
@@ -73,20 +92,37 @@ def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> It
     differing = [key for key, size in size_keys(theirs).items() if stated.get(SIZE_NAMES[key], size) != size]
     if differing:
         says = " and ".join(f"{key} {stated[SIZE_NAMES[key]]}" for key in differing)
-        cause = (
-            f"The file says {says}, but the Trainer's flags give {theirs.global_batch}: {flags} on "
-            f"{counted(ranks, 'rank')}. The Trainer stops when they differ."
-        )
-        fix = f'Set {" and ".join(differing)} to "auto"'
-        if ours := _completed_file_sizes(stated, flags, ranks):
+        gives = " and ".join(str(size_keys(theirs)[key]) for key in differing)
+        ours, on_ranks = _completed_file_sizes(stated, flags, ranks), f"on {counted(ranks, 'rank')}"
+        cause = f"The file says {says}, but the Trainer's flags give {gives}"
+        if GLOBAL_KEY in differing:
+            cause += f": {flags} {on_ranks}"
+        elif ours and ours.global_batch != theirs.global_batch:
+            cause += f": global batch {ours.global_batch} against {theirs.global_batch} {on_ranks}"
+        cause += ". The Trainer stops when they differ."
+        to_auto = [*differing, *_missing_accumulation(config, flags)]
+        fix = f'Set {" and ".join(to_auto)} to "auto"'
+        offers: list[Offer] = [tuple((key, "auto") for key in to_auto)]
+        if ours:
             matching = TrainerFlags(ours.micro_batch, ours.accumulation)
+            added = _missing_accumulation(config, matching)
             fix += f", or pass {matching} for the file's global batch of {ours.global_batch}"
-        yield Finding("error", (differing[0],), cause, f"{fix}.")
-    elif flags.accumulation > 1 and ACCUMULATION_KEY not in config:
+            fix += f' and add "{ACCUMULATION_KEY}": "auto"' * len(added)
+            offers.append((*matching.as_offer(), *((key, "auto") for key in added)))
+        yield Finding("error", (differing[0],), cause, f"{fix}.", offers=tuple(offers))
+    elif _missing_accumulation(config, flags):
         cause = (
             f"The file has no {ACCUMULATION_KEY}, so accelerate tells DeepSpeed 1, not {flags.accumulation}."
         )
-        yield Finding("warning", first_size_key(config), cause, f'Add "{ACCUMULATION_KEY}": "auto".')
+        # With both other keys in the config, that 1 breaks DeepSpeed's equation.
+        level: Level = "error" if config.get(GLOBAL_KEY) and config.get(MICRO_KEY) else "warning"
+        fix = f'Add "{ACCUMULATION_KEY}": "auto".'
+        yield Finding(level, first_size_key(config), cause, fix, offers=(((ACCUMULATION_KEY, "auto"),),))
+
+
+def _missing_accumulation(config: dict[str, Any], flags: TrainerFlags) -> list[str]:
+    """The accumulation's key, if the flags need it and the config lacks it."""
+    return [ACCUMULATION_KEY] if flags.accumulation > 1 and ACCUMULATION_KEY not in config else []
 
 
 def _completed_file_sizes(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:

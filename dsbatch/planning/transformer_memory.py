@@ -121,6 +121,10 @@ class Transformer:
         """The bytes that an average layer saves for backward per micro-batch, without full recomputation."""
         return self._kept(self._is_moe) / len(self._is_moe)
 
+    def saved_bytes(self, stage: int) -> float:
+        """The bytes that one micro-batch's forward pass leaves on a rank of the stage."""
+        return sum(self._chunk_bytes(chunk)[0] for chunk in self._chunks[stage])
+
     def _kinds(self, chunk: Chunk) -> Sequence[bool]:
         return self._is_moe[chunk.first_layer : chunk.first_layer + chunk.segment.decoder]
 
@@ -211,8 +215,8 @@ class Transformer:
         return asked and not self._reduces_in_bf16()
 
     def _bytes_per_parameter(self, ranks: float) -> tuple[float, float, float]:
-        """The bytes for a weight with its gradient, for Adam's state with the fp32 master copies, and for what
-        exists only during the optimizer's step."""
+        """The bytes for a weight with its gradient, for Adam's state with the fp32 master copies, and for
+        what exists only during the optimizer's step."""
         width, stage = self._width, self._sharding_stage()
         gradient = 4 if self._accumulates_in_fp32() and self._zero_stage < 2 else width
         fp32_gradient = 4 * (gradient == 2 and not self._zero_stage)

@@ -1,10 +1,12 @@
 """The outcome of checking one file, in the `file:line: level: message` format that editors can parse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dsbatch.jobs.checking import Verdict
 from dsbatch.jobs.document import dotted
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.findings import Finding, Placed
+from dsbatch.jobs.shell.text import Mark
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import counted
 
@@ -28,18 +30,26 @@ def finding_as_dict(finding: Finding, line: int) -> dict[str, Any]:
     }
 
 
-def print_verdict(verdict: Verdict) -> None:
+def placed_as_dict(finding: Finding, mark: Mark) -> dict[str, Any]:
+    return {**finding_as_dict(finding, mark.line), "file": mark.file}
+
+
+def print_verdict(verdict: Verdict, errors_elsewhere: Sequence[Placed] = ()) -> None:
     document = verdict.document
+    for finding, mark in errors_elsewhere:
+        print_finding(mark.file, mark.line, finding)
     for finding in verdict.findings:
         print_finding(document.name, document.line(finding.path), finding)
-    if not verdict.errors:
+    if not verdict.errors and not errors_elsewhere:
         say(one_line_of(f"{document.name}: ok, {_sizes(verdict)}"), "green")
 
 
-def verdict_as_dict(verdict: Verdict) -> dict[str, Any]:
-    findings = [finding_as_dict(each, verdict.document.line(each.path)) for each in verdict.findings]
+def verdict_as_dict(verdict: Verdict, errors_elsewhere: Sequence[Placed] = ()) -> dict[str, Any]:
+    findings = [placed_as_dict(*each) for each in errors_elsewhere]
+    findings += (finding_as_dict(each, verdict.document.line(each.path)) for each in verdict.findings)
     sizes = verdict.sizes.as_dict() if verdict.sizes else None
-    return {"file": verdict.document.name, "ok": not verdict.errors, "sizes": sizes, "findings": findings}
+    is_ok = not verdict.errors and not errors_elsewhere
+    return {"file": verdict.document.name, "ok": is_ok, "sizes": sizes, "findings": findings}
 
 
 def _sizes(verdict: Verdict) -> str:

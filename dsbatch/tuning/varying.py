@@ -7,12 +7,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import MAX_SIZE
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean, nearest_word
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.recognition import open_megatron_script, recognised, unsupported
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SEQUENCE, TP
-from dsbatch.jobs.reading import is_script
+from dsbatch.jobs.reading import is_script, read_document
 from dsbatch.jobs.rules import UNSCALED_FP16
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
 from dsbatch.tuning.command import as_argument
@@ -30,6 +33,7 @@ _MAX_COMBINATIONS, _MAX_EXPLAINED = 20_000, 30
 
 def target_of(request: Request) -> Target:
     if _is_megatron_script(request):
+        open_megatron_script(request.file, request.environment)
         from dsbatch.tuning.targets.megatron_script import MegatronScript
 
         return MegatronScript(request)
@@ -39,6 +43,10 @@ def target_of(request: Request) -> Target:
         return MMEngineConfig(request)
     from dsbatch.tuning.targets.deepspeed_config import DeepSpeedConfig
 
+    if Path(request.file).is_file():  # A pipe can be read only once.
+        job = recognised(read_document(request.file))
+        if isinstance(job, ToolJob) and not job.tool.extends_deepspeed:
+            raise unsupported(job)
     return DeepSpeedConfig(request)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsbatch.batch import SizeError
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.generating import Origin, new_config, resized_config
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import parse, read_document, read_template
@@ -53,9 +53,13 @@ def test_real_files_change_in_their_sizes_alone(shared):
     for file in sorted((shared / "configs").glob("*.json")):
         try:
             base = read_document(str(file))
+        except UnreadableError:
+            continue
+        try:
             made = resized_config(base, Layout(6), {"global_batch": 96, "max_micro_batch": 4}, Origin())
         except DsbatchError as error:
-            assert error.exit_code == 2, error
+            # A file is refused only if DeepSpeed refuses it with valid sizes too.
+            assert deepspeed_sizes(base.data | {G: 96, M: 4, A: 4}, 6) is None, error
             continue
         done += 1
         assert without_sizes(made.document) == without_sizes(base), file.name
@@ -122,8 +126,12 @@ def test_a_templates_stages_follow_pp():
     assert (made.document.data["dsbatch"]["stages"], made.sizes.data_parallel) == (4, 2)
 
 
-def test_other_faults_are_warnings_but_a_layout_that_cannot_run_is_refused():
-    assert "has removed amp" in resized({G: 8, "amp": {}}, 2).warnings[0]
+def test_an_error_of_check_is_refused_and_a_warning_is_passed_on():
+    assert "barely learns" in resized({G: 8, "fp16": {"enabled": True}}, 2).warnings[0]
+    with pytest.raises(DsbatchError, match=r"ds\.json:3: .* has removed amp"):
+        resized({G: 8, "amp": {}}, 2)
+    with pytest.raises(DsbatchError, match="zero_hpz_partition_size 4 does not divide 6 GPUs"):
+        resized({G: 24, "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 4}}, 6)
     with pytest.raises(DsbatchError, match="cannot run on a pipeline"):
         resized({G: 8, "zero_optimization": {"stage": 2}}, 2, pp=2)
 

@@ -39,3 +39,27 @@ def test_the_first_stage_of_gpt3():
 
 def test_virtual_stages_shrink_the_pipeline_bubble():
     assert (bubble_fraction(1, 1, 1), bubble_fraction(4, 1, 1), bubble_fraction(4, 4, 3)) == (0, 0.75, 0.2)
+
+
+def test_gradients_in_bf16_save_two_bytes_for_each_parameter_of_llama_3_8b():
+    flags = {GPUS: 8, MICRO: 1, LAYERS: 32, "hidden-size": 4096, "ffn-hidden-size": 14336, HEADS: 32}
+    flags |= {SEQUENCE: 8192, "num-query-groups": 8, "vocab-size": 128256, "normalization": "RMSNorm"}
+    switches = ("bf16", "swiglu", "group-query-attention", "untie-embeddings-and-output-weights")
+    plain = Arguments({}).changed(flags | dict.fromkeys((*switches, "use-distributed-optimizer"), True))
+    before, after = (
+        next(Transformer(each, 8).stages()) for each in (plain, plain.changed({"grad-reduce-in-bf16": True}))
+    )
+    assert before.weights - after.weights == 2 * 8_030_261_248
+    assert (before.optimizer, before.activations) == (after.optimizer, after.activations)
+
+
+def test_recompute_modules_need_selective_recomputation():
+    assert model(recompute_modules="mlp").layer_bytes() == model().layer_bytes()
+
+
+def test_a_long_table_of_learned_positions_is_counted():
+    learned, rotary = (
+        model(max_position_embeddings=32768, position_embedding_type=kind).parameters(0, 12)[0]
+        for kind in ("learned_absolute", "rope")
+    )
+    assert learned - rotary == 32768 * H

@@ -61,9 +61,9 @@ def visible_devices(call: Call) -> Text | None:
     return call.environment.get("CUDA_VISIBLE_DEVICES") or call.environment.get("ASCEND_RT_VISIBLE_DEVICES")
 
 
-def world_size_of(call: Call, budget: WorkBudget, own_ways: Sequence[Way] = ()) -> WorldSize:
+def world_size_of(call: Call, start: int | None, budget: WorkBudget, own_ways: Sequence[Way]) -> WorldSize:
     """`own_ways` are those of a tool that launches its own ranks. They apply if there is no launcher."""
-    words = call.words[: program_index(call.words)]
+    words = call.words[:start]
     names = [posixpath.basename(word.chars) for word in words]
     variables = dict(call.environment)
     if "srun" in names:

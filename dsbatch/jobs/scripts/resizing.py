@@ -12,13 +12,16 @@ from dsbatch.jobs.scripts.world_editing import with_world_size
 
 def resized(
     script: AnyScript,
-    gpus: int,
+    gpus: int | None,
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     per_node: int | None = None,
 ) -> tuple[AnyScript, list[str]]:
-    """The edited script, and warnings for the user. `keys` are set wherever its DeepSpeed JSON has them."""
-    moved, warnings = with_world_size(script, gpus, per_node)
+    """The edited script, and warnings for the user. `keys` are set wherever its DeepSpeed JSON has them.
+
+    With `gpus` None, the launcher's options are left alone.
+    """
+    moved, warnings = with_world_size(script, gpus, per_node) if gpus else (script, [])
     edited = with_settings(moved, flags, keys)
     if edited.world.total.chars not in (moved.world.total.chars, str(gpus)):
         mark = script.mark_of(GPUS)

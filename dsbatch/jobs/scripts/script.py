@@ -83,6 +83,11 @@ class Script(Reading, ABC):
         return [call for call in reading.calls if cls.is_launch(call)]
 
     @classmethod
+    def program_start(cls, call: Call) -> int | None:
+        """The index of the word at which the launcher's options end."""
+        return program_index(call.words)
+
+    @classmethod
     def words_with_flags(cls, call: Call) -> Sequence[Text]:
         return call.words
 
@@ -101,7 +106,9 @@ class Script(Reading, ABC):
         if len(launches) > _MAX_LAUNCHES:
             raise budget.limit_error()
         found = flags_of([cls.words_with_flags(call) for call in launches], budget)
-        worlds = [world_size_of(call, budget, cls.own_ways(call)) for call in launches]
+        worlds = [
+            world_size_of(call, cls.program_start(call), budget, cls.own_ways(call)) for call in launches
+        ]
         total = reduce(lambda a, b: either(a, b, budget.mark, budget.spend), (each.total for each in worlds))
         others = (part for each in worlds for part in (*each.factors * (each is not worlds[0]), *each.echoes))
         flags = found.given | {GPUS: Flag(Text.of(GPUS, launches[0].mark), [total])}

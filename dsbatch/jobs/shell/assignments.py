@@ -72,6 +72,9 @@ class Assigner:
         flow, symbols = self._flow, [word.chars for word in words]
         if name == "getopts" and not self._arguments():
             return Truth(False, "1")
+        if name == "read" and flow.stdin and symbols[-3:-1] == ["-d", ""]:  # It reads a whole here-document.
+            self._set(symbols[-1], (flow.stdin.replaced(r"\A\s+|\s+\Z", Text()),))
+            return Truth(False)
         if name in ("read", "mapfile", "readarray", "getopts") or (name == "printf" and "-v" in symbols):
             for variable in filter(str.isidentifier, [*symbols, "OPTARG"]):
                 self._set(variable, (Text.unknown(Gap("opaque", f"it is set by `{name}`"), mark),))

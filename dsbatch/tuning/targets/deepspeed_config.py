@@ -136,11 +136,13 @@ class DeepSpeedConfig(Target):
         sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
         document = resized_config(
-            document, of_config, asked, Origin(), resolve_auto=not self._is_trainer
+            document,
+            of_config,
+            asked,
+            Origin(),
+            resolve_auto=not self._is_trainer,
+            tolerated=self._existing_errors,
         ).document
-        for finding in check(document, of_config).errors:
-            if finding.path not in self._existing_errors:
-                raise DsbatchError(finding.message)
         for name, flag in _FLAGS.items() if self._is_trainer else ():
             if command.value(flag) is not None or not command.uses(name):
                 command = command.with_flag(flag, asked[name])

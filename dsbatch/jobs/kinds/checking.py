@@ -1,0 +1,160 @@
+"""Check a tool's job by that tool's rules, and check that the files that it names agree with it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from dsbatch.batch import SizeError, Sizes, data_parallel, divisors
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs import rules
+from dsbatch.jobs.config_offers import gpu_counts, nearest_first, with_working_offers
+from dsbatch.jobs.document import Document, dotted
+from dsbatch.jobs.findings import GPUS, Finding, Offer, Placed, in_order
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.linked import within
+from dsbatch.jobs.kinds.options import DEEPSPEED, UNKNOWN, Options, as_size
+from dsbatch.jobs.kinds.tools.base import Tool, error, values
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.schema import shown
+from dsbatch.jobs.shell.text import Mark
+from dsbatch.jobs.values import UnknownError
+from dsbatch.units import counted
+
+_SPLITS = {"pp": "pipeline", "tp": "tensor", "cp": "context"}
+
+
+@dataclass(frozen=True)
+class JobVerdict:
+    job: ToolJob
+    options: Options
+    """The job's options, overridden by the sizes on dsbatch's command line."""
+    sizes: Sizes | None
+    findings: list[Placed]
+
+    @property
+    def errors(self) -> list[Placed]:
+        return [(finding, mark) for finding, mark in self.findings if finding.level == "error"]
+
+
+def check_job(job: ToolJob, layout: Layout) -> JobVerdict:
+    tool, given = job.tool, given_by(job, layout)
+    options, sizes = job.options.changed(given), None
+    with suppress(UnknownError, SizeError):
+        sizes = tool.sizes(options)
+
+    def judge(offer: Offer) -> list[Finding]:
+        return size_findings(tool, options.changed(dict(offer)))
+
+    found = [with_working_offers(each, judge) for each in judge(())] + list(_overridden(job, given))
+    placed = [(each, options.mark_of(each.path)) for each in found]
+    return JobVerdict(job, options, sizes, in_order([*placed, *job.findings, *_form_findings(job, options)]))
+
+
+def given_by(job: ToolJob, layout: Layout) -> dict[str, int]:
+    """The layout on dsbatch's command line, as the tool's keys."""
+    given = {GPUS: layout.gpus} if layout.gpus else {}
+    for name, word in _SPLITS.items():
+        size, keys = getattr(layout, name), job.tool.split_keys.get(name)
+        if size and keys:
+            key = job.options.first(*keys)
+            given |= {key: size} if size > 1 or job.options.value(key) else {}
+        elif size and size > 1:
+            raise UnreadableError(
+                f"{job.name}: {job.tool.name} has no {word} parallelism. Leave out --{name}."
+            )
+    return given
+
+
+def size_findings(tool: Tool, options: Options) -> list[Finding]:
+    """Every finding that a change of the job's sizes may affect. Their offers are still only proposals."""
+    found = list(_invalid_values(tool, options))
+    for rule in (partial(_equation_findings, tool), *tool.rules(), _startup_findings):
+        with suppress(UnknownError, SizeError):
+            found += rule(options)
+    return found
+
+
+def _invalid_values(tool: Tool, options: Options) -> Iterator[Finding]:
+    splits = {key for keys in tool.split_keys.values() for key in keys}
+    for key in tool.size_keys:
+        value = options.value(key)
+        if (
+            value is None
+            or value is UNKNOWN
+            or key.startswith(DEEPSPEED + ".")
+            or (value == 0 and key in splits)
+        ):
+            continue
+        if not (size := as_size(value)):
+            yield error(key, f"{key} is {shown(value)}.", fix="Give a whole number from 1 up.")
+        elif isinstance(value, str) and not tool.converts_text:
+            yield error(key, f"{key} is {shown(value)}, and {tool.name} needs a number.", values(key, size))
+
+
+def _equation_findings(tool: Tool, options: Options) -> Iterator[Finding]:
+    gpus, splits = options.size(GPUS), tool.splits(options)
+    keys = {name: options.first(*keys) for name, keys in tool.split_keys.items()}
+    try:
+        data_parallel(gpus, **splits)
+        tool.sizes(options)
+    except SizeError as cause:
+        if gpus % (replica := math.prod(splits.values())):
+            own = [key for name, key in keys.items() if splits[name] > 1 and options.has(key)]
+            offers = (values(key, *nearest_first(divisors(gpus), options.split(key))) for key in own)
+            yield error(next(iter(own), GPUS), cause.cause, gpu_counts(gpus, replica), *offers)
+        else:
+            changes = tuple(tuple(tool.batch_changes(options, sizes).items()) for sizes in cause.nearest)
+            key = options.first(*(key for keys in tool.batch_keys.values() for key in keys))
+            fitting = values(GPUS, *filter(None, [cause.fitting_gpus]))
+            yield replace(error(key, cause.cause, changes, fitting), nearest=cause.nearest)
+
+
+def _startup_findings(options: Options) -> Iterator[Finding]:
+    if isinstance(config := options.value(DEEPSPEED), dict):
+        _, findings = rules.launch_findings(config, Layout(options.gpus), None, has_valid_sizes=False)
+        yield from (within(DEEPSPEED, each) for each in findings)
+
+
+def _overridden(job: ToolJob, given: dict[str, int]) -> Iterator[Finding]:
+    for key, size in given.items():
+        own = job.options.gpus if key == GPUS else as_size(job.options.value(key))
+        if own not in (None, size):
+            subject = (
+                f"The job launches {counted(own or 0, 'rank')}"
+                if key == GPUS
+                else f"{key} is {own} in the job"
+            )
+            cause = f"{subject}, but the sizes are checked for {size}."
+            yield Finding("warning", tuple(key.split(".")), cause, "Make them agree.")
+
+
+def _form_findings(job: ToolJob, options: Options) -> Iterator[Placed]:
+    if settings := job.settings:
+        for path, hidden in settings.duplicates:
+            cause = f"{dotted(path)} is also given on line {settings.line_at(hidden.key)}, and the last one counts."
+            yield Finding("warning", path, cause, "Keep one."), Mark(settings.name, settings.line(path))
+        if settings.encoding != "utf-8":
+            cause = f"The file is not saved as UTF-8, which {job.tool.name} expects."
+            yield Finding("warning", (), cause, "Save it as UTF-8."), Mark(settings.name, 1)
+    if not isinstance(script := job.source, Document):
+        from dsbatch.jobs.scripts.checking import shell_findings
+
+        yield from shell_findings(script)
+        unknown = [key for key in job.tool.size_keys if options.value(key) is UNKNOWN]
+        for key in (*unknown, *[GPUS] * (options.gpus is None)):
+            path = tuple(key.split("."))
+            yield Finding("warning", path, *why_unknown(job, key)), options.mark_of(path)
+
+
+def why_unknown(job: ToolJob, key: str) -> tuple[str, str]:
+    """The cause and the fix for a key that `Options.size` cannot give."""
+    value = job.options.value(key)
+    if key != GPUS and value is not None and value is not UNKNOWN:
+        return f"{key} is {shown(value)}.", "Give a whole number from 1 up."
+    if not isinstance(job.source, Document):
+        return job.source.why_unknown(key.replace("_", "-"))
+    if key == GPUS:
+        return "The number of GPUs is unknown.", "Give --gpus."
+    return f"The file has no {key}.", "Give the file that has it."

@@ -1,0 +1,93 @@
+"""Tell the kind of a job file, so that it is never judged by another tool's rules."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Union
+
+from dsbatch.errors import UnreadableError
+from dsbatch.jobs import accelerate
+from dsbatch.jobs.document import Document, lookup
+from dsbatch.jobs.kinds.job import ToolJob, job_of_document, tool_of
+from dsbatch.jobs.kinds.options import options_of
+from dsbatch.jobs.kinds.tools import TOOLS
+from dsbatch.jobs.reading import is_script, read_document
+from dsbatch.jobs.schema import schema
+from dsbatch.jobs.sizes import GLOBAL_KEY, MICRO_KEY
+from dsbatch.jobs.spelling import spelling_findings
+
+if TYPE_CHECKING:
+    from dsbatch.jobs.megatron.script import Script
+
+AnyJob = Union[Document, ToolJob, "Script"]
+"""A DeepSpeed or accelerate config, a tool's job, or a Megatron script."""
+
+_ONLY_DEEPSPEED = {
+    MICRO_KEY,
+    "zero_optimization",
+    "zero_allow_untested_optimizer",
+    "steps_per_print",
+    "prescale_gradients",
+    "wall_clock_breakdown",
+    "flops_profiler",
+}
+
+
+def open_job(source: str, environment: Mapping[str, str]) -> AnyJob:
+    """The file or template of this name. Raises `UnreadableError` if it is of no known kind."""
+    if is_script(source):
+        from dsbatch.jobs.kinds.script_job import open_script  # The shell reader is slow to import.
+
+        return open_script(source, environment)
+    return recognised(read_document(source))
+
+
+def recognised(document: Document) -> Document | ToolJob:
+    data = document.data
+    if "dsbatch" in data or accelerate.root_of(document):
+        return document
+    tool, is_config = tool_of(options_of(document)), _has_deepspeeds_own_keys(data)
+    if tool and (tool.extends_deepspeed or not is_config):
+        return job_of_document(tool, document)
+    if is_config or _has_mostly_known_keys(document):
+        return document
+    if "distributed_type" in data:
+        raise UnreadableError(
+            f"{document.name} is an accelerate config without DeepSpeed, and has no batch sizes. "
+            "Give the script that launches with it."
+        )
+    names = ", ".join(each.name for each in TOOLS if each.has_settings_file)
+    raise UnreadableError(
+        f"{document.name} is of no kind that dsbatch knows, so it is neither judged nor edited. "
+        f"Give a DeepSpeed or accelerate config, a launch script, or the settings of one of: {names}."
+    )
+
+
+def open_megatron_script(source: str, environment: Mapping[str, str]) -> "Script":
+    """For the commands that take no other kind of script."""
+    from dsbatch.jobs.kinds.script_job import open_script
+
+    if isinstance(job := open_script(source, environment), ToolJob):
+        raise unsupported(job)
+    return job
+
+
+def unsupported(job: ToolJob) -> UnreadableError:
+    return UnreadableError(
+        f"{job.name} is a job for {job.tool.name}, which only check and generate take. "
+        "To size its batches by measurement, put `dsbatch run --` before its command."
+    )
+
+
+def _has_deepspeeds_own_keys(data: dict[str, Any]) -> bool:
+    sections = (("fp16", "enabled"), ("bf16", "enabled"), ("optimizer", "params"), ("scheduler", "params"))
+    has_section = any(lookup(data, *path) is not None for path in sections)
+    return bool(data.keys() & _ONLY_DEEPSPEED) or (has_section and GLOBAL_KEY in data)
+
+
+def _has_mostly_known_keys(document: Document) -> bool:
+    """Many tools share some of DeepSpeed's keys. YAML needs more of them, as few DeepSpeed configs are YAML."""
+    keys = document.data.keys() - {"$schema"}
+    known = keys & schema()["properties"].keys()
+    if document.syntax == "yaml":
+        return not keys or (GLOBAL_KEY in known and 4 * len(known) >= 3 * len(keys))
+    known |= {finding.path[0] for finding in spelling_findings(document, None)}
+    return 2 * len(known) >= len(keys)

@@ -1,0 +1,71 @@
+"""ms-swift on the Trainer: `swift sft`, `swift pt` and `swift rlhf`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.kinds.options import DEEPSPEED, Options
+from dsbatch.jobs.kinds.tools.trainer import ACCUMULATION, AUTOTP, MICRO, Trainer
+from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
+from dsbatch.jobs.shell.state import Call
+from dsbatch.jobs.shell.text import Text
+from dsbatch.jobs.sizes import SIZE_NAMES
+
+_OWN_KEYS = ("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio", "sequence_parallel_size")
+_PRESET = re.compile(r"zero([0-3])(_offload)?")
+_DEFAULT_BATCH = 16
+"""Without an accumulation, ms-swift takes the smallest that puts this many samples in a step."""
+
+
+class Swift(Trainer):
+    name = "ms-swift"
+    program = r"(^|/)swift (sft|pt|rlhf)$|(^|/)swift[./]cli[./](sft|pt|rlhf)(\.py)? "
+    split_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "tp": ("deepspeed_autotp_size", AUTOTP),
+        "cp": ("sequence_parallel_size",),
+    }
+    world_keys = ()
+    default_eval_batch = 1
+
+    def claims(self, options: Options) -> bool:
+        has_preset = _PRESET.fullmatch(str(options.value(DEEPSPEED))[:20])
+        return options.has("model") and bool(has_preset or any(map(options.has, _OWN_KEYS)))
+
+    def refusal(self, options: Options) -> str | None:
+        if options.value("use_ray") is True:
+            return "runs ms-swift on Ray, whose groups of workers dsbatch does not count. Edit it by hand."
+        if options.has("micro_batch_size") or options.has("global_batch_size"):
+            return "is for ms-swift's Megatron backend. dsbatch reads that only as flags in a launch script."
+        return super().refusal(options)
+
+    def own_ways(self, call: Call, words: Sequence[Text]) -> Sequence[Way]:
+        if words[0].chars.rpartition("/")[2] != "swift":
+            return ()
+        one = Text.of("1", call.mark).by_default("NPROC_PER_NODE")
+        nodes, per_node = call.environment.get("NNODES"), call.environment.get("NPROC_PER_NODE")
+        return [on_nodes(nodes, per_node or one, Role.PER_NODE)]
+
+    def preset(self, section: str, name: str) -> dict[str, object] | None:
+        if section != DEEPSPEED or not (match := _PRESET.fullmatch(name)):
+            return None
+        return {**dict.fromkeys(SIZE_NAMES, "auto"), "zero_optimization": {"stage": int(match[1])}}
+
+    def stated(self, options: Options) -> dict[str, int]:
+        micro_batch, default = options.size(MICRO, 1), 1
+        if not options.has(ACCUMULATION) and not self.is_grpo(options):
+            default = -(-_DEFAULT_BATCH // (micro_batch * options.size(GPUS)))
+        return {"micro_batch": micro_batch, "accumulation": options.size(ACCUMULATION, default)}
+
+    def is_grpo(self, options: Options) -> bool:
+        return bool(options.value("rlhf_type") == "grpo")
+
+    def evaluates(self, options: Options) -> bool:
+        ratio = str(options.value("split_dataset_ratio"))
+        has_data = options.value("val_dataset") or re.fullmatch(r"0?\.0*[1-9]\d*", ratio)
+        return bool(has_data) and options.value("eval_strategy") not in ("no", False)
+
+    def generation_findings(self, options: Options) -> Iterator[Finding]:
+        """Unlike TRL, ms-swift accepts both keys of the generation batch, and a group of one."""
+        if self.is_grpo(options):
+            yield from self._grpo(options).batch_findings()

@@ -1,0 +1,168 @@
+"""Hugging Face's Trainer and TRL. Other tools that are built on the Trainer extend this one."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from dsbatch.batch import SizeError, Sizes, solve
+from dsbatch.jobs.document import lookup
+from dsbatch.jobs.findings import GPUS, Finding, Level, Offer, Setting
+from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options
+from dsbatch.jobs.kinds.tools import grpo
+from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values, world_divisor_findings
+from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
+from dsbatch.jobs.shell import slurm
+from dsbatch.jobs.shell.state import Call
+from dsbatch.jobs.shell.text import Text
+from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, stated_sizes
+from dsbatch.units import counted
+
+MICRO, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+AUTOTP = f"{DEEPSPEED}.tensor_parallel.autotp_size"
+_MESH = {
+    name: f"{ACCELERATE}.parallelism_config.parallelism_config_{name}_size"
+    for name in ("dp_replicate", "dp_shard", "tp", "cp", "sp")
+}
+
+
+class Trainer(Tool):
+    name: ClassVar[str] = "the Hugging Face Trainer"
+    program: ClassVar[str] = r"(^|/)trl (sft|dpo|grpo|kto|reward|rloo)$"
+    batch_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "micro_batch": (MICRO,),
+        "accumulation": (ACCUMULATION,),
+    }
+    defaults: ClassVar[Mapping[str, int]] = {"micro_batch": 8, "accumulation": 1}
+    split_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"tp": (AUTOTP,), "cp": (_MESH["sp"],)}
+    other_sizes: ClassVar[tuple[str, ...]] = grpo.KEYS
+    world_keys: ClassVar[tuple[str, ...]] = ("num_processes",)
+    default_eval_batch: ClassVar[int] = 8
+
+    def claims(self, options: Options) -> bool:
+        has_others = options.has("learning_rate") or options.has(ACCUMULATION)
+        return MICRO in options.data or (
+            has_others and options.has("model_name_or_path") and options.has("output_dir")
+        )
+
+    def own_ways(self, call: Call, words: Sequence[Text]) -> Sequence[Way]:
+        if total := slurm.option(words, "--num_processes"):
+            return [{Role.TOTAL: total}]
+        per_node = slurm.option(words, "--nproc_per_node", "--nproc-per-node")
+        return [on_nodes(slurm.option(words, "--nnodes"), per_node)] if per_node else ()
+
+    def preset(self, section: str, name: str) -> dict[str, object] | None:
+        if section != ACCELERATE or not re.fullmatch(r"zero[123]|fsdp[12]|multi_gpu", name):
+            return None
+        settings: dict[str, object] = {"num_processes": 8}
+        if name.startswith("zero"):
+            settings |= {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": int(name[4])}}
+        return settings
+
+    def splits(self, options: Options) -> dict[str, int]:
+        own = super().splits(options)
+        tp, cp, sp = (options.split(_MESH[name]) for name in ("tp", "cp", "sp"))
+        return {"tp": max(own.get("tp", 1), tp), "cp": max(own.get("cp", 1), cp * sp)}
+
+    def rules(self) -> Sequence[Rule]:
+        return (
+            self.deepspeed_findings,
+            self.generation_findings,
+            self.evaluation_findings,
+            self.vllm_findings,
+            mesh_findings,
+        )
+
+    def dependent_changes(self, old: Options, new: Options) -> dict[str, Setting]:
+        steps = self.stated(new)["accumulation"]
+        changes = (
+            grpo.scaled_steps(old, self.stated(old)["accumulation"], steps) if old.has(grpo.STEPS) else {}
+        )
+        if self.is_grpo(new) and self.evaluates(new):
+            size = self._grpo(new).valid_eval_batch(self.default_eval_batch)
+            if size != new.size(grpo.EVAL_BATCH, self.default_eval_batch):
+                changes[grpo.EVAL_BATCH] = size
+        return changes
+
+    def is_grpo(self, options: Options) -> bool:
+        is_named = re.search(r"(^|[ /])(grpo|rloo)(\.py)?$", options.program)
+        return bool(is_named) or any(map(options.has, (grpo.GROUP, "reward_funcs")))
+
+    def evaluates(self, options: Options) -> bool:
+        return options.value("eval_strategy") in ("steps", "epoch")
+
+    def generation_findings(self, options: Options) -> Iterator[Finding]:
+        if not self.is_grpo(options):
+            return
+        if options.has(grpo.GENERATION_BATCH) and options.has(grpo.STEPS):
+            cause = f"TRL takes {grpo.GENERATION_BATCH} or {grpo.STEPS}, but not both."
+            yield error(grpo.STEPS, cause, values(grpo.STEPS, False), values(grpo.GENERATION_BATCH, False))
+        elif self._grpo(options).group < 2 and "rloo" not in options.program:
+            cause = "GRPO compares the completions of a prompt, so it needs at least 2."
+            yield error(grpo.GROUP, cause, values(grpo.GROUP, 2))
+        else:
+            yield from self._grpo(options).batch_findings()
+
+    def evaluation_findings(self, options: Options) -> Iterator[Finding]:
+        if self.is_grpo(options) and self.evaluates(options):
+            yield from self._grpo(options).eval_findings(self.default_eval_batch)
+
+    def vllm_findings(self, options: Options) -> Iterator[Finding]:
+        if options.value("use_vllm") is True and options.value("vllm_mode") == "colocate":
+            yield from world_divisor_findings(options, grpo.VLLM_TP)
+
+    def _grpo(self, options: Options) -> grpo.Grpo:
+        return grpo.Grpo(options, **self.stated(options), default_group=2 if "rloo" in options.program else 8)
+
+    def deepspeed_findings(self, options: Options) -> Iterator[Finding]:
+        """Compare the DeepSpeed config's sizes with the job's. Its global batch must count every rank."""
+        if not isinstance(config := options.value(DEEPSPEED), dict):
+            return
+        own, theirs = self.stated(options), stated_sizes(config)
+        how = f"micro-batch {own['micro_batch']} × accumulation {own['accumulation']}"
+        if options.gpus:
+            own["global_batch"] = own["micro_batch"] * own["accumulation"] * options.gpus
+            how = f"{own['global_batch']} = {how} × {counted(options.gpus, 'rank')}"
+        keys = [
+            key
+            for key, name in SIZE_NAMES.items()
+            if name in own and theirs.get(name, own[name]) != own[name]
+        ]
+        missing = [ACCUMULATION_KEY] * (own["accumulation"] > 1 and ACCUMULATION_KEY not in config)
+        to_auto: Offer = tuple((f"{DEEPSPEED}.{key}", "auto") for key in (*keys, *missing))
+        if keys:
+            says = " and ".join(f"{key} {theirs[SIZE_NAMES[key]]}" for key in keys)
+            cause = f"The DeepSpeed config says {says}, but the job gives {how}. The Trainer stops when they differ."
+            yield error(f"{DEEPSPEED}.{keys[0]}", cause, (to_auto,), self._matching(options, theirs))
+        elif missing:
+            cause = (
+                f"The DeepSpeed config has no {ACCUMULATION_KEY}, so accelerate tells DeepSpeed 1, "
+                f"not {own['accumulation']}."
+            )
+            level: Level = "error" if lookup(config, GLOBAL_KEY) and lookup(config, MICRO_KEY) else "warning"
+            yield Finding(level, (DEEPSPEED, ACCUMULATION_KEY), cause, "", offers=(to_auto,))
+
+    def _matching(self, options: Options, theirs: dict[str, int]) -> tuple[Offer, ...]:
+        """The offer that gives the job the sizes of its DeepSpeed config."""
+        own = self.stated(options)
+        if "global_batch" not in theirs:
+            theirs = own | theirs
+        elif len(theirs) == 1:
+            theirs = theirs | {"max_micro_batch": own["micro_batch"]}
+        try:
+            sizes: Sizes = solve(options.gpus or 1, **theirs)
+        except SizeError:
+            return ()
+        is_determined = options.gpus or "global_batch" not in theirs
+        return (tuple(self.batch_changes(options, sizes).items()),) if is_determined else ()
+
+
+def mesh_findings(options: Options) -> Iterator[Finding]:
+    """accelerate's device mesh must cover the world size. DeepSpeed's Ulysses builds its own groups."""
+    sizes = {key: options.split(key) for key in _MESH.values()}
+    total = math.prod(sizes.values())
+    if total > 1 and sizes[_MESH["sp"]] == 1 and total != (gpus := options.size(GPUS)):
+        key = max(sizes, key=lambda each: (each == _MESH["dp_shard"] and sizes[each] > 1, sizes[each]))
+        cause = f"The sizes in accelerate's parallelism_config multiply to {total}, not to the world size, {gpus}."
+        fitting = [gpus * sizes[key] // total] * (gpus * sizes[key] % total == 0)
+        yield error(key, cause, values(key, *fitting), values(GPUS, total))
