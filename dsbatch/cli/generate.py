@@ -101,7 +101,7 @@ def generate(
     start = (
         open_job(name, options.pairs("--env", env)) if name else read_template(template) if template else None
     )
-    if start and not isinstance(start, Document):
+    if start is not None and not isinstance(start, Document):
         per_node = gpus_per_node or (layout.gpus // nodes if layout.gpus and nodes else None)
         if isinstance(start, ToolJob):
             if origin.flags:

@@ -15,7 +15,7 @@ from dsbatch.jobs.findings import GPUS, Finding, Offer, Placed, in_order
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.linked import within
 from dsbatch.jobs.kinds.options import DEEPSPEED, UNKNOWN, Options, as_size
-from dsbatch.jobs.kinds.tools.base import Tool, error, values
+from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.schema import shown
 from dsbatch.jobs.shell.text import Mark
@@ -70,7 +70,8 @@ def given_by(job: ToolJob, layout: Layout) -> dict[str, int]:
 def size_findings(tool: Tool, options: Options) -> list[Finding]:
     """Every finding that a change of the job's sizes may affect. Their offers are still only proposals."""
     found = list(_invalid_values(tool, options))
-    for rule in (partial(_equation_findings, tool), *tool.rules(), _startup_findings):
+    all_rules: list[Rule] = [partial(_equation_findings, tool), *tool.rules(), _startup_findings]
+    for rule in all_rules:
         with suppress(UnknownError, SizeError):
             found += rule(options)
     return found
@@ -133,7 +134,8 @@ def _overridden(job: ToolJob, given: dict[str, int]) -> Iterator[Finding]:
 def _form_findings(job: ToolJob, options: Options) -> Iterator[Placed]:
     if settings := job.settings:
         for path, hidden in settings.duplicates:
-            cause = f"{dotted(path)} is also given on line {settings.line_at(hidden.key)}, and the last one counts."
+            line = settings.line_at(hidden.key)
+            cause = f"{dotted(path)} is also given on line {line}, and the last one counts."
             yield Finding("warning", path, cause, "Keep one."), Mark(settings.name, settings.line(path))
         if settings.encoding != "utf-8":
             cause = f"The file is not saved as UTF-8, which {job.tool.name} expects."

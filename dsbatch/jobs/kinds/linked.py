@@ -106,7 +106,7 @@ class Links:
 
     def _with_accelerate(self, options: Options, launcher: Options) -> Options:
         data: Mapping[str, Any] = {}
-        marks = {(): launcher.mark_of(())}
+        marks: dict[KeyPath, Mark] = {(): launcher.mark_of(())}
         if isinstance(name := launcher.value("config_file"), str):
             if (preset := self.tool.preset(ACCELERATE, name)) is not None:
                 data = preset
@@ -130,7 +130,7 @@ class Links:
         if isinstance(name := lookup(options.data, *section, accelerate.FILE_KEY), str) and name != "none":
             return self._with_named_config(options, name, options.mark_of((*section, accelerate.FILE_KEY)))
         config = accelerate.built_config(lookup(options.data, *section))
-        marks = {(key,): options.mark_of((*section, key)) for key in config}
+        marks: dict[KeyPath, Mark] = {(key,): options.mark_of((*section, key)) for key in config}
         return options.with_section(DEEPSPEED, config, {(): options.mark_of(section), **marks})
 
 

@@ -84,7 +84,7 @@ def _has_deepspeeds_own_keys(data: dict[str, Any]) -> bool:
 
 
 def _has_mostly_known_keys(document: Document) -> bool:
-    """Many tools share some of DeepSpeed's keys. YAML needs more of them, as few DeepSpeed configs are YAML."""
+    """Many tools share some of DeepSpeed's keys. YAML needs more, as few DeepSpeed configs are YAML."""
     keys = document.data.keys() - {"$schema"}
     known = keys & schema()["properties"].keys()
     if document.syntax == "yaml":

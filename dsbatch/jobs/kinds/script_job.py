@@ -106,7 +106,7 @@ def _with_settings(script: ToolScript, flags: Options, links: Links) -> tuple[Op
 
 
 def _with_written_config(script: ToolScript, options: Options, links: Links) -> Options:
-    """Follow `--deepspeed` to a config that the script writes, or that is beside it under an unknown folder."""
+    """Follow `--deepspeed` to a config that the script writes, or whose folder is unknown."""
     if not (flag := script.flags.get(DEEPSPEED)):
         return options
     if not options.value(DEEPSPEED) or (

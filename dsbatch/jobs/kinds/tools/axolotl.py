@@ -83,7 +83,7 @@ class Axolotl(Trainer):
         is_valid = ranks == replicate or (is_open and ranks % (shard * replicate) == 0)
         if not is_valid and not (is_fsdp and ranks == shard * replicate):
             key = _SHARD if options.has(_SHARD) and (shard > 1 or replicate == 1) else _REPLICATE
-            cause = f"{_SHARD} {shard} × {_REPLICATE} {replicate} does not fit the {ranks} ranks that are left for them."
+            cause = f"{_SHARD} {shard} × {_REPLICATE} {replicate} does not fit {ranks} ranks."
             cause += f" {_SHARD} also needs fsdp_config." * (shard > 1 and not is_fsdp)
             both = (((_SHARD, False), (_REPLICATE, False)),)
             yield error(key, cause, values(key, *nearest_first(divisors(ranks), options.split(key))), both)

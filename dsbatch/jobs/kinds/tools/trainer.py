@@ -132,7 +132,8 @@ class Trainer(Tool):
         to_auto: Offer = tuple((f"{DEEPSPEED}.{key}", "auto") for key in (*keys, *missing))
         if keys:
             says = " and ".join(f"{key} {theirs[SIZE_NAMES[key]]}" for key in keys)
-            cause = f"The DeepSpeed config says {says}, but the job gives {how}. The Trainer stops when they differ."
+            cause = f"The DeepSpeed config says {says}, but the job gives {how}."
+            cause += " The Trainer stops when they differ."
             yield error(f"{DEEPSPEED}.{keys[0]}", cause, (to_auto,), self._matching(options, theirs))
         elif missing:
             cause = (
@@ -163,6 +164,6 @@ def mesh_findings(options: Options) -> Iterator[Finding]:
     total = math.prod(sizes.values())
     if total > 1 and sizes[_MESH["sp"]] == 1 and total != (gpus := options.size(GPUS)):
         key = max(sizes, key=lambda each: (each == _MESH["dp_shard"] and sizes[each] > 1, sizes[each]))
-        cause = f"The sizes in accelerate's parallelism_config multiply to {total}, not to the world size, {gpus}."
+        cause = f"The sizes in parallelism_config multiply to {total}, not to the world size, {gpus}."
         fitting = [gpus * sizes[key] // total] * (gpus * sizes[key] % total == 0)
         yield error(key, cause, values(key, *fitting), values(GPUS, total))
