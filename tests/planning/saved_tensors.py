@@ -40,6 +40,10 @@ def grouped_product(inputs, weights, counts, trans_b):
     return torch.cat([rows @ each for rows, each in zip(inputs.split(counts.tolist()), weights, strict=True)])
 
 
+def type_as_on_a_gpu(tensor, dtype=None):
+    return tensor.to(dtype) if dtype else f"torch.cuda.{_TYPE_NAMES[tensor.dtype]}Tensor"
+
+
 def without_gpus_or_transformer_engine():
     stream = SimpleNamespace(wait_stream=lambda _: None, synchronize=lambda: None)
     stream.record_event = lambda: stream
@@ -54,7 +58,7 @@ def without_gpus_or_transformer_engine():
     moe_utils.te_general_gemm = None
     multi_latent_attention.TELinear = SimpleNamespace
     grouped_gemm_util.grouped_gemm = grouped_gemm_util.ops = SimpleNamespace(gmm=grouped_product)
-    torch.Tensor.type = lambda self: f"torch.cuda.{_TYPE_NAMES[self.dtype]}Tensor"
+    torch.Tensor.type = type_as_on_a_gpu
     MTPLossLoggingHelper.save_loss_to_tracker = lambda *_, **__: None
     # Latent attention passes head sizes that only Transformer Engine takes.
     build = DotProductAttention.__init__

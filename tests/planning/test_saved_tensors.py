@@ -17,6 +17,7 @@ MOE = DENSE | {"num_moe_experts": 4, "moe_ffn_hidden_size": 192, "moe_router_top
 MOE |= {"moe_token_dispatcher_type": "alltoall", "moe_shared_expert_intermediate_size": 160}
 MLA = DENSE | {"multi_latent_attention": True, "q_lora_rank": 48, "kv_lora_rank": 32, "rope_type": "rope"}
 MLA |= {"qk_head_dim": 32, "qk_pos_emb_head_dim": 16, "v_head_dim": 32}
+MLA |= {"normalization": "LayerNorm"}  # On a CPU, RMSNorm is not fused and saves two copies in fp32.
 RENAMED = {"tokens": "seq_length", "vocabulary": "vocab_size", "num_moe_experts": "num_experts"}
 AS_ON_A_CPU = {"gpus": 1, "micro-batch-size": 1, "transformer-impl": "local"}
 AS_ON_A_CPU |= dict.fromkeys(
@@ -98,4 +99,6 @@ def test_gradients_between_steps_and_during_one(measured, name):
     count, memory = sum(model.parameters(0, 4)), next(model.stages())
     between, during = measured[name]["gradient_bytes"]
     assert memory.weights - 2 * count == between
-    assert memory.total - memory.overhead - (2 + 12) * count == pytest.approx(during, rel=0.01)
+    # The activations are freed before the optimizer copies the gradients.
+    peak = (2 + 12) * count + max(during, between + memory.activations)
+    assert memory.total - memory.overhead == peak
