@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsbatch.batch import MAX_SIZE, SizeError, Sizes, data_parallel, divisors, solve
-from dsbatch.jobs.config_offers import gpu_counts, nearest_first, resizing, setting
+from dsbatch.jobs.config_offers import deleting, gpu_counts, nearest_first, resizing, setting
 from dsbatch.jobs.document import KeyPath, dotted, lookup
 from dsbatch.jobs.findings import GPUS, Finding, Offer
 from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, stated_parallel_sizes
@@ -122,7 +122,8 @@ def _group_findings(config: dict[str, Any], sizes: Sizes, flags: TrainerFlags | 
         multiples = (size for size in divisors(_searched(sizes)) if size % group == 0)
         nearest = nearest_first(multiples, sizes.micro_batch)[:1]
         offers = tuple(_resplit(config, sizes, size, flags) for size in nearest)
-        offers += setting(_GROUP_KEY, *nearest_first(divisors(sizes.micro_batch), group))
+        groups = nearest_first((size for size in divisors(sizes.micro_batch) if size > 1), group)
+        offers += setting(_GROUP_KEY, *groups) or deleting(_GROUP_KEY)
         yield Finding("error", _GROUP_KEY, cause, "", offers=offers)
 
 

@@ -85,6 +85,11 @@ def pipeline_findings(launch: Launch) -> Iterator[Finding]:
     if launch.value(key := "managed_gradient_accumulation") is False:
         cause = f"The pipeline engine does the accumulation itself, and refuses {key} false."
         yield finding(launch.level_in_newest, (key,), cause, deleting((key,)))
+    is_neox = {"pipe-parallel-size", "pipe_parallel_size"} & launch.config.keys()  # It has its own default.
+    is_timed = launch.value("wall_clock_breakdown") is True
+    if is_timed and lookup(launch.config, key := "steps_per_print") is None and not is_neox:
+        cause = f"With wall_clock_breakdown and no {key}, the pipeline engine stops in its first step."
+        yield finding("warning", ("wall_clock_breakdown",), cause, setting((key,), 10))
     section = launch.value("pipeline")
     for key, kinds, wanted in (
         ("activation_checkpoint_interval", (int, bool), "a whole number"),
