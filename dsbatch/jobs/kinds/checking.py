@@ -156,6 +156,8 @@ def why_unknown(job: ToolJob, key: str) -> tuple[str, str]:
     if key != GPUS and value is not None and value is not UNKNOWN:
         return f"{key} is {shown(value)}.", "Give a whole number from 1 up."
     if not isinstance(job.source, Document):
+        if key != GPUS and value is None and job.options.is_open and not job.source.is_open:
+            return f"{key} is unknown, as the job's settings file was not read.", "Give that file instead."
         return job.source.why_unknown(key.replace("_", "-"))
     if key == GPUS:
         return "The number of GPUs is unknown.", "Give --gpus."

@@ -14,6 +14,7 @@ from dsbatch.jobs.findings import GPUS, Finding, Placed
 from dsbatch.jobs.hjson_syntax import parse_hjson
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, marks_of
 from dsbatch.jobs.kinds.tools.base import Tool
+from dsbatch.jobs.kinds.tools.shared_values import with_precision
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.shell.text import Mark
 from dsbatch.jobs.spelling import spelling_findings
@@ -69,7 +70,7 @@ class Links:
         is_known: Callable[[KeyPath], bool] = lambda _: True,
     ) -> Options:
         """`options` with this DeepSpeed config. Values that are not known are left out."""
-        config, findings = check_content(document)
+        config, findings = check_content(replace(document, data=with_precision(document.data, options)))
         self.has_config = True
         for each in (*findings, *spelling_findings(document, None)):
             if is_known(each.path):

@@ -16,6 +16,7 @@ from dsbatch.jobs.values import size_of
 
 NOT_GIVEN = Gap("opaque", "the launch command does not give it")
 ACCELERATE = {"accelerate", "accelerate-launch", "accelerate.commands.launch"}
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _TORCH = ("--nproc_per_node", "--nproc-per-node")
 _LAUNCHING_MODULES = ("torch.distributed.", "accelerate.", "deepspeed.")
 
@@ -52,13 +53,15 @@ def program_index(words: Sequence[Text]) -> int | None:
 
 
 def count_of(role: Role, text: Text) -> int | None:
-    if role is not Role.DEVICES:
-        return size_of(text.chars)
-    return text.chars.count(",") + 1 if re.fullmatch(r"[0-9]+(,[0-9]+)*", text.chars) else None
+    return listed_devices(text.chars) if role is Role.DEVICES else size_of(text.chars)
+
+
+def listed_devices(text: str) -> int | None:
+    return text.count(",") + 1 if re.fullmatch(r"[0-9]+(,[0-9]+)*", text) else None
 
 
 def visible_devices(call: Call) -> Text | None:
-    return call.environment.get("CUDA_VISIBLE_DEVICES") or call.environment.get("ASCEND_RT_VISIBLE_DEVICES")
+    return next(filter(None, map(call.environment.get, DEVICE_VARIABLES)), None)
 
 
 def world_size_of(call: Call, start: int | None, budget: WorkBudget, own_ways: Sequence[Way]) -> WorldSize:

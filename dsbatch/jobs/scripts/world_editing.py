@@ -9,6 +9,7 @@ from dsbatch.jobs.scripts.editing import Rereader, dependent_flags, inputs_of_fo
 from dsbatch.jobs.scripts.guards import guard_at
 from dsbatch.jobs.scripts.launcher import Part, Role, count_of
 from dsbatch.jobs.scripts.script import AnyScript, Script
+from dsbatch.jobs.shell import slurm
 from dsbatch.jobs.shell.text import Text
 from dsbatch.jobs.values import size_of
 from dsbatch.units import counted
@@ -114,6 +115,10 @@ def _warnings(script: Script, edited: Script, old: Counts, new: Counts) -> Itera
             f"The job now takes {new[Role.NODES]} nodes. "
             "Its launcher needs their addresses: a rendezvous endpoint, or a hostfile."
         )
+    call = edited.launches[-1]
+    rank = slurm.option(call.words, "--node_rank", "--node-rank", "--machine_rank")
+    if (index := size_of((rank or call.environment.get("NODE_RANK", Text())).chars) or 0) >= new[Role.NODES]:
+        yield f"The job now takes {counted(new[Role.NODES], 'node')}, so leave out node rank {index}."
 
 
 def _advice(script: Script, old: Counts, new: Counts) -> str:

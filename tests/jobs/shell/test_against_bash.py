@@ -19,6 +19,7 @@ FORMS = {
     "expr": ("a=`expr 6 \\* 4`; b=$(expr $a / 5)", "$a $b $((-7 / 2)) $((010)) $((a > b ? 1 : 2))"),
     "array": ('A=(\n -m 4 # why\n #-p 2\n "-x=a b"\n); A+=(-g "8")', '"${A[@]}" ${A[@]} ${#A[@]} ${A[1]}'),
     "string": ('A=" \\\n  -m 4 \\\n  -g 8\n"; A="-t=2 $A"; A+=" -x"', "$A"),
+    "read": ("N=2; read -r -d '' A <<EOF\ntrain\n  --size $N \\\n  --x\nEOF", "$A"),
     "if": ("D=0; if [ $D -eq 1 ]; then B=1; elif [[ $D == 0* && -z $X ]]; then B=2; else B=3; fi", "$B"),
     "case": ("S=8B; case $S in 800M) T=1;; 2B|8B) T=4;; *) T=9;; esac", "$T"),
     "and or": ("A=1; [ $A = 2 ] && B=3 || B=4; false || C=5", "$B $C"),

@@ -9,6 +9,7 @@ from dsbatch.jobs.config_offers import gpu_counts, nearest_first
 from dsbatch.jobs.findings import GPUS, Finding, Setting
 from dsbatch.jobs.kinds.options import Options
 from dsbatch.jobs.kinds.tools.base import Rule, error, values
+from dsbatch.jobs.kinds.tools.shared_values import shared_value_findings
 from dsbatch.jobs.kinds.tools.trainer import ACCUMULATION, AUTOTP, Trainer
 from dsbatch.jobs.scripts.launcher import Role, Way, visible_devices
 from dsbatch.jobs.shell.state import Call
@@ -51,7 +52,14 @@ class Axolotl(Trainer):
         return super().own_ways(call, words) or [{Role.DEVICES: visible_devices(call)}]
 
     def rules(self) -> Sequence[Rule]:
-        return self.deepspeed_findings, _key_findings, self._packing, self._mesh, self._generations
+        return (
+            self.deepspeed_findings,
+            shared_value_findings,
+            _key_findings,
+            self._packing,
+            self._mesh,
+            self._generations,
+        )
 
     def dependent_changes(self, old: Options, new: Options) -> dict[str, Setting]:
         """Scale the data-parallel dimensions of the mesh, replicas first, as they cost no memory."""

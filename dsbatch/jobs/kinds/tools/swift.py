@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from dsbatch.jobs.findings import GPUS, Finding
-from dsbatch.jobs.kinds.options import DEEPSPEED, Options
+from dsbatch.jobs.kinds.options import DEEPSPEED, Options, as_size
+from dsbatch.jobs.kinds.tools.base import Rule, error
 from dsbatch.jobs.kinds.tools.trainer import ACCUMULATION, AUTOTP, MICRO, Trainer
-from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
+from dsbatch.jobs.scripts.launcher import DEVICE_VARIABLES, Role, Way, listed_devices, on_nodes
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Text
 from dsbatch.jobs.sizes import SIZE_NAMES
+from dsbatch.units import counted
 
 _OWN_KEYS = ("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio", "sequence_parallel_size")
 _PRESET = re.compile(r"zero([0-3])(_offload)?")
@@ -37,7 +39,12 @@ class Swift(Trainer):
             return "runs ms-swift on Ray, whose groups of workers dsbatch does not count. Edit it by hand."
         if options.has("micro_batch_size") or options.has("global_batch_size"):
             return "is for ms-swift's Megatron backend. dsbatch reads that only as flags in a launch script."
+        if options.has("ENV.NPROC_PER_NODE") or options.has("ENV.NNODES"):
+            return "sets its world size under ENV, which dsbatch does not read. Set it in the launch script."
         return super().refusal(options)
+
+    def rules(self) -> Sequence[Rule]:
+        return *super().rules(), _device_findings
 
     def own_ways(self, call: Call, words: Sequence[Text]) -> Sequence[Way]:
         if words[0].chars.rpartition("/")[2] != "swift":
@@ -69,3 +76,16 @@ class Swift(Trainer):
         """Unlike TRL, ms-swift accepts both keys of the generation batch, and a group of one."""
         if self.is_grpo(options):
             yield from self._grpo(options).batch_findings()
+
+
+def _device_findings(options: Options) -> Iterator[Finding]:
+    """With several visible GPUs for each process, ms-swift spreads the model over them."""
+    environment = options.environment
+    name = next(filter(environment.get, DEVICE_VARIABLES), "")
+    devices, per_node = listed_devices(environment.get(name, "")), as_size(environment.get("NPROC_PER_NODE"))
+    if not devices or not per_node or environment.get("SWIFT_SINGLE_DEVICE_MODE") == "1":
+        return
+    if devices % per_node or (devices > per_node and options.value(DEEPSPEED)):
+        needed = "a multiple of that" if devices % per_node else "as many under DeepSpeed"
+        cause = f"NPROC_PER_NODE is {per_node} and {name} lists {devices}, but ms-swift needs {needed}."
+        yield error(GPUS, cause, fix=f"List {counted(per_node, 'GPU')} in {name}.")

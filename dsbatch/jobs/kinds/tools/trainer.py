@@ -8,9 +8,10 @@ from typing import ClassVar
 from dsbatch.batch import SizeError, Sizes, solve
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.findings import GPUS, Finding, Level, Offer, Setting
-from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options
+from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, as_size
 from dsbatch.jobs.kinds.tools import grpo
 from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values, world_divisor_findings
+from dsbatch.jobs.kinds.tools.shared_values import shared_value_findings
 from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
 from dsbatch.jobs.shell import slurm
 from dsbatch.jobs.shell.state import Call
@@ -45,6 +46,16 @@ class Trainer(Tool):
             has_others and options.has("model_name_or_path") and options.has("output_dir")
         )
 
+    def refusal(self, options: Options) -> str | None:
+        if (as_size(options.value(f"{DEEPSPEED}.sequence_parallel_size")) or 1) > 1 and not any(
+            map(options.has, self.split_keys["cp"])
+        ):
+            return (
+                "has sequence_parallel_size only in its DeepSpeed config, so its global batch depends on how "
+                "the program shards the data. Check the DeepSpeed config instead."
+            )
+        return super().refusal(options)
+
     def own_ways(self, call: Call, words: Sequence[Text]) -> Sequence[Way]:
         if total := slurm.option(words, "--num_processes"):
             return [{Role.TOTAL: total}]
@@ -67,6 +78,7 @@ class Trainer(Tool):
     def rules(self) -> Sequence[Rule]:
         return (
             self.deepspeed_findings,
+            shared_value_findings,
             self.generation_findings,
             self.evaluation_findings,
             self.vllm_findings,
