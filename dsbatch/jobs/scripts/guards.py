@@ -25,7 +25,7 @@ class Guard(NamedTuple):
 
 def guard_at(script: Script, spans: Sequence[tuple[int, int]]) -> Guard | None:
     """The guard that holds one of these spans of the script, if any does."""
-    if not spans or not _COMPARISON.search(script.text[: max(spans)[0]]):
+    if not spans or not _COMPARISON.search(script.text[: max(spans)[1]]):
         return None
     budget = WorkBudget(Mark(script.name, 1))
     source = Source(marked(script.name, script.text, budget), budget)
