@@ -1,6 +1,7 @@
 """Fixes for a DeepSpeed config. A rule proposes them, and only those that pass a second check are named."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -18,7 +19,10 @@ Judge = Callable[[Offer], list[Finding]]
 
 _MOST_PROPOSED = 32
 _MOST_NAMED = 2
+_MOST_FOLLOWED = 3
 _MOST_FOLLOW_UPS = 2
+_OTHERS_FIRST = "Fix the file's other errors, and check it again."
+_SEVERAL_CHANGES = "Several settings must change together: change this one, and check the file again."
 
 
 def setting(path: KeyPath, *values: Setting) -> tuple[Offer, ...]:
@@ -93,10 +97,11 @@ def with_working_offers(finding: Finding, judge: Judge) -> Finding:
     if finding.fix and tuple(working) == finding.offers:
         return finding
     if not working:
-        followed = (_followed_up(offer, remaining, _MOST_FOLLOW_UPS) for offer in finding.offers[:4])
+        followed = (_followed_up(each, remaining, _MOST_FOLLOW_UPS) for each in _varied(finding.offers))
         working = list(islice((offer for offers in followed for offer in islice(offers, 1)), 1))
     nearest = tuple(sizes for sizes in finding.nearest if any(_gives(offer, sizes) for offer in working))
-    fix = described(working) or "Fix the file's other errors, and check it again."
+    has_other_errors = any(level == "error" for level, _, _ in others)
+    fix = described(working) or (_OTHERS_FIRST if has_other_errors else _SEVERAL_CHANGES)
     return replace(finding, fix=fix, nearest=nearest, offers=tuple(working))
 
 
@@ -105,9 +110,18 @@ def _followed_up(offer: Offer, remaining: Callable[[Offer], list[Finding]], dept
     if not (caused := remaining(offer)):
         yield offer
     elif depth:
-        for follow_up in caused[0].offers[:4]:
+        for follow_up in _varied(caused[0].offers):
             if not dict(follow_up).keys() & dict(offer).keys():
                 yield from _followed_up(offer + follow_up, remaining, depth - 1)
+
+
+def _varied(offers: Iterable[Offer]) -> Iterator[Offer]:
+    """The first few offers for each set of keys, so that many values of one key do not crowd out the rest."""
+    seen = Counter[frozenset[str]]()
+    for offer in offers:
+        seen[keys := frozenset(dict(offer))] += 1
+        if seen[keys] <= _MOST_FOLLOWED:
+            yield offer
 
 
 def _identity(finding: Finding) -> tuple[str, KeyPath, str]:

@@ -112,6 +112,14 @@ def test_a_world_size_that_breaks_the_batch_sizes_is_not_offered():
     assert error.fix.endswith("or use 4 or 12 GPUs.")
 
 
+def test_a_fix_includes_the_changes_that_it_makes_necessary():
+    config = {G: 16, "dsbatch": {"stages": 3, "batch_norm_group": 2}, "tensor_parallel": {"autotp_size": 8}}
+    [error] = check(document_of(config), Layout(8), TrainerFlags(1, 1)).errors
+    assert [dict(offer) for offer in error.offers] == [
+        {"dsbatch.stages": 2, G: "auto", "dsbatch.batch_norm_group": False}
+    ]
+
+
 def test_offers_as_a_sentence():
     offers = [*setting(("pipeline", "stages"), 2, 4), (("gpus", 6), ("data_parallel_size", False))]
     assert described(offers) == "Set pipeline.stages to 2 or 4, or use 6 GPUs and delete data_parallel_size."
