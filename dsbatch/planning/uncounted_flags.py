@@ -13,6 +13,7 @@ _OTHER_LAYERS = (
     r"hybrid-(layer-pattern|override-pattern|attention-ratio|mlp-ratio)|is-hybrid-model|mamba-.*|spec"
     r"|experimental-attention-variant|linear-attention-.*|enable-mhc-connections|heterogeneous-layers-.*"
     r"|moe-latent-size|mlp-type|decoder-(seq-length|num-layers)|vision-model-type|img-[hw]|retro-add-retriever"
+    r"|mtp-hybrid-override-pattern"
 )
 _QUANTIZED_COPIES = (
     r"fp[48](-format|-e4m3|-hybrid)?|te-precision-config-file|kitchen-(config-file|recipe-number)"
@@ -22,13 +23,14 @@ _MORE_BUFFERS = (
     r"|torch-fsdp2-no-reshard-after-forward|ddp-reduce-scatter-with-fp32-accumulation"
     r"|ddp-param-name-patterns-for-fp32-local-accumulation|moe-paged-stash|moe-expert-rank-capacity-factor"
     r"|moe-pad-expert-input-to-capacity|fp32-residual-connection|optimizer"
+    r"|megatron-fsdp-max-pool-double-buffer|moe-enable-deepep|moe-token-dispatcher-type|output-logit-dtype"
 )
 _LONGER_LIVED_ACTIVATIONS = (
     r"defer-embedding-wgrad-compute|delay-wgrad-compute|overlap-moe-expert-parallel-comm"
-    r"|num-microbatches-with-partial-activation-checkpoints"
+    r"|num-microbatches-with-partial-activation-checkpoints|overlap-dispatch-backward-with-experts-wgrad"
 )
 _SIZES_FROM_ELSEWHERE = r"yaml-cfg|use-checkpoint-args|hybrid-context-parallel|max-tokens-per-gpu"
-_SECOND_MODEL = r"perform-rl-step|export-kd-teacher-load|kd|mos|ref-load|colocate"
+_SECOND_MODEL = r"perform-rl-step|export-kd-teacher-load|logits-load-dir|kd|mos|ref-load|colocate"
 _RAISING = re.compile(
     f"{_OTHER_LAYERS}|{_QUANTIZED_COPIES}|{_MORE_BUFFERS}|{_LONGER_LIVED_ACTIVATIONS}"
     f"|{_SIZES_FROM_ELSEWHERE}|{_SECOND_MODEL}"
@@ -38,7 +40,13 @@ _LOWERING = re.compile(
     r"|distribute-saved-activations|partition-activations|checkpoint-in-cpu|fp16-lm-cross-entropy"
     r"|freeze-all-layers|mtp-use-repeated-layer|moe-expert-capacity-factor|optimizer"
 )
-_COUNTED_VALUES = {"optimizer": ("adam", "adamw"), "cuda-graph-impl": ("none",), "mlp-type": ("standard",)}
+_COUNTED_VALUES = {
+    "optimizer": ("adam", "adamw"),
+    "cuda-graph-impl": ("none",),
+    "mlp-type": ("standard",),
+    "moe-token-dispatcher-type": ("allgather", "alltoall", "alltoall_seq"),
+    "output-logit-dtype": ("bf16",),
+}
 _LEANER_OPTIMIZERS = ("sgd", "lion")
 
 

@@ -66,6 +66,15 @@ def test_recomputing_the_experts_lets_a_larger_micro_batch_fit(flags, activation
     assert recommended(work.candidates).micro_batch == micro_batch
 
 
+def test_the_command_counts_recomputed_modules(cli, write):
+    write(f"{MOE} --recompute-granularity selective --recompute-modules moe layernorm", "run.sh")
+    result = cli("plan", "--config", "run.sh", "--memory", "60GiB", "--stages", 1, "--json")
+    found = json.loads(result.stdout)
+    best = found["recommended"]
+    assert (result.returncode, best["micro_batch"], found["notes"]) == (0, 8, [])
+    assert max(best["peak_bytes"]) / GIB == pytest.approx(51.0, abs=0.06)
+
+
 @pytest.mark.parametrize(
     "split",
     ["--pipeline-model-parallel-layout 'Et*20|t*4|t*4|t*4L'", "--decoder-first-pipeline-num-layers 20"],

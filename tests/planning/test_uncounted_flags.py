@@ -16,6 +16,8 @@ MOE = Arguments({}).changed({"num-layers": 4, "num-experts": 8})
         ("optimizer", "muon"),
         ("defer-embedding-wgrad-compute", True),
         ("moe-layer-freq", "[0]*3"),
+        ("moe-token-dispatcher-type", "flex"),
+        ("output-logit-dtype", "fp32"),
     ],
 )
 def test_a_flag_that_could_raise_the_peak(flag, value):
@@ -38,6 +40,7 @@ def test_a_flag_that_can_only_lower_it(flag, value):
 def test_flags_that_are_counted_or_take_no_memory():
     flags = {"optimizer": "adam", "cuda-graph-impl": "none", "q-lora-rank": 8, "fp8-amax-history-len": 16}
     flags |= {"recompute-modules": "moe", "pipeline-model-parallel-layout": "Et*4L", "no-load-optim": True}
+    flags |= {"moe-token-dispatcher-type": "alltoall"}
     assert uncounted(MOE.changed(flags)) == Uncounted((), ())
 
 
