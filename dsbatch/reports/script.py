@@ -49,14 +49,15 @@ def script_verdict_as_dict(verdict: ScriptVerdict) -> dict[str, Any]:
 
 
 def _dialect(verdict: ScriptVerdict) -> str:
-    return "Megatron-DeepSpeed" if verdict.arguments.is_deepspeed else "Megatron-LM"
+    return "Megatron-DeepSpeed" if verdict.arguments.is_deepspeed else verdict.arguments.fork.name
 
 
 def _values(verdict: ScriptVerdict) -> dict[str, dict[str, Any]]:
     script, found = verdict.script, {}
     for name in NUMBERS:
-        if name in verdict.arguments.values:
-            words, flag = verdict.arguments.values[name], script.flags.get(name)
+        if name in verdict.arguments.values or name in verdict.unknowns:
+            words = verdict.arguments.values.get(name)
+            flag = script.flags.get(script.fork.own_names.get(name, name))
             is_own = flag and script.arguments.values.get(name) == words
             variable = flag.value.default if flag and is_own else ""
             found[name if name == GPUS else f"--{name}"] = {

@@ -2,23 +2,28 @@
 
 from collections.abc import Iterator
 
+from dsbatch.jobs.batch_rules import bubble_findings
 from dsbatch.jobs.findings import GPUS, Finding, Level
 from dsbatch.jobs.megatron.arguments import (
+    COUNTED_ENDS,
     END_LAYERS,
+    EXPERTS,
     GLOBAL,
-    HEADS,
     LAYERS_PER_VIRTUAL,
     LAYOUT,
     MICRO,
     NUMBERS,
     RAMP,
     SCHEDULE,
+    SEQUENCE_PARALLEL,
     TP,
     VIRTUAL_STAGES,
     Arguments,
 )
-from dsbatch.jobs.megatron.rules import Rule, error, sizes_of
-from dsbatch.jobs.rules import bubble_findings
+from dsbatch.jobs.megatron.forks.base import MEGATRON, Rule
+from dsbatch.jobs.megatron.rules import sizes_of
+from dsbatch.jobs.megatron.rules.proposals import dropping, error, setting
+from dsbatch.jobs.sizes import MICRO_KEY
 from dsbatch.jobs.values import size_of
 
 _RENAMED = {"batch-size": MICRO, "model-parallel-size": TP}
@@ -27,7 +32,8 @@ _EXCLUSIVE = (
     ("fp16", "bf16"),
     *((LAYERS_PER_VIRTUAL, other) for other in (VIRTUAL_STAGES, LAYOUT, *END_LAYERS)),
     (VIRTUAL_STAGES, LAYOUT),
-    *((end, f"account-for-{part}-in-pipeline-split") for end in END_LAYERS for part in ("embedding", "loss")),
+    *((end, other) for end in END_LAYERS for other in COUNTED_ENDS),
+    *((LAYOUT, other) for other in (*END_LAYERS, *COUNTED_ENDS)),
 )
 
 
@@ -35,6 +41,8 @@ def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
     given = {flag: words for flag, words in arguments.values.items() if words is not None}
     for flag in NUMBERS:
         if flag in given and flag != GPUS and not size_of(word := arguments.word(flag)):
+            if (flag, word) == (EXPERTS, "0") and not arguments.is_deepspeed:
+                continue
             state = f'is "{word[:40]}"' if word else "has no value"
             is_loaded = (
                 word == "-1" and "load" in given and "batch" not in flag
@@ -50,7 +58,8 @@ def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
             yield error(old, f"Megatron refuses --{old}.", f"Use --{new}.")
     for first, second in _EXCLUSIVE:
         if first in given and second in given:
-            yield error(first, f"--{first} and --{second} are mutually exclusive.", "Keep one.")
+            cause = f"--{first} and --{second} are mutually exclusive."
+            yield error(first, cause, "Keep one.", dropping(first), dropping(second))
     if not arguments.is_deepspeed:
         if RAMP in given:
             yield Finding(
@@ -61,29 +70,19 @@ def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
         yield error("context-parallel-size", cause, "Use --ds-sequence-parallel-size.")
 
 
-def _head_size(arguments: Arguments) -> Iterator[Finding]:
-    heads = arguments.needed(HEADS)
-    if not arguments.has("kv-channels") and (hidden := arguments.needed("hidden-size")) % heads:
-        yield error(
-            HEADS,
-            f"{heads} heads do not divide the hidden size, {hidden}.",
-            "Change one, or give --kv-channels.",
-        )
-    if heads % (groups := arguments.query_groups):
-        yield error(HEADS, f"{groups} query groups do not divide the {heads} heads.", "Change one.")
-
-
 def _sequence_parallelism(arguments: Arguments) -> Iterator[Finding]:
-    if arguments.tp > 1 and not arguments.has("sequence-parallel"):
+    if arguments.fork is MEGATRON and arguments.tp > 1 and not arguments.has(SEQUENCE_PARALLEL):
         cause = (
             "--sequence-parallel is off, "
             "so every tensor-parallel rank keeps the activations of the norms and dropouts."
         )
-        yield Finding("warning", (TP,), cause, "Add it.")
+        yield Finding("warning", (TP,), cause, "Add it.", offers=setting(SEQUENCE_PARALLEL, True))
 
 
 def _data_parallelism(arguments: Arguments) -> Iterator[Finding]:
-    if arguments.is_deepspeed or arguments.has("use-megatron-fsdp") or arguments.has("use-torch-fsdp2"):
+    if arguments.fork is not MEGATRON or arguments.is_deepspeed:
+        return
+    if arguments.has("use-megatron-fsdp") or arguments.has("use-torch-fsdp2"):
         return
     is_single_replica = (
         bool(arguments.values.get(GPUS)) and arguments.number(GPUS) == arguments.tp * arguments.pp
@@ -95,14 +94,15 @@ def _data_parallelism(arguments: Arguments) -> Iterator[Finding]:
     ):
         if not arguments.has(flag):
             fix = "Add it once there is more than one data-parallel rank." if is_single_replica else "Add it."
-            yield Finding(level, (flag,), f"--{flag} is off, so {cost}.", fix)
+            yield Finding(level, (flag,), f"--{flag} is off, so {cost}.", fix, offers=setting(flag, True))
 
 
 def _pipeline_bubble(arguments: Arguments) -> Iterator[Finding]:
-    if arguments.virtual_stages == 1:
+    if arguments.virtual_stages == 1 and not arguments.fork.packs_by_tokens(arguments):
         for finding in bubble_findings({}, sizes_of(arguments), arguments.pp):
-            yield Finding(finding.level, (MICRO,), finding.cause, finding.fix)
+            offers = setting(MICRO, *(dict(offer)[MICRO_KEY] for offer in finding.offers))
+            yield Finding(finding.level, (MICRO,), finding.cause, finding.fix, offers=offers)
 
 
-FORM_RULES: tuple[Rule, ...] = (_flag_usage, _head_size, _pipeline_bubble)
+FORM_RULES: tuple[Rule, ...] = (_flag_usage, _pipeline_bubble)
 SPEED_RULES: tuple[Rule, ...] = (_sequence_parallelism, _data_parallelism)

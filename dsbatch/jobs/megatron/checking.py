@@ -3,20 +3,24 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsbatch.batch import SizeError, Sizes
 from dsbatch.jobs.findings import GPUS, Finding, Placed, in_order
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron import advice, rules
-from dsbatch.jobs.megatron.arguments import MICRO, NUMBERS, PP, TP, Arguments
+from dsbatch.jobs.megatron.arguments import EP, EXPERTS, HEADS, LAYERS, MICRO, NUMBERS, PP, TP, Arguments
+from dsbatch.jobs.megatron.connections import connection_findings
 from dsbatch.jobs.megatron.embedded import config_findings
+from dsbatch.jobs.megatron.offers import findings_of, respelled
+from dsbatch.jobs.megatron.rules import sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.scripts.checking import shell_findings
 from dsbatch.jobs.scripts.embedded import configs_of
 from dsbatch.jobs.shell.text import Text
 from dsbatch.jobs.sizes import SIZE_NAMES
 from dsbatch.jobs.values import UnknownError
+
+_SPLIT_BY = {LAYERS: (PP, "layers"), HEADS: (TP, "attention heads"), EXPERTS: (EP, "experts")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,8 @@ class ScriptVerdict:
 
     @property
     def unknowns(self) -> list[str]:
-        return [flag for flag in NUMBERS if self.arguments.values.get(flag, ()) is None]
+        unread = [flag for flag in NUMBERS if self.arguments.values.get(flag, ()) is None]
+        return [*unread, *_split_model_sizes(self.arguments)]
 
 
 def given_by(layout: Layout, arguments: Arguments) -> dict[str, int]:
@@ -45,13 +50,40 @@ def check_script(script: Script, layout: Layout) -> ScriptVerdict:
     given = given_by(layout, script.arguments)
     arguments, sizes = script.arguments.changed(given), None
     with suppress(UnknownError, SizeError):
-        sizes = rules.sizes_of(arguments)
-    found = rules.applied((*rules.LAYOUT_RULES, *advice.FORM_RULES), arguments)
-    found += [] if script.is_wrapped else rules.applied(advice.SPEED_RULES, arguments)
-    found += _overridden(script, given)
+        sizes = sizes_of(arguments)
+    found = [_with_json_reminder(each, script) for each in findings_of(arguments)]
+    found += [respelled(each, arguments) for each in _overridden(script, given)]
+    found += [*model_findings(arguments), *connection_findings(script, arguments)]
     placed = [(finding, script.mark_of(finding.path[0])) for finding in found]
     placed += [*_unknowns(script, arguments), *shell_findings(script), *_misspelt_flags(script)]
     return ScriptVerdict(script, arguments, sizes, in_order([*placed, *config_findings(script, arguments)]))
+
+
+def _with_json_reminder(finding: Finding, script: Script) -> Finding:
+    """The rules see only the flags, and the sizes in the script's DeepSpeed JSON must follow them."""
+    flags = {flag for offer in finding.offers for flag, _ in offer}
+    if not any(re.search(rf"^{GPUS}$|(batch|parallel)-size$", flag) for flag in flags) or not any(
+        config.value(key) for config in configs_of(script) for key in SIZE_NAMES
+    ):
+        return finding
+    return replace(finding, fix=f"{finding.fix} Keep the sizes in the DeepSpeed JSON in agreement.")
+
+
+def _split_model_sizes(arguments: Arguments) -> list[str]:
+    """The sizes that come from the model, and that a parallel size must divide."""
+    return [
+        flag
+        for flag, (split, _) in _SPLIT_BY.items()
+        if arguments.is_from_model(flag) and arguments.values.get(split, ("1",)) != ("1",)
+    ]
+
+
+def model_findings(arguments: Arguments) -> Iterator[Finding]:
+    for flag in _split_model_sizes(arguments):
+        split, things = _SPLIT_BY[flag]
+        cause = f"The number of {things} is unknown: it comes from the model, and not from the script."
+        name = " ".join((arguments.fork.spelled(split), *(arguments.values[split] or ())))
+        yield Finding("note", (split,), cause, f"Check that {name} can split them.")
 
 
 def _overridden(script: Script, given: dict[str, int]) -> Iterator[Finding]:
@@ -78,8 +110,8 @@ def _unknowns(script: Script, arguments: Arguments) -> Iterator[Placed]:
             for mark in (config.value(key) or Text()).gaps[:1]:
                 cause = f"The JSON's {key} is unknown: {mark.gap and mark.gap.why}."
                 yield Finding("warning", (key,), cause, "It must agree with the flags."), config.mark((key,))
-    if MICRO not in arguments.values:
-        is_error = not script.unknown_words and not script.is_wrapped
+    if MICRO not in arguments.values and MICRO not in script.fork.defaults:
+        is_error = not script.unknown_words
         cause = f"The launch has no --{MICRO}{'' if is_error else ' that dsbatch can find'}."
         yield (
             Finding("error" if is_error else "warning", (MICRO,), cause, "Megatron needs it."),
@@ -89,7 +121,11 @@ def _unknowns(script: Script, arguments: Arguments) -> Iterator[Placed]:
 
 def _misspelt_flags(script: Script) -> Iterator[Placed]:
     for name, flag in script.flags.items():
-        if name in NUMBERS and re.fullmatch(r"--\w*_[\w-]*", flag.name.chars) and not script.is_wrapped:
+        if (
+            name in NUMBERS
+            and re.fullmatch(r"--\w*_[\w-]*", flag.name.chars)
+            and not script.fork.has_underscores
+        ):
             yield (
                 Finding("error", (name,), f"Megatron does not know {flag.name.chars}.", f"Write --{name}."),
                 flag.name.marks[0],

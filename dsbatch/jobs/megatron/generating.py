@@ -7,14 +7,17 @@ from dataclasses import dataclass, replace
 from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import KeyPath
-from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.findings import GPUS, Finding, Setting
 from dsbatch.jobs.generating import batch_change, completed, with_learning_rates
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SCHEDULE, TP, Arguments
-from dsbatch.jobs.megatron.checking import check_script, given_by
+from dsbatch.jobs.megatron.checking import check_script, given_by, model_findings
+from dsbatch.jobs.megatron.offers import findings_of
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.megatron.rules.batches import global_batch_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.scripts.resizing import resized
+from dsbatch.jobs.shell.text import Mark
 from dsbatch.jobs.sizes import size_keys
 from dsbatch.jobs.values import UnknownError
 
@@ -48,16 +51,25 @@ def resized_script(
         for flag, name in ((MICRO, "micro_batch"), (GLOBAL, "global_batch")):
             if name not in asked and flag in old.values:
                 old.needed(flag)
-        sizes = _chosen(arguments, completed(asked, before, {}, data_parallel(**arguments.parallel)))
+        ranks = _data_parallel(script, arguments)
+        sizes = _chosen(arguments, completed(asked, before, {}, ranks))
     except UnknownError as error:
         raise unknown_size(script, error) from error
     except SizeError as error:
         raise with_learning_rates(error, script.name, rate, before, asked) from error
-    splits = {flag: size for flag, size in given.items() if flag != GPUS}
-    edited, warnings = rewritten(script, arguments.number(GPUS), splits, sizes, per_node=per_node)
+    gpus, splits = arguments.number(GPUS), {flag: size for flag, size in given.items() if flag != GPUS}
+    edited, warnings = rewritten(script, gpus, splits, sizes, per_node=per_node)
+    for finding, mark in check_script(edited, Layout(gpus)).findings:
+        if finding.level == "error":
+            raise _refusal(finding, mark)
+    unchecked = {*model_findings(arguments)} - {*model_findings(old)}
+    warnings += sorted(finding.message for finding in unchecked)
+    if script.fork.resize_warning and old.values.get(GPUS) != (str(gpus),):
+        warnings.append(script.fork.resize_warning)
     warnings += batch_change(rate, before, sizes)
     if old.values.get("train-iters") and before.get("global_batch", sizes.global_batch) != sizes.global_batch:
-        warnings.append("--train-iters counts steps, so the run now sees another number of samples.")
+        flag = script.spelled("train-iters")
+        warnings.append(f"{flag} counts steps, so the run now sees another number of samples.")
     after = {name: size for name, size in arguments.parallel.items() if name != "gpus"}
     return GeneratedScript(edited, sizes, before, sizes.as_dict() | after, warnings)
 
@@ -79,10 +91,10 @@ def rewritten(
         if flag in own or value != 1 or value is True or not flag.endswith("parallel-size")
     }
     flags |= batch_flags(script.arguments, sizes)
-    if errors := layout_errors(script.arguments.changed({**flags, GPUS: gpus})):
-        raise DsbatchError(f"{script.name}:{script.mark_of(errors[0].path[0]).line}: {errors[0].message}")
+    if layout_errors(wanted := script.arguments.changed({**flags, GPUS: gpus})):
+        raise _first_error(script, wanted)
     in_json = {(key,): size for key, size in size_keys(sizes).items()} | {**(keys or {})}
-    edited, warnings = resized(script, gpus, flags, in_json, per_node)
+    edited, warnings = resized(script, gpus, _as_written(script, flags), in_json, per_node)
     findings = check_script(edited, Layout(gpus)).findings
     return edited, warnings + [
         f"{mark.file}:{mark.line}: {each.message}"
@@ -91,7 +103,39 @@ def rewritten(
     ]
 
 
+def _as_written(script: Script, flags: Mapping[str, Setting]) -> dict[str, Setting]:
+    """The flags in the fork's own names and words, without those that its defaults already give."""
+    fork, own = script.fork, script.arguments
+    names = {flag: fork.own_names.get(flag, flag) for flag in flags}
+    return {
+        names[flag]: fork.written(names[flag], value, script.given)
+        for flag, value in flags.items()
+        if names[flag] in script.flags or own.changed({flag: value}).values != own.values
+    }
+
+
+def _refusal(finding: Finding, mark: Mark) -> DsbatchError:
+    return DsbatchError(f"{mark.file}:{mark.line}: {finding.message}")
+
+
+def _first_error(script: Script, arguments: Arguments) -> DsbatchError:
+    finding = next(each for each in findings_of(arguments) if each.level == "error")
+    return _refusal(finding, script.mark_of(finding.path[0]))
+
+
+def _data_parallel(script: Script, arguments: Arguments) -> int:
+    try:
+        return data_parallel(**arguments.parallel)
+    except SizeError as error:
+        raise _first_error(script, arguments) from error
+
+
 def batch_flags(arguments: Arguments, sizes: Sizes) -> dict[str, int]:
+    with suppress(UnknownError):
+        if GLOBAL not in arguments.values and (derived := global_batch_of(arguments)):
+            return {MICRO: sizes.micro_batch} | (
+                {GLOBAL: sizes.global_batch} if derived != sizes.global_batch else {}
+            )
     needs_total = GLOBAL in arguments.values or (sizes.accumulation > 1 and SCHEDULE not in arguments.values)
     return {MICRO: sizes.micro_batch} | ({GLOBAL: sizes.global_batch} if needs_total else {})
 
@@ -108,8 +152,9 @@ def sizes_before(arguments: Arguments) -> dict[str, int]:
         with suppress(UnknownError):
             known[name] = arguments.number(flag, int(len(name) == 2))
     with suppress(UnknownError, SizeError):
+        known["global_batch"] = global_batch_of(arguments)
         known |= sizes_of(arguments).as_dict()
-    if GLOBAL not in arguments.values:
+    if GLOBAL not in arguments.values and not known.get("accumulation") and not known.get("global_batch"):
         known["accumulation"] = 1
     return {name: size for name, size in known.items() if size}
 
@@ -127,7 +172,10 @@ def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:
 
     A batch-size ramp-up or virtual pipeline stages can rule out the one that `solve` picks.
     """
-    first = solve(**arguments.parallel, **{name: size for name, size in wanted.items() if len(name) > 2})
+    try:
+        first = solve(**arguments.parallel, **{name: size for name, size in wanted.items() if len(name) > 2})
+    except SizeError as error:
+        raise _with_working_fix(error, arguments, wanted) from error
     smaller = (
         [size for size in divisors(first.per_rank) if size <= first.micro_batch]
         if "max_micro_batch" in wanted
@@ -138,6 +186,16 @@ def _chosen(arguments: Arguments, wanted: dict[str, int]) -> Sizes:
         if not layout_errors(arguments.changed(batch_flags(arguments, sizes))):
             return sizes
     return first
+
+
+def _with_working_fix(error: SizeError, arguments: Arguments, wanted: dict[str, int]) -> SizeError:
+    """`solve` knows only the arithmetic, so Megatron's other rules may refuse the sizes that it names."""
+    micro_batch = wanted.get("micro_batch") or wanted.get("max_micro_batch")
+    if micro_batch and "global_batch" in wanted and "accumulation" not in wanted:
+        for each in findings_of(arguments.changed({MICRO: micro_batch, GLOBAL: wanted["global_batch"]})):
+            if (each.level, each.path) == ("error", (GLOBAL,)):
+                return SizeError(error.cause, each.fix, each.nearest)
+    return error
 
 
 def _learning_rate(arguments: Arguments) -> float | None:

@@ -17,7 +17,15 @@ _SIZES = (
     *("expert-interval", "mtp-num-layers", "recompute-num-layers", "checkpoint-num-layers"),
     *("qk-head-dim", "qk-pos-emb-head-dim", "v-head-dim", "q-lora-rank", "kv-lora-rank"),
     *("decoder-seq-length", "microbatch-group-size-per-virtual-pipeline-stage"),
-    "num-distributed-optimizer-instances",
+    *("num-distributed-optimizer-instances", "tensor-parallel-num-weight-shards"),
+    *(
+        "mamba-num-groups",
+        "mamba-num-heads",
+        "mamba-head-dim",
+        "linear-num-key-heads",
+        "linear-num-value-heads",
+    ),
+    *("moe-router-num-groups", "moe-router-group-topk"),
 )
 _SWITCHES = (
     *("fp16", "bf16", "accumulate-allreduce-grads-in-fp32", "swiglu", "quick-geglu"),
@@ -33,6 +41,8 @@ _SWITCHES = (
     *("qk-layernorm", "qk-l2-norm", "attention-output-gate", "no-bias-swiglu-fusion"),
     *("attention-softmax-in-fp32", "apply-query-key-layer-scaling", "no-masked-softmax-fusion"),
     *("no-create-attention-mask-in-dataloader", "use-rotary-position-embeddings", "no-position-embedding"),
+    *("disable-bias-linear", "first-last-layers-bf16", "perform-rl-step", "rl-use-sequence-packing"),
+    "overlap-moe-expert-parallel-comm",
 )
 _CHOICES = {
     "recompute-granularity": ("full", "selective"),
@@ -47,6 +57,7 @@ _PROBABILITIES = ("hidden-dropout", "attention-dropout")
 KNOWN_FLAGS = (
     *(*_SIZES, *_SWITCHES, *_CHOICES, *_PROBABILITIES, *PATTERNS),
     *("tokenizer-type", "merge-file", "deepspeed-config", "task", "train-tokens", "position-embedding-type"),
+    *("cp-comm-type", "experimental-attention-variant", "fp8-format", "moe-token-dispatcher-type"),
 )
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 

@@ -1,19 +1,25 @@
 """A Megatron launch script: how its launch is recognised, and its flags as plain values."""
 
-import posixpath
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, NUMBERS, PATTERNS, Arguments
+from dsbatch.jobs.megatron.forks.base import MEGATRON, Fork, Values
+from dsbatch.jobs.megatron.forks.slime import Slime
+from dsbatch.jobs.megatron.forks.swift import Swift, SwiftExport
+from dsbatch.jobs.megatron.forks.wrapper import Wrapper
 from dsbatch.jobs.scripts import script
-from dsbatch.jobs.scripts.launcher import Way, on_nodes, program_index
+from dsbatch.jobs.scripts.launcher import Way, program_index
 from dsbatch.jobs.scripts.script import Reading, interpret, mentions, script_text
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import Call
+from dsbatch.jobs.shell.text import Mark, Text
 
+_NAMED_FORKS = (Swift(), SwiftExport(), Slime())
+"""The forks that a launch is known by, whatever its flags."""
+_FORKS = (*_NAMED_FORKS, Wrapper(), MEGATRON)
 _SIZE_FLAG = r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b"
 _PROGRAM = r"\bpretrain_(gpt|bert|t5|mamba)\.py$"
 _OWN_FLAG = (
@@ -21,6 +27,8 @@ _OWN_FLAG = (
     r"|tokenizer-type|max-position-embeddings|use-distributed-optimizer|no-pipeline-parallel)\b"
 )
 """Flags that only Megatron and its forks have. Many other programs have a --micro-batch-size."""
+_TRAINS = r"--micro[-_]batch[-_]size|--rollout-batch-size|^(sft|pt|rlhf)$"
+"""What tells a training launch from one that converts a checkpoint."""
 _MAX_PATTERN_CHARS = 2000
 """A plan parses each pattern again for every layout."""
 
@@ -33,6 +41,12 @@ class Script(script.Script):
 
     def __post_init__(self) -> None:
         mark = self.launches[-1].mark
+        if len({*map(_fork_of, self.launches)}) > 1:
+            raise UnreadableError(
+                f"{self.name} launches several of Megatron's forks. Give a script with one."
+            )
+        if why := self.fork.refusal(self.launches[-1], self.fork.read(self.given)):
+            raise UnreadableError(f"{self.name} {why}")
         for key in PATTERNS:
             if (flag := self.flags.get(key)) and sum(
                 len(word) + 1 for word in flag.words
@@ -44,7 +58,7 @@ class Script(script.Script):
 
     @classmethod
     def is_launch(cls, call: Call) -> bool:
-        if mentions(call, _PROGRAM):
+        if mentions(call, _PROGRAM) or _fork_of(call) in _NAMED_FORKS:
             return True
         if not mentions(call, _SIZE_FLAG) or mentions(call, r"--per[-_]device[-_]train[-_]batch[-_]size\b"):
             return False
@@ -59,33 +73,51 @@ class Script(script.Script):
     @classmethod
     def launches_in(cls, reading: Reading) -> list[Call]:
         calls = super().launches_in(reading)
-        return [call for call in calls if mentions(call, r"--micro[-_]batch[-_]size")] or calls
+        return [call for call in calls if mentions(call, _TRAINS)] or calls
+
+    @classmethod
+    def words_with_flags(cls, call: Call) -> Sequence[Text]:
+        return call.words[_fork_of(call).start(call) :]
 
     @classmethod
     def own_ways(cls, call: Call) -> Sequence[Way]:
-        variables, names = call.environment, [posixpath.basename(word.chars) for word in call.words]
-        if "NPROC_PER_NODE" in variables and "megatron" in names:
-            return [on_nodes(variables.get("NNODES"), variables["NPROC_PER_NODE"])]
-        return ()
+        return _fork_of(call).ways(call)
 
     @cached_property
-    def arguments(self) -> Arguments:
-        values = {
+    def fork(self) -> Fork:
+        return _fork_of(self.launches[-1])
+
+    @cached_property
+    def given(self) -> Values:
+        """The words of the flags that the script itself gives, under the fork's names."""
+        return {
             name: None if flag.gap else tuple(word.chars for word in flag.words)
             for name, flag in self.flags.items()
         }
-        if self.is_wrapped:  # A wrapper's boolean flags take `true` or `false`, and it has its own defaults.
-            values = {name: words for name, words in values.items() if words != ("false",)}
-            values.setdefault("global-batch-size", None)
-        return Arguments(values, is_open=self.is_open)
 
     @cached_property
-    def is_wrapped(self) -> bool:
-        """True if the flags go to a wrapper, such as ms-swift, which spells them with underscores."""
-        spellings = (
-            flag.name.chars for name, flag in self.flags.items() if re.match(_SIZE_FLAG, f"--{name}")
-        )
-        return not self.program.startswith("pretrain_") and any("_" in name for name in spellings)
+    def arguments(self) -> Arguments:
+        values = self.fork.read(self.given)
+        if self.is_open:  # A flag that could not be read may override a default.
+            hidden = self.fork.defaults.keys() - self.given.keys()
+            values = {name: words for name, words in values.items() if name not in hidden}
+        return Arguments(values, self.is_open, self.fork)
+
+    def mark_of(self, name: str) -> Mark:
+        return super().mark_of(self.fork.own_names.get(name, name))
+
+    def spelled(self, name: str) -> str:
+        return self.fork.spelled(name) if self.fork.has_underscores else super().spelled(name)
+
+    def why_unknown(self, name: str) -> tuple[str, str]:
+        if self.arguments.is_from_model(name):
+            cause = f"{self.spelled(name)} is unknown: it comes from the model, and not from the script."
+            return cause, "Look it up in the model's config."
+        return super().why_unknown(self.fork.own_names.get(name, name))
+
+
+def _fork_of(call: Call) -> Fork:
+    return next(fork for fork in _FORKS if fork.start(call) is not None)
 
 
 def read_script(source: str, environment: Mapping[str, str]) -> Script:

@@ -93,6 +93,8 @@ def _completions(word: Text) -> list[str]:
 
 def _may_hold_flags(gap: Gap, name: str, last: Flag | None) -> bool:
     """True if an unknown word may expand to more flags, rather than to the value of the flag before it."""
+    if gap.why.endswith("the output of `seq`"):
+        return False
     if last is None or _SWITCH.fullmatch(name):
         return True
     is_list = name.endswith(("path", "paths", "rampup-batch-size"))

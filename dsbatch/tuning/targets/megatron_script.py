@@ -44,7 +44,7 @@ class MegatronScript(Target):
         for finding, mark in verdict.findings:
             if finding.level == "error":
                 raise DsbatchError(f"{mark.file}:{mark.line}: {finding.message}")
-        self._arguments = Arguments(verdict.arguments.values)
+        self._arguments = replace(verdict.arguments, is_open=False)
         if self._arguments.has(SCHEDULE) or (self._arguments.has(RAMP) and self._arguments.is_deepspeed):
             raise DsbatchError(
                 f"{script.name} ramps up its global batch, so a trial would time only the ramp-up. "

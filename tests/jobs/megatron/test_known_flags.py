@@ -56,7 +56,8 @@ def test_a_setting_that_cannot(flag, value, said):
 
 def test_every_flag_that_the_rules_or_the_estimate_read_is_listed():
     package = Path(dsbatch.__file__).parent
-    paths = [*package.glob("jobs/megatron/*.py"), *package.glob("planning/*.py")]
+    folders = ("jobs/megatron", "jobs/megatron/rules", "planning")
+    paths = [path for folder in folders for path in package.glob(f"{folder}/*.py")]
     source = "".join(path.read_text() for path in paths)
     read = set(re.findall(r'\.(?:has|words?|number|needed|_drops)\("([\w-]+)"', source))
     assert read - set(KNOWN_FLAGS) == {"lr"}  # Only `generate` reads it.

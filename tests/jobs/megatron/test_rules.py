@@ -53,7 +53,8 @@ def test_ranks(core, gpus, tp, pp, cp, ep):
         patch.setattr(state, "create_group", stop)
         state.initialize_model_parallel(tp, pp, context_parallel_size=cp, expert_model_parallel_size=ep)
     flags = {GPUS: gpus, TP: tp, PP: pp, "context-parallel-size": cp, "expert-model-parallel-size": ep}
-    assert (ending.type is Passed) == (not errors(flags | {"num-experts": 24, "sequence-parallel": True}))
+    flags |= {"num-experts": 24, "sequence-parallel": True, "disable-bias-linear": True}
+    assert (ending.type is Passed) == (not errors(flags))
 
 
 @given(COUNT, COUNT, st.integers(1, 12), COUNT, st.booleans())

@@ -110,7 +110,7 @@ def test_an_unknown_value_is_named_and_can_be_supplied():
 
 
 def test_flags_that_save_time_or_memory():
-    text = f"{RUN} --micro-batch-size 1 --tensor-model-parallel-size 2"
+    text = f"CUDA_DEVICE_MAX_CONNECTIONS=1 {RUN} --micro-batch-size 1 --tensor-model-parallel-size 2"
     flags = ["--overlap-grad-reduce", "--sequence-parallel", "--use-distributed-optimizer"]
     assert sorted(message.split()[0] for _, message in findings(text, "warning")) == flags
     assert not findings(" ".join([text, *flags]), "warning")

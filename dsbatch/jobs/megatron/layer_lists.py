@@ -1,0 +1,37 @@
+"""Flags with an entry for each layer, which Megatron evaluates as Python: `[0]*3+[1]*58`."""
+
+import ast
+from functools import lru_cache
+
+_MAX_CHARS, _MAX_ENTRIES = 2000, 20_000
+
+
+@lru_cache(maxsize=8)
+def layer_list(text: str) -> tuple[int, ...] | None:
+    """The entries, or None if the text is not such a list, or is too long."""
+    try:
+        found = _value(ast.parse(text.strip("'\""), mode="eval").body) if len(text) <= _MAX_CHARS else None
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    return tuple(found) if isinstance(found, list) else None
+
+
+def _value(node: ast.expr) -> int | list[int]:
+    """Raises `ValueError` before a list outgrows the limit."""
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.List(elts=items):
+            entries = [each for item in items if isinstance(each := _value(item), int)]
+            if len(entries) == len(items):
+                return entries
+        case ast.BinOp(left, operator, right):
+            match _value(left), operator, _value(right):
+                case int(first), ast.Add(), int(second):
+                    return first + second
+                case list(head), ast.Add(), list(tail) if len(head) + len(tail) <= _MAX_ENTRIES:
+                    return head + tail
+                case (list(run), ast.Mult(), int(times)) | (int(times), ast.Mult(), list(run)):
+                    if max(1, len(run)) * times <= _MAX_ENTRIES:
+                        return run * times
+    raise ValueError("not a list of layers")

@@ -1,0 +1,29 @@
+"""Launch scripts built from flags, and what `check` says of them."""
+
+import shlex
+
+from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.megatron.checking import check_script
+from dsbatch.jobs.megatron.script import parse_script
+
+MEGATRON = "CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc_per_node {} pretrain_gpt.py"
+SWIFT = "NPROC_PER_NODE={} megatron rlhf --model some-org/model"
+SLIME = "CUDA_DEVICE_MAX_CONNECTIONS=1 python3 train.py --actor-num-gpus-per-node {}"
+
+
+def text_of(launch, flags):
+    """`flags` has the form of an offer: `gpus`, and flags with their dashes. False leaves a flag out."""
+    words = [launch.format(flags[GPUS])]
+    for flag, value in flags.items():
+        if flag != GPUS and value is not False:
+            words += [flag] if value is True else [flag, shlex.quote(str(value))]
+    return " ".join(words)
+
+
+def checked(text, **environment):
+    return check_script(parse_script("run.sh", text, environment), Layout(None))
+
+
+def messages(text, level="error", **environment):
+    return [each.message for each, _ in checked(text, **environment).findings if each.level == level]
