@@ -6,12 +6,14 @@ from dataclasses import replace
 
 from dsbatch.batch import SizeError
 from dsbatch.jobs.checking import check_content
+from dsbatch.jobs.config_offers import with_working_offers
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, Arguments
 from dsbatch.jobs.megatron.rules import sizes_of
 from dsbatch.jobs.megatron.script import Script
-from dsbatch.jobs.rules import zero_stage
+from dsbatch.jobs.rules import judge_of, zero_stage
 from dsbatch.jobs.scripts.embedded import Embedded, configs_of
 from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys
@@ -46,6 +48,8 @@ def _findings(
     script: Script, config: Embedded, document: Document, arguments: Arguments
 ) -> Iterator[Finding]:
     data, findings = check_content(document)
+    judge = judge_of(data, Layout(None), has_valid_sizes=False)
+    findings = [with_working_offers(each, judge) for each in findings]
     for finding in (*findings, *spelling_findings(document, None)):
         if (config.value(*finding.path) or Text()).is_known:
             # Megatron-DeepSpeed's forks run on old releases of DeepSpeed, which have other keys.

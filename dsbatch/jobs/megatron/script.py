@@ -8,7 +8,7 @@ from dsbatch.errors import UnreadableError
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, NUMBERS, PATTERNS, Arguments
 from dsbatch.jobs.megatron.forks.base import MEGATRON, Fork, Values
 from dsbatch.jobs.megatron.forks.slime import Slime
-from dsbatch.jobs.megatron.forks.swift import Swift, SwiftExport
+from dsbatch.jobs.megatron.forks.swift import SwiftExport, SwiftMegatron
 from dsbatch.jobs.megatron.forks.wrapper import Wrapper
 from dsbatch.jobs.scripts import script
 from dsbatch.jobs.scripts.launcher import Way, program_index
@@ -17,7 +17,7 @@ from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text
 
-_NAMED_FORKS = (Swift(), SwiftExport(), Slime())
+_NAMED_FORKS = (SwiftMegatron(), SwiftExport(), Slime())
 """The forks that a launch is known by, whatever its flags."""
 _FORKS = (*_NAMED_FORKS, Wrapper(), MEGATRON)
 _SIZE_FLAG = r"--((micro|global)[-_]batch|(tensor|pipeline)[-_]model[-_]parallel)[-_]size\b"

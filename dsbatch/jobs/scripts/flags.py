@@ -97,6 +97,8 @@ def _may_hold_flags(gap: Gap, name: str, last: Flag | None) -> bool:
         return False
     if last is None or _SWITCH.fullmatch(name):
         return True
+    if gap.name.upper().endswith("_ARGS") and not name.endswith("args"):
+        return True
     is_list = name.endswith(("path", "paths", "rampup-batch-size"))
     return bool(last.words) and (not is_list or bool(_FOR_FLAGS.search(gap.name)))
 

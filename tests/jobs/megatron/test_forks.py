@@ -50,6 +50,11 @@ def test_what_comes_from_the_model_is_unknown():
     assert "layers is unknown" in resized(SWIFT, Layout(None, pp=2)).warnings[0]
 
 
+def test_a_model_file_that_is_not_found_gives_no_error():
+    text = f"source /models/moe.sh\n{SLIME} --expert-model-parallel-size 8 --colocate ${{MODEL_ARGS[@]}}"
+    assert not messages(text) and "$MODEL_ARGS" in " ".join(messages(text, "warning"))
+
+
 def test_an_unknown_wrapper_gets_no_defaults():
     text = "torchrun --nproc_per_node 8 own.py --tensor_model_parallel_size 2 --expert_model_parallel_size 8"
     verdict = checked(f"{text} --sequence_parallel true --micro_batch_size 1")
@@ -98,6 +103,7 @@ def test_a_forks_rules(text, expected):
         ("NPROC_PER_NODE=2 megatron sft job.yaml", "settings file"),
         (f"{SLIME} --train-backend fsdp", "other than Megatron"),
         (f"{SLIME} --megatron-config-path roles.yaml", "--megatron-config-path"),
+        ("torchrun pretrain_mimo.py --micro-batch-size 1 --llm-tp 2", "its own ranks with --llm-tp"),
         (f"{SLIME}\n{SWIFT}", "several of Megatron's forks"),
     ],
 )

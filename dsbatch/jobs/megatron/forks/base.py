@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 Values = Mapping[str, tuple[str, ...] | None]
 Rule = Callable[["Arguments"], Iterator[Finding]]
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_MODULE_GRIDS = ("llm-tp", "llm-dp", "encoder-tp", "encoder-dp")
 
 
 class Fork:
@@ -41,6 +42,11 @@ class Fork:
 
     def refusal(self, call: Call, values: Values) -> str | None:
         """Why the launch cannot be judged, as a sentence whose subject is the script."""
+        if flag := next((each for each in _MODULE_GRIDS if each in values), None):
+            return (
+                f"gives each module of the model its own ranks with --{flag}, "
+                "which dsbatch does not count. Check it by hand."
+            )
         return None
 
     def ways(self, call: Call) -> Sequence[Way]:

@@ -89,7 +89,7 @@ def _frozen_layers(arguments: Arguments) -> Iterator[Finding]:
         yield error(flag, cause, "Drop it, or use one stage.", setting(PP, 1), dropping(flag))
 
 
-class Swift(Wrapper):
+class SwiftMegatron(Wrapper):
     name = "ms-swift"
     commands: tuple[str, ...] = ("sft", "pt", "rlhf")
     defaults: ClassVar[Values] = {
@@ -145,8 +145,8 @@ class Swift(Wrapper):
         return found
 
 
-class SwiftExport(Swift):
+class SwiftExport(SwiftMegatron):
     """`megatron export` converts a checkpoint, and turns sequence parallelism on where experts need it."""
 
     commands = ("export",)
-    defaults: ClassVar[Values] = {**Swift.defaults, SEQUENCE_PARALLEL: ()}
+    defaults: ClassVar[Values] = {**SwiftMegatron.defaults, SEQUENCE_PARALLEL: ()}
