@@ -27,7 +27,7 @@ from dsbatch.terminal import console, plain, say
 
 if TYPE_CHECKING:
     from dsbatch.jobs.megatron.script import Script as MegatronScript
-    from dsbatch.jobs.scripts.script import Script
+    from dsbatch.jobs.scripts.script import LaunchScript
 
 
 class Format(str, Enum):
@@ -187,8 +187,8 @@ def _generate_script(
 
 
 def _finish(
-    base: "Document | Script",
-    edited: "Document | Script",
+    base: "Document | LaunchScript",
+    edited: "Document | LaunchScript",
     before: dict[str, int],
     after: dict[str, int],
     warnings: list[str],
@@ -205,7 +205,11 @@ def _finish(
 
 
 def _say_written(
-    target: Path | None, base: "Document | Script | None", edited: "Document | Script", *, stderr: bool
+    target: Path | None,
+    base: "Document | LaunchScript | None",
+    edited: "Document | LaunchScript",
+    *,
+    stderr: bool,
 ) -> None:
     if target and base and base.text == edited.text and Path(base.name).is_file():
         state = "is as it was" if target == Path(base.name) else f"is a copy of {base.name}"

@@ -40,7 +40,7 @@ def value_bytes(arguments: Arguments) -> int:
     return 2 if arguments.has("fp16") or arguments.has("bf16") else 4
 
 
-class Layer:
+class TransformerLayer:
     """A dense layer, or one with experts. It raises `UnknownError` if a size that it needs is not known."""
 
     def __init__(self, arguments: Arguments, *, is_moe: bool) -> None:

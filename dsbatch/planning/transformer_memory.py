@@ -10,7 +10,7 @@ from dsbatch.jobs.values import UnknownError
 from dsbatch.planning.moe_pattern import moe_layers
 from dsbatch.planning.pipeline_chunks import Chunk, chunks_by_rank, mtp_layers, peak_in_flight
 from dsbatch.planning.recomputation import Recomputation
-from dsbatch.planning.transformer_layer import Layer, value_bytes
+from dsbatch.planning.transformer_layer import TransformerLayer, value_bytes
 from dsbatch.units import GIB
 
 MAX_LAYERS = 2000
@@ -71,7 +71,7 @@ class Transformer:
         self._is_moe = moe_layers(given) or (True,) * layers
         self._recomputed = Recomputation.of(given)
         # These three are by whether a layer has experts.
-        self._layers = {kind: Layer(given, is_moe=kind) for kind in set(self._is_moe)}
+        self._layers = {kind: TransformerLayer(given, is_moe=kind) for kind in set(self._is_moe)}
         self._saved = {kind: each.saved(self._recomputed.modules) for kind, each in self._layers.items()}
         self._parameters = {kind: each.parameters() for kind, each in self._layers.items()}
         self._last = self._layers[self._is_moe[-1]]  # The MTP layers are built like this one.

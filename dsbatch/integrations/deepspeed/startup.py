@@ -24,7 +24,15 @@ from dsbatch.jobs.rules import needs_zero_for_fp16, zero_stage
 from dsbatch.jobs.sizes import MICRO_KEY
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_REPORTING = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "steps_per_print")
+_REPORTING = (
+    "tensorboard",
+    "wandb",
+    "csv_monitor",
+    "comet",
+    "flops_profiler",
+    "steps_per_print",
+    "wall_clock_breakdown",
+)
 _REFUSALS = (AssertionError, AttributeError, KeyError, NotImplementedError, TypeError, ValueError)
 
 

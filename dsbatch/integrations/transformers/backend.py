@@ -26,7 +26,7 @@ from dsbatch.overrides import override
 TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
 
 
-class MicroBatch(NamedTuple):
+class TrainerBatch(NamedTuple):
     inputs: Any
     weight: float
     """The factor on its loss."""
@@ -66,7 +66,7 @@ class TrainerBackend(Backend):
         drop_gradients(self.engine)
         self._restore()
 
-    def step(self, batches: Sequence[MicroBatch]) -> torch.Tensor:
+    def step(self, batches: Sequence[TrainerBatch]) -> torch.Tensor:
         """Take one optimizer step, and return the sum of the weighted losses."""
         engine, losses = self.engine, []
         backward, skipped_before = engine.backward, engine.skipped_steps
@@ -92,7 +92,7 @@ class TrainerBackend(Backend):
         self.was_skipped = engine.skipped_steps > skipped_before
         return torch.stack(losses).sum(0)
 
-    def probe(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+    def probe(self, batches: Sequence[TrainerBatch]) -> list[torch.Tensor]:
         """What each micro-batch would pass to backward, without dropout. An OOM raises `DroppedStep`."""
         losses: list[torch.Tensor] = []
         failure = ""
@@ -122,7 +122,7 @@ class TrainerBackend(Backend):
             self.trainer.accelerator.sync_gradients = True
         return losses
 
-    def _run(self, batch: MicroBatch, backward: Callable[..., Any], *, is_last: bool) -> torch.Tensor:
+    def _run(self, batch: TrainerBatch, backward: Callable[..., Any], *, is_last: bool) -> torch.Tensor:
         trainer, engine = self.trainer, self.engine
         trainer.accelerator.sync_gradients = is_last
         engine.set_gradient_accumulation_boundary(is_last)

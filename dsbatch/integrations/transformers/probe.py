@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsbatch.integrations.transformers.backend import MicroBatch, ProbeError, TrainerBackend
+from dsbatch.integrations.transformers.backend import ProbeError, TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.samples import StepSamples
 from dsbatch.models.batch_norm import has_batch_norm
@@ -49,7 +49,7 @@ class LossProbe:
         groups = [group for one, other in pairs for group in ([one], [other], [one, other])]
         try:
             batches = [
-                MicroBatch(samples.collated([samples.samples[i] for i in group]), 1, loaded[0])
+                TrainerBatch(samples.collated([samples.samples[i] for i in group]), 1, loaded[0])
                 for group in groups
             ]
             self._classify([(traits[one], traits[other]) for one, other in pairs], batches)
@@ -59,7 +59,7 @@ class LossProbe:
         except ProbeError as error:
             self.kind, self.obstacle = None, f"the loss of one or two samples cannot be computed ({error})"
 
-    def _classify(self, pairs: list[tuple[Traits, Traits]], batches: list[MicroBatch]) -> None:
+    def _classify(self, pairs: list[tuple[Traits, Traits]], batches: list[TrainerBatch]) -> None:
         backend = self._backend
         losses = backend.probe(batches)
         values = np.array([float(each) for each in losses]).reshape(-1, 3)
@@ -76,7 +76,7 @@ class LossProbe:
                 "negatives, class weights, or padding that is not masked"
             )
 
-    def _check_for_a_sum(self, single: MicroBatch) -> None:
+    def _check_for_a_sum(self, single: TrainerBatch) -> None:
         """For when two samples do not fit: a sum over tokens is halved by twice the `num_items_in_batch`."""
         backend, origin = self._backend, single.origin
         if origin.items is not None and not self.kind:

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from dsbatch.device.collectives import RankGroup
-from dsbatch.integrations.transformers.backend import MicroBatch
+from dsbatch.integrations.transformers.backend import TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe import traits_of
 from dsbatch.integrations.transformers.samples import StepSamples
@@ -58,7 +58,7 @@ class StepPlan:
             pools = [list(map(range, end - count, end)) for end, count in zip(ends.T, counts.T, strict=True)]
             self.rules = GroupingRules(pools=pools, may_split=kind is not None)
 
-    def micro_batches(self, grouping: Grouping) -> list[tuple[MicroBatch, list[int]]]:
+    def micro_batches(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
         """This rank's micro-batches, each with the positions of its samples in the step."""
         groups, samples = grouping.micro_batches(self._ranks.rank), self._samples
         if self.rules.pools:
@@ -69,11 +69,14 @@ class StepPlan:
             positions, origin = group or [int(grouping.order[-1])], self._loaded[0]
             weight = bool(group) if self._kind is LossKind.SUM else len(group) / origin.count
             made.append(
-                (MicroBatch(samples.collated([known[each] for each in positions]), weight, origin), positions)
+                (
+                    TrainerBatch(samples.collated([known[each] for each in positions]), weight, origin),
+                    positions,
+                )
             )
         return made
 
-    def _of_own_samples(self, group: list[int]) -> tuple[MicroBatch, list[int]]:
+    def _of_own_samples(self, group: list[int]) -> tuple[TrainerBatch, list[int]]:
         number = int(np.searchsorted(self._ends, group[0], side="right")) if group else 0
         origin, end = self._loaded[number], self._ends[number]
         whole = range(end - origin.count, end)
@@ -84,7 +87,7 @@ class StepPlan:
             if not weight:  # A mean over no tokens is 0 / 0, which no weight can fix.
                 group = [self._placeholder()] * max(1, len(group))
             inputs = self._samples.collated([self._samples.samples[each] for each in sorted(group)])
-        return MicroBatch(inputs, weight, origin), [self._first + each for each in group]
+        return TrainerBatch(inputs, weight, origin), [self._first + each for each in group]
 
     def _weight(self, group: list[int], whole: range) -> float:
         if self._kind not in TOKEN_MEANS:

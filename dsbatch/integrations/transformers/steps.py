@@ -10,7 +10,7 @@ import torch
 
 from dsbatch.data.collating import CollateFn, padded_length, sequence_of
 from dsbatch.device import glibc_heap
-from dsbatch.integrations.transformers.backend import MicroBatch, TrainerBackend
+from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe import LossProbe
 from dsbatch.integrations.transformers.samples import RawSamples, Rows, StepSamples, why_not_collated_again
@@ -123,7 +123,7 @@ class TrainerSteps:
             self._note(f"dsbatch splits and joins the batches by rows, and keeps their padding, as {cause}.")
         return rows, can_split
 
-    def _micro_batches(self, plan: StepPlan, grouping: Grouping) -> list[MicroBatch]:
+    def _micro_batches(self, plan: StepPlan, grouping: Grouping) -> list[TrainerBatch]:
         made = plan.micro_batches(grouping)
         for batch, positions in made:
             sequence = sequence_of(batch.inputs)

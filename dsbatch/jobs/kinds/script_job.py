@@ -17,7 +17,7 @@ from dsbatch.jobs.megatron.script import Script as MegatronScript
 from dsbatch.jobs.scripts import launcher
 from dsbatch.jobs.scripts.embedded import configs_of
 from dsbatch.jobs.scripts.flags import Flag, flags_of
-from dsbatch.jobs.scripts.script import Reading, interpret, script_text
+from dsbatch.jobs.scripts.script import ShellScript, interpret, script_text
 from dsbatch.jobs.shell.commands import path_key
 from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.values import size_of
@@ -67,7 +67,7 @@ def job_of_script(script: ToolScript) -> ToolJob:
     return linked_job(tool, script, options, settings, links)
 
 
-def _no_launch_error(reading: Reading) -> UnreadableError:
+def _no_launch_error(reading: ShellScript) -> UnreadableError:
     names = ", ".join(tool.name for tool in TOOLS if tool.program)
     return reading.no_launch_error(
         f"launches no job of a kind that dsbatch knows: Megatron, {names}.",

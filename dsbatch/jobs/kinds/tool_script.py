@@ -8,7 +8,7 @@ from itertools import pairwise
 from dsbatch.jobs.kinds.tools import TOOLS
 from dsbatch.jobs.kinds.tools.base import Tool
 from dsbatch.jobs.scripts.launcher import Way, program_index
-from dsbatch.jobs.scripts.script import Reading, Script, mentions
+from dsbatch.jobs.scripts.script import LaunchScript, ShellScript, mentions
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Text
 
@@ -23,7 +23,7 @@ def flag_of(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class ToolScript(Script):
+class ToolScript(LaunchScript):
     size_flags = tuple(dict.fromkeys(flag_of(key) for tool in reversed(TOOLS) for key in tool.size_keys))
     global_batch_flags = tuple(
         flag_of(key) for tool in TOOLS for key in tool.batch_keys.get("global_batch", ())
@@ -35,7 +35,7 @@ class ToolScript(Script):
         return is_certain_launch(call) or settings_word(call) is not None
 
     @classmethod
-    def launches_in(cls, reading: Reading) -> list[Call]:
+    def launches_in(cls, reading: ShellScript) -> list[Call]:
         calls = super().launches_in(reading)
         return list(filter(is_certain_launch, calls)) or calls
 

@@ -12,7 +12,7 @@ from dsbatch.jobs.megatron.forks.swift import SwiftExport, SwiftMegatron
 from dsbatch.jobs.megatron.forks.wrapper import Wrapper
 from dsbatch.jobs.scripts import script
 from dsbatch.jobs.scripts.launcher import Way, program_index
-from dsbatch.jobs.scripts.script import Reading, interpret, mentions, script_text
+from dsbatch.jobs.scripts.script import ShellScript, interpret, mentions, script_text
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Mark, Text
@@ -34,7 +34,7 @@ _MAX_PATTERN_CHARS = 2000
 
 
 @dataclass(frozen=True)
-class Script(script.Script):
+class Script(script.LaunchScript):
     size_flags = tuple(dict.fromkeys((MICRO, GLOBAL, *NUMBERS)))
     global_batch_flags = (GLOBAL,)
     config_flag = "deepspeed-config"
@@ -71,7 +71,7 @@ class Script(script.Script):
         return given <= {*NUMBERS, "deepspeed", "bf16", "fp16"}
 
     @classmethod
-    def launches_in(cls, reading: Reading) -> list[Call]:
+    def launches_in(cls, reading: ShellScript) -> list[Call]:
         calls = super().launches_in(reading)
         return [call for call in calls if mentions(call, _TRAINS)] or calls
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from dsbatch.jobs.findings import Finding, Level, Placed
-from dsbatch.jobs.scripts.script import Script
+from dsbatch.jobs.scripts.script import LaunchScript
 from dsbatch.jobs.shell.text import Mark
 
 
-def shell_findings(script: Script) -> Iterator[Placed]:
+def shell_findings(script: LaunchScript) -> Iterator[Placed]:
     trace, top = script.trace, Mark(script.name, 1)
     is_misread = script.encoding not in ("utf-8", "latin-1") or script.text.startswith("\ufeff")
     kinds: list[tuple[list[Mark], Level, str, str]] = [
@@ -43,7 +43,7 @@ def shell_findings(script: Script) -> Iterator[Placed]:
     yield from _stray_flags(script)
 
 
-def _unknown_words(script: Script) -> Iterator[Placed]:
+def _unknown_words(script: LaunchScript) -> Iterator[Placed]:
     for mark in script.unknown_words:
         assert mark.gap
         cause = f"More flags may be given here: {mark.gap.why}."
@@ -54,7 +54,7 @@ def _unknown_words(script: Script) -> Iterator[Placed]:
             yield Finding("note", (), cause, f"The check assumes that there are none.{fix}"), mark
 
 
-def _stray_flags(script: Script) -> Iterator[Placed]:
+def _stray_flags(script: LaunchScript) -> Iterator[Placed]:
     for call in script.stray_flag_lines:
         name = call.words[0].chars.strip()[:60]
         flags = {word.chars.strip(" -").partition("=")[0].replace("_", "-") for word in call.words}

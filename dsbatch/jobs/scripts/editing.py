@@ -11,7 +11,7 @@ from dsbatch.jobs.document import KeyPath
 from dsbatch.jobs.findings import GPUS, Setting
 from dsbatch.jobs.scripts.embedded import configs_of
 from dsbatch.jobs.scripts.guards import guard_at
-from dsbatch.jobs.scripts.script import AnyScript, Script
+from dsbatch.jobs.scripts.script import AnyScript, LaunchScript
 from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.values import size_of
@@ -74,10 +74,10 @@ def with_settings(script: AnyScript, flags: Mapping[str, Setting], keys: Mapping
     raise failure
 
 
-def dependent_flags(before: Script, after: Script, asked: Mapping[str, Setting]) -> list[str]:
+def dependent_flags(before: LaunchScript, after: LaunchScript, asked: Mapping[str, Setting]) -> list[str]:
     """The other flags whose values the edit has changed."""
 
-    def words_of(script: Script, name: str) -> list[str] | None:
+    def words_of(script: LaunchScript, name: str) -> list[str] | None:
         return [word.chars for word in script.flags[name].words] if name in script.flags else None
 
     return [
@@ -108,7 +108,7 @@ def _edited(
 
 
 def _pending_edits(
-    script: Script, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]
+    script: LaunchScript, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]
 ) -> Iterator[PendingEdit]:
     for name, wanted in flags.items():
         flag = script.flags.get(name)
@@ -170,7 +170,7 @@ def _start(edit: PendingEdit) -> int | None:
     return edit.text.marks[0].start if edit.text else None
 
 
-def _attempts(script: Script, edit: PendingEdit, follows_formulas: bool) -> Iterator[str]:
+def _attempts(script: LaunchScript, edit: PendingEdit, follows_formulas: bool) -> Iterator[str]:
     if not edit.text:
         yield from _insertions(script, edit)
         return
@@ -199,7 +199,7 @@ def inputs_of_formula(text: Text) -> Iterator[tuple[str, Text]]:
             yield from inner.marks[0].inputs
 
 
-def spans_of(script: Script, text: Text) -> list[Span]:
+def spans_of(script: LaunchScript, text: Text) -> list[Span]:
     """The spans of the script that define `text`, one per branch. Empty unless each is contiguous."""
     first, last = text.marks[0], text.marks[-1]
     spans = []
@@ -215,14 +215,14 @@ def spans_of(script: Script, text: Text) -> list[Span]:
     return spans
 
 
-def spliced(script: Script, spans: list[Span], new: str) -> str:
+def spliced(script: LaunchScript, spans: list[Span], new: str) -> str:
     text = script.text
     for start, end in sorted(set(spans), reverse=True):
         text = text[:start] + new + text[end:]
     return text
 
 
-def _insertions(script: Script, edit: PendingEdit) -> Iterator[str]:
+def _insertions(script: LaunchScript, edit: PendingEdit) -> Iterator[str]:
     """Variants of the script with the missing flag inserted before another size, in the same style."""
     neighbours = (
         script.flags[name].name for name in (*script.size_flags, *script.flags) if name in script.flags
@@ -245,7 +245,7 @@ def _insertions(script: Script, edit: PendingEdit) -> Iterator[str]:
         yield f"{text[:offset]}{word} {text[offset:]}"
 
 
-def _check_others(before: Script, after: Script, asked: Mapping[str, Setting]) -> None:
+def _check_others(before: LaunchScript, after: LaunchScript, asked: Mapping[str, Setting]) -> None:
     for name in dependent_flags(before, after, asked):
         is_ours = name == GPUS or name.startswith("eval-") or name == "expert-tensor-parallel-size"
         if name in before.size_flags and not is_ours:
@@ -256,6 +256,8 @@ def _check_others(before: Script, after: Script, asked: Mapping[str, Setting]) -
             )
 
 
-def _cannot_edit_error(mark: Mark, edit: PendingEdit, why: str, script: Script | None = None) -> DsbatchError:
+def _cannot_edit_error(
+    mark: Mark, edit: PendingEdit, why: str, script: LaunchScript | None = None
+) -> DsbatchError:
     where = f"{mark.file}:{mark.line}" if mark.line or not script else script.name
     return DsbatchError(f"{where}: {edit.name} cannot be changed, as {why}. Set it to {edit.wanted} by hand.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.document import Document, KeyPath
 from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.scripts.script import Script
+from dsbatch.jobs.scripts.script import LaunchScript
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.commands import path_key, read_beside
 from dsbatch.jobs.shell.text import GAP, Mark, Text
@@ -33,7 +33,7 @@ class Embedded:
         return self.text.marks[spans[path].key if path else 0]
 
 
-def configs_of(script: Script) -> list[Embedded]:
+def configs_of(script: LaunchScript) -> list[Embedded]:
     """The JSON that the launch names. If its path is uncertain, each one that the script writes."""
     if not (flag := script.flags.get(script.config_flag)):
         return []
@@ -62,7 +62,7 @@ def _parsed(text: Text) -> Document | None:
         return None
 
 
-def inputs_of(script: Script) -> set[str]:
+def inputs_of(script: LaunchScript) -> set[str]:
     """The other files on disk that the script's launch depends on."""
     configs = {config.text.marks[0].file for config in configs_of(script)}
     return (script.trace.files_read | configs) - {script.name}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from dsbatch.jobs.scripts.script import Script
+from dsbatch.jobs.scripts.script import LaunchScript
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.syntax import Source, marked
 from dsbatch.jobs.shell.text import Mark
@@ -23,7 +23,7 @@ class Guard(NamedTuple):
     """The spans of the variable's earlier values, the latest first."""
 
 
-def guard_at(script: Script, spans: Sequence[tuple[int, int]]) -> Guard | None:
+def guard_at(script: LaunchScript, spans: Sequence[tuple[int, int]]) -> Guard | None:
     """The guard that holds one of these spans of the script, if any does."""
     if not spans or not _COMPARISON.search(script.text[: max(spans)[1]]):
         return None

@@ -22,11 +22,11 @@ from dsbatch.jobs.shell.text import Mark, Text, either
 from dsbatch.jobs.shell.trace import ScriptTrace
 
 _MAX_LAUNCHES = 64
-AnyScript = TypeVar("AnyScript", bound="Script")
+AnyScript = TypeVar("AnyScript", bound="LaunchScript")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ShellScript:
     """A script's text and what it runs, before its kind is known."""
 
     name: str
@@ -59,7 +59,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Script(Reading, ABC):
+class LaunchScript(ShellScript, ABC):
     """A script with the launches of one tool. Flags are named without dashes, and with hyphens inside."""
 
     launches: list[Call] = field(repr=False)
@@ -79,7 +79,7 @@ class Script(Reading, ABC):
     def is_launch(cls, call: Call) -> bool: ...
 
     @classmethod
-    def launches_in(cls, reading: Reading) -> list[Call]:
+    def launches_in(cls, reading: ShellScript) -> list[Call]:
         return [call for call in reading.calls if cls.is_launch(call)]
 
     @classmethod
@@ -97,7 +97,7 @@ class Script(Reading, ABC):
         return ()
 
     @classmethod
-    def of(cls: type[AnyScript], reading: Reading) -> AnyScript | None:
+    def of(cls: type[AnyScript], reading: ShellScript) -> AnyScript | None:
         """None if the script has no launch of this tool."""
         if not (launches := cls.launches_in(reading)):
             return None
@@ -179,7 +179,7 @@ def interpret(
     is_launch: Callable[[Call], bool],
     encoding: str = "utf-8",
     budget: WorkBudget | None = None,
-) -> Reading:
+) -> ShellScript:
     budget = budget or WorkBudget(Mark(name, 1))
     trace = ScriptTrace(lambda call: is_launch(call) or _is_stray(call), budget)
     # The cycle collector would scan the mark of every character again and again, for a quarter of the time.
@@ -195,7 +195,7 @@ def interpret(
         if was_collecting:
             gc.enable()
     trace.is_launch = is_launch
-    return Reading(name, text, encoding, environment, trace)
+    return ShellScript(name, text, encoding, environment, trace)
 
 
 def program_of(call: Call) -> str:

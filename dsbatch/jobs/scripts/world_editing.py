@@ -8,7 +8,7 @@ from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.scripts.editing import Rereader, dependent_flags, inputs_of_formula, spans_of, spliced
 from dsbatch.jobs.scripts.guards import guard_at
 from dsbatch.jobs.scripts.launcher import Part, Role, count_of
-from dsbatch.jobs.scripts.script import AnyScript, Script
+from dsbatch.jobs.scripts.script import AnyScript, LaunchScript
 from dsbatch.jobs.shell import slurm
 from dsbatch.jobs.shell.text import Text
 from dsbatch.jobs.values import size_of
@@ -42,7 +42,7 @@ def with_world_size(script: AnyScript, gpus: int, per_node: int | None = None) -
     return edited, list(dict.fromkeys(_warnings(script, edited, old, new)))
 
 
-def _parts(script: Script) -> list[Part]:
+def _parts(script: LaunchScript) -> list[Part]:
     return [*script.world.factors, *script.world.echoes][:_MAX_PARTS]
 
 
@@ -50,7 +50,7 @@ def _is_formula(text: Text) -> bool:
     return text.marks[0].inputs is not None
 
 
-def _counts(script: Script) -> Counts:
+def _counts(script: LaunchScript) -> Counts:
     """The nodes, the GPUs per node and the total, as far as they are known."""
     roles = {role for role, _ in script.world.factors}
     given = [*script.world.factors, *(each for each in script.world.echoes if Role.TOTAL in roles)]
@@ -63,7 +63,7 @@ def _counts(script: Script) -> Counts:
     return found
 
 
-def _wanted(script: Script, old: Counts, gpus: int, per_node: int | None) -> Counts:
+def _wanted(script: LaunchScript, old: Counts, gpus: int, per_node: int | None) -> Counts:
     if not per_node or gpus % per_node:
         most = old.get(Role.PER_NODE, _USUAL_NODE_GPUS)
         if gpus % most or all(role is not Role.NODES for role, _ in _parts(script)):
@@ -106,7 +106,7 @@ def _sources(text: Text, wanted: str) -> Iterator[tuple[Text, str]]:
                 yield inner, str(count * new // now)
 
 
-def _warnings(script: Script, edited: Script, old: Counts, new: Counts) -> Iterator[str]:
+def _warnings(script: LaunchScript, edited: LaunchScript, old: Counts, new: Counts) -> Iterator[str]:
     for (role, before), (_, after) in zip(_parts(script), _parts(edited), strict=False):
         if before.chars != after.chars and after.default and not _is_formula(after):
             yield f"Only the default of {role.value} is changed, and ${after.default} overrides it."
@@ -121,7 +121,7 @@ def _warnings(script: Script, edited: Script, old: Counts, new: Counts) -> Itera
         yield f"The job now takes {counted(new[Role.NODES], 'node')}, so leave out node rank {index}."
 
 
-def _advice(script: Script, old: Counts, new: Counts) -> str:
+def _advice(script: LaunchScript, old: Counts, new: Counts) -> str:
     steps = []
     for role, text in script.world.factors:
         wanted = new[Role.PER_NODE if role is Role.DEVICES else role]
@@ -141,7 +141,7 @@ def _advice(script: Script, old: Counts, new: Counts) -> str:
     return f"{script.name} {now}, and its sizes are for {new[Role.TOTAL]}: {fix}."
 
 
-def _step(script: Script, role: Role, text: Text, wanted: int) -> str:
+def _step(script: LaunchScript, role: Role, text: Text, wanted: int) -> str:
     gap, mark = next((mark.gap for mark in text.gaps), None), text.marks[0]
     supplied = (name for name, value in script.environment.items() if value == text.chars and not mark.line)
     name = gap.name if gap else text.default or next(supplied, "")
