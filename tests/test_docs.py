@@ -1,4 +1,4 @@
-"""The manual's commands and links. Commands that launch ranks are only parsed."""
+"""The manual's commands and links. Commands that launch ranks or download a model are only parsed."""
 
 import re
 import shlex
@@ -24,7 +24,7 @@ def test_its_commands(page, cli, tmp_path):
     for folder in ("examples", "templates"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     for name, *words in commands(page):
-        if name in ("check", "generate") or "megatron-gpt" in " ".join(words):
+        if (name in ("check", "generate") and "--memory" not in words) or "megatron-gpt" in " ".join(words):
             result = cli(name, *words)
             assert result.returncode == 0, result.stdout + result.stderr
         else:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from dsbatch.cli import options
+from dsbatch.cli import fit, options
+from dsbatch.cli.generate_fit import MemoryLimit
 from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
 from dsbatch.files import write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.document import Document
-from dsbatch.jobs.generating import Origin, new_config, resized_config
-from dsbatch.jobs.kinds.generating import resized_job
+from dsbatch.jobs.generating import Generated, Origin, new_config, resized_config
+from dsbatch.jobs.kinds.generating import GeneratedJob, resized_job
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.recognition import open_job
 from dsbatch.jobs.layout import Layout
@@ -69,6 +70,14 @@ def generate(
     ] = None,
     in_place: Annotated[bool, Option("--in-place", help="Replace the --base file atomically.")] = False,
     as_json: options.AsJson = False,
+    memory: fit.Memory = "",
+    model: fit.Model = "",
+    seq_length: fit.SeqLength = None,
+    lora_rank: fit.LoraRank = None,
+    checkpointing: fit.Checkpointing = None,
+    attention: fit.AttentionChoice = None,
+    padded: fit.Padded = None,
+    trusts_code: fit.TrustsCode = False,
 ) -> None:
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
@@ -94,6 +103,9 @@ def generate(
         "accumulation": accumulation,
     }
     asked = {name: size for name, size in flags.items() if size}
+    given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
+    budget = fit.budget_of(memory, is_needed=bool(given))
+    limit = MemoryLimit(budget, given, layout)
     target = Path(base) if base and in_place else output
     if output:
         _check_output(output, hostfile)
@@ -106,17 +118,26 @@ def generate(
         if isinstance(start, ToolJob):
             if origin.flags:
                 raise UnreadableError(f"{start.name} has its own sizes. Leave out the Trainer's flags.")
-            _generate_job(start, layout, asked, from_gpus, per_node, target, as_json=as_json)
+            if target:
+                check_export(target, start.inputs)
+            resized = limit.within(
+                lambda sizes: resized_job(start, layout, sizes, from_gpus, per_node), asked
+            )
+            _finish_job(start, resized, target, as_json=as_json)
+        elif budget:
+            raise fit.megatron_error(start.name)
         else:
             _generate_script(start, layout, asked, from_gpus, per_node, target, as_json=as_json)
         return
     if not layout.gpus:
         raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus or --hostfile.")
-    made = (
-        resized_config(start, layout, asked, origin, resolve_auto=resolve_auto)
-        if start
-        else new_config(layout, asked)
-    )
+
+    def configured(sizes: dict[str, int]) -> Generated:
+        if start:
+            return resized_config(start, layout, sizes, origin, resolve_auto=resolve_auto)
+        return new_config(layout, sizes)
+
+    made = limit.within(configured, asked)
 
     facts: dict[str, Any] = {"before": made.before, "warnings": made.warnings}
     if form is Format.MEGATRON:
@@ -135,19 +156,7 @@ def generate(
     _say_written(target, start, made.document, stderr=uses_stderr)
 
 
-def _generate_job(
-    job: ToolJob,
-    layout: Layout,
-    asked: dict[str, int],
-    from_gpus: int | None,
-    per_node: int | None,
-    target: Path | None,
-    *,
-    as_json: bool,
-) -> None:
-    if target:
-        check_export(target, job.inputs)
-    made = resized_job(job, layout, asked, from_gpus, per_node)
+def _finish_job(job: ToolJob, made: GeneratedJob, target: Path | None, *, as_json: bool) -> None:
     edited = made.job.source
     facts: dict[str, Any] = {"tool": job.tool.name}
     if isinstance(edited, Document):

@@ -11,8 +11,10 @@ from dsbatch.errors import UnreadableError
 from dsbatch.launching.devices import Device
 
 
-def size_option(*names: str, text: str) -> Any:
-    return Option(*names, min=1, max=MAX_SIZE, metavar="N", help=text, show_default=False)
+def size_option(*names: str, text: str, panel: str | None = None) -> Any:
+    return Option(
+        *names, min=1, max=MAX_SIZE, metavar="N", help=text, show_default=False, rich_help_panel=panel
+    )
 
 
 Gpus = Annotated[int, size_option("--gpus", text="The world size: ranks over all nodes.")]

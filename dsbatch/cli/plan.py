@@ -1,12 +1,13 @@
 """`dsbatch plan`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Exit, Option
 
+from dsbatch.cli import fit
 from dsbatch.cli.options import (
     AnyGpus,
     AsJson,
@@ -17,22 +18,29 @@ from dsbatch.cli.options import (
     Overrides,
     Overwrite,
     Steps,
+    TrainerAccumulation,
+    TrainerMicroBatch,
     numbers,
     pairs,
     print_json,
 )
+from dsbatch.cli.plan_fit import plan_fit
 from dsbatch.cli.report import show
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
 from dsbatch.jobs.budget import Budget, BudgetError
-from dsbatch.jobs.job import read_job
-from dsbatch.jobs.kinds.recognition import open_megatron_script
-from dsbatch.jobs.reading import is_script
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.fit.job import fit_job
+from dsbatch.jobs.job import overridden_job
+from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.jobs.kinds.recognition import open_job
+from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.settings import PRECISIONS
+from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.measuring.plan import Plan, take_profile
 from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.profile import read_profile, write_profile
-from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE, PROFILE_FILE, best_name
+from dsbatch.records.names import BEST_CONFIG_FILE, BEST_FILE, CANDIDATES_FILE, PROFILE_FILE, best_name
 from dsbatch.records.ownership import OutputDirectory
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.resize import print_warnings
@@ -40,11 +48,18 @@ from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
 from dsbatch.units import counted, parse_bytes
 
+if TYPE_CHECKING:
+    from dsbatch.jobs.megatron.script import Script
+
 
 def plan(
     gpus: AnyGpus = None,
     config: Annotated[
-        str, Option(metavar="JOB", help="A job or a template to profile, or a Megatron script.")
+        str,
+        Option(
+            metavar="JOB",
+            help="A job or template to profile, or a DeepSpeed config, YAML or script to estimate.",
+        ),
     ] = "",
     profile: Annotated[
         Path | None, Option(metavar="FILE", help="Use a saved profile instead of --config.")
@@ -76,8 +91,17 @@ def plan(
     device: DeviceChoice = Device.AUTO,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
+    model: fit.Model = "",
+    seq_length: fit.SeqLength = None,
+    lora_rank: fit.LoraRank = None,
+    checkpointing: fit.Checkpointing = None,
+    attention: fit.AttentionChoice = None,
+    padded: fit.Padded = None,
+    trusts_code: fit.TrustsCode = False,
+    trainer_micro_batch: TrainerMicroBatch = None,
+    trainer_accumulation: TrainerAccumulation = None,
 ) -> None:
-    """Profile once, and predict time and memory for every layout."""
+    """Predict what fits and what is fastest: from one profile, or from an estimate that needs no GPU."""
     if bool(config) == bool(profile):
         raise UnreadableError("Give either --config JOB to take a profile, or --profile FILE to use one.")
     lists = Lists(
@@ -85,7 +109,35 @@ def plan(
         numbers("--global-batches", global_batches),
         numbers("--stages", stages),
     )
-    if config and is_script(config):
+    given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
+    flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
+    opened = open_job(config, pairs("--env", env)) if config else None
+    is_plain = isinstance(opened, Document) and "dsbatch" not in opened.data and not overrides
+    if isinstance(opened, ToolJob) or (
+        isinstance(opened, Document) and (given or flags or (is_plain and memory))
+    ):
+        if overrides or precisions or lists.stages or lists.global_batches:
+            raise UnreadableError(
+                "An estimate for a Hugging Face job keeps its precision and its global batch. "
+                "Drop --set, --precisions, --stages and --global-batches."
+            )
+        budget = fit.budget_of(memory, is_needed=True)
+        if isinstance(opened, ToolJob):
+            opened = opened.with_flags(
+                {"micro_batch": trainer_micro_batch, "accumulation": trainer_accumulation}
+            )
+        estimated = fit_job(opened, Layout(gpus), given, flags, lists.micro_batches)
+        results = [CANDIDATES_FILE, best_name(estimated.source.name), BEST_CONFIG_FILE]
+        inputs = [config, estimated.source.name, *(opened.inputs if isinstance(opened, ToolJob) else ())]
+        with _claimed(output, results, inputs, overwrite) as claimed:
+            plan_fit(estimated, budget, lists.micro_batches, confirm, device, claimed, as_json=as_json)
+    if given or flags:
+        raise (
+            fit.megatron_error(config)
+            if config
+            else UnreadableError("A profile has its own model. Give --config instead.")
+        )
+    if opened and not isinstance(opened, Document):
         if confirm or precisions:
             raise UnreadableError(
                 "A plan for a script only makes estimates. Drop --confirm and --precisions, or use tune."
@@ -94,8 +146,8 @@ def plan(
             name.lstrip("-").replace("_", "-"): value
             for name, value in pairs("--set", overrides, r"[\w-]+").items()
         }
-        with _claimed(output, [CANDIDATES_FILE, best_name(config)], config, overwrite) as claimed:
-            _plan_script(config, pairs("--env", env), gpus, memory, lists, assumed, claimed, as_json=as_json)
+        with _claimed(output, [CANDIDATES_FILE, best_name(config)], [config], overwrite) as claimed:
+            _plan_script(opened, gpus, memory, lists, assumed, claimed, as_json=as_json)
     if not gpus:
         raise UnreadableError("The plan depends on the number of GPUs. Give --gpus.")
     if config and not output:
@@ -106,7 +158,7 @@ def plan(
         raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
     budgets, allowed = _budgets(memory, gpus), _precisions(precisions)
     results = [CANDIDATES_FILE, BEST_FILE, *[PROFILE_FILE] * (not profile)]
-    with _claimed(output, results, config or profile, overwrite) as claimed:
+    with _claimed(output, results, [config or profile], overwrite) as claimed:
         if profile:
             taken = read_profile(profile)
             placement = (
@@ -115,7 +167,8 @@ def plan(
                 else None
             )
         else:
-            job, placement = read_job(config, overrides or ()), place_ranks(gpus, device)
+            assert isinstance(opened, Document)
+            job, placement = overridden_job(opened, overrides or ()), place_ranks(gpus, device)
             say(f"{placement.note} Profiling in one launch.".strip(), stderr=True)
             taken = take_profile(job, placement, lists, allowed)
         if claimed and not profile:
@@ -142,8 +195,7 @@ def plan(
 
 
 def _plan_script(
-    name: str,
-    environment: dict[str, str],
+    script: "Script",
     gpus: int | None,
     memory: str,
     lists: Lists,
@@ -157,7 +209,7 @@ def _plan_script(
     if not (budget_bytes := parse_bytes(memory)):
         raise UnreadableError("A plan for a script needs the memory of one GPU, such as --memory 80GiB.")
     settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in assumed.items()}
-    work = estimate(open_megatron_script(name, environment), gpus, budget_bytes, lists, settings)
+    work = estimate(script, gpus, budget_bytes, lists, settings)
     summary = LayoutReport(output.path if output else Path(), work.candidates, work.about)
     if not as_json:
         show(summary)
@@ -173,12 +225,12 @@ def _plan_script(
 
 @contextmanager
 def _claimed(
-    output: Path | None, results: list[str], source: str | Path | None, overwrite: bool
+    output: Path | None, results: list[str], inputs: Sequence[str | Path | None], overwrite: bool
 ) -> Iterator[OutputDirectory | None]:
     if not output:
         yield None
         return
-    with OutputDirectory(output).claimed(results, [source]) as claimed:
+    with OutputDirectory(output).claimed(results, inputs) as claimed:
         if not overwrite and (held := [name for name in results if (output / name).exists()]):
             raise DsbatchError(
                 f"{output} holds {held[0]}. Replace it with --overwrite, or choose another directory."

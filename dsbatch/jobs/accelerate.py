@@ -58,12 +58,14 @@ def deepspeed_part(document: Document) -> Document:
 
 
 def built_config(section: Any) -> dict[str, Any]:
-    """The sizes and the ZeRO stage of the config that accelerate builds where it is given no file."""
+    """The sizes and the ZeRO settings of the config that accelerate builds where it is given no file."""
+    devices = {path[1]: lookup(section, name) for name, path in _RENAMED.items() if path[-1] == "device"}
+    offloads = {key: {"device": device} for key, device in devices.items() if device in ("cpu", "nvme")}
     return {
         GLOBAL_KEY: "auto",
         MICRO_KEY: "auto",
         ACCUMULATION_KEY: lookup(section, ACCUMULATION_KEY, default="auto"),
-        "zero_optimization": {"stage": lookup(section, "zero_stage", default=2)},
+        "zero_optimization": {"stage": lookup(section, "zero_stage", default=2), **offloads},
     }
 
 
@@ -71,9 +73,9 @@ def path_of_flag(flag: str) -> KeyPath:
     """The key that a flag of `accelerate launch` overrides. Empty if dsbatch has no use for it."""
     if flag.startswith("parallelism_config_"):
         return "parallelism_config", flag
-    if flag in (FILE_KEY, ACCUMULATION_KEY, "zero_stage"):
+    if flag in (FILE_KEY, ACCUMULATION_KEY, *_RENAMED):
         return SECTION, flag
-    return ("distributed_type",) if flag == "use_deepspeed" else ()
+    return {"use_deepspeed": ("distributed_type",), "mixed_precision": (flag,)}.get(flag, ())
 
 
 def processes(document: Document) -> int | None:

@@ -87,6 +87,10 @@ def read_job(source: str, overrides: Sequence[str] = ()) -> Document:
     document = recognised(read_document(source))
     if isinstance(document, ToolJob):
         raise unsupported(document)
+    return overridden_job(document, overrides)
+
+
+def overridden_job(document: Document, overrides: Sequence[str]) -> Document:
     config, spans = copy.deepcopy(document.data), dict(document.spans)
     paths = [_override(config, override) for override in overrides]
     for path in paths:

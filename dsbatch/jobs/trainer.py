@@ -93,7 +93,7 @@ def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> It
     if differing:
         says = " and ".join(f"{key} {stated[SIZE_NAMES[key]]}" for key in differing)
         gives = " and ".join(str(size_keys(theirs)[key]) for key in differing)
-        ours, on_ranks = _completed_file_sizes(stated, flags, ranks), f"on {counted(ranks, 'rank')}"
+        ours, on_ranks = completed_file_sizes(stated, flags, ranks), f"on {counted(ranks, 'rank')}"
         cause = f"The file says {says}, but the Trainer's flags give {gives}"
         if GLOBAL_KEY in differing:
             cause += f": {flags} {on_ranks}"
@@ -125,7 +125,7 @@ def _missing_accumulation(config: dict[str, Any], flags: TrainerFlags) -> list[s
     return [ACCUMULATION_KEY] if flags.accumulation > 1 and ACCUMULATION_KEY not in config else []
 
 
-def _completed_file_sizes(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:
+def completed_file_sizes(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:
     """The file's sizes, with the missing ones chosen to be as close to the Trainer's flags as possible."""
     if "global_batch" not in stated:
         stated = vars(flags) | stated

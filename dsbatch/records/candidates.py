@@ -55,6 +55,12 @@ class Candidate:
     excluded: str | None = None
     """Why the candidate must not be recommended, whatever its speed."""
     context_parallel: int | None = None
+    allocated_bytes: list[int] | None = None
+    """As `torch.cuda.max_memory_allocated` would read."""
+    predicted_allocated_bytes: list[int] | None = None
+    host_bytes: int | None = None
+    """What one rank offloads to the host's memory."""
+    peak_phase: str | None = None
 
     @property
     def has_figures(self) -> bool:

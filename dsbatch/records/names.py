@@ -12,6 +12,7 @@ RECORDS = (STEPS_FILE, SUMMARY_FILE, CANDIDATES_FILE, PROFILE_FILE)
 """The files that start with a format number."""
 MODEL_FILE = "model.pt"
 BEST_FILE = "best.json"
+BEST_CONFIG_FILE = "best-deepspeed.json"
 LEDGER_FILE = ".dsbatch"
 TRAINER_FOLDER = "dsbatch"
 """Where a Trainer's records are, in its own `output_dir`."""

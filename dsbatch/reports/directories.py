@@ -3,15 +3,21 @@
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError
+from dsbatch.records import fit
 from dsbatch.records.candidates import read_candidates
 from dsbatch.records.names import CANDIDATES_FILE, STEPS_FILE, records_folder
+from dsbatch.reports.fit import FitReport
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tuning import TuningReport
 
-Report = SweepReport | LayoutReport | RunReport
-_KINDS: dict[str, type[SweepReport | LayoutReport]] = {"estimate": LayoutReport, "tuning": TuningReport}
+Report = SweepReport | LayoutReport | FitReport | RunReport
+_KINDS: dict[str, type[SweepReport | LayoutReport | FitReport]] = {
+    "estimate": LayoutReport,
+    "tuning": TuningReport,
+    fit.KIND: FitReport,
+}
 
 
 def reports_of(directory: Path) -> list[Report]:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ from dsbatch.records.json_io import write_json
 from dsbatch.reports.tables import table
 from dsbatch.terminal import console, plain, say
 from dsbatch.units import counted
-from scripts.gpu_check import commands
 from scripts.gpu_check.checks import CHECKS, Check
 from scripts.gpu_check.result import Result
 
@@ -115,7 +115,8 @@ def _in_parent(check: Check, device: Device, gpus: int, folder: Path, log: Path)
     start = time.monotonic()
     try:
         with _logged(log):
-            result = getattr(commands, check.function.partition(".")[2])(device.value, gpus, folder)
+            module, _, name = check.function.partition(".")
+            result = getattr(import_module(f"scripts.gpu_check.{module}"), name)(device.value, gpus, folder)
     except DsbatchError as error:
         return _failed(check, str(error))
     return {"name": check.name, **asdict(result), "seconds": time.monotonic() - start}

@@ -25,4 +25,5 @@ CHECKS = (
     Check("a 1B Llama on uneven text", "text.llama", 1),
     Check("verify", "commands.verify", 0),
     Check("plan --confirm", "commands.plan", 0),
+    Check("memory estimates", "estimates.hugging_face", 0),
 )

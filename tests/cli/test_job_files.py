@@ -42,7 +42,7 @@ FLAGS = "--per_device_train_batch_size {} --gradient_accumulation_steps {}"
             "zero-memory-of-trainer-job",
             "plan --config run.sh --memory 80GiB",
             2,
-            "is a job for the Hugging Face Trainer",
+            "Add --seq-length.",
         ),
     ],
 )

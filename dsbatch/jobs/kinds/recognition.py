@@ -72,7 +72,7 @@ def open_megatron_script(source: str, environment: Mapping[str, str]) -> "Script
 
 def unsupported(job: ToolJob) -> UnreadableError:
     return UnreadableError(
-        f"{job.name} is a job for {job.tool.name}, which only check and generate take. "
+        f"{job.name} is a job for {job.tool.name}, which only check, generate and plan take. "
         "To size its batches by measurement, put `dsbatch run --` before its command."
     )
 

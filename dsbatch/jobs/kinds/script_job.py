@@ -85,6 +85,8 @@ def _of_flags(flags: Mapping[str, Flag], launch: Mark) -> Options:
 
 
 def _value(flag: Flag) -> object:
+    if len(flag.words) > 1 and "modules" in flag.name.chars and not flag.gap:  # LoRA's lists.
+        return [word.chars for word in flag.words] if all(word.is_known for word in flag.words) else UNKNOWN
     return UNKNOWN if flag.gap else word_value(flag.value.chars) if flag.words else True
 
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsbatch.jobs.settings import describe_options
+from dsbatch.planning.fit.verdict import sizes_in_words
 from dsbatch.planning.megatron_layouts import by_preference
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.step_breakdown import PARTS, Breakdown, mean_breakdown
 from dsbatch.reports.directories import Report
+from dsbatch.reports.fit import FitReport
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.run import RunReport
 from dsbatch.reports.sweep import SweepReport, source_of
@@ -23,13 +25,23 @@ def content_of(reports: Sequence[Report]) -> dict[str, Any]:
     }
 
 
-def _search(report: SweepReport | LayoutReport) -> dict[str, Any]:
+def _search(report: SweepReport | LayoutReport | FitReport) -> dict[str, Any]:
     """The data of a sweep, a plan or a tuning study, with its points in order of preference."""
     if isinstance(report, LayoutReport):
         unit = "% of the step outside the pipeline bubble (estimate)"
         points = [
             _point(each, 100 * (1 - (each.idle_share or 0)), "estimate")
             for each in by_preference(report.candidates)
+        ]
+    elif isinstance(report, FitReport):
+        unit, ordered = (
+            "rank in speed (rule of thumb)",
+            [each for each in report.fit.ordered if not each.error],
+        )
+        points = [
+            _point(each, len(ordered) - index, "measured" if each.measured else "estimate")
+            | {"settings": sizes_in_words(report.fit, each)}
+            for index, each in enumerate(ordered)
         ]
     else:
         known = sorted(

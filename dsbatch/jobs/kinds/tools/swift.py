@@ -16,6 +16,8 @@ from dsbatch.units import counted
 
 _OWN_KEYS = ("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio", "sequence_parallel_size")
 _PRESET = re.compile(r"zero([0-3])(_offload)?")
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
+_STAGE_3_SIZES = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 _DEFAULT_BATCH = 16
 """Without an accumulation, ms-swift takes the smallest that puts this many samples in a step."""
 
@@ -56,7 +58,13 @@ class Swift(Trainer):
     def preset(self, section: str, name: str) -> dict[str, object] | None:
         if section != DEEPSPEED or not (match := _PRESET.fullmatch(name)):
             return None
-        return {**dict.fromkeys(SIZE_NAMES, "auto"), "zero_optimization": {"stage": int(match[1])}}
+        zero: dict[str, object] = {"stage": int(match[1]), "overlap_comm": False}
+        zero |= (
+            dict.fromkeys(_STAGE_3_SIZES, "auto") if match[1] == "3" else dict.fromkeys(_BUCKETS, 200_000_000)
+        )
+        offloads = ("offload_optimizer", "offload_param")[: 1 + (match[1] == "3")] if match[2] else ()
+        zero |= {key: {"device": "cpu"} for key in offloads}
+        return {**dict.fromkeys((*SIZE_NAMES, "gradient_clipping"), "auto"), "zero_optimization": zero}
 
     def stated(self, options: Options) -> dict[str, int]:
         micro_batch, default = options.size(MICRO, 1), 1

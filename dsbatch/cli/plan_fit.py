@@ -1,0 +1,72 @@
+"""`dsbatch plan` for a Hugging Face job."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import NoReturn
+
+from typer import Exit
+
+from dsbatch.cli.fit import progress
+from dsbatch.cli.options import print_json
+from dsbatch.cli.report import show
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.fit.job import FitJob
+from dsbatch.launching.devices import Device
+from dsbatch.measuring.fit import Estimator
+from dsbatch.measuring.fit_confirmation import confirmed, one_device
+from dsbatch.planning.fit.best import BestJob, trainer_flags
+from dsbatch.planning.fit.choices import Fit
+from dsbatch.records.candidates import write_candidates
+from dsbatch.records.fit import KIND
+from dsbatch.records.names import BEST_CONFIG_FILE, best_name
+from dsbatch.records.ownership import OutputDirectory
+from dsbatch.reports.fit import FitReport
+from dsbatch.reports.resize import print_warnings
+from dsbatch.terminal import say
+
+
+def plan_fit(
+    job: FitJob,
+    budget: int,
+    micro_batches: Sequence[int],
+    confirm: int,
+    device: Device,
+    output: OutputDirectory | None,
+    *,
+    as_json: bool,
+) -> NoReturn:
+    placement = one_device(device) if confirm else None
+    estimator = Estimator(job, budget, progress)
+    fit = estimator.estimate(micro_batches)
+    if placement:
+        fit = confirmed(fit, estimator, confirm, placement, progress)
+    report = FitReport(output.path if output else Path(), fit)
+    if not as_json:
+        show(report)
+    path, warnings = _write(job, fit, output) if output else (None, [])
+    flags = fit.recommended and isinstance(job.source, Document) and trainer_flags(fit.recommended)
+    if as_json:
+        print_json({**report.as_dict(), "best": path and str(path), "warnings": warnings})
+    elif fit.recommended:
+        print_warnings(warnings, stderr=False)
+        if path or not output:
+            say(f"Wrote {path}." if path else "Add -o DIR to get your file with these sizes and settings.")
+        if flags:
+            say(f"With the Hugging Face Trainer, pass {flags}", "bold")
+    raise Exit(0 if fit.recommended else 1)
+
+
+def _write(job: FitJob, fit: Fit, output: OutputDirectory) -> tuple[Path | None, list[str]]:
+    write_candidates(output.path, fit.candidates, {"kind": KIND, **asdict(fit.summary)})
+    name = best_name(job.source.name)
+    for each in (name, BEST_CONFIG_FILE):
+        output.remove(each)
+    if not fit.recommended:
+        return None, []
+    try:
+        return output.path / name, BestJob(job, fit.recommended, output).write()
+    except DsbatchError as error:
+        output.remove(BEST_CONFIG_FILE)
+        return None, [f"{name} is not written, so make the changes by hand. {error}"]

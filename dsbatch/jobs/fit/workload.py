@@ -1,0 +1,82 @@
+"""What a Hugging Face job trains, as far as its memory depends on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+ALL_LINEAR = "all-linear"
+FLASH_ATTENTION = "flash_attention_2"
+ATTENTIONS = ("sdpa", "eager", FLASH_ATTENTION)
+TRAINERS_OPTIMIZER = "adamw_torch_fused"
+OPTIMIZERS = (TRAINERS_OPTIMIZER, "adamw_torch", "adafactor", "sgd")
+"""The values of the Trainer's `optim` that are traced as they are."""
+
+Direction = Literal["lower", "higher", "lower or higher"]
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """Something in a job that the estimate cannot model."""
+
+    what: str
+    direction: Direction
+    """Where the real peak lies, relative to the estimate."""
+
+    @property
+    def may_raise_peak(self) -> bool:
+        return self.direction != "lower"
+
+    @property
+    def may_lower_peak(self) -> bool:
+        return self.direction != "higher"
+
+    def __str__(self) -> str:
+        return f"The estimate does not model {self.what}, so the real peak may be {self.direction}."
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    targets: tuple[str, ...] | str | None = ALL_LINEAR
+    """As peft's `target_modules`. None leaves the choice to peft."""
+    dropout: float = 0.0
+    trained_modules: tuple[str, ...] = ()
+    """As peft's `modules_to_save`."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str = ""
+    """An ID on the Hugging Face Hub, or a folder with a config.json."""
+    seq_length: int = 0
+    lora: Lora | None = None
+    checkpointing: bool = False
+    is_reentrant: bool | None = None
+    """Whether checkpointing is reentrant, if the job says so."""
+    attention: str | None = None
+    """None leaves the choice to transformers."""
+    precision: Literal["fp32", "fp16", "bf16"] | None = None
+    """What the job asks the Trainer for, which replaces an "auto" in the DeepSpeed config."""
+    optimizer: str = TRAINERS_OPTIMIZER
+    """One of `OPTIMIZERS`. It is used if the DeepSpeed config has none."""
+    is_padded: bool = False
+    may_have_images: bool = False
+    trusts_remote_code: bool = False
+    caveats: tuple[Caveat, ...] = ()
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the command line says of the workload. It overrides the job's files."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Workload`."""
+    lora_rank: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.values or self.lora_rank)
+
+    def over(self, workload: Workload) -> Workload:
+        if rank := self.lora_rank:
+            workload = replace(workload, lora=replace(workload.lora or Lora(rank), rank=rank))
+        return replace(workload, **self.values)

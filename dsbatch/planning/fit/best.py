@@ -1,0 +1,117 @@
+"""The user's own file, with a candidate's sizes and settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dsbatch.batch import Sizes
+from dsbatch.errors import DsbatchError
+from dsbatch.jobs import accelerate
+from dsbatch.jobs.document import Document, KeyPath
+from dsbatch.jobs.editing import with_values
+from dsbatch.jobs.fit.job import FitJob
+from dsbatch.jobs.fit.tools import reader_of
+from dsbatch.jobs.generating import Origin, resized_config
+from dsbatch.jobs.kinds.generating import resized_job
+from dsbatch.jobs.kinds.job import ToolJob, job_of_document
+from dsbatch.jobs.kinds.options import DEEPSPEED
+from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.reading import read_document
+from dsbatch.jobs.sizes import SIZE_NAMES, size_keys, stated_sizes
+from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.planning.fit.engine_config import ZERO
+from dsbatch.planning.fit.settings import CHECKPOINTING, REENTRANT, STAGE
+from dsbatch.records.candidates import Candidate
+from dsbatch.records.names import BEST_CONFIG_FILE, best_name
+from dsbatch.records.ownership import OutputDirectory
+
+
+def trainer_flags(best: Candidate) -> str:
+    """The part of a candidate that a DeepSpeed config cannot hold."""
+    flags = str(TrainerFlags(best.micro_batch, best.accumulation or 1))
+    if CHECKPOINTING in best.options:
+        flags += f" --{CHECKPOINTING} {str(best.options[CHECKPOINTING]).lower()}"
+    return flags + f""" --{CHECKPOINTING}_kwargs '{{"{REENTRANT}": false}}'""" * (REENTRANT in best.options)
+
+
+@dataclass(frozen=True)
+class BestJob:
+    job: FitJob
+    best: Candidate
+    output: OutputDirectory
+
+    def write(self) -> list[str]:
+        """Returns warnings. Raises if the job's files cannot be edited."""
+        source = self.job.source
+        if isinstance(source, Document):
+            if self._zero_values and accelerate.root_of(source):
+                raise DsbatchError(f"dsbatch changes only the sizes in accelerate's config, {source.name}.")
+            edited = with_values(source, self._zero_values)
+            made = resized_config(edited, Layout(self.job.gpus), self._asked, Origin())
+            content, warnings = made.document.to_bytes(), made.warnings
+        else:
+            resized = resized_job(
+                self._with_settings(source), Layout(self.job.gpus), self._asked, self.job.gpus
+            )
+            content, warnings = resized.job.source.to_bytes(), resized.warnings
+        self.output.write(best_name(source.name), content, like=Path(source.name))
+        return warnings
+
+    @property
+    def _asked(self) -> dict[str, int]:
+        return {"micro_batch": self.best.micro_batch, "accumulation": self.best.accumulation or 1}
+
+    @property
+    def _zero_values(self) -> dict[KeyPath, Any]:
+        values = {
+            tuple(key.split(".")): value for key, value in self.best.options.items() if key.startswith(ZERO)
+        }
+        if self.best.options.get(STAGE) == 3:  # Without it, the Trainer saves only DeepSpeed's shards.
+            values[ZERO, "stage3_gather_16bit_weights_on_model_save"] = True
+        return values
+
+    def _with_settings(self, job: ToolJob) -> ToolJob:
+        reader, options = reader_of(job), self.best.options
+        changes: dict[str, Any] = (
+            reader.checkpointing_changes(options[CHECKPOINTING]) if CHECKPOINTING in options else {}
+        )
+        changes |= reader.reentrant_changes() if REENTRANT in options else {}
+        changes |= self._config_changes(job)
+        if isinstance(job.source, Document):
+            paths = {tuple(key.split(".")): value for key, value in changes.items()}
+            return job_of_document(job.tool, with_values(job.source, paths))
+
+        from dsbatch.jobs.kinds.script_job import job_of_script
+        from dsbatch.jobs.scripts.editing import with_settings
+
+        flags = {
+            key.replace("_", "-"): str(value).lower() if isinstance(value, bool) else value
+            for key, value in changes.items()
+        }
+        if any("." in flag for flag in flags) or (job.settings and flags.keys() - job.source.flags.keys()):
+            raise DsbatchError(f"{', '.join(changes)} cannot be set in {job.name}.")
+        return job_of_script(with_settings(job.source, flags, {})) if flags else job
+
+    def _config_changes(self, job: ToolJob) -> dict[str, Any]:
+        """A DeepSpeed config in another file is copied with the changes, and the job then names the copy."""
+        if isinstance(job.source, Document) and isinstance(job.source.data.get(DEEPSPEED), dict):
+            return {".".join((DEEPSPEED, *path)): value for path, value in self._zero_values.items()}
+        name = job.options.mark_of((DEEPSPEED,)).file
+        linked = read_document(name) if name in job.inputs else None
+        if not linked or accelerate.root_of(linked) or (job.settings and job.settings.name == name):
+            linked = None
+        stated, sizes = (
+            stated_sizes(linked.data if linked else {}),
+            Sizes(data_parallel=self.job.gpus, **self._asked),
+        )
+        values: dict[KeyPath, Any] = {
+            (key,): size
+            for key, size in size_keys(sizes).items()
+            if stated.get(SIZE_NAMES[key], size) != size
+        }
+        if not (values := values | self._zero_values):
+            return {}
+        if not linked or job.options.has("accelerate.deepspeed_config"):
+            raise DsbatchError(f"The DeepSpeed config of {job.name} is not a file that the job itself names.")
+        self.output.write(BEST_CONFIG_FILE, with_values(linked, values).to_bytes())
+        return {DEEPSPEED: str(self.output.path / BEST_CONFIG_FILE)}

@@ -1,0 +1,29 @@
+"""What a memory estimate stores beside its candidates. docs/records.md describes each field."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+KIND = "memory"
+
+
+@dataclass(frozen=True)
+class FitSummary:
+    job: str
+    gpus: int
+    budget_bytes: int
+    micro_batch: int
+    global_batch: int
+    settings: dict[str, Any]
+    """The job's own, with the keys of a candidate's `options`."""
+    workload: str
+    """The model, the length and the precision, in words."""
+    parameters: int
+    trainable_parameters: int
+    largest_micro_batch: int
+    """With the job's own settings. It is 0 if none fits."""
+    least_gpus: int | None = None
+    """The fewest that need no offload, if the job's are too few for that. It is 0 if no number would do."""
+    may_be_lower: bool = False
+    may_be_higher: bool = False
+    caveats: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,51 @@
+"""The memory of a run with real CPU tensors. `forks` calls each function in a process of its own."""
+
+from itertools import accumulate
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from dsbatch.estimating import tracing
+from dsbatch.estimating.allocation_log import AllocationLog
+from dsbatch.estimating.engine import build_engine, join_world, take_steps
+from dsbatch.estimating.hollow import HollowKernels
+from dsbatch.estimating.model import load_config
+from dsbatch.estimating.recorder import Recorder
+from dsbatch.planning.fit.need import levels_of
+
+CPU = torch.device("cpu")
+
+
+def trace(run, is_real):
+    if is_real:
+        HollowKernels.run = lambda self, op, args, kwargs, inputs: op(*args, **kwargs)
+    return tracing.trace_of(run)
+
+
+def peak_with_cpu_kernels(run, is_real):
+    """The real peak comes from the allocator's own events, with no dispatch mode. Start-up is left out."""
+    config, log = load_config(run.workload, is_cached=True), AllocationLog(1, 1, 0)
+    join_world(run.gpus)
+    observer = (
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+        if is_real
+        else Recorder(log, HollowKernels(0).run)
+    )
+    with observer:
+        engine = build_engine(run, config)
+        with torch.profiler.record_function("steps"):
+            take_steps(engine, run, config, CPU, log, 2)
+    if not is_real:
+        made = log.trace()
+        return int(levels_of(made, made.sizes)[made.first_step :].max())
+    events = sorted(observer.profiler.kineto_results.events(), key=lambda each: each.start_ns())
+    start = next(each.start_ns() for each in events if each.name() == "steps")
+    changes = [each for each in events if each.name() == "[memory]"]
+    levels = accumulate(each.nbytes() for each in changes)
+    return max(level for level, each in zip(levels, changes, strict=True) if each.start_ns() >= start)
+
+
+def trace_without(name, run):
+    owner, _, attribute = name.rpartition(".")
+    delattr({"_C": torch._C, "c10d": torch._C._distributed_c10d}[owner], attribute)
+    return tracing.trace_of(run)
