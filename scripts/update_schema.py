@@ -75,8 +75,11 @@ def updated() -> dict[str, Any]:
         deepspeed_config._REMOVED_ZERO_CONFIG_KEYS, REMOVED
     )
     keys |= dict.fromkeys(deepspeed_config._REMOVED_TOP_LEVEL_CONFIG_KEYS, REMOVED)
+    since = (
+        content["x-deepspeed"]["unchanged_since"] if keys == schema()["properties"] else deepspeed.__version__
+    )
     return content | {
-        "x-deepspeed": {"version": deepspeed.__version__, "sections": [*SECTIONS]},
+        "x-deepspeed": {"version": deepspeed.__version__, "unchanged_since": since, "sections": [*SECTIONS]},
         "properties": keys,
     }
 

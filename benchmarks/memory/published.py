@@ -1,7 +1,8 @@
 """The memory estimate against figures that others have published. Target: a median error of at most 4%.
 
-Each job gets its source's optimizer and ZeRO settings, but today's model code and the Trainer's loop. dsbatch
-takes no job without DeepSpeed, so those rows run its tracer on a plain PyTorch loop, and are scored apart.
+The sources ran their own loops and older model code. So each row has dsbatch's estimate, which is for the
+Trainer's loop, and a trace that also imitates what the row says of the source's loop. dsbatch takes no job
+without DeepSpeed, so those rows have only the second.
 """
 
 import argparse
@@ -17,34 +18,37 @@ from benchmarks.memory.estimates import deepspeeds_estimate, estimate, model_fol
 from dsbatch.batch import Sizes
 from dsbatch.jobs.fit.workload import ALL_LINEAR, Lora, Workload
 from dsbatch.launching import forks
+from dsbatch.planning.fit.engine_config import engine_config
 from dsbatch.planning.fit.need import Need, need_of
-from dsbatch.units import GIB
+from dsbatch.planning.fit.trace import RankRun
+from dsbatch.units import GIB, counted
+
+Row = dict[str, str]
+_LOOPS = "benchmarks.memory.source_loops"
 
 
-def workload_of(row: dict[str, str], model: str) -> Workload:
+def workload_of(row: Row, model: str) -> Workload:
     lora = None
     if rank := re.match(r"r=(\d+)", row["lora"]):
         targets = tuple(f"{name}_proj" for name in "qkvo") if "q,k,v,o" in row["lora"] else ALL_LINEAR
         lora = Lora(int(rank[1]), targets, 0.1 * ("dropout 0.1" in row["lora"]))
     is_before_sdpa = re.search(r"202[23]", row["caveat"]) or "torch 1." in row["library_versions"]
+    stated = None if "may have no effect" in row["caveat"] else row["attention"]
     return Workload(
         model,
         int(row["length"]),
         lora,
         row["checkpointing"] == "yes",
-        attention=row["attention"] or ("eager" if is_before_sdpa else None),
+        attention=stated or ("eager" if is_before_sdpa else None),
         precision=row["precision"].split()[0],
         optimizer="adamw_torch",
     )
 
 
-def config_of(row: dict[str, str]) -> dict[str, Any]:
-    zero = {
-        key: json.loads(value.lower())
-        for key, value in (each.split("=") for each in row["zero_settings"].split())
-    }
-    config = {"zero_optimization": {"stage": int(row["zero_stage"]), **zero}}
-    config |= {"gradient_clipping": 0.0 if "no clipping" in row["caveat"] else 1.0}
+def config_of(row: Row) -> dict[str, Any]:
+    pairs = (each.split("=") for each in row["zero_settings"].split())
+    zero = {"stage": int(row["zero_stage"])} | {key: json.loads(value.lower()) for key, value in pairs}
+    config = {"zero_optimization": zero, "gradient_clipping": 0.0 if "no clipping" in row["caveat"] else 1.0}
     return (
         config
         if row["optimizer"].startswith("torch")
@@ -52,28 +56,29 @@ def config_of(row: dict[str, str]) -> dict[str, Any]:
     )
 
 
-def plain_loop(workload: Workload, micro_batch: int) -> Need:
-    import torch
+def figures_of(row: Row, workload: Workload, sizes: Sizes) -> tuple[int | None, int | None, int | None]:
+    """dsbatch's estimate, the trace of the source's loop, and DeepSpeed's estimate."""
 
-    from dsbatch.estimating.allocation_log import AllocationLog
-    from dsbatch.estimating.model import batch_for, build_model, load_config
-    from dsbatch.estimating.placement import GPU
-    from dsbatch.estimating.tracing import STEPS, traced, with_traceable_attention
+    def figure(need: Need) -> int:
+        return need.allocated_bytes if row["kind"] == "allocated" else need.peak_bytes
 
-    config, workload = load_config(workload, is_cached=True), with_traceable_attention(workload)
-    log = AllocationLog(micro_batch, workload.seq_length, config.vocab_size)
-    with traced(log, micro_batch * workload.seq_length, 0):
-        model = build_model(workload, config, torch.bfloat16, is_reentrant=True).train()
-        optimizer = torch.optim.AdamW(
-            [each for each in model.parameters() if each.requires_grad], foreach=True
-        )
-        for _ in range(STEPS):
-            log.begin_step()
-            log.begin("forward")
-            model(**batch_for(workload, config, micro_batch, GPU)).loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return need_of(log.trace(), micro_batch, 1)
+    if row["zero_stage"] == "none":
+        if sizes.data_parallel > 1 or "autocast" in row["precision"]:
+            return None, None, None
+        trace = forks.call(f"{_LOOPS}:without_deepspeed", workload, sizes.micro_batch)
+        return None, figure(need_of(trace, sizes.micro_batch, 1)), None
+    config, budget = config_of(row), int(row["card_gib"] or 80) * GIB
+    fit = estimate(config, workload, sizes, budget)
+    own = (
+        fit.as_written.allocated_bytes[0] if row["kind"] == "allocated" else fit.as_written.highest_peak_bytes
+    )
+    steps = min(2, sizes.accumulation)
+    run = RankRun(
+        workload, engine_config(config, workload, 0), sizes.data_parallel, sizes.micro_batch, steps, budget
+    )
+    trace = forks.call(f"{_LOOPS}:under_deepspeed", run, row["caveat"])
+    theirs = deepspeeds_estimate(fit, workload, int(row["zero_stage"]))
+    return own, figure(need_of(trace, sizes.micro_batch, sizes.data_parallel)), theirs
 
 
 def main() -> None:
@@ -81,56 +86,31 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="with published.tsv and models.json")
     folder = parser.parse_args().folder
     models = json.loads((folder / "models.json").read_text())
-    errors: dict[str, list[float]] = {
-        "DeepSpeed, allocated": [],
-        "plain, allocated": [],
-        "plain, nvidia-smi": [],
-    }
-    print("| job | kind | published | estimate | error | DeepSpeed's | source |")
+    errors: dict[str, list[float]] = {}
+    print("| job | published | dsbatch | source's loop | DeepSpeed's | source |")
     with tempfile.TemporaryDirectory() as scratch, (folder / "published.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t"):
             workload = workload_of(row, model_folder(Path(scratch), models[row["model"]]["config"]))
             sizes = Sizes(int(row["micro_batch"]), int(row["accumulation"]), int(row["gpus"]))
-            is_plain, theirs = row["zero_stage"] == "none", None
-            if is_plain and (sizes.data_parallel > 1 or "autocast" in row["precision"]):
-                allocated = need = None
-            elif is_plain:
-                found = forks.call("benchmarks.memory.published:plain_loop", workload, sizes.micro_batch)
-                allocated, need = found.allocated_bytes, found.peak_bytes
-            else:
-                fit = estimate(config_of(row), workload, sizes, int(row["card_gib"] or 80) * GIB)
-                allocated, need = fit.as_written.allocated_bytes[0], fit.as_written.highest_peak_bytes
-                theirs = deepspeeds_estimate(fit, workload, int(row["zero_stage"]))
-            ours, error = allocated if row["kind"] == "allocated" else need, ""
-            if ours and row["gib"]:
-                relative = ours / GIB / float(row["gib"]) - 1
-                errors.setdefault(f"{'plain' if is_plain else 'DeepSpeed'}, {row['kind']}", []).append(
-                    abs(relative)
-                )
-                error = f"{relative:+.1%}"
-            words = [row["model"].rpartition("/")[2], f"{sizes.data_parallel} GPUs"]
-            words += [
-                "no DeepSpeed" if is_plain else f"ZeRO {row['zero_stage']}",
-                f"{sizes.micro_batch} × {row['length']}",
-            ]
-            words += ["LoRA"] * bool(workload.lora) + ["checkpointing"] * workload.checkpointing
-            cells = [
-                row["kind"],
-                row["gib"] or f"on {row['card_gib']}",
-                f"{ours / GIB:.2f}" if ours else "not modelled",
-                error,
-            ]
-            print(
-                "|",
-                " | ".join(
-                    [", ".join(words), *cells, f"{theirs / GIB:.2f}" if theirs else "", row["source"]]
-                ),
-                "|",
-                flush=True,
-            )
-    errors["all"] = [each for group in errors.values() for each in group]
-    for name, group in errors.items():
-        print(f"{name}: median error {median(group):.1%} over {len(group)} rows.")
+            engine = "no DeepSpeed" if row["zero_stage"] == "none" else f"ZeRO {row['zero_stage']}"
+            words = [row["model"].rpartition("/")[2], counted(sizes.data_parallel, "GPU"), engine]
+            words += [f"{sizes.micro_batch} × {row['length']}", *["LoRA"] * bool(workload.lora)]
+            cells = [", ".join(words + ["checkpointing"] * workload.checkpointing)]
+            cells.append(f"{row['gib'] or row['card_gib']} {row['kind']}".removesuffix(" allocated"))
+            columns = ("dsbatch", "source's loop", "DeepSpeed's estimator")
+            for column, size in zip(columns, figures_of(row, workload, sizes), strict=True):
+                cells.append(f"{size / GIB:.2f}" if size else "")
+                if size and row["kind"] == "allocated":
+                    error = size / GIB / float(row["gib"]) - 1
+                    cells[-1] += f" ({error:+.1%})"
+                    for group in {
+                        column,
+                        f"{column}, under DeepSpeed" if row["zero_stage"] != "none" else column,
+                    }:
+                        errors.setdefault(group, []).append(abs(error))
+            print("|", " | ".join([*cells, row["source"]]), "|", flush=True)
+    for name, group in sorted(errors.items()):
+        print(f"{name}: median error {median(group):.1%} over {len(group)} allocated peaks.")
 
 
 if __name__ == "__main__":

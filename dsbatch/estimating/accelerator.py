@@ -91,6 +91,7 @@ def act_as_gpu(log: AllocationLog, device_bytes: int) -> None:
     for name, method in methods.items():
         setattr(type(get_accelerator()), name, staticmethod(method))
     Tensor.record_stream = _nothing  # type: ignore[method-assign]
+    # The CPU optimizers ask for the processor's vendor, which takes a second.
+    vars(import_module("cpuinfo"))["get_cpu_info"] = dict
     for module, builder in _BUILDERS.items():
-        # The CPU optimizers also ask for the processor's vendor, which takes a second.
         vars(import_module(f"deepspeed.ops.{module}")).update({builder: IdleKernels, "get_cpu_info": dict})

@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
@@ -41,7 +42,9 @@ class PhaseListener(Protocol):
 def join_world(gpus: int) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", LOCAL_SIZE="1", WORLD_SIZE=str(gpus))
     join_fake_world(gpus)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        # So that DeepSpeed neither probes for its ops, which takes a second, nor compiles one.
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
     deepspeed.init_distributed()
 
 

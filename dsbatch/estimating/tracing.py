@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 import transformers
+from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.utils import nvtx
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -62,6 +64,7 @@ def trace_of(run: RankRun) -> AllocationTrace:
     join_world(run.gpus)
     with traced(log, run.micro_batch * length, run.device_bytes) as caveats:
         engine = build_engine(run, config)
+        _cache_parameter_lists()
         if run.may_keep_frozen_weights:
             _checkpoint_around_hooks(engine.module)
         take_steps(engine, run, config, GPU, log, STEPS)
@@ -123,6 +126,19 @@ def _checkpoint_around_hooks(model: nn.Module) -> None:
         return layer._gradient_checkpointing_func(plain, *args) if layer in layers else plain(*args)
 
     GradientCheckpointingLayer.__call__ = call  # type: ignore[method-assign]
+
+
+def _cache_parameter_lists() -> None:
+    """ZeRO 3 lists each module's parameters thousands of times, which takes a third of a trace with LoRA."""
+    listed, known = partitioned_param_coordinator.iter_params, dict[Any, list[Any]]()
+
+    def iter_params(module: nn.Module, recurse: bool = False) -> list[Any]:
+        key = module, recurse, len(vars(module).get("_external_params", ()))
+        if key not in known:
+            known[key] = list(listed(module, recurse))
+        return known[key]
+
+    partitioned_param_coordinator.iter_params, nvtx.enable_nvtx = iter_params, False
 
 
 def _optimizer_state(engine: Any) -> Iterator[Tensor]:

@@ -39,7 +39,7 @@ _REPLACED = {
     "stage3_gather_fp16_weights_on_model_save": "stage3_gather_16bit_weights_on_model_save",
 }
 UNSCALED_FP16 = (
-    "With fp16 at ZeRO stage 0, DeepSpeed 0.19.3 to 0.20.3 divides the gradients by a loss scale that it "
+    "With fp16 at ZeRO stage 0, DeepSpeed 0.19.3 to 0.20.4 divides the gradients by a loss scale that it "
     "never applied, so the model barely learns."
 )
 

@@ -4,9 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from jsonschema import Draft202012Validator, ValidationError
 from dsbatch.errors import did_you_mean, nearest_word
 from dsbatch.jobs.document import KeyPath, dotted, lookup
 from dsbatch.jobs.findings import Finding, Level
+from dsbatch.jobs.startup.launch import installed_release, release_of
 
 SCHEMA_FILE = Path(__file__).with_name("job.schema.json")
 PLACEHOLDER = re.compile(r"\$\{?\w|\{\{.*\}\}|^<.*>,?$|^%\(\w+\)|^@\w+@|^_*[A-Z][A-Z0-9_]{2,}(,|\s*(#|//)|$)")
@@ -76,11 +75,9 @@ def _version() -> str:
 
 @cache
 def _level_by_version() -> Level:
-    """The level for an unknown key: only a warning if the installed DeepSpeed is not the schema's version."""
-    with suppress(metadata.PackageNotFoundError):
-        if metadata.version("deepspeed").partition("+")[0] != _version():
-            return "warning"
-    return "error"
+    """The level for an unknown key: only a warning if the schema is not that of the installed DeepSpeed."""
+    first, last = (release_of(schema()["x-deepspeed"][key]) for key in ("unchanged_since", "version"))
+    return "error" if first <= installed_release() <= last else "warning"
 
 
 def _unknown_keys(error: ValidationError, path: KeyPath) -> Iterator[Finding]:

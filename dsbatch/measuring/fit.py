@@ -77,7 +77,7 @@ class Estimator:
         return self._fit(own + candidates, largest, least).with_front()
 
     def _own_runs(self) -> list[RankRun]:
-        """The job as written, and its probes. Below ZeRO 3, accumulation takes memory of its own."""
+        """The job as written, and its probes with and without accumulation."""
         sizes = self.job.sizes
         steps = {min(2, sizes.per_rank), *[1] * (self._own.stage < 3)}
         exact = self.run_of({}, sizes.micro_batch, sizes.accumulation)
@@ -105,7 +105,9 @@ class Estimator:
         ]
 
     def _probe(self, settings: MemorySettings, accumulation: int) -> RankRun:
-        return self.run_of(settings.changes_from(self._own), self._facts.probe_micro_batch, accumulation)
+        """At ZeRO 3, accumulation takes no memory of its own. LoRA's slow traces leave it out."""
+        steps = 1 if settings.stage == 3 and self.job.workload.lora else accumulation
+        return self.run_of(settings.changes_from(self._own), self._facts.probe_micro_batch, steps)
 
     def _worth_tracing(self, others: list[MemorySettings]) -> list[MemorySettings]:
         """ZeRO 3 with checkpointing always stays, as the search for more GPUs starts from it."""

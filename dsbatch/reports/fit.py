@@ -18,7 +18,7 @@ from dsbatch.reports.tables import table
 from dsbatch.terminal import plain
 from dsbatch.units import GIB, counted, format_bytes
 
-_PART_NAMES = {"workspaces": "cuBLAS workspaces", "context": "CUDA context", "nccl": "NCCL buffers"}
+_PART_NAMES = {"workspaces": "cuBLAS workspaces", "context": "CUDA context, driver", "nccl": "NCCL buffers"}
 _GPUS_PER_NODE = 8
 
 

@@ -12,7 +12,7 @@ from dsbatch.jobs.schema import schema
 from tests.oracle import deepspeed_sizes
 
 pytestmark = pytest.mark.skipif(
-    Version(version("deepspeed")) < Version(schema()["x-deepspeed"]["version"]),
+    Version(version("deepspeed")) < Version(schema()["x-deepspeed"]["unchanged_since"]),
     reason="the schema is that of a later DeepSpeed",
 )
 

@@ -144,7 +144,7 @@ def findings_of(config, gpus=GPUS, **splits):
 @pytest.fixture(scope="module")
 def refusals():
     """DeepSpeed's message for each config above, by its JSON; None if the engine takes a step."""
-    if installed_release() != NEWEST:
+    if installed_release() < NEWEST:
         pytest.skip("the messages are those of the newest release")
     configs = [*(case[0] for case in REFUSED), *ACCEPTED]
     result = subprocess.run(

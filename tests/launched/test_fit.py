@@ -146,7 +146,7 @@ CONFIG = {
 def test_plan_check_and_generate_agree_on_a_llama_factory_job(cli, write, model, tmp_path):
     write(JOB, "job.yaml"), write(CONFIG, "ds.json")
     (tmp_path / "peft.py").write_text("raise SystemExit('A file in the working directory was imported.')")
-    flags = ["--gpus", 2, "--memory", "3GiB"]
+    flags = ["--gpus", 2, "--memory", "3.5GiB"]
     command = [
         Path(sys.executable).with_name("dsbatch"),
         "plan",
@@ -167,7 +167,7 @@ def test_plan_check_and_generate_agree_on_a_llama_factory_job(cli, write, model,
     own = {each["micro_batch"]: each for each in stored["candidates"] if not each["options"]}
     largest = stored["largest_micro_batch"]
     assert own.keys() == {1, 2, 4, 8, 16, largest} and 4 <= largest < 8
-    assert own[largest]["peak_bytes"][0] <= 3 * GIB < own[8]["peak_bytes"][0]
+    assert own[largest]["peak_bytes"][0] <= 3.5 * GIB < own[8]["peak_bytes"][0]
     assert own[16]["parts_bytes"]["logits"] == pytest.approx(12 * 16 * 4096 * 4096, rel=0.01)
     assert all([sum(each["parts_bytes"].values())] == each["peak_bytes"] for each in stored["candidates"])
 

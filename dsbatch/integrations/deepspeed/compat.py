@@ -38,7 +38,7 @@ def check_engine(engine: Any) -> None:
     if missing := _missing_internals(engine):
         raise SettingError(
             f"DeepSpeed {deepspeed.__version__} differs from what dsbatch expects ({missing}), "
-            "so install a version from 0.19.3 to 0.20.3, or upgrade dsbatch."
+            "so install a version from 0.19.3 to 0.20.4, or upgrade dsbatch."
         )
     if engine.data_parallel_group is None:
         raise SettingError(

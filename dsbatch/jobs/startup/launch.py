@@ -18,10 +18,14 @@ NEWEST: Release = (0, 20, 3)
 """The rules were derived from these two releases. Where they differ, a release between them gets warnings."""
 
 
+def release_of(version: str) -> Release:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
 @cache
 def installed_release() -> Release:
     try:
-        return tuple(map(int, re.findall(r"\d+", metadata.version("deepspeed"))[:3]))
+        return release_of(metadata.version("deepspeed"))
     except metadata.PackageNotFoundError:
         return NEWEST
 

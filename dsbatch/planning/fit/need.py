@@ -13,8 +13,8 @@ from dsbatch.planning.fit.settings import MemorySettings
 from dsbatch.planning.fit.trace import EMPTY_CACHE, HOST, PARTS, AllocationTrace, ModelFacts, Phase, RankRun
 from dsbatch.units import MIB
 
-CONTEXT_BYTES = NCCL_BYTES = 768 * MIB
-"""Allowances for the memory outside PyTorch's allocator."""
+CONTEXT_BYTES, NCCL_BYTES = 1280 * MIB, 768 * MIB
+"""Allowances for the memory outside PyTorch's allocator. The first includes what the driver keeps."""
 _BLOCK_BYTES = 512
 _LIMITS = (1.3, 1.2, 1.16, 1.12, 1.08, 1.04, 1.0)
 """The limits under which the allocator is replayed, as multiples of the allocated peak."""
