@@ -15,7 +15,7 @@ from benchmarks.memory.estimates import deepspeeds_estimate, estimate, model_fol
 from dsbatch.batch import Sizes
 from dsbatch.jobs.fit.workload import Lora, Workload
 from dsbatch.planning.fit.need import outside_allocator
-from dsbatch.units import GIB
+from dsbatch.units import GIB, counted
 
 
 def main() -> None:
@@ -51,7 +51,7 @@ def main() -> None:
             excesses += [need / ran - 1] if ran else []
             words = [
                 row["model"],
-                f"{row['world']} GPUs",
+                counted(row["world"], "GPU"),
                 f"ZeRO {stage}",
                 f"{sizes.micro_batch} × {row['length']}",
             ]

@@ -103,11 +103,8 @@ def main() -> None:
                 if size and row["kind"] == "allocated":
                     error = size / GIB / float(row["gib"]) - 1
                     cells[-1] += f" ({error:+.1%})"
-                    for group in {
-                        column,
-                        f"{column}, under DeepSpeed" if row["zero_stage"] != "none" else column,
-                    }:
-                        errors.setdefault(group, []).append(abs(error))
+                    is_plain = row["zero_stage"] == "none"
+                    errors.setdefault(column + " without DeepSpeed" * is_plain, []).append(abs(error))
             print("|", " | ".join([*cells, row["source"]]), "|", flush=True)
     for name, group in sorted(errors.items()):
         print(f"{name}: median error {median(group):.1%} over {len(group)} allocated peaks.")

@@ -41,7 +41,7 @@ def measure(command: list[str]) -> tuple[float, int]:
     while process.poll() is None:
         with suppress(psutil.Error):
             peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children(True))))
-        time.sleep(0.5)
+        time.sleep(1)
     assert b"estimates" in process.stdout.read()
     return time.perf_counter() - start, peak
 

@@ -24,8 +24,6 @@ class CudaKernels:
     def __init__(self, log: AllocationLog) -> None:
         self._log = log
         self._threads_with_workspace: set[bool] = set()
-        self.has_learned_bias = False
-        """Whether attention was counted unfused only because its bias needs a gradient."""
 
     def install(self) -> None:
         vars(functional).update(scaled_dot_product_attention=self.attention, dropout=_dropout)
@@ -55,10 +53,7 @@ class CudaKernels:
         # No fused kernel takes grouped heads in fp32, or a mask whose last dimension is not contiguous.
         is_refused = query.dim() != 4 or (query.dtype == torch.float32 and key.shape[1] != query.shape[1])
         is_refused |= attn_mask is not None and attn_mask.stride(-1) != 1 and attn_mask.shape[-1] > 1
-        # Most releases of transformers pass a learned bias, such as T5's, in such a layout.
-        is_learned = attn_mask is not None and attn_mask.requires_grad
-        self.has_learned_bias |= is_learned and not is_refused
-        if is_refused or is_learned:
+        if is_refused:
             return _unfused_attention(query, key, value, attn_mask, dropout_p)
         result: Tensor = FusedAttention.apply(query, key, value, attn_mask)
         return result
@@ -86,7 +81,8 @@ class FusedAttention(torch.autograd.Function):
         scratch = [torch.empty_like(query, dtype=torch.float32)]
         if key.shape[1] != query.shape[1]:
             scratch += (each.new_empty(*query.shape[:2], *each.shape[2:]) for each in (key, value))
-        return *gradients, None
+        of_mask = query.new_empty(*query.shape[:3], key.shape[2]) if ctx.needs_input_grad[3] else None
+        return *gradients, of_mask
 
 
 def _unfused_attention(

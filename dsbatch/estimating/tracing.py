@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,7 +11,6 @@ import transformers
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.utils import nvtx
 from torch import Tensor, nn
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsbatch.estimating.accelerator import act_as_gpu
 from dsbatch.estimating.allocation_log import AllocationLog
@@ -20,6 +18,7 @@ from dsbatch.estimating.cuda_kernels import CudaKernels, FusedAttention
 from dsbatch.estimating.engine import build_engine, join_world, take_steps
 from dsbatch.estimating.hollow import HollowKernels
 from dsbatch.estimating.model import build_model, head_of, load_config
+from dsbatch.estimating.older_transformers import checkpoint_around_hooks, keep_bias_layout
 from dsbatch.estimating.placement import GPU, track_placement
 from dsbatch.estimating.private_calls import check_private_calls
 from dsbatch.estimating.recorder import Recorder
@@ -52,6 +51,7 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
         getattr(config, "hidden_size", None) or text.hidden_size,
         FLASH_ATTENTION if is_flash else model.config._attn_implementation,
         takes_images,
+        getattr(text, "max_position_embeddings", None),
         next(prime for prime in primes if all(size % prime for size in sizes - {0})),
         tuple(caveats),
     )
@@ -66,7 +66,7 @@ def trace_of(run: RankRun) -> AllocationTrace:
         engine = build_engine(run, config)
         _cache_parameter_lists()
         if run.may_keep_frozen_weights:
-            _checkpoint_around_hooks(engine.module)
+            checkpoint_around_hooks(engine.module)
         take_steps(engine, run, config, GPU, log, STEPS)
         log.count_as("optimizer", _optimizer_state(engine))
         log.count_as("weights", (getattr(each, "ds_tensor", each) for each in engine.module.parameters()))
@@ -84,15 +84,13 @@ def traced(log: AllocationLog, tokens: int, device_bytes: int) -> Iterator[list[
     track_placement(recorder)
     act_as_gpu(log, device_bytes)
     caveats: list[Caveat] = []
+    keep_bias_layout(caveats)
     with recorder:
         yield caveats
     if hollow.guessed:
         caveats.append(
             Caveat(f"shapes that depend on the data ({', '.join(sorted(hollow.guessed))})", "higher")
         )
-    if cuda.has_learned_bias:
-        what = "the fused attention that the newest transformers may get for a learned position bias"
-        caveats.append(Caveat(what, "lower"))
 
 
 def with_traceable_attention(workload: Workload) -> Workload:
@@ -106,26 +104,6 @@ def with_traceable_attention(workload: Workload) -> Workload:
 
     transformers.AttentionInterface.register(_FUSED, fused)
     return replace(workload, attention=_FUSED)
-
-
-def _checkpoint_around_hooks(model: nn.Module) -> None:
-    """Checkpoint a layer together with its hooks, as all but the newest releases of transformers do.
-
-    ZeRO 3 then credits the frozen weights that a recomputation gathers to the whole model, and releases them
-    only at the end of backward. The job may well run on such a release, so the estimate is for that case.
-    """
-    if "__call__" in vars(GradientCheckpointingLayer):
-        return
-    layers = {each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)}
-    layers = {each for each in layers if each.gradient_checkpointing}
-    for layer in layers:
-        layer.gradient_checkpointing = False
-
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = partial(nn.Module.__call__, layer, **kwargs)
-        return layer._gradient_checkpointing_func(plain, *args) if layer in layers else plain(*args)
-
-    GradientCheckpointingLayer.__call__ = call  # type: ignore[method-assign]
 
 
 def _cache_parameter_lists() -> None:

@@ -20,6 +20,8 @@ MAX_SECONDS = 900
 """For one call."""
 _MAX_PROCESSES = 4
 _PRELOAD = "dsbatch.estimating.preload"
+_SAFE_PATH = "PYTHONSAFEPATH"
+"""Without it, a file in the working directory could replace a library in the server."""
 
 
 class FailedCallError(DsbatchError):
@@ -42,7 +44,6 @@ def calls(
     """
     if missing := [name for name in ("transformers", "accelerate", "peft") if not find_spec(name)]:
         raise UnreadableError(f'The estimate needs {missing[0]}. Run: pip install "dsbatch[hf]"')
-    os.environ["PYTHONSAFEPATH"] = "1"  # So that no file in the working directory replaces a library.
     context: Any = multiprocessing.get_context("spawn" if needs_gpu else "forkserver")
     context.set_forkserver_preload([_PRELOAD])
     limit = min(_MAX_PROCESSES, len(os.sched_getaffinity(0)))
@@ -69,12 +70,16 @@ def calls(
 
 
 def _start(process: Any) -> None:
+    usual = os.environ.get(_SAFE_PATH)
+    os.environ[_SAFE_PATH] = "1"
     try:
         process.start()
     except (EOFError, ConnectionError) as error:
         raise DsbatchError(
             'DeepSpeed, transformers or peft fails on import. To see why: python -c "import deepspeed, peft"'
         ) from error
+    finally:
+        os.environ[_SAFE_PATH] = usual or ""
 
 
 def _result(receiver: Any, process: Any) -> Any:

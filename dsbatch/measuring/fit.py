@@ -117,10 +117,8 @@ class Estimator:
             if least_bytes(each, self._facts, self._probe(each, 1)) > self._budget
             and not (each.stage == 3 and each.checkpointing)
         ]
-        if stages := sorted({str(each.stage) for each in too_large if not each.offload}):
-            self._notes.append(
-                f"ZeRO {', '.join(stages)} without offload: the model state alone is too large."
-            )
+        if too_large:
+            self._notes.append("Settings whose model state alone is too large are left out.")
         return [each for each in others if each not in too_large]
 
     def _traced(self, runs: Sequence[RankRun]) -> Iterator[tuple[int, Any]]:

@@ -97,6 +97,34 @@ def test_a_probe_scales_to_other_micro_batches(model):
     assert np.diff([allocated_peak(probe, size) for size in (1, 11, 96)]).min() > 0
 
 
+def test_the_two_jobs_that_older_transformers_make_hungrier_are_counted_so(tmp_path):
+    t5 = {
+        "model_type": "t5",
+        "d_model": 32,
+        "d_ff": 32,
+        "num_layers": 1,
+        "vocab_size": 64,
+        "decoder_start_token_id": 0,
+    }
+    with_bias = run_of(saved(tmp_path / "t5", t5), 2, lora=Lora(4))
+    model = saved(tmp_path / "llama", LLAMA | {"num_hidden_layers": 6, "vocab_size": 64})
+    released = {
+        "stage3_max_reuse_distance": 0,
+        "stage3_prefetch_bucket_size": 0,
+        "stage3_param_persistence_threshold": 0,
+    }
+    runs = [
+        run_of(model, 3, 1, released, lora=Lora(4), checkpointing=True, is_reentrant=each)
+        for each in (True, False)
+    ]
+    runs.append(replace(with_bias, workload=replace(with_bias.workload, seq_length=1024)))
+    kept, freed, unfused = results(TRACE, [(run,) for run in runs])
+    layer_bytes = 2 * (128 * (128 + 64 + 64 + 128) + 3 * 128 * 256)
+    assert allocated_peak(kept, 1) - allocated_peak(freed, 1) > 3 * layer_bytes
+    matrix_bytes = 4 * 2 * 8 * 1024**2  # In fp32, for 2 samples and 8 heads. Two attentions have a bias.
+    assert need_of(unfused, 2, 4).parts_bytes["activations"] > 2 * matrix_bytes
+
+
 def test_a_changed_private_call_gives_one_sentence(model):
     names = ("_C._construct_storage_from_data_pointer", "c10d.FakeWork")
     for _, error in forks.calls(

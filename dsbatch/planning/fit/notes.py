@@ -12,7 +12,7 @@ def describe(run: RankRun, facts: ModelFacts) -> str:
     workload, count = run.workload, facts.parameters
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
     words = [f"{workload.model} ({facts.name}, {size} parameters)", f"{workload.seq_length} tokens"]
-    words += [precision_of(run.config, workload), f"{facts.attention} attention"]
+    words += [precision_of(run.config, workload), f"attention {facts.attention}"]
     return ", ".join([*words, f"LoRA rank {workload.lora.rank}"] if workload.lora else words)
 
 
@@ -24,6 +24,8 @@ def notes_on(job: FitJob, run: RankRun, facts: ModelFacts) -> Iterator[str]:
         yield "Every sample is taken to have the full length. A padding mask needs more memory: add --padded."
     if facts.takes_images and not workload.may_have_images:
         yield "The batches are taken to hold only text. With images, the real peak is higher."
+    if 0 < (facts.max_positions or 0) < workload.seq_length:
+        yield f"The model is configured for {facts.max_positions} tokens, and may fail on longer samples."
     if run.may_keep_frozen_weights:
         yield (
             "With LoRA at ZeRO 3, reentrant checkpointing keeps the frozen weights gathered until backward "

@@ -54,6 +54,7 @@ class ModelFacts:
     hidden_size: int
     attention: str
     takes_images: bool
+    max_positions: int | None
     probe_micro_batch: int
     """A prime that divides none of the model's sizes, so that a shape shows whether it holds the batch."""
     caveats: tuple[Caveat, ...]

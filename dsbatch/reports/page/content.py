@@ -35,7 +35,7 @@ def _search(report: SweepReport | LayoutReport | FitReport) -> dict[str, Any]:
         ]
     elif isinstance(report, FitReport):
         unit, ordered = (
-            "rank in speed (rule of thumb)",
+            "speed points (a rule of thumb)",
             [each for each in report.fit.ordered if not each.error],
         )
         points = [
