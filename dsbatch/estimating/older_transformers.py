@@ -1,16 +1,18 @@
-"""Two behaviours of transformers 5.17 that cost much memory, and that its newest releases no longer have.
+"""Behaviours of transformers 5.17 that its newest releases no longer have.
 
-The job may well run on another release than the estimate, so the trace takes the costlier behaviour.
+The job may well run on another release than the estimate, so the trace takes the behaviour that costs more
+memory, and accepts what either release accepts.
 """
 
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations import sdpa_attention
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dsbatch.jobs.fit.workload import Caveat
+from dsbatch.jobs.fit.workload import Caveat, Workload
 
 _FUSED_BIAS = Caveat("the fused attention that the newest transformers gets for a position bias", "lower")
 
@@ -51,3 +53,12 @@ def checkpoint_around_hooks(model: nn.Module) -> None:
         return layer._gradient_checkpointing_func(plain, *args) if layer in layers else plain(*args)
 
     GradientCheckpointingLayer.__call__ = call  # type: ignore[method-assign]
+
+
+def allow_sdpa_with_softcap(workload: Workload, config: Any) -> None:
+    """The older release ignores Gemma 2's cap on attention logits under sdpa, and the newer refuses sdpa."""
+    if workload.attention == "sdpa" and getattr(
+        text := config.get_text_config(), "attn_logit_softcapping", None
+    ):
+        text.attn_logit_softcapping = None
+        PreTrainedModel._sdpa_can_dispatch = lambda *args, **kwargs: True  # type: ignore[method-assign]

@@ -18,7 +18,11 @@ from dsbatch.estimating.cuda_kernels import CudaKernels, FusedAttention
 from dsbatch.estimating.engine import build_engine, join_world, take_steps
 from dsbatch.estimating.hollow import HollowKernels
 from dsbatch.estimating.model import build_model, head_of, load_config
-from dsbatch.estimating.older_transformers import checkpoint_around_hooks, keep_bias_layout
+from dsbatch.estimating.older_transformers import (
+    allow_sdpa_with_softcap,
+    checkpoint_around_hooks,
+    keep_bias_layout,
+)
 from dsbatch.estimating.placement import GPU, track_placement
 from dsbatch.estimating.private_calls import check_private_calls
 from dsbatch.estimating.recorder import Recorder
@@ -33,6 +37,7 @@ _LEAST_PROBE = 11
 def model_facts(workload: Workload, gpus: int) -> ModelFacts:
     """This also downloads the model's config, and its code if that is trusted."""
     config = load_config(workload, is_cached=False)
+    allow_sdpa_with_softcap(workload, config)
     is_flash, takes_images = workload.attention == FLASH_ATTENTION, head_of(config) == "ForImageTextToText"
     workload = with_traceable_attention(replace(workload, checkpointing=False))
     with traced(AllocationLog(1, 1, 0), tokens=0, device_bytes=0):
@@ -59,6 +64,7 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
 
 def trace_of(run: RankRun) -> AllocationTrace:
     config = load_config(run.workload, is_cached=True)
+    allow_sdpa_with_softcap(run.workload, config)
     run, length = replace(run, workload=with_traceable_attention(run.workload)), run.workload.seq_length
     log = AllocationLog(run.micro_batch, length, config.get_text_config().vocab_size)
     join_world(run.gpus)

@@ -125,6 +125,12 @@ def test_the_two_jobs_that_older_transformers_make_hungrier_are_counted_so(tmp_p
     assert need_of(unfused, 2, 4).parts_bytes["activations"] > 2 * matrix_bytes
 
 
+def test_gemma_2_is_traced_with_the_attention_that_is_asked_for(tmp_path):
+    model = saved(tmp_path / "gemma", LLAMA | {"model_type": "gemma2", "head_dim": 32})
+    fused, eager = results(TRACE, [(run_of(model, 0, attention=each),) for each in ("sdpa", "eager")])
+    assert allocated_peak(fused, 2) < allocated_peak(eager, 2)
+
+
 def test_a_changed_private_call_gives_one_sentence(model):
     names = ("_C._construct_storage_from_data_pointer", "c10d.FakeWork")
     for _, error in forks.calls(
