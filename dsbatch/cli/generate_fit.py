@@ -33,7 +33,8 @@ class MemoryLimit:
 
         made: Made = make(asked)
         job = made.document if isinstance(made, Generated) else made.job
-        flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)
+        has_auto = isinstance(made, Generated) and made.is_for_trainer
+        flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation) if has_auto else None
         fit: Fit = own_estimate(job, self.layout, self.given, flags, self.budget)
         remarks: list[str] = [*fit.summary.notes]
         warnings: list[str] = [*fit.summary.caveats]

@@ -32,13 +32,7 @@ class Estimator:
     def __init__(self, job: FitJob, budget_bytes: int, progress: Callable[[str], None]) -> None:
         if job.gpus > MAX_GPUS:
             raise UnreadableError(f"An estimate is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
-        if (
-            length := job.workload.seq_length
-        ) > MAX_SEQ_LENGTH or length * job.sizes.micro_batch > MAX_TOKENS:
-            raise UnreadableError(
-                f"An estimate is for at most {MAX_SEQ_LENGTH:,} tokens in a sample, and {MAX_TOKENS:,} in a "
-                "micro-batch. Lower the length or the micro-batch."
-            )
+        _check_tokens(job.workload.seq_length, job.sizes.micro_batch)
         self.job, self._budget, self._progress = job, budget_bytes, progress
         self._own = MemorySettings.of_job(job.config, job.workload)
         progress(f"Loading transformers, and the config of {job.workload.model}.")
@@ -56,8 +50,9 @@ class Estimator:
         return RankRun(workload, config, self.job.gpus, micro_batch, min(2, accumulation), self._budget)
 
     def estimate(self, micro_batches: Sequence[int] = (), *, has_alternatives: bool = True) -> Fit:
-        others = [each for each in alternatives(self.job.workload) if each != self._own and has_alternatives]
-        others = self._worth_tracing(others)
+        _check_tokens(self.job.workload.seq_length, max(micro_batches, default=1))
+        known = alternatives(self.job.config, self.job.workload) if has_alternatives else ()
+        others = self._worth_tracing([each for each in known if each != self._own])
         # Of two ways to offload the optimizer, the slower is traced only if nothing else will do.
         spare = [each for each in others if each.offload == 1][1:]
         own_runs = self._own_runs()
@@ -169,9 +164,7 @@ class Estimator:
     ) -> list[Candidate]:
         """Unless some are asked for: micro-batch 1, and the largest that fits and keeps the global batch."""
         at = cache(lambda size: self._candidate(settings.changes_from(self._own), trace, size))
-        sizes = [
-            size for size in divisors(self.job.sizes.per_rank) if allocated_peak(trace, size) <= self._budget
-        ]
+        sizes = [size for size in self._divisors() if allocated_peak(trace, size) <= self._budget]
         fitting = (size for size in reversed(sizes) if is_within(at(size)))
         return [at(size) for size in sorted({*micro_batches} or {1, next(fitting, 1)})]
 
@@ -189,12 +182,15 @@ class Estimator:
         scaled = allocated_peak(probe(sizes.micro_batch), sizes.micro_batch)
         if allocated_peak(exact, sizes.micro_batch) > (1 + _MOST_SCALING_ERROR) * scaled:
             self._caveats.append(Caveat("memory that is not in proportion to the micro-batch", "higher"))
-        listed = {*(micro_batches or divisors(sizes.per_rank)), sizes.micro_batch}
         allocated = last_fitting(
             range(1, MAX_MICRO_BATCH + 1), lambda size: allocated_peak(probe(size), size) <= self._budget
         )
         largest = last_fitting(range(1, allocated + 1), lambda size: is_within(at(size)))
-        return [at(size) for size in sorted(listed | {largest or 1})]
+        nearby = (size for size in self._divisors() if size <= max(2 * largest, sizes.micro_batch))
+        return [at(size) for size in sorted({*(micro_batches or nearby), sizes.micro_batch, largest or 1})]
+
+    def _divisors(self) -> list[int]:
+        return [size for size in divisors(self.job.sizes.per_rank) if size <= MAX_MICRO_BATCH]
 
     def _least_gpus(self, fit: Fit) -> int | None:
         lean = [
@@ -205,13 +201,13 @@ class Estimator:
         parts = start.parts_bytes or {}
         if sum(parts[name] for name in ("activations", "logits", "context", "nccl")) > self._budget:
             return 0
-        run = self.run_of(start.options, 1, self.job.sizes.per_rank)
+        run = self.run_of(start.options, start.micro_batch, self.job.sizes.per_rank)
 
         def needs_on(worlds: Sequence[int]) -> dict[int, int]:
             traces = self._traced([replace(run, gpus=gpus) for gpus in worlds])
             return {
                 worlds[index]: need_of(
-                    self._checked(trace), 1, worlds[index], is_expandable=self.job.is_expandable
+                    self._checked(trace), run.micro_batch, worlds[index], is_expandable=self.job.is_expandable
                 ).peak_bytes
                 for index, trace in traces
             }
@@ -243,3 +239,11 @@ class Estimator:
             notes=[*self._notes, *notes_on(job, own, self._facts)],
         )
         return Fit(summary, candidates)
+
+
+def _check_tokens(length: int, micro_batch: int) -> None:
+    if length > MAX_SEQ_LENGTH or length * micro_batch > MAX_TOKENS:
+        raise UnreadableError(
+            f"An estimate is for at most {MAX_SEQ_LENGTH:,} tokens in a sample, and {MAX_TOKENS:,} in a "
+            "micro-batch. Lower the length or the micro-batch."
+        )

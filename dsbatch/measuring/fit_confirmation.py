@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from dsbatch.errors import UnreadableError
+from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.launching import forks
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.measuring.fit import Estimator
@@ -44,7 +44,7 @@ def confirmed(
             peak = forks.call(
                 f"dsbatch.estimating.real_run:peak_on_{'gpu' if is_gpu else 'cpu'}", run, needs_gpu=is_gpu
             )
-        except forks.FailedCallError as error:
+        except DsbatchError as error:
             notes.append(f"{what} could not be measured ({error}).")
             continue
         if peak.had_less_memory:

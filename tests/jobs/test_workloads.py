@@ -140,7 +140,7 @@ def test_presets_and_accelerates_config_keep_their_offload(read):
 def test_the_command_line_overrides_the_file_and_alone_allows_remote_code(read):
     job = read(LLAMA_FACTORY + "trust_remote_code: true\nlora_dropout: 0.1", Given({"seq_length": 9}, 64))
     assert (job.workload.seq_length, job.workload.lora) == (9, Lora(64, dropout=0.1))
-    assert not job.workload.trusts_remote_code
+    assert not job.workload.trusts_remote_code and "Change the job to match" in job.notes[0]
 
 
 def test_auto_values_are_filled_in_as_the_trainer_does(read):

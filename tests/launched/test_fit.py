@@ -220,3 +220,10 @@ def test_no_fit_is_claimed_for_what_is_not_modelled(cli, write, model):
     assert checked["memory"]["fits"] is None and "warning: It is unknown whether" in messages
     assert "(stage dpo), so the real peak may be higher" in messages
     assert "enable_liger_kernel, so the real peak may be lower" in messages
+
+
+def test_generate_raises_a_plain_configs_micro_batch_to_the_largest_that_fits(cli, write, model):
+    config = {"train_batch_size": 128, "train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}}
+    flags = ["--model", model, "--seq-length", 4096, "--gpus", 2, "--memory", "3.5GiB"]
+    made = cli("generate", "--base", write(config), *flags)
+    assert json.loads(made.stdout) == config | {"train_micro_batch_size_per_gpu": 4}

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsbatch.jobs.fit.workload import Workload
 from dsbatch.planning.fit.allocator import CachingAllocator
 from dsbatch.planning.fit.choices import Fit
 from dsbatch.planning.fit.need import need_of
-from dsbatch.planning.fit.settings import MemorySettings
+from dsbatch.planning.fit.settings import MemorySettings, alternatives
 from dsbatch.planning.fit.trace import HOST, PARTS, AllocationTrace
 from dsbatch.planning.fit.verdict import verdict
 from dsbatch.planning.fit.world_size import least_gpus
@@ -113,3 +114,8 @@ def test_the_least_gpus_are_found_in_few_traces_even_from_a_poor_guess(fixed, sh
     expected = next((gpus for gpus, need in needs.items() if need <= 80 * GIB), 0)
     assert least_gpus(8, needs[8], int(error * sharded * GIB), 80 * GIB, needs_on) == expected
     assert len(asked) <= 1 + 4
+
+
+def test_fp16_is_never_moved_to_zero_0_where_deepspeed_does_not_scale_its_loss():
+    for precision, stages in (("fp16", {1, 2, 3}), ("bf16", {0, 1, 2, 3})):
+        assert {each.stage for each in alternatives({precision: {"enabled": True}}, Workload())} == stages

@@ -13,7 +13,7 @@ from dsbatch.jobs.checking import check, check_content
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.findings import Placed
 from dsbatch.jobs.fit.tools import reader_of
-from dsbatch.jobs.fit.workload import Given, Workload
+from dsbatch.jobs.fit.workload import Caveat, Given, Workload
 from dsbatch.jobs.kinds.checking import check_job
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.options import DEEPSPEED
@@ -63,7 +63,14 @@ def fit_job(
             f"The memory of {source.name} depends on the model and on the longest sample's tokens, "
             f"which the file does not both give. Add {' and '.join(missing)}."
         )
-    return replace(job, workload=workload)
+    is_overridden = isinstance(source, ToolJob) and any(
+        getattr(job.workload, name) != getattr(workload, name)
+        for name in ("lora", "checkpointing", "attention")
+    )
+    notes = (
+        "The flags override the job's settings only in the estimate. Change the job to match.",
+    ) * is_overridden
+    return replace(job, workload=workload, notes=job.notes + notes)
 
 
 def _of_tool(job: ToolJob, layout: Layout) -> FitJob:
@@ -119,7 +126,8 @@ def _of_config(
             raise UnreadableError(f'{file.name} has "auto" sizes. Give the Trainer\'s flags for them.')
         taken = TrainerFlags(sizes.micro_batch, sizes.accumulation)
         notes += [f'The "auto" sizes are taken as {taken}. Give those flags if yours differ.'] * (not flags)
-    workload = Workload(precision=precision if precision in ("bf16", "fp16") else None)
+    caveats = (Caveat("model parallelism", "lower or higher"),) * (max(layout.splits({}).values()) > 1)
+    workload = Workload(precision=precision if precision in ("bf16", "fp16") else None, caveats=caveats)
     return FitJob(file, config, workload, gpus, sizes, tuple(notes))
 
 

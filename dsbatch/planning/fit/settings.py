@@ -7,7 +7,7 @@ from typing import Any
 
 from dsbatch.jobs.fit.workload import Workload
 from dsbatch.jobs.rules import zero_stage
-from dsbatch.planning.fit.engine_config import OFFLOADS, ZERO, offloaded
+from dsbatch.planning.fit.engine_config import OFFLOADS, ZERO, offloaded, precision_of
 
 STAGE, CHECKPOINTING, REENTRANT = f"{ZERO}.stage", "gradient_checkpointing", "use_reentrant"
 OFFLOAD_KEYS = tuple(f"{ZERO}.{key}.device" for key in OFFLOADS)
@@ -56,12 +56,14 @@ class MemorySettings:
         return ", ".join([*words, *([], ["optimizer offload"], ["weight offload"])[self.offload]])
 
 
-def alternatives(workload: Workload) -> Iterator[MemorySettings]:
+def alternatives(config: dict[str, Any], workload: Workload) -> Iterator[MemorySettings]:
     """Offload costs so much time that it is tried only on top of checkpointing."""
     plain = [MemorySettings(0, checkpointing, stage) for checkpointing in (False, True) for stage in range(4)]
     for each in (*plain, MemorySettings(1, True, 2), MemorySettings(1, True, 3), MemorySettings(2, True, 3)):
         if workload.lora and 1 in (each.offload, each.stage):
             continue  # These move only the optimizer's state, which is small for adapters.
+        if not each.stage and precision_of(config, workload) == "fp16":
+            continue  # See `UNSCALED_FP16`.
         keeps_frozen_weights = workload.lora and each.checkpointing and each.stage == 3
         yield replace(
             each, avoids_reentrant=bool(keeps_frozen_weights and workload.is_reentrant is not False)
