@@ -28,6 +28,14 @@ def import_function(name: str) -> Callable[..., Any]:
     return function
 
 
+def is_function(name: str) -> bool:
+    try:
+        import_function(name)
+    except DsbatchError:
+        return False
+    return True
+
+
 def call_factory(name: str, **offered: Any) -> Any:
     """Call the named function, passing only those keyword arguments that its signature accepts."""
     factory = import_function(name)

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from dsbatch.data import cifar, mnist
 from dsbatch.data.downloading import download
+from dsbatch.data.image_folder import read_image_folder
 from dsbatch.data.images import Images, Raw
 from dsbatch.data.randomness import seeded_randomness
 from dsbatch.errors import DsbatchError, SettingError, UnreadableError
@@ -25,6 +26,10 @@ def load_datasets(job: Job, announce: Callable[[str], None] = lambda _: None) ->
     """The training set, and the test set or None. What is not on disk is downloaded."""
     if ":" in job.dataset:
         return _from_factory(job)
+    if job.dataset == "imagefolder":
+        train, test = read_image_folder(job.data_dir, job.image_size, job.augment)
+        _check_classes(job, len(train.classes))
+        return train, test
     kind: ModuleType
     if job.dataset == "synthetic":
         kind, splits = cifar, _synthetic(job.num_classes)
@@ -37,13 +42,16 @@ def load_datasets(job: Job, announce: Callable[[str], None] = lambda _: None) ->
         raise DsbatchError(
             f"The {job.dataset} files in {job.data_dir} hold no training sample. Replace them."
         )
-    classes = 1 + max(int(split.labels.max(initial=0)) for split in splits)
+    _check_classes(job, 1 + max(int(split.labels.max(initial=0)) for split in splits))
+    form = kind.MEAN, kind.DEVIATION, job.image_size
+    return Images(splits[0], *form, job.augment), Images(splits[1], *form)
+
+
+def _check_classes(job: Job, classes: int) -> None:
     if classes > job.num_classes:
         raise DsbatchError(
             f'{job.dataset} has {classes} classes. Raise "num_classes" from {job.num_classes}.'
         )
-    form = kind.MEAN, kind.DEVIATION, job.image_size
-    return Images(splits[0], *form, job.augment), Images(splits[1], *form)
 
 
 def check_map_style(dataset: Any) -> None:

@@ -141,7 +141,7 @@ def job_for(document: Document, gpus: int) -> Job:
     _raise_errors(document, verdict.findings)
     assert verdict.sizes
     section = document.data["dsbatch"] | {"stages": verdict.layout.pp or 1}
-    default_name = "-".join(section[key].rpartition(":")[2] for key in ("model", "dataset"))
+    default_name = "-".join(Path(section[key].rpartition(":")[2]).name for key in ("model", "dataset"))
     for key, default in (("output_dir", f"runs/{default_name}"), ("data_dir", "data"), ("weights", None)):
         if section.get(key, default) is None:
             continue

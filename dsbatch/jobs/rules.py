@@ -162,8 +162,10 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     elif cuts is not None and len(cuts) != stages - 1:
         cause = f"dsbatch.cuts has {counted(len(cuts), 'cut')}, and dsbatch.stages is {stages}."
         yield Finding("error", ("dsbatch", "cuts"), cause, f'Give {stages - 1}, or leave "cuts" out.')
-    if section.get("augment") and section.get("dataset") not in (None, "cifar10", "synthetic"):
-        cause = "dsbatch.augment applies CIFAR-10's crop and flip, and does not work with this dataset."
+    if section.get("augment") and section.get("dataset") not in (None, "cifar10", "synthetic", "imagefolder"):
+        cause = (
+            "dsbatch.augment crops and flips CIFAR-10 or an imagefolder, and does not work with this dataset."
+        )
         yield Finding(
             "error", ("dsbatch", "augment"), cause, "Delete it. A custom dataset can do its own augmentation."
         )

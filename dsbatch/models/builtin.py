@@ -1,9 +1,10 @@
-"""Models by name: the built-in ones, whose layers can be made one at a time, and torchvision's others."""
+"""Models by name: the built-in ones, whose layers can be made one at a time, and those of other libraries."""
 
 import torchvision
 from torch import nn
 
 from dsbatch.errors import DsbatchError, did_you_mean, one_line
+from dsbatch.models.libraries import is_library_model, library_model
 
 NAMES = ("resnet18", "vgg11", "resnet18-cifar", "vgg11-cifar")
 
@@ -13,8 +14,10 @@ def build_model(name: str, num_classes: int = 10, image_size: int = 32) -> nn.Mo
 
     `resnet18-cifar` starts with a 3 × 3 convolution and no pooling. `vgg11-cifar` ends in one
     linear layer. All others are torchvision's, unchanged but for the number of classes, and for
-    the image size of those that are built for one.
+    the image size of those that are built for one. `timm:NAME` and `hf:ID` name those libraries' models.
     """
+    if is_library_model(name):
+        return library_model(name, num_classes, image_size)
     if name not in NAMES:
         known = torchvision.models.list_models(torchvision.models)
         if name not in known:

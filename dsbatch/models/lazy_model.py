@@ -19,6 +19,7 @@ from dsbatch.jobs.settings import Settings
 from dsbatch.models import builtin
 from dsbatch.models.batch_norm import group_batch_norm
 from dsbatch.models.layers import Layer, LayerPlan
+from dsbatch.models.libraries import is_library_model
 from dsbatch.models.tracing.convert import as_one_layer, convert
 from dsbatch.models.tracing.trace import UntraceableError
 from dsbatch.models.weights import read_weights
@@ -114,7 +115,7 @@ class LazyModel:
 def make_model(job: Job) -> nn.Module:
     """The unsplit model, in training mode."""
     with _seeded(job.seed):
-        if ":" in job.model:
+        if ":" in job.model and not is_library_model(job.model):
             model = call_factory(job.model, num_classes=job.num_classes)
         else:
             model = builtin.build_model(job.model, job.num_classes, job.image_size)

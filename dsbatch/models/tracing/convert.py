@@ -1,7 +1,8 @@
 """From an unmodified model to the plans of its layers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def convert(
             f"{name} has over {MAX_MODULES:,} modules, the limit for a trace. List its layers by hand."
         )
     keeps_children = keeps_children and is_chain(model)
-    with undisturbed(model):
+    with undisturbed(model), _without_cache(model):
         # This first forward pass also fills any caches that the model keeps.
         expected = try_out(model.eval(), example, name)
         traced = trace(model, example, trusts_children=keeps_children)
@@ -43,6 +44,20 @@ def convert(
             expected = try_out(model.eval(), other_example, name)
             _check(plans, other_example, expected, f"{name}, at another length than the traced one,")
     return plans
+
+
+@contextmanager
+def _without_cache(model: nn.Module) -> Iterator[None]:
+    """A Hugging Face model would pass a key-value cache to its blocks, which then could not stay whole."""
+    configs = [getattr(module, "config", None) for module in model.modules()]
+    caching: list[Any] = [each for each in configs if getattr(each, "use_cache", None) is True]
+    try:
+        for config in caching:
+            config.use_cache = False
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
 
 
 def as_one_layer(model: nn.Module) -> list[LayerPlan]:
