@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.fit.trainer import TrainerReader
+from dsbatch.jobs.fit.trainer import WorkloadReader
 from dsbatch.jobs.fit.workload import ALL_LINEAR, Caveat, Lora
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.tools.axolotl import Axolotl
@@ -14,7 +14,7 @@ from dsbatch.jobs.kinds.tools.swift import Swift
 from dsbatch.jobs.kinds.tools.trainer import Trainer
 
 
-class LlamaFactoryReader(TrainerReader):
+class LlamaFactoryReader(WorkloadReader):
     length_keys = ("cutoff_len",)
 
     def default_length(self) -> int:
@@ -56,7 +56,7 @@ class LlamaFactoryReader(TrainerReader):
             )
 
 
-class AxolotlReader(TrainerReader):
+class AxolotlReader(WorkloadReader):
     model_keys = ("base_model",)
     length_keys = ("sequence_len",)
     optimizer_key = "optimizer"
@@ -96,7 +96,7 @@ class AxolotlReader(TrainerReader):
             )
 
 
-class SwiftReader(TrainerReader):
+class SwiftReader(WorkloadReader):
     model_keys = ("model",)
     length_keys = ("max_length",)
 
@@ -131,15 +131,15 @@ class SwiftReader(TrainerReader):
         return str(self.value(self.options.first("tuner_type", "train_type"), "lora"))
 
 
-_READERS: dict[type, type[TrainerReader]] = {
-    Trainer: TrainerReader,
+_READERS: dict[type, type[WorkloadReader]] = {
+    Trainer: WorkloadReader,
     LlamaFactory: LlamaFactoryReader,
     Axolotl: AxolotlReader,
     Swift: SwiftReader,
 }
 
 
-def reader_of(job: ToolJob) -> TrainerReader:
+def reader_of(job: ToolJob) -> WorkloadReader:
     if not (reader := _READERS.get(type(job.tool))):
         raise UnreadableError(
             f"{job.name} is a job for {job.tool.name}, whose memory dsbatch does not estimate. "

@@ -42,7 +42,7 @@ _KEYS_OF_OTHER_LOSSES = (
 _LEAN_OPTIMIZER = re.compile(r"\d_?bit|paged|lion|lomo|rmsprop|adagrad")
 
 
-class TrainerReader:
+class WorkloadReader:
     model_keys: ClassVar[tuple[str, ...]] = ("model_name_or_path",)
     length_keys: ClassVar[tuple[str, ...]] = (
         "max_length",
@@ -89,7 +89,7 @@ class TrainerReader:
         """A settings file for the plain Trainer is TRL's, as the Trainer has no such format of its own."""
         is_named = re.search(r"(^|/)trl[ /.]", self.options.program)
         has_own_keys = any(map(self.options.has, ("use_peft", "packing", "dataset_text_field")))
-        return type(self) is TrainerReader and bool(is_named or has_own_keys or self.job.settings)
+        return type(self) is WorkloadReader and bool(is_named or has_own_keys or self.job.settings)
 
     def length(self) -> int:
         key = self.options.first(*self.length_keys)
