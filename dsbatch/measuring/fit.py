@@ -16,8 +16,7 @@ from dsbatch.planning.fit.need import allocated_peak, least_bytes, need_of, shar
 from dsbatch.planning.fit.notes import describe, notes_on
 from dsbatch.planning.fit.settings import MemorySettings, alternatives, with_changes
 from dsbatch.planning.fit.trace import AllocationTrace, ModelFacts, RankRun
-from dsbatch.planning.fit.world_size import least_gpus
-from dsbatch.planning.grid import MAX_GPUS
+from dsbatch.planning.fit.world_size import MOST_GPUS, least_gpus
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.fit import FitSummary
 
@@ -30,8 +29,8 @@ class Estimator:
     """Each setting is traced once, at a probe micro-batch, and scaled to the other micro-batches."""
 
     def __init__(self, job: FitJob, budget_bytes: int, progress: Callable[[str], None]) -> None:
-        if job.gpus > MAX_GPUS:
-            raise UnreadableError(f"An estimate is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
+        if job.gpus > MOST_GPUS:
+            raise UnreadableError(f"An estimate is for at most {MOST_GPUS:,} GPUs. Lower --gpus.")
         _check_tokens(job.workload.seq_length, job.sizes.micro_batch)
         self.job, self._budget, self._progress = job, budget_bytes, progress
         self._own = MemorySettings.of_job(job.config, job.workload)

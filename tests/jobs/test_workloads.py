@@ -80,6 +80,7 @@ def read(tmp_path, monkeypatch):
             },
         ),
         (TRL + "use_peft: true", {"seq_length": 1024, "lora": Lora(16, None, 0.05), "checkpointing": True}),
+        (TRL + "block_size: 64", {"seq_length": 64, "precision": "fp32", "checkpointing": False}),
         (TRAINER, {"seq_length": 512, "precision": "fp32", "checkpointing": False, "caveats": ()}),
         (
             TRAINER
@@ -194,7 +195,7 @@ def written(job, settings):
     return best, f"out/best{Path(job.source.name).suffix}"
 
 
-@pytest.mark.parametrize("text", [LLAMA_FACTORY, AXOLOTL, TRL, TRAINER + "\n"])
+@pytest.mark.parametrize("text", [LLAMA_FACTORY, AXOLOTL, TRL + "max_length: 64\n", TRAINER + "\n"])
 @pytest.mark.parametrize("settings", [None, MemorySettings(2, True, 3), MemorySettings(0, False, 1)])
 def test_best_reads_back_with_the_candidates_settings_and_the_same_global_batch(read, text, settings):
     job = read(text)

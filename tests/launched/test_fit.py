@@ -227,3 +227,9 @@ def test_generate_raises_a_plain_configs_micro_batch_to_the_largest_that_fits(cl
     flags = ["--model", model, "--seq-length", 4096, "--gpus", 2, "--memory", "3.5GiB"]
     made = cli("generate", "--base", write(config), *flags)
     assert json.loads(made.stdout) == config | {"train_micro_batch_size_per_gpu": 4}
+
+
+@pytest.mark.parametrize("flags", ["--gpus 2048 --seq-length 8", "--gpus 2 --seq-length 2000000"])
+def test_past_a_limit_the_model_is_not_even_loaded(cli, write, flags):
+    result = cli("plan", "--config", write(CONFIG), "--model", "absent", "--memory", "80GiB", *flags.split())
+    assert result.returncode == 2 and result.stderr.startswith("An estimate is for at most")

@@ -86,10 +86,10 @@ class WorkloadReader:
 
     @property
     def is_trl(self) -> bool:
-        """A settings file for the plain Trainer is TRL's, as the Trainer has no such format of its own."""
+        """TRL has leaner defaults than the Trainer, so a job must show that it is TRL's."""
         is_named = re.search(r"(^|/)trl[ /.]", self.options.program)
-        has_own_keys = any(map(self.options.has, ("use_peft", "packing", "dataset_text_field")))
-        return type(self) is WorkloadReader and bool(is_named or has_own_keys or self.job.settings)
+        own_keys = ("use_peft", "packing", "dataset_text_field", *["max_length"] * bool(self.job.settings))
+        return type(self) is WorkloadReader and bool(is_named or any(map(self.options.has, own_keys)))
 
     def length(self) -> int:
         key = self.options.first(*self.length_keys)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 _NODE = 8
 MOST_GPUS = 1024
+"""A trace of ZeRO 3 takes longer with every rank."""
 _WORLD_SIZES = (*range(1, _NODE), *range(_NODE, MOST_GPUS + 1, _NODE))
 
 
