@@ -1,4 +1,4 @@
-"""A rank's memory budget: a size, a fraction of the device's memory, or a schedule of those."""
+"""A memory budget: a size, a fraction of the device's memory or a schedule of those, or one for each rank."""
 
 import math
 import re
@@ -7,11 +7,11 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from dsbatch.errors import SettingError
-from dsbatch.units import parse_bytes
+from dsbatch.units import MIB, counted, parse_bytes
 
 _FORMS = (
-    'Give a size ("1.5GiB", "900MB", bytes), a percentage ("90%") '
-    'or a schedule ([[0, "2GiB"], [40, "1GiB"]]).'
+    'Give a size ("1.5GiB", "900MB", bytes), a percentage ("90%"), '
+    'a schedule ([[0, "2GiB"], [40, "1GiB"]]), or a list with one of those for each rank.'
 )
 
 
@@ -24,35 +24,66 @@ class _Amount(NamedTuple):
     fraction: float = 0.0
 
 
+_Schedule = tuple[tuple[int, _Amount], ...]
+
+
 @dataclass(frozen=True)
 class Budget:
-    _schedule: tuple[tuple[int, _Amount], ...]
+    _schedules: tuple[_Schedule, ...]
+    """One for all ranks, or one for each."""
     is_implied: bool = False
     """True if the user asked for no budget, so that exceeding this one must not end the job."""
 
     @classmethod
     def parse(cls, value: Any) -> "Budget":
-        entries = value if isinstance(value, list | tuple) else [(0, value)]
-        if not entries or not all(_is_entry(entry) for entry in entries):
-            raise BudgetError(f"The memory budget {value!r} is not a list of [step, size] pairs. {_FORMS}")
-        if any(earlier[0] >= later[0] for earlier, later in pairwise(entries)):
-            raise BudgetError("The steps of the memory budget must increase. List each once, in order.")
-        return cls(tuple((step, _amount(amount)) for step, amount in entries))
+        return cls(tuple(map(_schedule, value if _is_by_rank(value) else [value])))
 
-    def at(self, step: int, device_bytes: int) -> int:
+    def check_world_size(self, world_size: int) -> None:
+        if len(self._schedules) not in (1, world_size):
+            raise BudgetError(
+                f"The memory budget has {len(self._schedules)} entries for {counted(world_size, 'rank')}. "
+                "Give one budget for all ranks, or one for each."
+            )
+
+    def at(self, step: int, device_bytes: int, rank: int = 0) -> int:
         """The budget in bytes at `step`, for a rank that has `device_bytes` of the device's memory."""
-        size_bytes, fraction = self.amount_at(step)
+        size_bytes, fraction = _amount_at(self._schedules[rank % len(self._schedules)], step)
         return size_bytes + int(fraction * device_bytes)
 
-    def amount_at(self, step: int) -> _Amount:
-        """A size in bytes and a fraction of the device, of which one is 0."""
-        return next((amount for start, amount in reversed(self._schedule) if start <= step), _Amount(0, 1.0))
+    def amounts_at(self, step: int) -> list[_Amount]:
+        """For all ranks or for each: a size in bytes and a fraction of the device, of which one is 0."""
+        return [_amount_at(schedule, step) for schedule in self._schedules]
 
     def __str__(self) -> str:
-        return ", ".join(
-            f"{f'{size} bytes' if size else f'{100 * fraction:g}%'}{f' from step {start}' * bool(start)}"
-            for start, (size, fraction) in self._schedule
+        return "; ".join(
+            ", ".join(
+                f"{f'{size} bytes' if size else f'{100 * fraction:g}%'}{f' from step {start}' * bool(start)}"
+                for start, (size, fraction) in schedule
+            )
+            for schedule in self._schedules
         )
+
+
+def _amount_at(schedule: _Schedule, step: int) -> _Amount:
+    return next((amount for start, amount in reversed(schedule) if start <= step), _Amount(0, 1.0))
+
+
+def _is_by_rank(value: Any) -> bool:
+    """A list that starts with a pair is a schedule. One that starts with a small number is a stray pair."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    if isinstance(first := value[0], list | tuple):
+        return bool(first) and isinstance(first[0], list | tuple)
+    return isinstance(first, str) or (isinstance(first, int | float) and first >= MIB)
+
+
+def _schedule(value: Any) -> _Schedule:
+    entries = value if isinstance(value, list | tuple) else [(0, value)]
+    if not entries or not all(_is_entry(entry) for entry in entries):
+        raise BudgetError(f"The memory budget {value!r} is not a list of [step, size] pairs. {_FORMS}")
+    if any(earlier[0] >= later[0] for earlier, later in pairwise(entries)):
+        raise BudgetError("The steps of the memory budget must increase. List each once, in order.")
+    return tuple((step, _amount(amount)) for step, amount in entries)
 
 
 def _is_entry(entry: Any) -> bool:

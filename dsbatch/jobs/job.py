@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from dsbatch.jobs.kinds.recognition import recognised, unsupported
 from dsbatch.jobs.layout import AUTOTP_KEY, Layout, has_auto_stages
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.schema import schema
-from dsbatch.jobs.settings import with_layout
+from dsbatch.jobs.settings import Settings, with_layout, with_options
 from dsbatch.jobs.sizes import size_keys
 from dsbatch.jobs.trainer import auto_paths
 
@@ -62,6 +62,10 @@ class Job:
         return has_auto_stages(self.config)
 
     @property
+    def moves_cuts(self) -> bool:
+        return bool(self.monitor and self.monitor.get("move_cuts"))
+
+    @property
     def loader_options(self) -> dict[str, Any]:
         """The data loader's settings, as keyword arguments for `attach`."""
         return {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
@@ -69,6 +73,11 @@ class Job:
     def with_layout(self, sizes: Sizes, cuts: list[int]) -> "Job":
         config = with_layout(self.config, sizes, len(cuts) + 1, cuts)
         return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
+
+    def with_options(self, options: Mapping[str, Any]) -> "Job":
+        """`options` are as `Settings.options` gives them."""
+        config = with_options(self.config, options)
+        return replace(self, config=config, channels_last=Settings.of(config).channels_last)
 
     def runs_longer_than(self, config: dict[str, Any]) -> bool:
         """True if this job asks for more epochs or steps than the job in `config`."""
@@ -162,7 +171,8 @@ def job_at_min_world_size(document: Document) -> Job:
     config = document.data
     stages = 1 if has_auto_stages(config) else config["dsbatch"].get("stages", 1)
     sizes = Sizes(config["dsbatch"].get("batch_norm_group", 2), 4 * stages, 1)
-    return job_for(replace(document, data=config | size_keys(sizes)), stages)
+    section = config["dsbatch"] | ({"monitor": {}} if "monitor" in config["dsbatch"] else {})  # No budgets.
+    return job_for(replace(document, data=config | size_keys(sizes) | {"dsbatch": section}), stages)
 
 
 def _raise_errors(document: Document, findings: list[Finding]) -> None:

@@ -29,6 +29,8 @@ from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.units import counted
 
 _ZERO = "zero_optimization"
+_MOVABLE_OPTIMIZERS = ("adam", "adamw", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
+"""Those with one group of parameters, and a state that each parameter can take to another stage."""
 _STARTUP_RULES = [
     rule for each in (parallelism, experts, zero, zenflow, schedules, removed) for rule in each.RULES
 ]
@@ -179,6 +181,9 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     ):
         cause = "Regrouping by dsbatch.length works with neither batch_norm_group nor elastic mode."
         yield Finding("error", ("dsbatch", "length"), cause, "Delete one of them.")
+    if lookup(section, "monitor", "move_cuts") and (obstacle := _obstacle_to_moves(config)):
+        cause = f"dsbatch.monitor.move_cuts does not work with {obstacle}."
+        yield Finding("error", ("dsbatch", "monitor", "move_cuts"), cause, "Delete one of them.")
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
         yield Finding(
             "error", ("dsbatch", "cuts"), "dsbatch.cuts must increase.", "List each once, in order."
@@ -200,6 +205,22 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     except SettingError as error:
         cause, _, fix = str(error).rpartition(". ")
         yield Finding("error", ("dsbatch", "monitor"), f"{cause}.", fix)
+
+
+def _obstacle_to_moves(config: dict[str, Any]) -> str | None:
+    section, optimizer = config["dsbatch"], str(lookup(config, "optimizer", "type", default="Adam"))
+    zero = config.get(_ZERO)
+    is_offloaded = isinstance(zero, dict) and (
+        zero.get("cpu_offload") or lookup(zero, "offload_optimizer", "device", default="none") != "none"
+    )
+    obstacles = {
+        "elastic mode": lookup(section, "monitor", "mode") == "elastic",
+        "dsbatch.length, as stage times then vary with the text": section.get("length"),
+        "dsbatch.collate, as stage times then vary with the batch": section.get("collate"),
+        f"the optimizer {optimizer}": optimizer.lower() not in _MOVABLE_OPTIMIZERS,
+        "an offloaded optimizer": is_offloaded,
+    }
+    return next((name for name, is_there in obstacles.items() if is_there), None)
 
 
 def setting_findings(config: dict[str, Any]) -> Iterator[Finding]:
@@ -254,6 +275,21 @@ def _startup_findings(config: dict[str, Any], layout: Layout) -> Iterator[Findin
                 yield Finding("warning", path, cause, f"Make the file and --{name} agree.")
     for rule in _STARTUP_RULES:
         yield from rule(launch)
+    if layout.gpus:
+        yield from _budget_findings(config, layout.gpus)
+
+
+def _budget_findings(config: dict[str, Any], world_size: int) -> Iterator[Finding]:
+    path = ("dsbatch", "monitor", "memory_budget")
+    try:
+        budget = Budget.parse(lookup(config, *path, default="90%"))
+    except BudgetError:
+        return  # `job_findings` reports that.
+    try:
+        budget.check_world_size(world_size)
+    except BudgetError as error:
+        cause, _, fix = str(error).rpartition(". ")
+        yield Finding("error", path, f"{cause}.", fix)
 
 
 def _is_number(value: Any) -> bool:

@@ -14,11 +14,8 @@ PRECISIONS = ("fp32", "bf16", "fp16")
 _ZERO = "zero_optimization.stage"
 _UNTESTED = "zero_allow_untested_optimizer"
 _PER_ELEMENT = ("adam", "adamw", "adagrad", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
-_KEYS = {
-    "channels_last": "dsbatch.channels_last",
-    "checkpointing": "dsbatch.activation_checkpointing",
-    "fused": "optimizer.params.fused",
-}
+CHANNELS_LAST, FUSED = "dsbatch.channels_last", "optimizer.params.fused"
+_KEYS = {"channels_last": CHANNELS_LAST, "checkpointing": "dsbatch.activation_checkpointing", "fused": FUSED}
 
 
 @dataclass(frozen=True)
@@ -59,6 +56,12 @@ class Settings:
         if self.zero_stage != own.zero_stage:
             options[_ZERO] = self.zero_stage
         return options
+
+
+def is_left_open(config: dict[str, Any], key: str) -> bool:
+    """True if the job says nothing of the option with this dotted key. `foreach` rules out `fused`."""
+    keys = (key, "optimizer.params.foreach") if key == FUSED else (key,)
+    return all(lookup(config, *each.split(".")) is None for each in keys)
 
 
 def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:

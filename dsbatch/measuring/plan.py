@@ -68,8 +68,9 @@ class Plan:
         self.candidates: list[Candidate] = []
         monitor = lookup(self.profile.job, "dsbatch", "monitor")
         own = "100%" if monitor is None else monitor.get("memory_budget", "90%")
-        amounts = [Budget.parse(each).at(0, self.profile.device_bytes) for each in self.memory or [own]]
-        self._budgets = amounts * (self.gpus // len(amounts))
+        budget = Budget.parse(list(self.memory) or own)
+        budget.check_world_size(self.gpus)
+        self._budgets = [budget.at(0, self.profile.device_bytes, rank) for rank in range(self.gpus)]
 
     def predict(self, lists: Lists, precisions: Sequence[str]) -> None:
         profile = self.profile
@@ -121,8 +122,6 @@ class Plan:
     def _job(self, candidate: Candidate) -> dict[str, Any]:
         config = config_of(self.profile.job, candidate, self.gpus)
         section = config["dsbatch"]
-        if len(set(self._budgets)) > 1:
-            section.pop("monitor", None)  # Its single budget would let it exceed the smaller ones.
-        elif self.memory and "monitor" in section:
-            section["monitor"]["memory_budget"] = self.memory[0]
+        if self.memory and "monitor" in section:
+            section["monitor"]["memory_budget"] = list(self.memory) if self.memory[1:] else self.memory[0]
         return config

@@ -84,13 +84,15 @@ class LazyModel:
     def is_builtin(self) -> bool:
         return self.name in builtin.NAMES
 
-    def build(self, index: int, *, as_copy: bool = False) -> Layer:
+    def build(self, index: int, *, as_copy: bool = False, needs_weights: bool = True) -> Layer:
         """Build a layer. A built-in one's weights depend only on the seed and the index, on any rank."""
         plan = self.layers[index]
         parts = copy.deepcopy(plan.parts) if as_copy or self.is_builtin else plan.parts
         if self.is_builtin:
+            modules = nn.ModuleList(parts.values()).to_empty(device="cpu")
+        if self.is_builtin and needs_weights:
             with _seeded(self.seed, index):
-                builtin.initialise(self.name, nn.ModuleList(parts.values()).to_empty(device="cpu"))
+                builtin.initialise(self.name, modules)
             for name, tensor in plan.state(parts).items():
                 tensor.data.copy_(self.weights.get(name, tensor.data))
         layer = Layer(plan, parts, self.settings, index=index)

@@ -12,6 +12,7 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
+from dsbatch.errors import SettingError
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.monitor.metrics import MetricMeans
 from dsbatch.records.run import Step
@@ -55,6 +56,11 @@ class Backend(ABC):
         return StepTimer(self.device)
 
     @property
+    def cuts(self) -> list[int] | None:
+        """The first layer of each stage after the first, if the engine is a pipeline that tells."""
+        return None
+
+    @property
     @abstractmethod
     def sizes(self) -> Sizes: ...
 
@@ -74,6 +80,10 @@ class SteppingBackend(Backend):
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...
+
+    def move_cuts(self, cuts: Sequence[int]) -> None:
+        """Move layers between a pipeline's stages, with their weights, buffers and optimizer state."""
+        raise SettingError("This engine's cuts cannot be moved.")
 
     def begin_step(self) -> None:
         """Called before each attempt at a step, and before its data is loaded."""

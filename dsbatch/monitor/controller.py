@@ -56,7 +56,11 @@ class Controller:
 
     def __init__(self, backend: Backend, budget: Budget | None, limits: SizeLimits) -> None:
         """With no `budget` it only measures, and the sizes change only through `hold` and `move_near`."""
+        if budget:
+            budget.check_world_size(backend.ranks.size)
         self._budget = budget
+        self.last_step = math.inf
+        """The run's last step, if that is known. No size is timed that the steps until then cannot repay."""
         self._step = self._replays = 0
         self._started_at = self._lr = 0.0
         self.last_sizes = backend.sizes
@@ -73,9 +77,21 @@ class Controller:
 
     def rebind(self, backend: Backend) -> None:
         """Continue with a rebuilt engine, as after new cuts. The step count is kept; measurements are not."""
-        self._measurer.abort()
+        (earlier := self._measurer).abort()
         self._bind(backend, self.limits)
+        self._measurer.wants_to_stop = earlier.wants_to_stop
+        self._clear_cache()
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
+
+    def budgets_at(self, step: int) -> np.ndarray:
+        """The budget that will be in force in the coming step, by rank."""
+        return self._budgets_at(step)[1]
+
+    def micro_batches(self, step: int) -> tuple[list[int], list[int] | None]:
+        """The valid micro-batches, and those that fit in the coming step, or None if that is not known."""
+        state = self._state
+        fitting = state.fitting(self._budgets_at(step)[0]) if state.is_measured else None
+        return state.choices(state.current.per_rank), fitting
 
     def before_step(self, step: int) -> Sizes:
         """Raises `OutOfBudgetError` if no size fits the configured budget."""
@@ -189,7 +205,8 @@ class Controller:
         self._outside_change = None
 
     def _decide(self) -> Sizes:
-        return self._take(self._state.decide(self._step, self._budgets, self._read_at_rest))
+        state = self._state.ending_in(self.last_step + 1 - self._step)
+        return self._take(state.decide(self._step, self._budgets, self._read_at_rest))
 
     def _shrink(self, rank: int) -> Sizes:
         bucket = self._measurer.buckets.of_rank[rank]
@@ -235,6 +252,7 @@ class Controller:
             split_estimated=figures.is_breakdown_estimated,
             skipped=figures.is_skipped,
             metrics=figures.metrics,
+            cuts=self._backend.cuts,
         )
 
     def _take(self, state: PolicyState) -> Sizes:
@@ -246,13 +264,16 @@ class Controller:
         )
 
     def _update_budgets(self) -> None:
+        self._budgets, self._budget_bytes = self._budgets_at(self._step)
+
+    def _budgets_at(self, step: int) -> tuple[Budgets, np.ndarray]:
         configured, lowest = self._measurer.device_bytes, self._measurer.buckets.lowest
         if self._budget:
-            size_bytes, fraction = self._budget.amount_at(self._step)
+            size_bytes, fraction = np.array(self._budget.amounts_at(step), dtype=np.float64).T
             configured = size_bytes + fraction * configured
         in_force = np.minimum(configured, self._measurer.reachable_bytes)
         both = np.array([configured, in_force]).clip(max=2**62).astype(np.int64)
-        self._budgets, self._budget_bytes = Budgets(*lowest(both)), both[1]
+        return Budgets(*lowest(both)), both[1]
 
     def _learn(self, figures: StepFigures, own_samples: float, *, is_full: bool) -> None:
         state, was_cache_fresh, self._is_cache_fresh = self._state, self._is_cache_fresh, False

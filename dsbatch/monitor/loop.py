@@ -17,12 +17,15 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
 from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import LrScaler, SteppingBackend
+from dsbatch.monitor.cut_mover import CutMover
 from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.oom import DroppedStep
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.watchdog import watching
+from dsbatch.planning.profile import Profile
+from dsbatch.policy.cut_moves import CutMove
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
@@ -70,6 +73,7 @@ class Monitor:
             self.record_in(output_dir)
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
         self._step = 0
+        self._mover: CutMover | None = None
         self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
         [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
         self._has_batch_norm = any(uses_batch_norm)
@@ -186,6 +190,20 @@ class Monitor:
         """Start from a plan's predictions, which measured steps overrule, and cap the micro-batch."""
         self._controller.expect(predictions, most_micro_batch or math.inf)
 
+    def expect_end(self, steps: int) -> None:
+        """Say how many steps the whole run has, so that nothing is tried that the rest cannot repay."""
+        self._controller.last_step = steps - 1
+
+    def allow_moves(self, profile: Profile) -> None:
+        """Let the monitor move the cuts of a job's pipeline, whose layers `profile` describes."""
+        self._mover = CutMover(self._backend, self._controller, profile)
+
+    def move_cuts(self, move: CutMove) -> None:
+        """Make a move before the next step. It needs `allow_moves`."""
+        assert self._mover
+        self._mover.move(self._step, move)
+        self._snapshot = self._snapshot and Snapshot(self._backend.module, self._backend.device)
+
     def request_stop(self) -> None:
         """Make `is_stopping` true on all ranks after the step. One rank's signal handler may call it."""
         self._controller.request_stop()
@@ -245,6 +263,8 @@ class Monitor:
 
     def _train(self) -> Step | None:
         """None if the epoch turns out to have ended."""
+        if self._mover and (move := self._mover.wanted_move(self._step)):
+            self.move_cuts(move)
         sizes, started_at = self._controller.before_step(self._step), time.perf_counter()
         if not self._source.has_step(sizes):
             return None
@@ -306,4 +326,4 @@ class Monitor:
         )
         self._source.commit()
         self._step += 1
-        return record
+        return self._mover.after_step(record) if self._mover else record

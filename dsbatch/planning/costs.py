@@ -32,6 +32,8 @@ class Correction:
     """The allocator's overhead on activations, as a fraction of their size."""
     churn: float = 0.0
     """The same overhead for gradients, which each micro-batch allocates again."""
+    slowdowns: tuple[float, ...] = (1.0,)
+    """By stage, its time for any layer relative to the fastest stage's. Lower bounds leave these out."""
 
 
 class _Tables(NamedTuple):
@@ -85,16 +87,23 @@ class Costs:
         overhead = self._profile.overhead_of(len(forward))
         forward += overhead.micro_batch_seconds / 2
         backward += overhead.micro_batch_seconds / 2
+        slowdowns = np.array(self._correction.slowdowns)[:, None]
+        forward *= slowdowns
+        backward *= slowdowns
         forward[0] += self._fetch
         forward[1:][-1:] += self._fetch
         finish = finish_seconds(forward, backward, self._send[bounds[1:-1]], self._sizes.accumulation)
         reduced = (finish + np.diff(self._alone[bounds], axis=0)).max(axis=0)
-        updated = reduced + np.diff(self._joint[bounds], axis=0).max(axis=0)
+        updated = reduced + (slowdowns * np.diff(self._joint[bounds], axis=0)).max(axis=0)
         step: Floats = self._correction.time_factor * (updated + overhead.step_seconds)
         return step
 
     def seconds_with(self, cuts: Sequence[int]) -> float:
         return float(self.step_seconds(np.array([0, *cuts, len(self._saved)])[:, None])[0])
+
+    def compute_seconds(self, cuts: Sequence[int]) -> Floats:
+        """Each stage's time for a step's forward and backward passes, as profiled."""
+        return self._sizes.accumulation * np.diff((self._forward + self._backward)[[0, *cuts, -1]])
 
     def ticks(self, stages: int) -> int:
         return stages * ticks(stages, self._sizes.accumulation)

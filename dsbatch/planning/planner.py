@@ -34,10 +34,16 @@ def profile_sizes(wanted: Collection[int], count: int) -> list[int]:
 
 
 class Planner:
-    def __init__(self, profile: Profile, budgets: Sequence[int]) -> None:
-        """`budgets` has one budget in bytes for each rank to plan for."""
+    def __init__(self, profile: Profile, budgets: Sequence[int], slowdowns: Sequence[float] = ()) -> None:
+        """`budgets` has one budget in bytes for each rank to plan for.
+
+        `slowdowns` has each stage's measured time relative to the profile, if a running job has shown that.
+        """
         self._profile, self._budgets = profile, list(budgets)
         self._correction = correction_of(profile)
+        if least := min(slowdowns, default=0):
+            relative = tuple(each / least for each in slowdowns)
+            self._correction = replace(self._correction, time_factor=least, slowdowns=relative)
 
     def plan(self, asked: Sequence[Candidate], precisions: Collection[str] = ()) -> list[Candidate]:
         """Predict each combination with the job's own settings, and with others that improve on them."""
@@ -101,6 +107,20 @@ class Planner:
             or sizes.micro_batch > profile.micro_batches[-1],
             cut_gap=chosen.gap,
         )
+
+    def with_speed_options(self, stages: int, sizes: Sizes, cuts: list[int] | None) -> Candidate:
+        """The best prediction with any of the profiled options that leave the numerical results alone."""
+        profile, own = self._profile, self._profile.settings
+        best = self.predict(stages, sizes, cuts=cuts)
+        if profile.fused_weights:  # It is never slower, and needs less memory.
+            own = replace(own, fused=True)
+            best = self.predict(stages, sizes, own, cuts)
+        if not own.channels_last and profile.passes_of(replace(own, channels_last=True)):
+            layers = self._channels_last_layers(own, sizes.micro_batch)
+            other = self.predict(stages, sizes, replace(own, channels_last=layers), cuts)
+            if other.fits >= best.fits and _WORTH_IT * other.samples_per_second > best.samples_per_second:
+                return other
+        return best
 
     def _refined(self, candidate: Candidate) -> Candidate:
         if candidate.cut_gap == 0:

@@ -37,7 +37,7 @@ def decide(
     search: SpeedSearch,
 ) -> Decision:
     """The micro-batch of the next step, from `sizes`: the fastest that fits, or a trial to find it."""
-    fitting = _fitting(current, sizes, ranks, budgets) or _last_resort(current, sizes, ranks, budgets)
+    fitting = fitting_sizes(current, sizes, ranks, budgets) or _last_resort(current, sizes, ranks, budgets)
     if search.ceiling is not None:
         if current in fitting and fitting[-1] <= search.ceiling:
             return Decision(current, search)
@@ -85,7 +85,7 @@ def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, fraction: floa
     return peak + max(0.0, min(headroom, to_be_saved))
 
 
-def _fitting(
+def fitting_sizes(
     current: int, sizes: Sequence[int], ranks: Sequence[RankMemoryModel], budgets: Sequence[int]
 ) -> list[int]:
     # Without a profile, predictions are trusted up to twice the largest measured size, or up to the next size

@@ -13,6 +13,9 @@ _PROMISING = 1.10
 _CLOSE = 1.15
 _HOPELESS = 1.5
 _WARM_UP = 1.2  # The time that a size's first step may take, as a multiple of its later steps.
+_LEAST_GAIN = 0.02
+FEW_STEPS_LEFT = 100
+"""More steps than this are taken to repay any trial."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class SpeedSearch:
     """A profile's predicted step times."""
     span: tuple[float, float] = (0, math.inf)
     """The range of sizes that are worth timing. It is ignored if none of them fits."""
+    steps_left: float = math.inf
 
     def after_step(self, micro_batch: int, seconds: float) -> "SpeedSearch":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
@@ -45,7 +49,23 @@ class SpeedSearch:
         return min(self.seconds[size])
 
     def next_trial(self, current: int, fitting: Sequence[int]) -> int | None:
-        """The size among `fitting` to time next, or None if the fastest is known."""
+        """The size among `fitting` to time next, or None if the fastest is known or the run is ending."""
+        trial, best = self._unresolved(current, fitting), self.fastest(fitting)
+        return trial if trial is None or best is None or self._can_repay(trial, best) else None
+
+    def _can_repay(self, trial: int, best: int) -> bool:
+        """True if the steps that are left would repay timing `trial`, should it do better than expected."""
+        ratio = 1.0
+        if trial in self.seconds:
+            ratio = self.time(trial) / self.time(best)
+        elif {trial, best} <= self.expected.keys():
+            ratio = self.expected[trial] / self.expected[best]
+        # In steps at the best size: what the trial may lose, and what each later step may gain.
+        loss = _WARM_UP - 1 + _TIMINGS * max(0.0, ratio * _PROMISING - 1)
+        gain = max(_LEAST_GAIN, 1 - ratio / _WARM_UP)
+        return trial == best or gain * self.steps_left > loss
+
+    def _unresolved(self, current: int, fitting: Sequence[int]) -> int | None:
         fitting = [size for size in fitting if self.span[0] <= size <= self.span[1]] or fitting
         best = self.fastest(fitting)
         if best is not None and self.steps >= MAX_STEPS:

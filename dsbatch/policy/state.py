@@ -19,8 +19,8 @@ from typing import NamedTuple
 from dsbatch.batch import micro_batch_choices
 from dsbatch.policy.global_batch import GlobalBatchState, Move, next_move
 from dsbatch.policy.memory_model import RankMemoryModel
-from dsbatch.policy.micro_batch import OutOfBudgetError, held_by_hand
-from dsbatch.policy.speed_search import SpeedSearch
+from dsbatch.policy.micro_batch import OutOfBudgetError, fitting_sizes, held_by_hand
+from dsbatch.policy.speed_search import FEW_STEPS_LEFT, SpeedSearch
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.memory_usage import MemoryUsage
 
@@ -127,6 +127,19 @@ class PolicyState:
         return _cached_choices(
             per_rank, limits.minimum, maximum, limits.multiple_of, limits.accumulation_multiple_of
         )
+
+    def fitting(self, budgets: Budgets) -> list[int]:
+        """The micro-batches that `decide` would choose from. The state must be measured."""
+        current = self.current
+        sizes = self.choices(current.per_rank) or [current.micro_batch]
+        return fitting_sizes(current.micro_batch, sizes, current.ranks, budgets.in_force)
+
+    def ending_in(self, steps: float) -> "PolicyState":
+        """Tell the search how many steps the run has left, once that can bear on it."""
+        search = self.current.search
+        if steps > FEW_STEPS_LEFT and search.steps_left == math.inf:
+            return self
+        return self._with_search(replace(search, steps_left=steps if steps <= FEW_STEPS_LEFT else math.inf))
 
     def decide(
         self, step: int, budgets: Budgets, read_at_rest: Callable[[], Sequence[MemoryUsage]] | None = None

@@ -49,6 +49,8 @@ class Step:
     token_budget: int | None = None
     metrics: dict[str, float | None] | None = None
     """The weighted means of what `loss_fn` returned beside the loss; None for one that was not finite."""
+    cuts: list[int] | None = None
+    """The first layer of each stage after the first, on a DeepSpeed pipeline."""
 
     @property
     def fullest(self) -> tuple[int, int]:

@@ -113,23 +113,23 @@ class RunReport:
         )
 
     def _table(self) -> Table:
-        rows = table(
-            "steps", "micro", "accum", "samples/s", "peak", "budget", "loss", "why", text_columns=("why",)
-        )
         timeline = self.timeline
+        columns = ["steps", *["cuts"] * timeline.has_moves, "micro", "accum", "samples/s", "peak", "budget"]
+        rows = table(*columns, "loss", "why", text_columns=("why",))
         for span in timeline.first_spans:
-            rows.add_row(*_row(span))
+            rows.add_row(*_row(span, timeline.has_moves))
         if hidden := timeline.span_count - len(timeline.first_spans) - len(timeline.last_spans):
             rows.add_row(f"{hidden} more")
         for span in timeline.last_spans:
-            rows.add_row(*_row(span))
+            rows.add_row(*_row(span, timeline.has_moves))
         return rows
 
 
-def _row(span: SizeSpan) -> list[RenderableType]:
+def _row(span: SizeSpan, has_cuts: bool) -> list[RenderableType]:
     first, last = span.first, span.last
     return [
         str(first.step) if first is last else f"{first.step}-{last.step}",
+        *[",".join(map(str, first.cuts or ()))] * has_cuts,
         f"{span.token_budget} tokens" if span.token_budget else str(first.micro_batch),
         "-" if span.token_budget else str(first.accumulation),
         _speed(span.samples, span.seconds),

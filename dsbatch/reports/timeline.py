@@ -23,11 +23,12 @@ class TimelinePoint(NamedTuple):
     peak: int
     budget: int
     why: str | None
+    cuts: list[int] | None
 
 
 @dataclass
 class SizeSpan:
-    """Consecutive steps at one micro-batch and accumulation, or at one token budget."""
+    """Consecutive steps at the same cuts, and at one micro-batch and accumulation or one token budget."""
 
     first: TimelinePoint
     last: TimelinePoint
@@ -49,12 +50,14 @@ class Timeline:
         self.span_count = self.over_budget_count = self.tokens = self.padded_tokens = 0
         self.first_over_budget: list[int] = []
         self.data_parallel, self.has_changes, self._interval = 1, False, 1
+        self.has_moves = False
         for step in steps:
             self._add(step)
 
     def _add(self, step: Step) -> None:
         sizes = step.micro_batch, step.accumulation, step.global_batch
-        point = TimelinePoint(step.step, *sizes, step.loss, *step.fullest, (step.change or {}).get("message"))
+        why = (step.change or {}).get("message")
+        point = TimelinePoint(step.step, *sizes, step.loss, *step.fullest, why, step.cuts)
         self._add_point(point)
         self._add_to_span(point, step)
         self.totals.add(step)
@@ -78,7 +81,13 @@ class Timeline:
         spans = self.last_spans or self.first_spans
         span = spans[-1] if spans else None
         sizes = step.token_budget or (step.micro_batch, step.accumulation)
-        if not span or (span.token_budget or (span.last.micro_batch, span.last.accumulation)) != sizes:
+        has_moved = bool(span and span.last.cuts and span.last.cuts != step.cuts)
+        self.has_moves |= has_moved
+        if (
+            not span
+            or has_moved
+            or (span.token_budget or (span.last.micro_batch, span.last.accumulation)) != sizes
+        ):
             reason = (step.change or {}).get("reason", "")
             span = SizeSpan(point, point, reason, point.peak, point.budget, step.token_budget)
             (self.first_spans if self.span_count < _SPANS_AT_EACH_END else self.last_spans).append(span)

@@ -1,7 +1,8 @@
-"""Choosing the stages, cuts and first sizes that a job leaves open, from a short profile at start-up."""
+"""Choosing the stages, cuts, options and first sizes that a job leaves open, from a profile at start-up."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import distributed
 
@@ -10,9 +11,12 @@ from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.document import lookup
 from dsbatch.jobs.job import Job
+from dsbatch.jobs.settings import CHANNELS_LAST, FUSED, Settings, is_left_open
 from dsbatch.jobs.sizes import stage_choices
 from dsbatch.planning.planner import Planner, profile_sizes
+from dsbatch.planning.profile import Profile
 from dsbatch.records.candidates import Candidate
 from dsbatch.runtime.profiling.quick import profile_parts
 from dsbatch.runtime.setup import PreparedJob
@@ -26,10 +30,16 @@ class StartingLayout:
     """The job with its stages, cuts and first sizes filled in."""
     expected: list[Candidate]
     """For the monitor: the prediction at each micro-batch, with these cuts."""
+    profile: Profile | None = None
 
 
 def choose_layout(
-    job: Job, prepared: PreparedJob, step: int = 0, most_micro_batch: int | None = None
+    job: Job,
+    prepared: PreparedJob,
+    step: int = 0,
+    most_micro_batch: int | None = None,
+    *,
+    tries_options: bool = False,
 ) -> StartingLayout:
     """`step` is the first step that the job will take, which selects the budget from a schedule."""
     caps = most_micro_batch, (job.monitor or {}).get("max_micro_batch")
@@ -63,17 +73,27 @@ def choose_layout(
     options = {stages: resizes(sizes) if is_monitored else [sizes] for stages, sizes in layouts.items()}
 
     meter, budget = make_meter(current_device()), Budget.parse(job.memory_budget or "100%")
-    own = min(budget.at(step, meter.device_bytes), meter.reachable_bytes())
+    own = min(budget.at(step, meter.device_bytes, distributed.get_rank()), meter.reachable_bytes())
     budgets = [int(amount) for amount in world().gather([own])[0]]
     sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
-    planner = Planner(profile_parts(job, prepared, sizes, [], _TIMING_SECONDS, own), budgets)
+    settings = Settings.of(job.config)
+    tries_layout = tries_options and prepared.dry_run.has_images and is_left_open(job.config, CHANNELS_LAST)
+    others = [replace(settings, channels_last=True)] * tries_layout
+    is_plain = settings.precision == "fp32" and not settings.zero_stage
+    tries_fused = tries_options and is_plain and is_left_open(job.config, FUSED)
+    profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, own, tries_fused=tries_fused)
+    planner = Planner(profile, budgets)
 
     found = [
-        planner.predict(stages, each, cuts=job.cuts) for stages, listed in options.items() for each in listed
+        planner.with_speed_options(stages, each, job.cuts)
+        for stages, listed in options.items()
+        for each in listed
     ]
     fitting = [candidate for candidate in found if candidate.fits]
     best = min(fitting, key=_seconds) if fitting else min(found, key=lambda each: each.highest_peak_bytes)
-    cuts = best.cuts or []
+    cuts, job = best.cuts or [], job.with_options(best.options)
+    profile = replace(profile, job=job.config)
+    planner = Planner(profile, budgets)
     expected = [planner.predict(best.stages, each, cuts=cuts) for each in options[best.stages]]
     # The first step runs at the job's own micro-batch, unless the stages are automatic or it will not fit.
     start = layouts[best.stages]
@@ -82,7 +102,15 @@ def choose_layout(
     )
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
-    return StartingLayout(job.with_layout(start, cuts), expected if is_monitored else [])
+    return StartingLayout(job.with_layout(start, cuts), expected if is_monitored else [], profile)
+
+
+def saved_options(job: Job, saved: dict[str, Any]) -> dict[str, Any]:
+    """The options that a run has used so far, as its checkpoint's job has them, where `job` sets none."""
+    values = {key: lookup(saved, *key.split(".")) for key in (CHANNELS_LAST, FUSED)}
+    if not lookup(job.config, "optimizer", "params", "torch_adam"):
+        del values[FUSED]
+    return {key: value for key, value in values.items() if value and is_left_open(job.config, key)}
 
 
 def _seconds(candidate: Candidate) -> float:

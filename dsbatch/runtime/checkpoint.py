@@ -14,6 +14,7 @@ from dsbatch.errors import DsbatchError, SettingError, UnreadableError, one_line
 from dsbatch.files import cannot_write
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.lr_scaling import advance
+from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.state import EngineState, shape_of
 from dsbatch.jobs.document import dotted, lookup
 from dsbatch.jobs.job import Job
@@ -95,7 +96,7 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
         )
         with world().together():
             if rank == 0:
-                about = job.config, distributed.get_world_size(), job.cuts or []
+                about = job.config, distributed.get_world_size(), cuts_of(engine)
                 progress = monitor.state_dict(), state.counters
                 checkpoints.commit(
                     job.output_dir, Manifest(monitor.steps_done, *about, *progress, files, checksums)

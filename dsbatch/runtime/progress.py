@@ -69,7 +69,7 @@ def _change(before: Step | None, step: Step) -> str:
         return f"token budget {step.token_budget}"
     if before is None:
         return f"micro-batch {step.micro_batch}"
-    sizes = {"global batch": "global_batch", "micro-batch": "micro_batch"}
+    sizes = {"cuts": "cuts", "global batch": "global_batch", "micro-batch": "micro_batch"}
     pairs = {name: (getattr(before, key), getattr(step, key)) for name, key in sizes.items()}
     return ", ".join(f"{name} {old} → {new}" for name, (old, new) in pairs.items() if old != new)
 

@@ -16,6 +16,7 @@ from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.backends import LossFn
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
+from dsbatch.integrations.deepspeed.repartition import free_other_stages
 from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
@@ -134,12 +135,20 @@ class JobEngine:
 
 def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
     """Start the job's engine. This consumes the model in `prepared`."""
-    lazy_model, loss = prepared.lazy_model if job.cuts else prepared.lazy_model.for_one_stage(), prepared.loss
+    lazy_model, loss = replace(prepared.lazy_model, settings=Settings.of(job.config)), prepared.loss
+    lazy_model = lazy_model if job.cuts else lazy_model.for_one_stage()
+
+    layers: dict[int, Layer] = {}
+
+    def layer_at(index: int, *, needs_weights: bool = True) -> Layer:
+        if index not in layers:
+            layers[index] = lazy_model.build(index, needs_weights=needs_weights)
+        return layers[index]
 
     def build() -> nn.Module:
         if job.cuts:
             return CutPipeline(
-                specs_of(lazy_model.layers, lambda index, _: lazy_model.build(index)), job.cuts, loss_fn=loss
+                specs_of(lazy_model.layers, lambda index, _: layer_at(index)), job.cuts, loss_fn=loss
             )
         return nn.Sequential(*map(lazy_model.build, range(len(lazy_model.layers))))
 
@@ -148,6 +157,9 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     for layer in engine.module.modules():
         if isinstance(layer, Layer) and lazy_model.settings.channels_last:
             layer.configure(lazy_model.settings)
+    if job.cuts and job.moves_cuts:
+        engine.module.all_layers = [layer_at(n, needs_weights=False) for n in range(len(lazy_model.layers))]
+        free_other_stages(engine.module)
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
     # Each data-parallel rank needs its own dropout masks.

@@ -1,6 +1,8 @@
 import pytest
 
+from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
+from dsbatch.jobs.job import job_for, read_job
 
 
 @pytest.mark.parametrize(
@@ -30,3 +32,25 @@ def test_a_schedule_changes_at_its_steps():
 def test_what_is_not_a_budget(value):
     with pytest.raises(ValueError, match="memory budget"):
         Budget.parse(value)
+
+
+def test_each_rank_can_have_its_own_budget_or_schedule():
+    budget = Budget.parse([[[0, "50%"], [4, 100]], "2GiB", 2**30])
+    assert [budget.at(4, 1000, rank) for rank in range(3)] == [100, 2**31, 2**30]
+    assert budget.at(3, 1000) == 500
+    budget.check_world_size(3)
+    with pytest.raises(ValueError, match="3 entries for 2 ranks"):
+        budget.check_world_size(2)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ('dsbatch.monitor.memory_budget=["1GiB","2GiB","3GiB"]', "3 entries for 2 ranks"),
+        ("dsbatch.length=builtins:len", "move_cuts does not work with dsbatch.length"),
+        ("optimizer.type=Adagrad", "move_cuts does not work with the optimizer Adagrad"),
+    ],
+)
+def test_a_job_is_refused_before_it_is_launched(change, cause):
+    with pytest.raises(DsbatchError, match=cause):
+        job_for(read_job("resnet18-mnist", ["dsbatch.monitor.move_cuts=true", change]), 2)

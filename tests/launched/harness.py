@@ -95,9 +95,13 @@ def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, ex
     }
 
 
-def run_in_turn(ranks, folder, jobs, resizes=()):
-    """Train several jobs in one launch. `resizes` gives the micro-batch to switch to before a step."""
-    (folder / "orders.json").write_text(json.dumps({"jobs": jobs, "resizes": list(resizes)}))
+def run_in_turn(ranks, folder, jobs, resizes=(), moves=None):
+    """Train several jobs in one launch.
+
+    `resizes` gives the micro-batch to switch to before a step, and `moves` the cuts, by a job's folder.
+    """
+    moves = {name: list(by_step.items()) for name, by_step in (moves or {}).items()}
+    (folder / "orders.json").write_text(json.dumps({"jobs": jobs, "resizes": list(resizes), "moves": moves}))
     start_ranks(ranks, IN_TURN, folder / "orders.json")
 
 

@@ -1,4 +1,4 @@
-"""Ranks that run the product's own training on several jobs, with dropout off and resizes by hand."""
+"""Ranks that run the product's own training on several jobs, with dropout off and scripted changes."""
 
 import json
 import sys
@@ -15,6 +15,7 @@ with joined():
     from dsbatch.integrations.deepspeed.startup import stop_engine
     from dsbatch.jobs.document import Document
     from dsbatch.jobs.job import job_for
+    from dsbatch.policy.cut_moves import CutMove
     from dsbatch.runtime.tasks import train as training
     from tests.launched.reference import make_exact
 
@@ -29,6 +30,8 @@ with joined():
             yield step
             if step.step + 1 in resizes:
                 monitor.resize(micro_batch=resizes[step.step + 1])
+            if cuts := moves.get(step.step + 1):
+                monitor.move_cuts(CutMove(cuts, step.micro_batch, "moved by the test"))
 
     def build_engine_and_keep(*arguments):
         engines.append(build_engine(*arguments))
@@ -37,5 +40,6 @@ with joined():
     build_engine, engines = training.build_engine, []
     training.take_steps, training.build_engine = take_steps_and_resize, build_engine_and_keep
     for config in orders["jobs"]:
+        moves = dict(orders["moves"].get(Path(config["dsbatch"]["output_dir"]).name, ()))
         training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
         stop_engine(engines.pop().engine)

@@ -50,6 +50,50 @@ def greedy():
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), Greedy(), nn.Linear(16, 10))
 
 
+class Sleepy(nn.Linear):
+    """Takes 1 ms a sample. Rank 1 takes five times as long once it has run `patience` micro-batches."""
+
+    passes = 0
+
+    def __init__(self, patience):
+        super().__init__(16, 16)
+        self.patience = patience
+
+    def forward(self, value):
+        is_tired = os.environ.get("RANK") == "1" and Sleepy.passes > self.patience
+        time.sleep(len(value) * (0.005 if is_tired else 0.001))
+        return super().forward(value).tanh()
+
+
+def sleepy(patience=10**9):
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(192, 16), *(Sleepy(patience) for _ in range(6)), nn.Linear(16, 10)
+    )
+
+
+def tiring():
+    def count(*_):
+        Sleepy.passes += 1
+
+    Sleepy.passes, model = 0, sleepy(patience=40)
+    model[-1].register_forward_hook(count)
+    return model
+
+
+class Wide(nn.Linear):
+    """Holds 4 MiB a sample for the backward pass. Each call waits, so fewer and larger ones are faster."""
+
+    def forward(self, value):
+        time.sleep(0.03)
+        return super().forward(value) + value[:, :1].expand(-1, 2**20).tanh()[:, :1]
+
+
+def wide():
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(192, 16), *(Wide(16, 16) for _ in range(4)), nn.Linear(16, 10)
+    )
+
+
 class Noise(nn.Module):
     def forward(self, value):
         return value + torch.randn_like(value) if self.training else value

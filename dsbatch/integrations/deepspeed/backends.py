@@ -18,6 +18,8 @@ from dsbatch.integrations.deepspeed.compat import can_drop_a_step, check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.integrations.deepspeed.lr_scaling import advance
 from dsbatch.integrations.deepspeed.oom import PipelineGuard
+from dsbatch.integrations.deepspeed.pipeline import cuts_of
+from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import SteppingBackend
@@ -244,19 +246,35 @@ class PipelineBackend(DeepSpeedBackend):
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._guard = PipelineGuard(engine, self.ranks)
         self._micro_offset = engine.module.micro_offset
+        self._marks = ExitStack()
+
+    @property
+    def cuts(self) -> list[int]:
+        return cuts_of(self.engine)
 
     def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
         super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
         engine = self.engine
-        # In fp32 at ZeRO 0, clipping counts only the first stage unless the others' parameters are marked.
-        if engine.grid.get_slice_parallel_rank() == 0:
-            for parameter in engine.module.parameters():
-                if not getattr(parameter, "ds_pipe_replicated", False):
-                    override(undo, parameter, model_parallel=True)
+        undo.push(self._marks)
+        self._mark_for_clipping()
         is_dynamic = engine.dynamic_shape or any(self.ranks.gather([shapes_vary])[0])
         override(undo, engine, dynamic_shape=is_dynamic, _allocate_or_extend_buffers=self._buffer)
         undo.callback(self._forget_shapes)
         self._forget_shapes()
+
+    def move_cuts(self, cuts: Sequence[int]) -> None:
+        self._forget_shapes()
+        self.engine.loss = torch.zeros((), device=self.engine.device)  # Its graph holds the parameters.
+        move_layers(self.engine, cuts)
+        self._mark_for_clipping()
+
+    def _mark_for_clipping(self) -> None:
+        """In fp32 at ZeRO 0, clipping counts only the first stage's parameters unless others are marked."""
+        self._marks.close()
+        if self.engine.grid.get_slice_parallel_rank() == 0:
+            for parameter in self.engine.module.parameters():
+                if not getattr(parameter, "ds_pipe_replicated", False):
+                    override(self._marks, parameter, model_parallel=True)
 
     def begin_step(self) -> None:
         super().begin_step()

@@ -1,5 +1,6 @@
 const content = JSON.parse(document.getElementById("content").textContent);
 const main = document.querySelector("main");
+const MOST_CUTS = 7;
 const PART_COLOURS = ["#e07b1a", "#2a78d6", "#b455b8", "#aab2bf", "#1f9d6b"];
 
 function timeByStage(parent, title, ranks) {
@@ -120,6 +121,13 @@ function timelines(runs) {
   const doublings = (values) => ({ values, minStep: 1, label: (power) => figure(2 ** power) });
   const [micro, total] = ["micro_batch", "global_batch"].map((name) => (step) => Math.log2(Math.max(1, step[name])));
   overSteps(section, runs, "Micro-batch by step, and the global batch (dashed)", 190, doublings, micro, total);
+  const moving = runs.filter(({ steps }) => new Set(steps.filter((step) => step.cuts).map((step) => `${step.cuts}`)).size > 1);
+  const cutCount = Math.max(0, ...moving.map(({ steps }) => steps.at(-1).cuts?.length ?? 0));
+  for (let number = 0; number < Math.min(cutCount, MOST_CUTS); number++) {
+    const layers = (values) => ({ values, minStep: 1, label: figure });
+    const title = `The cut by step: the first layer of stage ${number + 1}`;
+    overSteps(section, runs, title, 150, layers, (step) => step.cuts?.[number] ?? null);
+  }
   overSteps(section, runs, "Loss by step", 170, (values) => ({ values, label: figure }), (step) => step.loss);
   for (const run of runs) timeByStage(section, run.name, run.ranks);
 }

@@ -31,6 +31,8 @@ def profile_parts(
     others: Sequence[Settings],
     seconds: float,
     budget: int,
+    *,
+    tries_fused: bool,
 ) -> Profile:
     """Profile the layers under the job's own settings and `others`, at the `sizes` that fit in `budget`."""
     own, meter = Settings.of(job.config), make_meter(current_device())
@@ -40,7 +42,7 @@ def profile_parts(
         clips = bool(lookup(job.config, "gradient_clipping", default=1))
         make_optimizer = optimizer_maker(job.config)
         weights = profiler.weights(make_optimizer, clips)
-        make_fused = _fused_maker(job.config, make_optimizer, device) if others else None
+        make_fused = _fused_maker(job.config, make_optimizer, device) if tries_fused else None
         fused = profiler.weights(make_fused, clips) if make_fused else []
         reached = profiler.measure_memory([own, *others], sizes, budget)
         if not reached:

@@ -49,8 +49,9 @@ def run(job: Job, request: PlanRequest, folder: Path) -> None:
         if prepared.dry_run.has_images:
             variants.append(replace(plain, channels_last=not own.channels_last))
     others = variants[1:]
+    device_bytes = make_meter(current_device()).device_bytes
     profile = profile_parts(
-        job, prepared, sizes, others, _TIMING_SECONDS, make_meter(current_device()).device_bytes
+        job, prepared, sizes, others, _TIMING_SECONDS, device_bytes, tries_fused=bool(others)
     )
     if distributed.get_rank() == 0:
         write_profile(

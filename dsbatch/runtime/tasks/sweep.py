@@ -25,7 +25,11 @@ def run(job: Job, request: SweepRequest, folder: Path) -> None:
         built, prepared.train_set, job.sizes, request.steps, WARM_UP_STEPS, **job.loader_options
     )
     seconds, peaks = time_and_peaks(timed)
-    allowed = Budget.parse(request.memory_budget or "100%").at(0, make_meter(current_device()).device_bytes)
+    budget, device_bytes = (
+        Budget.parse(request.memory_budget or "100%"),
+        make_meter(current_device()).device_bytes,
+    )
+    allowed = budget.at(0, device_bytes, distributed.get_rank())
     idle, budgets = world().gather([prepared.idle_bytes, allowed])
     if distributed.get_rank() == 0:
         figures = {

@@ -11,9 +11,11 @@ from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
+from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.weights import broadcast_buffers, gather_state_dict
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.rules import needs_zero_for_fp16
+from dsbatch.jobs.settings import Settings, describe_options
 from dsbatch.jobs.sizes import stage_choices
 from dsbatch.monitor.loop import Monitor
 from dsbatch.policy.micro_batch import OutOfBudgetError
@@ -25,7 +27,7 @@ from dsbatch.records.run import summary_of
 from dsbatch.records.run_directory import check_run_directory, claim_run_directory, start_run
 from dsbatch.records.step_log import stream_steps
 from dsbatch.runtime import checkpoint
-from dsbatch.runtime.auto_layout import choose_layout
+from dsbatch.runtime.auto_layout import choose_layout, saved_options
 from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
@@ -49,13 +51,16 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         if saved:
             checkpoint.check_same_job(given, saved.manifest)
         prepared = prepare(given)
-        start = _as_saved(given, saved.manifest if saved else None)
-        layout = choose_layout(start, prepared, saved.manifest.step if saved else 0, most_micro_batch)
+        start = _as_saved(given, saved.manifest) if saved else given
+        first_step = saved.manifest.step if saved else 0
+        layout = choose_layout(start, prepared, first_step, most_micro_batch, tries_options=not saved)
         job = layout.job
         built = build_engine(job, prepared)
         monitor = stack.enter_context(_attach(job, built, prepared))
         monitor.record_in(job.output_dir)
         monitor.expect(layout.expected, most_micro_batch)
+        if job.cuts and job.moves_cuts and layout.profile:
+            monitor.allow_moves(layout.profile)
         if saved:
             checkpoint.load(job, saved, built.engine, monitor)
         with handling_sigterm(monitor.request_stop):
@@ -73,6 +78,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
 
 
 def _attach(job: Job, built: JobEngine, prepared: PreparedJob) -> Monitor:
+    settings = (job.monitor or {}) | {"memory_budget": job.memory_budget}
     return attach(
         built.engine,
         prepared.train_set,
@@ -81,7 +87,7 @@ def _attach(job: Job, built: JobEngine, prepared: PreparedJob) -> Monitor:
         collate_fn=built.collate_fn,
         length_fn=prepared.batches.length_fn,
         seed=job.seed,
-        **(job.monitor or {}) | {"memory_budget": job.memory_budget},
+        **{key: value for key, value in settings.items() if key != "move_cuts"},
         **job.loader_options,
     )
 
@@ -103,7 +109,8 @@ def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: 
                 **summary_of(steps),
                 "steps": monitor.steps_done,
                 "stages": job.stages,
-                "cuts": job.cuts or [],
+                "cuts": cuts_of(built.engine),
+                "options": _options(job, given),
                 "notes": built.notes,
                 "job": given.config,
                 "machine": describe_machine(world()),
@@ -127,14 +134,22 @@ def _check_output_is_shared(job: Job, has_checkpoint: bool) -> None:
         say(f"warning: {cause}, so this run could not be resumed after a SIGTERM. {fix}", "yellow")
 
 
-def _as_saved(job: Job, saved: Manifest | None) -> Job:
-    """The job with the checkpoint's layout where it leaves that open, as other cuts change dropout masks."""
-    if saved and not job.cuts and saved.gpus == distributed.get_world_size():
-        stages = len(saved.cuts) + 1
+def _as_saved(job: Job, saved: Manifest) -> Job:
+    """The job with the checkpoint's layout and options where it leaves those open.
+
+    Other cuts would change dropout's masks, and other options the rounding.
+    """
+    job, stages = job.with_options(saved_options(job, saved.job)), len(saved.cuts) + 1
+    if (job.moves_cuts or not job.cuts) and saved.gpus == distributed.get_world_size():
         choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
         if stages in choices:
             return job.with_layout(choices[stages], saved.cuts)
     return job
+
+
+def _options(job: Job, given: Job) -> dict[str, Any]:
+    """What the profile at start-up has added to the job."""
+    return Settings.of(job.config).options(given.config)
 
 
 def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
@@ -158,6 +173,7 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
                 if monitor.is_stopping:
                     save()
                     return False
+                monitor.expect_end(total())
                 [step] = take_steps(monitor, 1)
                 show(step)
                 guard.observe(step)
@@ -194,6 +210,8 @@ def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None
     if given.has_auto_stages or (job.cuts and not given.cuts):
         layout += ", planned from a profile"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
+    if options := _options(job, given):
+        say(f"Options that were measured to be faster: {describe_options(options)}.")
     say(str(monitor.sizes))
     if monitor.steps_done:
         say(f"Resuming from the checkpoint at step {monitor.steps_done}.")

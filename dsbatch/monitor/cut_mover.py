@@ -1,0 +1,53 @@
+"""Carrying out the moves of a pipeline's cuts that the policy asks for, between two steps."""
+
+import time
+from dataclasses import replace
+
+from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.controller import Controller
+from dsbatch.planning.profile import Profile
+from dsbatch.policy.cut_moves import CutMove, CutState
+from dsbatch.records.run import Step
+
+
+class CutMover:
+    """Make the same calls on all ranks."""
+
+    def __init__(self, backend: SteppingBackend, controller: Controller, profile: Profile) -> None:
+        self._backend, self._controller = backend, controller
+        self._state = CutState(profile, backend.cuts or [], backend.sizes)
+        self._unrecorded: tuple[str, float] | None = None
+        """The message and the seconds of a move that no step's record has yet."""
+
+    def wanted_move(self, step: int) -> CutMove | None:
+        controller = self._controller
+        now = self._state.conditions(controller.budgets_at(step))
+        if self._state.is_settled(step, now):
+            return None
+        choices, fitting = controller.micro_batches(step)
+        if fitting is None:
+            return None
+        self._state, move = self._state.decide(step, controller.last_step + 1 - step, now, choices, fitting)
+        return move
+
+    def move(self, step: int, move: CutMove) -> None:
+        backend, controller, started_at = self._backend, self._controller, time.perf_counter()
+        self._state = self._state.after(step, move, self._state.conditions(controller.budgets_at(step)))
+        backend.move_cuts(move.cuts)
+        sizes = backend.sizes
+        backend.resize(
+            replace(sizes, micro_batch=move.micro_batch, accumulation=sizes.per_rank // move.micro_batch)
+        )
+        controller.rebind(backend)
+        controller.expect(move.expected)
+        self._unrecorded = move.message, time.perf_counter() - started_at
+
+    def after_step(self, record: Step) -> Step:
+        """Learn from the step. If a move came before it, its record gets the move's reason and time."""
+        self._state = self._state.observe(record)
+        if not self._unrecorded:
+            return record
+        (message, seconds), self._unrecorded = self._unrecorded, None
+        return replace(
+            record, seconds=record.seconds + seconds, change={"reason": "cuts", "message": message}
+        )

@@ -1,0 +1,155 @@
+"""Pipelines whose cuts move end with the weights of plain PyTorch, or of a job that never moved."""
+
+import json
+
+import pytest
+import torch
+
+from dsbatch.units import MIB
+from tests.launched import toys
+from tests.launched.harness import TOYS, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.reference import largest_difference, train_plainly
+from tests.models import zoo
+
+ADAM = {
+    "optimizer": {"type": "AdamW", "params": {"lr": 0.003, "weight_decay": 0.1, "torch_adam": True}},
+    "scheduler": {"type": "StepLR", "params": {"step_size": 3, "gamma": 0.5}},
+}
+ZERO_1 = {
+    "zero_optimization": {"stage": 1, "reduce_bucket_size": 1000},
+    "zero_allow_untested_optimizer": True,
+}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}}
+WARM_UP = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 6}}}
+MOVING = {"move_cuts": True}
+TIED = {"model": "tests.models.zoo:Masked", "dataset": "tests.models.zoo:masked_data", "clipping": 0.1}
+FROZEN = TIED | {"model": "tests.models.zoo:frozen"}
+NORMALISED = {"model": f"{TOYS}:normalised", "batch_norm_group": 4}
+STEPS = 8
+
+# By name: the world size, the job, and the cuts from each step on.
+EXACT = {
+    "sgd": (2, {}, {0: [1], 2: [7], 3: [4], 6: [1]}),
+    "adam": (2, {"extra": ADAM, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
+    "channels_last": (2, {"extra": ADAM, "channels_last": True}, {0: [4], 2: [1], 5: [6]}),
+    "tied": (2, TIED, {0: [2], 2: [5], 5: [3]}),
+    "frozen": (2, FROZEN, {0: [2], 2: [5], 5: [1]}),
+    "three stages": (3, {"extra": ADAM}, {0: [1, 4], 2: [5, 7], 4: [1, 4], 6: [4, 6]}),
+    "three tied stages": (3, TIED, {0: [1, 2], 2: [4, 5], 5: [2, 4]}),
+    "two by two": (4, {"extra": ADAM | ZERO_1, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
+    "tied two by two": (4, TIED | {"extra": ZERO_1}, {0: [2], 2: [5], 5: [3]}),
+}
+# These have no twin in plain PyTorch, and run at one micro-batch with and without moves.
+TWINS = {
+    "batch norm": NORMALISED | {"extra": ADAM},
+    "bf16": NORMALISED | {"extra": ADAM | {"bf16": {"enabled": True}}},
+    "fp16": NORMALISED | {"extra": ADAM | FP16},
+    "warm-up": NORMALISED | {"extra": ADAM | ZERO_1 | WARM_UP},
+}
+TWIN_MOVES = {1: [5], 4: [2], 6: [4]}
+
+
+def moving(folder, name, cuts, steps=STEPS, monitor=MOVING, **section):
+    return job(folder / name, stages=len(cuts) + 1, cuts=cuts, max_steps=steps, monitor=monitor, **section)
+
+
+def exact(folder, name):
+    _, section, moves = EXACT[name]
+    return moving(folder, name, moves[0], **section)
+
+
+def by_itself(folder, name, cuts, **monitor):
+    return moving(folder, name, cuts, 40, MOVING | monitor, model=f"{TOYS}:{name}", dataset=f"{TOYS}:of_2048")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("moves")
+    moves = {name: moves for name, (_, _, moves) in EXACT.items()} | dict.fromkeys(
+        [*TWINS, "resumed"], TWIN_MOVES
+    )
+    pinned = {"micro_batch": 4, "monitor": MOVING | {"max_micro_batch": 4}}
+    jobs = [moving(folder, name, [3], **pinned, **section) for name, section in TWINS.items()]
+    jobs += [
+        moving(folder, f"{name} unmoved", [3], micro_batch=4, monitor={"max_micro_batch": 4}, **section)
+        for name, section in TWINS.items()
+    ]
+    jobs += [
+        moving(folder, "resumed", [3], steps, checkpoint_every=3, **pinned, **TWINS["batch norm"])
+        for steps in (3, STEPS)
+    ]
+    jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
+    for ranks in (2, 3, 4):
+        listed = [exact(folder, name) for name, (size, _, _) in EXACT.items() if size == ranks]
+        run_in_turn(ranks, folder, listed + jobs * (ranks == 2), moves=moves)
+    return folder
+
+
+def assert_plain(config, model, dataset):
+    directory = config["dsbatch"]["output_dir"]
+    losses, _, rates = train_plainly(model, dataset, config, config["dsbatch"]["max_steps"])
+    assert largest_difference(weights_of(directory), model.state_dict()) < 1e-5
+    assert [step["loss"] for step in steps_of(directory)] == pytest.approx(losses, abs=1e-5)
+    assert [step["lr"] for step in steps_of(directory)] == rates
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_moves_leave_the_weights_of_plain_pytorch(folder, name):
+    _, section, moves = EXACT[name]
+    torch.manual_seed(0)
+    if "model" in section:
+        assert_plain(exact(folder, name), zoo.Masked(frozen=name == "frozen"), zoo.masked_data()[0])
+    else:
+        assert_plain(exact(folder, name), toys.small(), toys.of_109()[0])
+    steps = steps_of(folder / name)
+    assert {step: steps[step]["cuts"] for step in moves} == moves
+    assert all(steps[step]["change"]["reason"] == "cuts" for step in moves if step)
+    assert summary_of(folder / name)["cuts"] == steps[-1]["cuts"]
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_buffers_loss_scales_and_schedules_move_too(folder, name):
+    moved, unmoved = folder / name, folder / f"{name} unmoved"
+    assert largest_difference(weights_of(moved), weights_of(unmoved)) < 1e-5
+    histories = [[(step["lr"], step["skipped"]) for step in steps_of(each)] for each in (moved, unmoved)]
+    assert histories[0] == histories[1]
+    assert {step["skipped"] for step in steps_of(moved)} == {False, name == "fp16"}
+
+
+def test_a_run_resumes_at_the_cuts_that_it_had_moved_to(folder):
+    assert steps_of(folder / "resumed")[3]["cuts"] == [5]
+    assert (
+        largest_difference(weights_of(folder / "resumed"), weights_of(folder / "batch norm unmoved")) < 1e-5
+    )
+    manifest = json.loads((folder / "resumed/checkpoints/step-8/checkpoint.json").read_text())
+    assert manifest["cuts"] == [4]
+
+
+def test_uneven_stages_are_balanced(folder):
+    assert steps_of(folder / "sleepy")[20]["cuts"] == [5]
+    torch.manual_seed(0)
+    assert_plain(by_itself(folder, "sleepy", [2]), toys.sleepy(), toys.of_2048()[0])
+
+
+def test_a_rank_that_slows_down_gives_layers_away(folder):
+    cuts = [step["cuts"][0] for step in steps_of(folder / "tiring")]
+    assert cuts[0] == 5
+    assert cuts[-1] >= 7
+
+
+def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_path):
+    section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
+    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 3, {"max_micro_batch": 16}, **section)])
+    peak = steps_of(tmp_path / "probe")[-1]["peak_bytes"][0]
+    tight = [[0, "90%"], [8, peak - 260 * MIB], [18, "90%"]]
+    monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
+    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 40, monitor, **section)])
+    steps = steps_of(tmp_path / "run")
+    assert steps[7]["cuts"] == steps[-1]["cuts"] == [4]
+    assert steps[17]["cuts"] < [4]
+    assert steps[8]["budget_bytes"][0] == tight[1][1] < steps[8]["budget_bytes"][1]
+    assert all(
+        peak <= budget
+        for step in steps
+        for peak, budget in zip(step["peak_bytes"], step["budget_bytes"], strict=True)
+    )
