@@ -40,7 +40,12 @@ def resnet18() -> list[nn.Module]:
 
 
 def start(
-    micro_batch: int, cut: int | None = None, name: str = "resnet18", global_batch: int = GLOBAL_BATCH
+    micro_batch: int,
+    cut: int | None = None,
+    name: str = "resnet18",
+    global_batch: int = GLOBAL_BATCH,
+    *,
+    fused: bool = False,
 ) -> Any:
     layers = {"resnet18": resnet18, "vgg11": vgg11}[name]()
 
@@ -57,7 +62,10 @@ def start(
         "train_batch_size": global_batch,
         "train_micro_batch_size_per_gpu": micro_batch,
         "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
+        "optimizer": {
+            "type": "AdamW",
+            "params": {"lr": 0.001, "torch_adam": True} | ({"fused": True} if fused else {}),
+        },
     }
     return deepspeed.initialize(model=pipeline, model_parameters=pipeline.parameters(), config=config)[0]
 

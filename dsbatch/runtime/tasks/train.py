@@ -27,7 +27,7 @@ from dsbatch.records.run import summary_of
 from dsbatch.records.run_directory import check_run_directory, claim_run_directory, start_run
 from dsbatch.records.step_log import stream_steps
 from dsbatch.runtime import checkpoint
-from dsbatch.runtime.auto_layout import choose_layout, saved_options
+from dsbatch.runtime.auto_layout import StartingLayout, choose_layout, saved_options
 from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
@@ -56,11 +56,8 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         layout = choose_layout(start, prepared, first_step, most_micro_batch, tries_options=not saved)
         job = layout.job
         built = build_engine(job, prepared)
-        monitor = stack.enter_context(_attach(job, built, prepared))
+        monitor = stack.enter_context(monitor_of(layout, built, prepared, most_micro_batch))
         monitor.record_in(job.output_dir)
-        monitor.expect(layout.expected, most_micro_batch)
-        if job.cuts and job.moves_cuts and layout.profile:
-            monitor.allow_moves(layout.profile)
         if saved:
             checkpoint.load(job, saved, built.engine, monitor)
         with handling_sigterm(monitor.request_stop):
@@ -77,9 +74,12 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
             say(f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.", "bold")
 
 
-def _attach(job: Job, built: JobEngine, prepared: PreparedJob) -> Monitor:
+def monitor_of(
+    layout: StartingLayout, built: JobEngine, prepared: PreparedJob, most_micro_batch: int | None = None
+) -> Monitor:
+    job = layout.job
     settings = (job.monitor or {}) | {"memory_budget": job.memory_budget}
-    return attach(
+    monitor = attach(
         built.engine,
         prepared.train_set,
         loss_fn=built.loss_fn,
@@ -90,6 +90,10 @@ def _attach(job: Job, built: JobEngine, prepared: PreparedJob) -> Monitor:
         **{key: value for key, value in settings.items() if key != "move_cuts"},
         **job.loader_options,
     )
+    monitor.expect(layout.expected, most_micro_batch)
+    if job.cuts and job.moves_cuts and layout.profile:
+        monitor.allow_moves(layout.profile)
+    return monitor
 
 
 def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: Any) -> None:
