@@ -19,12 +19,12 @@ def compare(arguments: argparse.Namespace) -> None:
     import plain_deepspeed
     from in_turn import ratio, report, seconds_in_turn, started
 
-    from dsbatch.jobs.settings import Settings
+    from dsbatch.jobs.settings import added_options
     from dsbatch.runtime.timed_steps import take_steps
 
     begin = time.perf_counter()
     monitor, layout = started(arguments.model, arguments.set)
-    report(f"start-up: {time.perf_counter() - begin:.0f} s; {Settings.of(layout.job.config)}")
+    report(f"start-up: {time.perf_counter() - begin:.0f} s; {added_options(layout.job.config, {})}")
     for step in take_steps(monitor, arguments.settling):
         if step.change or not step.step:
             report(
@@ -40,7 +40,7 @@ def compare(arguments: argparse.Namespace) -> None:
         for size in arguments.micro_batches:
             engine = plain_deepspeed.start(size, name=arguments.model, fused=kind == "fused")
             turns[f"{kind} at {size}"] = partial(plain_step, engine, plain_deepspeed.batches(size))
-    times = seconds_in_turn({**turns}, arguments.rounds)
+    times = seconds_in_turn(turns, arguments.rounds)
     report(", ".join(f"{name}: {median(seconds):.3f} s" for name, seconds in times.items()))
     for kind in ("plain", "fused"):
         best = min((seconds for name, seconds in times.items() if name.startswith(kind)), key=median)

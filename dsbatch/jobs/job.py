@@ -51,6 +51,7 @@ class Job:
     cuts: list[int] | None = None
     channels_last: bool | int = False
     activation_checkpointing: bool = False
+    deferred_gradients: bool = False
     epochs: int | None = None
     max_steps: int | None = None
     checkpoint_every: int | None = None
@@ -66,6 +67,11 @@ class Job:
         return bool(self.monitor and self.monitor.get("move_cuts"))
 
     @property
+    def defers_gradients(self) -> bool:
+        """ZeRO and half precision read each gradient during backward, and one stage has no bubble to fill."""
+        return self.deferred_gradients and self.stages > 1 and Settings.of(self.config).is_plain
+
+    @property
     def loader_options(self) -> dict[str, Any]:
         """The data loader's settings, as keyword arguments for `attach`."""
         return {name: getattr(self, name) for name in ("num_workers", "prefetch_factor", "pin_memory")}
@@ -75,9 +81,14 @@ class Job:
         return replace(self, config=config, sizes=sizes, stages=len(cuts) + 1, cuts=cuts)
 
     def with_options(self, options: Mapping[str, Any]) -> "Job":
-        """`options` are as `Settings.options` gives them."""
+        """`options` has dotted keys, as for `--set`."""
         config = with_options(self.config, options)
-        return replace(self, config=config, channels_last=Settings.of(config).channels_last)
+        own = {
+            key.removeprefix("dsbatch."): value
+            for key, value in options.items()
+            if key.startswith("dsbatch.")
+        }
+        return replace(self, config=config, **own)
 
     def runs_longer_than(self, config: dict[str, Any]) -> bool:
         """True if this job asks for more epochs or steps than the job in `config`."""

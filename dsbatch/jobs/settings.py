@@ -15,6 +15,9 @@ _ZERO = "zero_optimization.stage"
 _UNTESTED = "zero_allow_untested_optimizer"
 _PER_ELEMENT = ("adam", "adamw", "adagrad", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
 CHANNELS_LAST, FUSED = "dsbatch.channels_last", "optimizer.params.fused"
+DEFERRED_GRADIENTS = "dsbatch.deferred_gradients"
+SPEED_OPTIONS = (CHANNELS_LAST, FUSED, DEFERRED_GRADIENTS)
+"""The options that `train` may add to a job by itself. They change only the rounding."""
 _KEYS = {"channels_last": CHANNELS_LAST, "checkpointing": "dsbatch.activation_checkpointing", "fused": FUSED}
 
 
@@ -35,6 +38,11 @@ class Settings:
             zero_stage=zero_stage(config),
             **{name: lookup(config, *key.split(".")) or False for name, key in _KEYS.items()},
         )
+
+    @property
+    def is_plain(self) -> bool:
+        """True in fp32 at ZeRO 0, where DeepSpeed leaves the weights and their gradients where they are."""
+        return self.precision == "fp32" and not self.zero_stage
 
     def is_channels_last(self, layer: int) -> bool:
         """True if the layer at this index uses the channels_last memory format."""
@@ -62,6 +70,12 @@ def is_left_open(config: dict[str, Any], key: str) -> bool:
     """True if the job says nothing of the option with this dotted key. `foreach` rules out `fused`."""
     keys = (key, "optimizer.params.foreach") if key == FUSED else (key,)
     return all(lookup(config, *each.split(".")) is None for each in keys)
+
+
+def added_options(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The speed options that `config` has, of those that the job `given` leaves open."""
+    values = {key: lookup(config, *key.split(".")) for key in SPEED_OPTIONS}
+    return {key: value for key, value in values.items() if value and is_left_open(given, key)}
 
 
 def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,7 +118,7 @@ def can_change_zero(config: dict[str, Any]) -> bool:
 
 
 def describe_options(options: Mapping[str, Any]) -> str:
-    names = {key: name for name, key in _KEYS.items()}
+    names = {key: name for name, key in _KEYS.items()} | {DEFERRED_GRADIENTS: "deferred_gradients"}
     words = []
     for key, value in options.items():
         name = names.get(key) or key.removesuffix(".enabled").removeprefix("zero_optimization.")

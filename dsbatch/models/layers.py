@@ -113,8 +113,7 @@ class Layer(nn.Module):
         """Call it after the engine has started, as the engine cannot broadcast channels_last weights."""
         self._settings = settings
         # ZeRO and half precision keep the weights in flat buffers of their own, in contiguous order.
-        is_flat = settings.zero_stage or settings.precision != "fp32"
-        layout = torch.contiguous_format if is_flat else self._layout
+        layout = self._layout if settings.is_plain else torch.contiguous_format
         for parameter in self.parameters():
             if parameter.dim() == 4:
                 parameter.data = parameter.data.contiguous(memory_format=layout)

@@ -66,7 +66,13 @@ class Costs:
             return interpolate(profile.micro_batches, table, sizes.micro_batch)
 
         forward, backward = at_size(passes.forward_seconds), at_size(passes.backward_seconds)
-        backward = np.maximum(0, backward - update.accumulate_seconds / sizes.accumulation)
+        deferred = np.zeros_like(backward)
+        if passes.deferred_seconds:
+            deferred = interpolate(profile.micro_batches, passes.deferred_seconds, sizes.per_rank)
+        # The profile adds each gradient to an earlier one, which a step's first gradient does not need.
+        backward = np.maximum(0, backward - (deferred == 0) * update.accumulate_seconds / sizes.accumulation)
+        deferred = np.maximum(0, deferred - update.accumulate_seconds)
+        self._deferred = _running(deferred)
         # The first and the last stage each load the micro-batch. A single stage loads it once.
         self._fetch = float(at_size(profile.fetch_seconds))
         self._forward, self._backward = _running(forward), _running(backward + update.pass_seconds)
@@ -79,7 +85,7 @@ class Costs:
         # Clipping takes one norm over all stages, so each waits for the last before it updates.
         is_joint = lookup(profile.job, "gradient_clipping", default=1) or settings.precision != "fp32"
         alone = 0 if is_joint or settings.zero_stage else 1
-        self._alone = _running(update.reduce_seconds + alone * update.update_seconds)
+        self._alone = _running(deferred + update.reduce_seconds + alone * update.update_seconds)
         self._joint = _running((1 - alone) * update.update_seconds)
 
     def step_seconds(self, bounds: Bounds) -> Floats:
@@ -93,7 +99,7 @@ class Costs:
         forward[0] += self._fetch
         forward[1:][-1:] += self._fetch
         finish = finish_seconds(forward, backward, self._send[bounds[1:-1]], self._sizes.accumulation)
-        reduced = (finish + np.diff(self._alone[bounds], axis=0)).max(axis=0)
+        reduced = (finish + slowdowns * np.diff(self._alone[bounds], axis=0)).max(axis=0)
         updated = reduced + (slowdowns * np.diff(self._joint[bounds], axis=0)).max(axis=0)
         step: Floats = self._correction.time_factor * (updated + overhead.step_seconds)
         return step
@@ -103,7 +109,8 @@ class Costs:
 
     def compute_seconds(self, cuts: Sequence[int]) -> Floats:
         """Each stage's time for a step's forward and backward passes, as profiled."""
-        return self._sizes.accumulation * np.diff((self._forward + self._backward)[[0, *cuts, -1]])
+        running = self._sizes.accumulation * (self._forward + self._backward) + self._deferred
+        return np.diff(running[[0, *cuts, -1]])
 
     def ticks(self, stages: int) -> int:
         return stages * ticks(stages, self._sizes.accumulation)

@@ -167,7 +167,7 @@ class Planner:
                     settings, channels_last=self._channels_last_layers(settings, sizes.micro_batch)
                 )
             # The fused update was measured on the layers themselves, and so in fp32 without ZeRO.
-            can_fuse = profile.fused_weights and not stage and settings.precision == "fp32"
+            can_fuse = profile.fused_weights and settings.is_plain
             for each in {settings: None, replace(settings, fused=bool(can_fuse) or own.fused): None}:
                 if each != own:
                     # If there are too many sets of cuts to prove one best, searching again would gain little.

@@ -42,6 +42,8 @@ class Passes:
     """The bytes held from forward until backward, including the layer's output."""
     workspace_bytes: list[list[int]]
     output_bytes: list[list[int]]
+    deferred_seconds: list[list[float]] | None = None
+    """The weight gradients that backward left out, computed at once for that many samples."""
 
 
 @dataclass(frozen=True)

@@ -227,7 +227,7 @@ class CutState:
         if self._peaks:
             base += np.maximum(0, self._peaks[0] - self._peaks[1])
         # ZeRO and half precision rebuild their flat buffers, from a copy in the host's memory.
-        is_copied = (settings.zero_stage or settings.precision != "fp32") and profile.device == "cpu"
+        is_copied = not settings.is_plain and profile.device == "cpu"
         for before, after, held, budget in zip(old, new, base, budgets, strict=True):
             layers = {*range(*before), *range(*after)}
             is_growing = is_copied or len(layers) > len(range(*before))

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import distributed
 
@@ -11,9 +10,8 @@ from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.jobs.budget import Budget
-from dsbatch.jobs.document import lookup
 from dsbatch.jobs.job import Job
-from dsbatch.jobs.settings import CHANNELS_LAST, FUSED, Settings, is_left_open
+from dsbatch.jobs.settings import CHANNELS_LAST, DEFERRED_GRADIENTS, FUSED, Settings, is_left_open
 from dsbatch.jobs.sizes import stage_choices
 from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.planning.profile import Profile
@@ -77,10 +75,13 @@ def choose_layout(
     budgets = [int(amount) for amount in world().gather([own])[0]]
     sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
     settings = Settings.of(job.config)
+    # On a GPU a short step is bound by Python, and deferring adds to that.
+    if tries_options and current_device().type == "cpu" and is_left_open(job.config, DEFERRED_GRADIENTS):
+        deferring = job.with_options({DEFERRED_GRADIENTS: True})
+        job = deferring if deferring.defers_gradients else job
     tries_layout = tries_options and prepared.dry_run.has_images and is_left_open(job.config, CHANNELS_LAST)
     others = [replace(settings, channels_last=True)] * tries_layout
-    is_plain = settings.precision == "fp32" and not settings.zero_stage
-    tries_fused = tries_options and is_plain and is_left_open(job.config, FUSED)
+    tries_fused = tries_options and settings.is_plain and is_left_open(job.config, FUSED)
     profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, own, tries_fused=tries_fused)
     planner = Planner(profile, budgets)
 
@@ -103,14 +104,6 @@ def choose_layout(
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
     return StartingLayout(job.with_layout(start, cuts), expected if is_monitored else [], profile)
-
-
-def saved_options(job: Job, saved: dict[str, Any]) -> dict[str, Any]:
-    """The options that a run has used so far, as its checkpoint's job has them, where `job` sets none."""
-    values = {key: lookup(saved, *key.split(".")) for key in (CHANNELS_LAST, FUSED)}
-    if not lookup(job.config, "optimizer", "params", "torch_adam"):
-        del values[FUSED]
-    return {key: value for key, value in values.items() if value and is_left_open(job.config, key)}
 
 
 def _seconds(candidate: Candidate) -> float:

@@ -15,6 +15,7 @@ from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.backends import LossFn
+from dsbatch.integrations.deepspeed.deferring import defer_weight_gradients
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.repartition import free_other_stages
 from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
@@ -160,6 +161,8 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     if job.cuts and job.moves_cuts:
         engine.module.all_layers = [layer_at(n, needs_weights=False) for n in range(len(lazy_model.layers))]
         free_other_stages(engine.module)
+    if job.defers_gradients:
+        defer_weight_gradients(engine, nn.ModuleList(layers.values()).modules())
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
     # Each data-parallel rank needs its own dropout masks.

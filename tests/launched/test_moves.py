@@ -34,6 +34,11 @@ EXACT = {
     "channels_last": (2, {"extra": ADAM, "channels_last": True}, {0: [4], 2: [1], 5: [6]}),
     "tied": (2, TIED, {0: [2], 2: [5], 5: [3]}),
     "frozen": (2, FROZEN, {0: [2], 2: [5], 5: [1]}),
+    "deferred": (
+        2,
+        {"model": f"{TOYS}:broad", "clipping": 0.1, "deferred_gradients": True},
+        {0: [4], 2: [2], 5: [4]},
+    ),
     "three stages": (3, {"extra": ADAM}, {0: [1, 4], 2: [5, 7], 4: [1, 4], 6: [4, 6]}),
     "three tied stages": (3, TIED, {0: [1, 2], 2: [4, 5], 5: [2, 4]}),
     "two by two": (4, {"extra": ADAM | ZERO_1, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
@@ -97,7 +102,10 @@ def assert_plain(config, model, dataset):
 def test_moves_leave_the_weights_of_plain_pytorch(folder, name):
     _, section, moves = EXACT[name]
     torch.manual_seed(0)
-    if "model" in section:
+    if name == "deferred":
+        assert_plain(exact(folder, name), toys.broad(), toys.of_109()[0])
+        assert any(step["replays"] for step in steps_of(folder / name))
+    elif "model" in section:
         assert_plain(exact(folder, name), zoo.Masked(frozen=name == "frozen"), zoo.masked_data()[0])
     else:
         assert_plain(exact(folder, name), toys.small(), toys.of_109()[0])

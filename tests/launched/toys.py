@@ -94,6 +94,23 @@ def wide():
     )
 
 
+def broad():
+    """Its middle weights are larger than a step's activations. It soon runs out above micro-batch 4."""
+    hog = Hog(fits=4)
+    model = nn.Sequential(
+        nn.Flatten(),
+        nn.Linear(192, 128),
+        nn.Tanh(),
+        nn.Linear(128, 128),
+        nn.Linear(128, 128),
+        hog,
+        nn.Linear(128, 10),
+    )
+    if "RANK" in os.environ:
+        hog.fail("backward", after=6)
+    return model
+
+
 class Noise(nn.Module):
     def forward(self, value):
         return value + torch.randn_like(value) if self.training else value
@@ -116,7 +133,7 @@ class Hog(nn.Module):
     def forward(self, value):
         if self.phase == "forward":
             self.allocate(value)
-        elif self.phase == "backward":
+        elif self.phase == "backward" and value.requires_grad:
             value.register_hook(self.allocate)
         return value
 

@@ -10,6 +10,7 @@ from deepspeed.runtime.pipe import p2p, schedule
 
 from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
+from dsbatch.integrations.deepspeed.deferring import WeightGradients
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.monitor.oom import raises_oom, vote
 
@@ -48,6 +49,7 @@ class PipelineGuard:
             schedule.LoadMicroBatch: self._compute,
             schedule.ForwardPass: self._compute,
             schedule.BackwardPass: self._compute,
+            WeightGradients: self._compute,
             schedule.SendActivation: self._send_activation,
             schedule.RecvActivation: self._receive_activation,
             schedule.SendGrad: self._send_gradient,
@@ -56,7 +58,7 @@ class PipelineGuard:
         }
         stock = self._engine._INSTRUCTION_MAP
         self._engine._INSTRUCTION_MAP = stock | {
-            kind: partial(wrap, stock[kind]) for kind, wrap in wrappers.items()
+            kind: partial(wrap, stock[kind]) for kind, wrap in wrappers.items() if kind in stock
         }
         try:
             yield
@@ -64,11 +66,11 @@ class PipelineGuard:
         finally:
             self._engine._INSTRUCTION_MAP = stock
 
-    def _compute(self, stock: _Handler, engine: Any, buffer_id: int) -> None:
+    def _compute(self, stock: _Handler, engine: Any, **arguments: int) -> None:
         if self._is_idle:
             return
         with self._limit:
-            self._has_failed = raises_oom(lambda: stock(engine, buffer_id))
+            self._has_failed = raises_oom(lambda: stock(engine, **arguments))
         if self._has_failed:
             self._go_idle()
 

@@ -10,12 +10,14 @@ from deepspeed.runtime.pipe import schedule
 from torch import cuda
 
 from dsbatch.device.timer import StepTimer
+from dsbatch.integrations.deepspeed.deferring import WeightGradients
 from dsbatch.overrides import override
 
 _INSTRUCTIONS = {
     schedule.LoadMicroBatch: "compute",
     schedule.ForwardPass: "compute",
     schedule.BackwardPass: "compute",
+    WeightGradients: "compute",
     schedule.SendActivation: "next",
     schedule.RecvGrad: "next",
     schedule.RecvActivation: "previous",
@@ -41,7 +43,9 @@ def timing(engine: Any, timer: StepTimer) -> Iterator[None]:
             timed_call = _collective(timer, side_streams, getattr(comm.cdb, name))
             override(stack, comm.cdb, **{name: timed_call})
         if stock := getattr(engine, "_INSTRUCTION_MAP", None):
-            timed = {kind: timer.timed(part, stock[kind]) for kind, part in _INSTRUCTIONS.items()}
+            timed = {
+                kind: timer.timed(part, stock[kind]) for kind, part in _INSTRUCTIONS.items() if kind in stock
+            }
             override(stack, engine, _INSTRUCTION_MAP=stock | timed)
         yield
 

@@ -18,6 +18,7 @@ from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import DTYPES
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.calling import tensors_of
+from dsbatch.models.deferred_gradients import DeferredGradients
 from dsbatch.models.dry_run import DryRun
 from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
@@ -42,9 +43,16 @@ class LayerProfiler:
         ):
             self._layers[index] = self._build(index)
         self._memory: dict[_Key, tuple[int, int, int]] = {}
-        self._times: dict[_Key, list[tuple[float, float]]] = defaultdict(list)
-        self._cold_times: dict[_Key, tuple[float, float]] = {}
+        self._times: dict[_Key, list[tuple[float, float, float]]] = defaultdict(list)
+        self._cold_times: dict[_Key, tuple[float, float, float]] = {}
         self.failures: dict[Settings, str] = {}
+        self._size, self._per_rank = 1, 0
+        self._deferred = DeferredGradients(lambda: self._per_rank / self._size)
+
+    def defer_gradients(self, per_rank: int) -> None:
+        """Time apart the weight gradients that a step of `per_rank` samples would defer."""
+        self._per_rank = per_rank
+        self._deferred.install(module for layer in self._layers.values() for module in layer.modules())
 
     def weights(self, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> list[Weights]:
         found = {index: self._weights(layer, make_optimizer, clips) for index, layer in self._layers.items()}
@@ -91,11 +99,9 @@ class LayerProfiler:
             if max(world().gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
         timed = {key: self._times[key] or [self._cold_times[key]] for key in self._memory}
+        medians = {key: list(map(median, zip(*times, strict=True))) for key, times in timed.items()}
         figures = _merged(
-            {
-                key: (*map(median, zip(*times, strict=True)), *self._memory[key])
-                for key, times in timed.items()
-            }
+            {key: (*both, *self._memory[key], later) for key, (*both, later) in medians.items()}
         )
         return [
             Passes(
@@ -107,7 +113,7 @@ class LayerProfiler:
                         [figures[variant, size, index][column] for size in sizes]
                         for index in range(self._count)
                     ]
-                    for column in range(5)
+                    for column in range(6 if self._per_rank else 5)
                 ),
             )
             for variant in variants
@@ -196,9 +202,10 @@ class LayerProfiler:
             held_bytes = sum(amount for address, amount in (held | saved).items() if address not in given)
             output_bytes = sum(tensor.nbytes for tensor in outputs)
             _backward(outputs)()
+            self._deferred.compute()
 
         start, growth = now(), self._growth(run)
-        self._cold_times[variant, size, index] = (now() - start) / 3, (now() - start) * 2 / 3
+        self._cold_times[variant, size, index] = (now() - start) / 3, (now() - start) * 2 / 3, 0.0
         return held_bytes, max(0, growth - held_bytes), output_bytes
 
     def _time_pass(self, index: int, variant: Settings, size: int) -> None:
@@ -207,7 +214,9 @@ class LayerProfiler:
         outputs = tensors_of(self._layers[index](value))
         forward_seconds = now() - start
         backward_seconds = seconds_of(_backward(outputs))
-        self._times[variant, size, index].append((forward_seconds, backward_seconds))
+        start = now()
+        deferred_seconds = now() - start if self._deferred.compute() else 0.0
+        self._times[variant, size, index].append((forward_seconds, backward_seconds, deferred_seconds))
 
     def _growth(self, work: Callable[[], None]) -> int:
         self._meter.release()
@@ -230,6 +239,7 @@ class LayerProfiler:
                 memory_format=torch.channels_last if is_channels_last else torch.contiguous_format
             )
 
+        self._size = size
         return tree_map_only(torch.Tensor, prepare, self._dry_run.input_of(index, size))
 
 

@@ -39,6 +39,8 @@ def profile_parts(
     device = current_device()
     with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
         profiler = LayerProfiler(prepared.lazy_model, prepared.dry_run)
+        if job.defers_gradients:
+            profiler.defer_gradients(job.sizes.per_rank)
         clips = bool(lookup(job.config, "gradient_clipping", default=1))
         make_optimizer = optimizer_maker(job.config)
         weights = profiler.weights(make_optimizer, clips)

@@ -15,7 +15,7 @@ from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.weights import broadcast_buffers, gather_state_dict
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.rules import needs_zero_for_fp16
-from dsbatch.jobs.settings import Settings, describe_options
+from dsbatch.jobs.settings import added_options, describe_options
 from dsbatch.jobs.sizes import stage_choices
 from dsbatch.monitor.loop import Monitor
 from dsbatch.policy.micro_batch import OutOfBudgetError
@@ -27,7 +27,7 @@ from dsbatch.records.run import summary_of
 from dsbatch.records.run_directory import check_run_directory, claim_run_directory, start_run
 from dsbatch.records.step_log import stream_steps
 from dsbatch.runtime import checkpoint
-from dsbatch.runtime.auto_layout import StartingLayout, choose_layout, saved_options
+from dsbatch.runtime.auto_layout import StartingLayout, choose_layout
 from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
 from dsbatch.runtime.progress import showing_progress
@@ -114,7 +114,7 @@ def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: 
                 "steps": monitor.steps_done,
                 "stages": job.stages,
                 "cuts": cuts_of(built.engine),
-                "options": _options(job, given),
+                "options": added_options(job.config, given.config),
                 "notes": built.notes,
                 "job": given.config,
                 "machine": describe_machine(world()),
@@ -143,17 +143,12 @@ def _as_saved(job: Job, saved: Manifest) -> Job:
 
     Other cuts would change dropout's masks, and other options the rounding.
     """
-    job, stages = job.with_options(saved_options(job, saved.job)), len(saved.cuts) + 1
+    job, stages = job.with_options(added_options(saved.job, job.config)), len(saved.cuts) + 1
     if (job.moves_cuts or not job.cuts) and saved.gpus == distributed.get_world_size():
         choices = stage_choices(job.config, saved.gpus) if job.has_auto_stages else {job.stages: job.sizes}
         if stages in choices:
             return job.with_layout(choices[stages], saved.cuts)
     return job
-
-
-def _options(job: Job, given: Job) -> dict[str, Any]:
-    """What the profile at start-up has added to the job."""
-    return Settings.of(job.config).options(given.config)
 
 
 def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
@@ -214,8 +209,8 @@ def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None
     if given.has_auto_stages or (job.cuts and not given.cuts):
         layout += ", planned from a profile"
     say(f"{job.model} on {job.dataset}: {ranks}, {layout}", "bold")
-    if options := _options(job, given):
-        say(f"Options that were measured to be faster: {describe_options(options)}.")
+    if options := added_options(job.config, given.config):
+        say(f"Options added for speed: {describe_options(options)}.")
     say(str(monitor.sizes))
     if monitor.steps_done:
         say(f"Resuming from the checkpoint at step {monitor.steps_done}.")

@@ -1,0 +1,119 @@
+"""Computing the weight gradients of large layers once a step, from all of its micro-batches together.
+
+Backward then computes only the gradient of such a layer's input, which is what the stage before waits for.
+A layer is deferred only if a step's inputs and output gradients are no larger than its weight. Those
+take the place of the weight's gradient until the end of the step, so they need no more memory.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeGuard
+
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+
+_Module = nn.Linear | nn.Conv2d
+
+
+class DeferredGradients:
+    def __init__(self, accumulation: Callable[[], float]) -> None:
+        """`accumulation` gives the number of micro-batches in the current step."""
+        self._accumulation = accumulation
+        self._pending: dict[tuple[_Module, torch.Size], list[tuple[torch.Tensor, torch.Tensor]]]
+        self._pending = defaultdict(list)
+
+    def install(self, modules: Iterable[nn.Module]) -> None:
+        """From now on, `compute` must follow the last backward pass of each step."""
+        for module in modules:
+            if _is_stock(module):
+                vars(module)["forward"] = partial(self._forward, module)
+
+    def compute(self) -> bool:
+        """Add the pending gradients to the weights'. Returns whether there were any."""
+        had_any = bool(self._pending)
+        while self._pending:
+            (module, _), pairs = self._pending.popitem()
+            inputs, outputs = (torch.cat(each) if each[1:] else each[0] for each in zip(*pairs, strict=True))
+            del pairs
+            weight = module.weight
+            gradient = _gradients(module, inputs, outputs, [False, True, False])[1]
+            if weight.grad is not None:
+                weight.grad += gradient
+            elif gradient.stride() == weight.stride():
+                weight.grad = gradient
+            else:  # A fused optimizer needs both in one memory format.
+                weight.grad = torch.empty_like(weight).copy_(gradient)
+        return had_any
+
+    def clear(self) -> None:
+        self._pending.clear()
+
+    def keep(self, module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> None:
+        # The gradient may lie in a receive buffer, which the next micro-batch overwrites.
+        self._pending[module, value.shape[1:]].append((value.detach(), gradient.clone()))
+
+    def _forward(self, module: _Module, input: torch.Tensor) -> Any:
+        if not self._is_deferred(module, input):
+            return type(module).forward(module, input)  # type: ignore[arg-type]
+        if isinstance(module, nn.Conv2d):
+            return _Deferring.apply(self, module, input, module.weight, module.bias)
+        rows = _Deferring.apply(self, module, input.reshape(-1, input.size(-1)), module.weight, module.bias)
+        return rows.view(*input.shape[:-1], module.out_features)
+
+    def _is_deferred(self, module: _Module, value: torch.Tensor) -> bool:
+        weight = module.weight
+        if not (torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad):
+            return False
+        if weight._backward_hooks or torch.is_autocast_enabled(value.device.type) or not value.numel():
+            return False
+        if isinstance(module, nn.Linear):
+            growth = module.out_features / module.in_features
+        elif value.dim() == 4:
+            growth = module.out_channels / module.in_channels / module.stride[0] / module.stride[1]
+        else:
+            return False
+        return self._accumulation() * value.numel() * (1 + growth) <= weight.numel()
+
+
+class _Deferring(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, owner: DeferredGradients, module: Any, value: torch.Tensor, *_: Any) -> Any:
+        ctx.owner, ctx.module = owner, module
+        ctx.save_for_backward(value)
+        return type(module).forward(module, value)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        [value] = ctx.saved_tensors
+        ctx.owner.keep(ctx.module, value, gradient)
+        wanted = [ctx.needs_input_grad[2], False, ctx.needs_input_grad[4]]
+        of_input, _, of_bias = _gradients(ctx.module, value, gradient, wanted)
+        return None, None, of_input if wanted[0] else None, None, of_bias if wanted[2] else None
+
+
+def _is_stock(module: nn.Module) -> TypeGuard[_Module]:
+    if "forward" in vars(module):
+        return False
+    if type(module) is nn.Conv2d:
+        return module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    return type(module) is nn.Linear
+
+
+def _gradients(module: _Module, value: torch.Tensor, gradient: torch.Tensor, wanted: list[bool]) -> Any:
+    """Those of the input, the weight and the bias that are `wanted`, from the gradient of the output."""
+    weight = module.weight.detach()
+    if isinstance(module, nn.Linear):
+        return (
+            gradient @ weight if wanted[0] else None,
+            gradient.T @ value if wanted[1] else None,
+            gradient.sum(0) if wanted[2] else None,
+        )
+    geometry = module.stride, module.padding, module.dilation, False, [0, 0], module.groups
+    # Asked for the bias's gradient, oneDNN would compute the weight's as well.
+    of_input, of_weight, _ = torch.ops.aten.convolution_backward(
+        gradient, value, weight, None, *geometry, [*wanted[:2], False]
+    )
+    return of_input, of_weight, gradient.sum((0, 2, 3)) if wanted[2] else None

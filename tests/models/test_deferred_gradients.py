@@ -1,0 +1,44 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from dsbatch.models.deferred_gradients import DeferredGradients
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small = nn.Conv2d(3, 64, 1)
+        self.strided = nn.Conv2d(64, 128, 3, stride=2, padding=1, groups=2)
+        self.reflected = nn.Conv2d(128, 128, 3, padding=1, padding_mode="reflect")
+        self.twice = nn.Linear(128, 128, bias=False)
+        self.normed = nn.utils.spectral_norm(nn.Linear(128, 128))
+        self.masked = nn.Linear(128, 128)
+
+    def forward(self, images):
+        hidden = self.reflected(self.strided(self.small(images)).relu_()).flatten(2).transpose(1, 2)
+        return self.masked(self.normed(self.twice(self.twice(hidden).relu_()[:, 0])))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_gradients_are_autograds_and_only_large_stock_layers_wait(layout):
+    torch.manual_seed(0)
+    plain, deferred = Mixed().double(), DeferredGradients(lambda: 3)
+    model = copy.deepcopy(plain)
+    deferred.install(model.modules())
+    batches = [torch.randn(size, 3, side, side).double() for size, side in ((2, 4), (1, 4), (2, 3))]
+    for each in (plain, model):
+        each.masked.weight.register_hook(torch.triu)
+        for batch in batches:
+            each(batch.contiguous(memory_format=layout)).square().sum().backward()
+    assert {name for name, p in model.named_parameters() if p.grad is None} == {
+        "strided.weight",
+        "twice.weight",
+    }
+    assert deferred.compute()
+    assert not deferred.compute()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+        assert ours.grad.stride() == theirs.grad.stride()
