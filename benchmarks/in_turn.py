@@ -14,9 +14,9 @@ from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.tasks.train import monitor_of
 
 
-def started(model: str, overrides: Sequence[str] = ()) -> tuple[Monitor, StartingLayout]:
+def started(model: str, overrides: Sequence[str] = (), ranks: int = 2) -> tuple[Monitor, StartingLayout]:
     """The model's template on random images, started as `dsbatch train` starts it."""
-    job = job_for(read_job(f"{model}-mnist", ["dsbatch.dataset=synthetic", *overrides]), 2)
+    job = job_for(read_job(f"{model}-mnist", ["dsbatch.dataset=synthetic", *overrides]), ranks)
     prepared = prepare(job)
     layout = choose_layout(job, prepared, tries_options=True)
     return monitor_of(layout, build_engine(layout.job, prepared), prepared), layout

@@ -100,10 +100,15 @@ def plan(
     trusts_code: fit.TrustsCode = False,
     trainer_micro_batch: TrainerMicroBatch = None,
     trainer_accumulation: TrainerAccumulation = None,
+    cuda_graphs: Annotated[
+        bool, Option("--cuda-graphs", help="Have --confirm measure each candidate with CUDA graphs too.")
+    ] = False,
 ) -> None:
     """Predict what fits and what is fastest: from one profile, or from an estimate that needs no GPU."""
     if bool(config) == bool(profile):
         raise UnreadableError("Give either --config JOB to take a profile, or --profile FILE to use one.")
+    if cuda_graphs and not confirm:
+        raise UnreadableError("The gain from CUDA graphs is measured, and not predicted. Add --confirm K.")
     lists = Lists(
         numbers("--micro-batches", micro_batches),
         numbers("--global-batches", global_batches),
@@ -116,6 +121,8 @@ def plan(
     if isinstance(opened, ToolJob) or (
         isinstance(opened, Document) and (given or flags or (is_plain and memory))
     ):
+        if cuda_graphs:
+            raise UnreadableError("--cuda-graphs is for a job that dsbatch trains itself. Drop it.")
         if overrides or precisions or lists.stages or lists.global_batches:
             raise UnreadableError(
                 "An estimate for a Hugging Face job keeps its precision and its global batch. "
@@ -178,7 +185,12 @@ def plan(
         work.predict(lists, allowed)
         if claimed:
             work.write(claimed)
-        for candidate in work.confirm(confirm, placement, steps) if placement else ():
+        if cuda_graphs and taken.device != "cuda":
+            say("CPU ranks have no CUDA graphs, so --cuda-graphs adds no candidates.", stderr=True)
+        tries_graphs = cuda_graphs and taken.device == "cuda"
+        for candidate in (
+            work.confirm(confirm, placement, steps, tries_graphs=tries_graphs) if placement else ()
+        ):
             say(f"Measured {describe(candidate)}: {figures(candidate)}", stderr=True)
             if claimed:
                 work.write(claimed)

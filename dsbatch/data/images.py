@@ -1,5 +1,6 @@
 """Images held as bytes, and turned into normalised floats a batch at a time."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,11 +44,17 @@ class Images(Dataset[Sample]):
         images, labels = self.batch([index])
         return images[0], labels[0]
 
+    def converted_on(self, device: torch.device) -> "Images":
+        """The same images, whose batches go to `device` as bytes. The dataset takes no memory there."""
+        other = copy.copy(self)
+        other._mean, other._deviation = self._mean.to(device), self._deviation.to(device)
+        return other
+
     def batch(self, indices: list[int], seed_and_epoch: SeedAndEpoch | None = None) -> Sample:
         pixels = self._pixels[indices]
         if self._augments and seed_and_epoch:
             pixels = _cropped_and_flipped(pixels, _draws(len(self), seed_and_epoch)[indices])
-        images = torch.from_numpy(pixels)
+        images = torch.from_numpy(pixels).to(self._mean.device, non_blocking=True)
         if margin := (32 - images.shape[-1]) // 2:
             images = functional.pad(images, [margin] * 4)
         images = images.float().div_(255).sub_(self._mean).div_(self._deviation)

@@ -47,13 +47,16 @@ def keeping_within(
     resting: int,
     *,
     shapes_vary: bool = False,
+    is_guess: bool = False,
 ) -> AbstractContextManager[None]:
     """A context that trims the heap during a step, if its expected `peak` is near the budget.
 
     `resting` is the rank's resident size between steps, in bytes. If shapes vary, each step leaves new holes.
+    If the peak `is_guess`, the heap is watched at any headroom, as no model predicts its holes.
     """
     working_bytes, headroom = peak - resting, budget - peak
-    if headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary):
+    is_far = headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary)
+    if is_far and not is_guess:
         return nullcontext()
     return _trimming(model, held_bytes, budget, working_bytes)
 

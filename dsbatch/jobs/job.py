@@ -52,6 +52,7 @@ class Job:
     channels_last: bool | int = False
     activation_checkpointing: bool = False
     deferred_gradients: bool = False
+    cuda_graphs: bool = False
     epochs: int | None = None
     max_steps: int | None = None
     checkpoint_every: int | None = None

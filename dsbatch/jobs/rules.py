@@ -184,6 +184,9 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     if lookup(section, "monitor", "move_cuts") and (obstacle := _obstacle_to_moves(config)):
         cause = f"dsbatch.monitor.move_cuts does not work with {obstacle}."
         yield Finding("error", ("dsbatch", "monitor", "move_cuts"), cause, "Delete one of them.")
+    if section.get("cuda_graphs") and (obstacle := obstacle_to_graphs(config)):
+        cause = f"dsbatch.cuda_graphs does not work with {obstacle}."
+        yield Finding("error", ("dsbatch", "cuda_graphs"), cause, "Delete one of them.")
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
         yield Finding(
             "error", ("dsbatch", "cuts"), "dsbatch.cuts must increase.", "List each once, in order."
@@ -219,6 +222,19 @@ def _obstacle_to_moves(config: dict[str, Any]) -> str | None:
         "dsbatch.collate, as stage times then vary with the batch": section.get("collate"),
         f"the optimizer {optimizer}": optimizer.lower() not in _MOVABLE_OPTIMIZERS,
         "an offloaded optimizer": is_offloaded,
+    }
+    return next((name for name, is_there in obstacles.items() if is_there), None)
+
+
+def obstacle_to_graphs(config: dict[str, Any]) -> str | None:
+    section = config["dsbatch"]
+    obstacles = {
+        "ZeRO 3, which gathers the weights during a pass": lookup(config, _ZERO, "stage") == 3,
+        "torch_autocast": lookup(config, "torch_autocast", "enabled"),
+        "dsbatch.activation_checkpointing": section.get("activation_checkpointing"),
+        "dsbatch.length, as a graph has one shape": section.get("length"),
+        "dsbatch.collate, as a graph has one shape": section.get("collate"),
+        "dsbatch.pin_memory, whose thread would break a capture": section.get("pin_memory"),
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 

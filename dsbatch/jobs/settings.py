@@ -15,7 +15,7 @@ _ZERO = "zero_optimization.stage"
 _UNTESTED = "zero_allow_untested_optimizer"
 _PER_ELEMENT = ("adam", "adamw", "adagrad", "adamax", "lion", "nadam", "radam", "rmsprop", "sgd")
 CHANNELS_LAST, FUSED = "dsbatch.channels_last", "optimizer.params.fused"
-DEFERRED_GRADIENTS = "dsbatch.deferred_gradients"
+DEFERRED_GRADIENTS, CUDA_GRAPHS = "dsbatch.deferred_gradients", "dsbatch.cuda_graphs"
 SPEED_OPTIONS = (CHANNELS_LAST, FUSED, DEFERRED_GRADIENTS)
 """The options that `train` may add to a job by itself. They change only the rounding."""
 _KEYS = {"channels_last": CHANNELS_LAST, "checkpointing": "dsbatch.activation_checkpointing", "fused": FUSED}
@@ -118,10 +118,10 @@ def can_change_zero(config: dict[str, Any]) -> bool:
 
 
 def describe_options(options: Mapping[str, Any]) -> str:
-    names = {key: name for name, key in _KEYS.items()} | {DEFERRED_GRADIENTS: "deferred_gradients"}
+    names = {key: name for name, key in _KEYS.items()}
     words = []
     for key, value in options.items():
-        name = names.get(key) or key.removesuffix(".enabled").removeprefix("zero_optimization.")
+        name = names.get(key) or key.removesuffix(".enabled").rpartition(".")[2]
         if key == _ZERO:
             words.append(f"ZeRO {value}")
         elif name == "channels_last" and type(value) is int:

@@ -9,7 +9,8 @@ from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.job import job_for
-from dsbatch.jobs.settings import with_layout
+from dsbatch.jobs.rules import obstacle_to_graphs
+from dsbatch.jobs.settings import CUDA_GRAPHS, with_layout
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.tasks import run_task
 from dsbatch.measuring.candidates import config_of, measure
@@ -83,22 +84,39 @@ class Plan:
             asked = [each for each in asked if each.micro_batch >= profile.least_micro_batch] or asked
         self.candidates = Planner(profile, self._budgets).plan(asked, precisions)
 
-    def confirm(self, count: int, placement: Placement, steps: int) -> Iterator[Candidate]:
-        """Measure the `count` fastest candidates among those that are predicted to fit."""
+    def confirm(
+        self, count: int, placement: Placement, steps: int, *, tries_graphs: bool = False
+    ) -> Iterator[Candidate]:
+        """Measure the `count` fastest candidates among those that are predicted to fit.
+
+        With `tries_graphs`, each that allows it is measured again with CUDA graphs, as one more candidate.
+        """
+        job = Document("the job", "", self.profile.job)
         fitting = [index for index, each in enumerate(self.candidates) if each.fits]
         for index in sorted(fitting, key=lambda index: -self.candidates[index].samples_per_second)[:count]:
             predicted = self.candidates[index]
-            measured, _ = measure(Document("the job", "", self.profile.job), predicted, placement, steps)
             self.candidates[index] = replace(
-                measured,
-                budget_bytes=self._budgets,
-                headroom_bytes=None,
-                extrapolated=False,
+                self._measured(job, predicted, placement, steps),
                 predicted_seconds_per_step=predicted.seconds_per_step,
                 predicted_peak_bytes=predicted.peak_bytes,
             )
             self.candidates = mark_front(self.candidates)
             yield self.candidates[index]
+            config = config_of(job.data, predicted, self.gpus)
+            if (
+                tries_graphs
+                and not lookup(config, "dsbatch", "cuda_graphs")
+                and not obstacle_to_graphs(config)
+            ):
+                graphed = replace(predicted, options={**predicted.options, CUDA_GRAPHS: True})
+                self.candidates = mark_front(
+                    [*self.candidates, self._measured(job, graphed, placement, steps)]
+                )
+                yield self.candidates[-1]
+
+    def _measured(self, job: Document, candidate: Candidate, placement: Placement, steps: int) -> Candidate:
+        measured, _ = measure(job, candidate, placement, steps)
+        return replace(measured, budget_bytes=self._budgets, headroom_bytes=None, extrapolated=False)
 
     @property
     def about(self) -> dict[str, Any]:

@@ -37,6 +37,10 @@ class Backend(ABC):
     """The controller may set this. A backend that can should call it between backward and the update."""
     was_skipped = False
     """True if the last step made no update, because its fp16 gradients overflowed."""
+    must_run_eagerly = False
+    """The controller sets this for a step whose saved activations it counts, which a replay would hide."""
+    has_captured = False
+    """True if the last step captured CUDA graphs, which took time and memory that later steps will not."""
     position = PipelinePosition()
     untimed_part = "compute"
     """The part of the step-time breakdown that gets all time outside the timer's marked sections."""

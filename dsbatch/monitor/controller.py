@@ -114,7 +114,7 @@ class Controller:
             self._clear_cache()
         report_micro_batch(self._most_samples())
         self._lr, is_first = backend.lr, self.has_budget and not self._state.is_measured
-        near_bytes = NEAR_BUDGET * self._budgets.in_force[own]
+        near_bytes, backend.must_run_eagerly = NEAR_BUDGET * self._budgets.in_force[own], is_first
         self._measurer.start(near_bytes, self._heap_care(), data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
@@ -298,6 +298,7 @@ class Controller:
             return nullcontext()
         own, budget = current.ranks[self._bucket], self._budgets.in_force[self._bucket]
         peak = int(own.peak_bytes(current.micro_batch))
+        is_guess = current.micro_batch not in own.peaks and max(own.peaks.values()) > budget
         return glibc_heap.keeping_within(
-            self._backend.module, self._meter.held_bytes, budget, peak, own.resting_bytes
+            self._backend.module, self._meter.held_bytes, budget, peak, own.resting_bytes, is_guess=is_guess
         )

@@ -40,7 +40,7 @@ class StepFigures:
     is_skipped: bool
     """True if an fp16 overflow skipped the update. Early in a run, such a step has no optimizer state."""
     is_autotuned: bool
-    """True if cuDNN benchmarked kernels in the step, which took time and memory that later steps will not."""
+    """True if cuDNN benchmarked kernels or CUDA graphs were captured, at a cost that later steps lack."""
     metrics: dict[str, float | None] | None
     extra: np.ndarray
     """What the caller added to the all-gather, by value and rank."""
@@ -119,7 +119,7 @@ class StepMeasurer:
         timing, now = self._timing() if self._is_timed else (), time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
-        peak, is_autotuned = meter.peak(), self._are_shapes_new and meter.autotunes
+        peak, is_autotuned = meter.peak(), (self._are_shapes_new and meter.autotunes) or backend.has_captured
         maxima = now - self._started_at, backend.was_skipped, is_autotuned, self.wants_to_stop
         memory = peak.total_bytes, peak.floor_bytes, self._own_reachable_bytes
         parts_of_own = (*maxima, *memory, own_loss), timing, extra(), backend.metrics.own_values()

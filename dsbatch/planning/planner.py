@@ -160,7 +160,8 @@ class Planner:
                 or not stage
                 or (data_parallel_size > 1 and (stage == 1 or stages == 1))
             )
-            if not (is_allowed and is_known and is_useful):
+            stops_graphs = profile.job["dsbatch"].get("cuda_graphs") and (passes.checkpointing or stage == 3)
+            if stops_graphs or not (is_allowed and is_known and is_useful):
                 continue
             if passes.channels_last and not own.channels_last:
                 settings = replace(

@@ -9,12 +9,14 @@ from torch import distributed, nn
 
 from dsbatch.data.collating import CollateFn
 from dsbatch.data.datasets import load_datasets
+from dsbatch.data.images import Images
 from dsbatch.data.job_batches import JobBatches
 from dsbatch.device.cluster import local_rank
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.backends import LossFn
+from dsbatch.integrations.deepspeed.clipping import clip_all_at_once
 from dsbatch.integrations.deepspeed.deferring import defer_weight_gradients
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.repartition import free_other_stages
@@ -27,6 +29,7 @@ from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
 from dsbatch.models.losses import loss_of
 from dsbatch.models.specs import specs_of
+from dsbatch.monitor import graphed_stage
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.cuts import check_cuts, check_stages
 from dsbatch.terminal import say
@@ -58,6 +61,11 @@ class PreparedJob:
         return (
             sum(self.lazy_model.trainable()) if is_sendable and Settings.of(job.config).zero_stage <= 1 else 1
         )
+
+    def steps_data(self, job: Job) -> Any:
+        """The training set. With CUDA graphs, converting images on the host would be much of a step."""
+        is_on_device = job.cuda_graphs and not job.num_workers and isinstance(self.train_set, Images)
+        return self.train_set.converted_on(current_device()) if is_on_device else self.train_set
 
     def again(self, job: Job) -> "PreparedJob":
         """The same job with a new model, because building an engine consumes the model."""
@@ -163,6 +171,10 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
         free_other_stages(engine.module)
     if job.defers_gradients:
         defer_weight_gradients(engine, nn.ModuleList(layers.values()).modules())
+    if job.cuda_graphs and graphed_stage.can_capture(current_device()):
+        rank = distributed.get_rank()
+        graphed_stage.GraphedStage(engine.module, lambda text: say(f"Note: rank {rank} {text}.", stderr=True))
+    clip_all_at_once(engine)
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
     # Each data-parallel rank needs its own dropout masks.

@@ -22,6 +22,8 @@ CHECKS = (
     Check("cost on ResNet18", "cost.on_resnet18", 1),
     Check("cost at 10 ms a step", "cost.at_10_ms", 1),
     Check("cost at 500 ms a step", "cost.at_500_ms", 1),
+    Check("losses with CUDA graphs", "graphs.same_losses", 1),
+    Check("speed with CUDA graphs", "graphs.main_job", 1),
     Check("a 1B Llama on uneven text", "text.llama", 1),
     Check("verify", "commands.verify", 0),
     Check("plan --confirm", "commands.plan", 0),

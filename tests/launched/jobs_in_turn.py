@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from dsbatch.runtime.entry import joined
@@ -18,6 +19,7 @@ with joined():
     from dsbatch.policy.cut_moves import CutMove
     from dsbatch.runtime.tasks import train as training
     from tests.launched.reference import make_exact
+    from tests.stand_ins.cuda_graphs import Graph, graphs_on_the_cpu
 
     make_exact()
     torch.nn.Dropout.forward = lambda _, value: value
@@ -28,6 +30,7 @@ with joined():
     def take_steps_and_resize(monitor, count):
         for step in take_steps(monitor, count):
             yield step
+            graphs.append([len(Graph.alive), Graph.replays])
             if step.step + 1 in resizes:
                 monitor.resize(micro_batch=resizes[step.step + 1])
             if cuts := moves.get(step.step + 1):
@@ -40,6 +43,12 @@ with joined():
     build_engine, engines = training.build_engine, []
     training.take_steps, training.build_engine = take_steps_and_resize, build_engine_and_keep
     for config in orders["jobs"]:
-        moves = dict(orders["moves"].get(Path(config["dsbatch"]["output_dir"]).name, ()))
-        training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
+        folder, graphs = Path(config["dsbatch"]["output_dir"]), []
+        moves = dict(orders["moves"].get(folder.name, ()))
+        is_imitated = config["dsbatch"].get("cuda_graphs") and get_accelerator().device_name() == "cpu"
+        Graph.alive.clear()
+        with graphs_on_the_cpu() if is_imitated else nullcontext():
+            training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
+        if is_imitated:
+            (folder / f"graphs-{torch.distributed.get_rank()}.json").write_text(json.dumps(graphs))
         stop_engine(engines.pop().engine)

@@ -7,7 +7,7 @@ import torch
 
 from dsbatch.units import MIB
 from tests.launched import toys
-from tests.launched.harness import TOYS, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.harness import DEVICE, TOYS, job, run_in_turn, steps_of, summary_of, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 from tests.models import zoo
 
@@ -25,6 +25,7 @@ MOVING = {"move_cuts": True}
 TIED = {"model": "tests.models.zoo:Masked", "dataset": "tests.models.zoo:masked_data", "clipping": 0.1}
 FROZEN = TIED | {"model": "tests.models.zoo:frozen"}
 NORMALISED = {"model": f"{TOYS}:normalised", "batch_norm_group": 4}
+GRAPHS = {"cuda_graphs": True}
 STEPS = 8
 
 # By name: the world size, the job, and the cuts from each step on.
@@ -39,6 +40,9 @@ EXACT = {
         {"model": f"{TOYS}:broad", "clipping": 0.1, "deferred_gradients": True},
         {0: [4], 2: [2], 5: [4]},
     ),
+    "graphs": (2, GRAPHS | {"extra": ADAM, "channels_last": True}, {0: [1], 5: [4]}),
+    "tied graphs": (2, GRAPHS | TIED, {0: [2], 4: [5]}),
+    "graphs two by two": (4, GRAPHS | {"extra": ZERO_1}, {0: [3], 5: [6]}),
     "three stages": (3, {"extra": ADAM}, {0: [1, 4], 2: [5, 7], 4: [1, 4], 6: [4, 6]}),
     "three tied stages": (3, TIED, {0: [1, 2], 2: [4, 5], 5: [2, 4]}),
     "two by two": (4, {"extra": ADAM | ZERO_1, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
@@ -63,6 +67,11 @@ def exact(folder, name):
     return moving(folder, name, moves[0], **section)
 
 
+def one_stage(folder, zero_stage):
+    extra = ZERO_1 | {"zero_optimization": {"stage": zero_stage, "reduce_bucket_size": 1000}}
+    return job(folder / f"ZeRO {zero_stage}", micro_batch=4, max_steps=12, monitor={}, extra=extra, **GRAPHS)
+
+
 def by_itself(folder, name, cuts, **monitor):
     return moving(folder, name, cuts, 40, MOVING | monitor, model=f"{TOYS}:{name}", dataset=f"{TOYS}:of_2048")
 
@@ -83,6 +92,7 @@ def folder(tmp_path_factory):
         moving(folder, "resumed", [3], steps, checkpoint_every=3, **pinned, **TWINS["batch norm"])
         for steps in (3, STEPS)
     ]
+    jobs += [one_stage(folder, stage) for stage in (0, 2)]
     jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
     for ranks in (2, 3, 4):
         listed = [exact(folder, name) for name, (size, _, _) in EXACT.items() if size == ranks]
@@ -124,6 +134,22 @@ def test_buffers_loss_scales_and_schedules_move_too(folder, name):
     assert {step["skipped"] for step in steps_of(moved)} == {False, name == "fp16"}
 
 
+@pytest.mark.parametrize("zero_stage", [0, 2])
+def test_cuda_graphs_on_one_stage_leave_the_weights_of_plain_pytorch(folder, zero_stage):
+    torch.manual_seed(0)
+    assert_plain(one_stage(folder, zero_stage), toys.small(), toys.of_109()[0])
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the imitated graphs are counted")
+@pytest.mark.parametrize(
+    ("name", "rank", "in_flight"), [("graphs", 0, 2), ("graphs", 1, 1), ("ZeRO 0", 0, 1), ("ZeRO 2", 1, 1)]
+)
+def test_only_the_graphs_of_the_current_size_and_cuts_are_kept(folder, name, rank, in_flight):
+    alive, replays = zip(*json.loads((folder / name / f"graphs-{rank}.json").read_text()), strict=True)
+    assert (alive[0], max(alive)) == (0, 2 * in_flight)
+    assert replays[-1] > replays[-3] > replays[0]
+
+
 def test_a_run_resumes_at_the_cuts_that_it_had_moved_to(folder):
     assert steps_of(folder / "resumed")[3]["cuts"] == [5]
     assert (
@@ -149,13 +175,13 @@ def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_p
     section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
     run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 3, {"max_micro_batch": 16}, **section)])
     peak = steps_of(tmp_path / "probe")[-1]["peak_bytes"][0]
-    tight = [[0, "90%"], [8, peak - 260 * MIB], [18, "90%"]]
+    tight = [[0, "90%"], [6, peak - 180 * MIB], [12, "90%"]]
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 40, monitor, **section)])
+    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 30, monitor, **section)])
     steps = steps_of(tmp_path / "run")
-    assert steps[7]["cuts"] == steps[-1]["cuts"] == [4]
-    assert steps[17]["cuts"] < [4]
-    assert steps[8]["budget_bytes"][0] == tight[1][1] < steps[8]["budget_bytes"][1]
+    assert steps[5]["cuts"] == steps[-1]["cuts"] == [4]
+    assert steps[11]["cuts"] < [4]
+    assert steps[6]["budget_bytes"][0] == tight[1][1] < steps[6]["budget_bytes"][1]
     assert all(
         peak <= budget
         for step in steps

@@ -80,12 +80,23 @@ def tiring():
     return model
 
 
+class Holding(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value):
+        context.save_for_backward(torch.ones(len(value), 2**20))
+        return value.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient
+
+
 class Wide(nn.Linear):
     """Holds 4 MiB a sample for the backward pass. Each call waits, so fewer and larger ones are faster."""
 
     def forward(self, value):
         time.sleep(0.03)
-        return super().forward(value) + value[:, :1].expand(-1, 2**20).tanh()[:, :1]
+        return Holding.apply(super().forward(value))
 
 
 def wide():

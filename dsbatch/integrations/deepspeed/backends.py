@@ -23,6 +23,7 @@ from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.monitor.metrics import loss_and_metrics
 from dsbatch.monitor.step_guard import StepGuard
@@ -46,6 +47,7 @@ class DeepSpeedBackend(SteppingBackend):
         self.data_rank: int = comm.get_rank(engine.data_parallel_group)
         self._autocast_scale = self._read_autocast_scale()
         self._micro_steps, self._can_repeat = engine.micro_steps, True
+        self._graphs = GraphedStage.of(engine.module)
 
     @property
     def sizes(self) -> Sizes:
@@ -67,6 +69,7 @@ class DeepSpeedBackend(SteppingBackend):
     def resize(self, sizes: Sizes) -> None:
         self._drop_unfinished_accumulation()
         self._set_sizes(sizes)
+        self._release_graphs()
         # In the user's own loop, the engine finds the accumulation boundary by dividing this count.
         self.engine.micro_steps += -self.engine.micro_steps % sizes.accumulation
 
@@ -93,8 +96,14 @@ class DeepSpeedBackend(SteppingBackend):
         skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
         if weights and is_short:
             self._set_sizes(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
+        graphs, is_full = self._graphs, samples >= nominal.global_batch
         try:
-            with timing(engine, self.timer) if self.timer.is_running else nullcontext():
+            with (
+                timing(engine, self.timer) if self.timer.is_running else nullcontext(),
+                graphs.step(is_active=not self.must_run_eagerly, is_full=is_full)
+                if graphs
+                else nullcontext(),
+            ):
                 loss = self._step(batches, weights)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -109,6 +118,7 @@ class DeepSpeedBackend(SteppingBackend):
                 self._set_sizes(nominal)
         engine.micro_steps += (self._micro_steps - engine.micro_steps) % nominal.accumulation
         engine.global_samples = seen + samples  # The engine counted every micro-batch as full.
+        self.has_captured = bool(graphs and graphs.has_captured)
         self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
         if self.scheduler and not self.was_skipped:
             advance(self.scheduler, 1)
@@ -124,6 +134,11 @@ class DeepSpeedBackend(SteppingBackend):
     def forget_step(self) -> None:
         drop_gradients(self.engine)
         self.engine.micro_steps = self._micro_steps
+        self._release_graphs()
+
+    def _release_graphs(self, *, has_other_layers: bool = False) -> None:
+        if self._graphs:
+            self._graphs.release(has_other_layers=has_other_layers)
 
     def announce(self, step: Step) -> None:
         """Send the sizes and the memory figures to the config's TensorBoard, W&B, Comet and CSV monitors."""
@@ -263,10 +278,15 @@ class PipelineBackend(DeepSpeedBackend):
         self._forget_shapes()
 
     def move_cuts(self, cuts: Sequence[int]) -> None:
-        self._forget_shapes()
-        self.engine.loss = torch.zeros((), device=self.engine.device)  # Its graph holds the parameters.
+        self._release_graphs(has_other_layers=True)
         move_layers(self.engine, cuts)
         self._mark_for_clipping()
+
+    def _release_graphs(self, *, has_other_layers: bool = False) -> None:
+        # The autograd graphs of the last outputs hold the parameters, and the CUDA graphs.
+        self._forget_shapes()
+        self.engine.loss = torch.zeros((), device=self.engine.device)
+        super()._release_graphs(has_other_layers=has_other_layers)
 
     def _mark_for_clipping(self) -> None:
         """In fp32 at ZeRO 0, clipping counts only the first stage's parameters unless others are marked."""
@@ -281,8 +301,6 @@ class PipelineBackend(DeepSpeedBackend):
         self._micro_offset = self.engine.module.micro_offset
 
     def forget_step(self) -> None:
-        self._forget_shapes()
-        self.engine.loss = torch.zeros((), device=self.engine.device)
         self.engine.module.micro_offset = self._micro_offset  # With `seed_layers`, the seeds come from it.
         super().forget_step()
 

@@ -22,7 +22,7 @@ def run(job: Job, request: SweepRequest, folder: Path) -> None:
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
     timed = timed_steps(
-        built, prepared.train_set, job.sizes, request.steps, WARM_UP_STEPS, **job.loader_options
+        built, prepared.steps_data(job), job.sizes, request.steps, WARM_UP_STEPS, **job.loader_options
     )
     seconds, peaks = time_and_peaks(timed)
     budget, device_bytes = (

@@ -81,7 +81,7 @@ def monitor_of(
     settings = (job.monitor or {}) | {"memory_budget": job.memory_budget}
     monitor = attach(
         built.engine,
-        prepared.train_set,
+        prepared.steps_data(job),
         loss_fn=built.loss_fn,
         weight_fn=built.weight_fn,
         collate_fn=built.collate_fn,
