@@ -53,6 +53,7 @@ class Job:
     activation_checkpointing: bool = False
     deferred_gradients: bool = False
     cuda_graphs: bool = False
+    compile: bool = False
     epochs: int | None = None
     max_steps: int | None = None
     checkpoint_every: int | None = None
@@ -70,7 +71,8 @@ class Job:
     @property
     def defers_gradients(self) -> bool:
         """ZeRO and half precision read each gradient during backward, and one stage has no bubble to fill."""
-        return self.deferred_gradients and self.stages > 1 and Settings.of(self.config).is_plain
+        is_possible = self.stages > 1 and Settings.of(self.config).is_plain and not self.compile
+        return self.deferred_gradients and is_possible
 
     @property
     def loader_options(self) -> dict[str, Any]:

@@ -187,6 +187,10 @@ def job_findings(config: dict[str, Any]) -> Iterator[Finding]:
     if section.get("cuda_graphs") and (obstacle := obstacle_to_graphs(config)):
         cause = f"dsbatch.cuda_graphs does not work with {obstacle}."
         yield Finding("error", ("dsbatch", "cuda_graphs"), cause, "Delete one of them.")
+    others = [key for key in ("monitor", "length", "collate") if section.get(key) not in (None, False)]
+    if section.get("compile") and others:
+        cause = f"dsbatch.compile compiles one shape, and dsbatch.{others[0]} changes the shapes."
+        yield Finding("error", ("dsbatch", "compile"), cause, "Delete one of them.")
     if cuts and any(earlier >= later for earlier, later in pairwise(cuts)):
         yield Finding(
             "error", ("dsbatch", "cuts"), "dsbatch.cuts must increase.", "List each once, in order."
@@ -230,6 +234,7 @@ def obstacle_to_graphs(config: dict[str, Any]) -> str | None:
     section = config["dsbatch"]
     obstacles = {
         "ZeRO 3, which gathers the weights during a pass": lookup(config, _ZERO, "stage") == 3,
+        "dsbatch.compile": section.get("compile"),
         "torch_autocast": lookup(config, "torch_autocast", "enabled"),
         "dsbatch.activation_checkpointing": section.get("activation_checkpointing"),
         "dsbatch.length, as a graph has one shape": section.get("length"),

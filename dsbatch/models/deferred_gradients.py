@@ -2,7 +2,7 @@
 
 Backward then computes only the gradient of such a layer's input, which is what the stage before waits for.
 A layer is deferred only if a step's inputs and output gradients are no larger than its weight. Those
-take the place of the weight's gradient until the end of the step, so they need no more memory.
+take the place of the second gradient that autograd would add to the first, so they need no more memory.
 """
 
 from collections import defaultdict
@@ -14,7 +14,11 @@ import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from dsbatch.planning.optimizer_costs import POOLED_BYTES
+
 _Module = nn.Linear | nn.Conv2d
+KEPT_GRADIENT = "dsbatch_gradient"
+"""The attribute of a large weight on a CPU that keeps its gradient's memory from step to step."""
 
 
 class DeferredGradients:
@@ -30,6 +34,7 @@ class DeferredGradients:
             if _is_stock(module):
                 vars(module)["forward"] = partial(self._forward, module)
 
+    @torch.no_grad()
     def compute(self) -> bool:
         """Add the pending gradients to the weights'. Returns whether there were any."""
         had_any = bool(self._pending)
@@ -37,14 +42,9 @@ class DeferredGradients:
             (module, _), pairs = self._pending.popitem()
             inputs, outputs = (torch.cat(each) if each[1:] else each[0] for each in zip(*pairs, strict=True))
             del pairs
-            weight = module.weight
-            gradient = _gradients(module, inputs, outputs, [False, True, False])[1]
-            if weight.grad is not None:
-                weight.grad += gradient
-            elif gradient.stride() == weight.stride():
-                weight.grad = gradient
-            else:  # A fused optimizer needs both in one memory format.
-                weight.grad = torch.empty_like(weight).copy_(gradient)
+            (_add_to_linear if isinstance(module, nn.Linear) else _add_to_convolution)(
+                module, inputs, outputs
+            )
         return had_any
 
     def clear(self) -> None:
@@ -94,6 +94,28 @@ class _Deferring(torch.autograd.Function):
         return None, None, of_input if wanted[0] else None, None, of_bias if wanted[2] else None
 
 
+def _add_to_linear(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    weight = module.weight
+    if weight.grad is not None:
+        weight.grad.addmm_(outputs.T, inputs)
+        return
+    gradient = vars(weight).get(KEPT_GRADIENT)
+    gradient = torch.empty_like(weight) if gradient is None else gradient
+    weight.grad = torch.mm(outputs.T, inputs, out=gradient)
+    if weight.is_cpu and weight.nbytes > POOLED_BYTES:  # Its page faults can cost more than the product.
+        vars(weight)[KEPT_GRADIENT] = gradient
+
+
+def _add_to_convolution(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    weight, gradient = module.weight, _gradients(module, inputs, outputs, [False, True, False])[1]
+    if weight.grad is not None:
+        weight.grad += gradient
+    elif gradient.stride() == weight.stride():
+        weight.grad = gradient
+    else:  # A fused optimizer needs both in one memory format.
+        weight.grad = torch.empty_like(weight).copy_(gradient)
+
+
 def _is_stock(module: nn.Module) -> TypeGuard[_Module]:
     if "forward" in vars(module):
         return False
@@ -106,11 +128,7 @@ def _gradients(module: _Module, value: torch.Tensor, gradient: torch.Tensor, wan
     """Those of the input, the weight and the bias that are `wanted`, from the gradient of the output."""
     weight = module.weight.detach()
     if isinstance(module, nn.Linear):
-        return (
-            gradient @ weight if wanted[0] else None,
-            gradient.T @ value if wanted[1] else None,
-            gradient.sum(0) if wanted[2] else None,
-        )
+        return gradient @ weight if wanted[0] else None, None, gradient.sum(0) if wanted[2] else None
     geometry = module.stride, module.padding, module.dilation, False, [0, 0], module.groups
     # Asked for the bias's gradient, oneDNN would compute the weight's as well.
     of_input, of_weight, _ = torch.ops.aten.convolution_backward(

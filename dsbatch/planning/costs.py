@@ -72,7 +72,7 @@ class Costs:
         # The profile adds each gradient to an earlier one, which a step's first gradient does not need.
         backward = np.maximum(0, backward - (deferred == 0) * update.accumulate_seconds / sizes.accumulation)
         deferred = np.maximum(0, deferred - update.accumulate_seconds)
-        self._deferred = _running(deferred)
+        self._deferred, self._is_deferring = _running(deferred), bool(passes.deferred_seconds)
         # The first and the last stage each load the micro-batch. A single stage loads it once.
         self._fetch = float(at_size(profile.fetch_seconds))
         self._forward, self._backward = _running(forward), _running(backward + update.pass_seconds)
@@ -189,7 +189,7 @@ class Costs:
         resting = self._profile.idle_bytes + self._correction.runtime_bytes + update.bucket_bytes
         gradients = _running(update.pass_bytes)
         # A layer's new gradient exists at the same time as the accumulated one.
-        if self._sizes.accumulation > 1:
+        if self._sizes.accumulation > 1 or self._is_deferring:
             passing = _spans(gradients) + _highest(saved[1:] + self._workspace) - saved[:, None]
         else:  # Gradients are allocated as activations are freed.
             passing = _highest(saved[1:] + self._workspace - gradients[1:]) - saved[:, None] + gradients

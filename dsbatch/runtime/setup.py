@@ -24,6 +24,7 @@ from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.batch_norm import has_batch_norm, match_statistics, resize_notes
+from dsbatch.models.compiled_stage import CompiledStage
 from dsbatch.models.dry_run import DryRun, make_dry_run
 from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
@@ -172,8 +173,9 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     if job.defers_gradients:
         defer_weight_gradients(engine, nn.ModuleList(layers.values()).modules())
     if job.cuda_graphs and graphed_stage.can_capture(current_device()):
-        rank = distributed.get_rank()
-        graphed_stage.GraphedStage(engine.module, lambda text: say(f"Note: rank {rank} {text}.", stderr=True))
+        graphed_stage.GraphedStage(engine.module, _note)
+    if job.compile:
+        CompiledStage(engine.module, _note)
     clip_all_at_once(engine)
     notes = resize_notes(lazy_model.modules(), job.batch_norm_group)
     prepared.lazy_model.release()
@@ -182,3 +184,7 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     make_meter(current_device()).release()
     functions = prepared.batches.weight_fn, prepared.batches.collate_fn
     return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes, *functions)
+
+
+def _note(text: str) -> None:
+    say(f"Note: rank {distributed.get_rank()} {text}.", stderr=True)

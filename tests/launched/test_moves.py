@@ -40,7 +40,11 @@ EXACT = {
         {"model": f"{TOYS}:broad", "clipping": 0.1, "deferred_gradients": True},
         {0: [4], 2: [2], 5: [4]},
     ),
-    "graphs": (2, GRAPHS | {"extra": ADAM, "channels_last": True}, {0: [1], 5: [4]}),
+    "graphs": (
+        2,
+        GRAPHS | {"extra": ADAM, "channels_last": True, "monitor": MOVING | {"max_micro_batch": 8}},
+        {0: [1], 5: [4]},
+    ),
     "tied graphs": (2, GRAPHS | TIED, {0: [2], 4: [5]}),
     "graphs two by two": (4, GRAPHS | {"extra": ZERO_1}, {0: [3], 5: [6]}),
     "three stages": (3, {"extra": ADAM}, {0: [1, 4], 2: [5, 7], 4: [1, 4], 6: [4, 6]}),
@@ -177,7 +181,7 @@ def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_p
     peak = steps_of(tmp_path / "probe")[-1]["peak_bytes"][0]
     tight = [[0, "90%"], [6, peak - 180 * MIB], [12, "90%"]]
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 30, monitor, **section)])
+    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 24, monitor, **section)])
     steps = steps_of(tmp_path / "run")
     assert steps[5]["cuts"] == steps[-1]["cuts"] == [4]
     assert steps[11]["cuts"] < [4]

@@ -42,3 +42,15 @@ def test_the_gradients_are_autograds_and_only_large_stock_layers_wait(layout):
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
         assert ours.grad.stride() == theirs.grad.stride()
+
+
+def test_a_large_gradient_is_written_to_the_same_memory_in_each_step():
+    layer, deferred, addresses = nn.Linear(4096, 2100, bias=False), DeferredGradients(lambda: 1), set()
+    deferred.install([layer])
+    for value in torch.randn(3, 2, 4096):
+        layer(value).sum().backward()
+        deferred.compute()
+        torch.testing.assert_close(layer.weight.grad, value.sum(0).expand(2100, -1))
+        addresses.add(layer.weight.grad)
+        layer.zero_grad()
+    assert len({each.data_ptr() for each in addresses}) == 1

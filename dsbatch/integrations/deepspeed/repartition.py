@@ -16,6 +16,7 @@ from torch import nn
 from dsbatch.device.transfer import receive_tree, send_tree
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.state import EngineState
+from dsbatch.models.deferred_gradients import KEPT_GRADIENT
 
 _States = dict[torch.Tensor, dict[str, Any]]
 """The optimizer's state by parameter: as the optimizer keeps it, or as `EngineState` reads it."""
@@ -28,6 +29,7 @@ def free_other_stages(module: CutPipeline) -> None:
         for tensor in chain(layer.parameters(), layer.buffers()):
             if tensor not in own and tensor.layout is torch.strided:
                 tensor.grad, tensor.data = None, tensor.new_empty(0)
+                vars(tensor).pop(KEPT_GRADIENT, None)
 
 
 def move_layers(engine: Any, cuts: Sequence[int]) -> None:

@@ -86,7 +86,7 @@ def _runs(job: Job, prepared: PreparedJob, sizes: Sequence[int]) -> list[Calibra
     small, large = fitting[0], fitting[-2] if len(fitting) > 2 else fitting[-1]
     accumulation = max(2, stages)
     first = Sizes(small, accumulation, ranks // stages)
-    built = build_engine(job.with_layout(first, cuts), prepared, is_real=False)
+    built = build_engine(replace(job.with_layout(first, cuts), compile=False), prepared, is_real=False)
     runs: list[CalibrationRun] = []
     for size in sorted({small, large}):
         is_quick = bool(runs) and runs[0].seconds_per_step < 1
