@@ -2,7 +2,7 @@
 
 Backward then computes only the gradient of such a layer's input, which is what the stage before waits for.
 A layer is deferred only if a step's inputs and output gradients are no larger than its weight. Those
-take the place of the second gradient that autograd would add to the first, so they need no more memory.
+take the place of the second gradient that autograd would add to the first, so they need little more memory.
 """
 
 from collections import defaultdict
@@ -66,7 +66,11 @@ class DeferredGradients:
         weight = module.weight
         if not (torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad):
             return False
-        if weight._backward_hooks or torch.is_autocast_enabled(value.device.type) or not value.numel():
+        # A hook would miss the gradient. So a rank that watches its heap near the budget defers nothing.
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            vars(weight).pop(KEPT_GRADIENT, None)
+            return False
+        if torch.is_autocast_enabled(value.device.type) or not value.numel():
             return False
         if isinstance(module, nn.Linear):
             growth = module.out_features / module.in_features

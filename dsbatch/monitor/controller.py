@@ -53,6 +53,7 @@ class Controller:
     _outside_change: dict[str, str] | None
     """Why the sizes changed, if the policy has not changed them since."""
     _needs_saved_bytes = True
+    _is_rebound = False
 
     def __init__(self, backend: Backend, budget: Budget | None, limits: SizeLimits) -> None:
         """With no `budget` it only measures, and the sizes change only through `hold` and `move_near`."""
@@ -79,7 +80,7 @@ class Controller:
         """Continue with a rebuilt engine, as after new cuts. The step count is kept; measurements are not."""
         (earlier := self._measurer).abort()
         self._bind(backend, self.limits)
-        self._measurer.wants_to_stop = earlier.wants_to_stop
+        self._measurer.wants_to_stop, self._is_rebound = earlier.wants_to_stop, True
         self._clear_cache()
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
 
@@ -293,12 +294,13 @@ class Controller:
 
     def _heap_care(self) -> AbstractContextManager[None]:
         """Near its budget, a CPU rank gives freed memory back to the kernel during the step."""
-        current = self._state.current
-        if self._backend.device.type != "cpu" or not current.ranks:
+        current, module, held = self._state.current, self._backend.module, self._meter.held_bytes
+        if self._backend.device.type != "cpu" or not (current.ranks or self._is_rebound):
             return nullcontext()
-        own, budget = current.ranks[self._bucket], self._budgets.in_force[self._bucket]
+        budget = self._budgets.in_force[self._bucket]
+        if not current.ranks:  # Nothing is known of the peak at new cuts.
+            return glibc_heap.keeping_within(module, held, budget, budget, held(), is_guess=True)
+        own = current.ranks[self._bucket]
         peak = int(own.peak_bytes(current.micro_batch))
         is_guess = current.micro_batch not in own.peaks and max(own.peaks.values()) > budget
-        return glibc_heap.keeping_within(
-            self._backend.module, self._meter.held_bytes, budget, peak, own.resting_bytes, is_guess=is_guess
-        )
+        return glibc_heap.keeping_within(module, held, budget, peak, own.resting_bytes, is_guess=is_guess)

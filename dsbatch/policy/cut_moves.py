@@ -136,6 +136,8 @@ class CutState:
         found = sorted((self._predict(planner, size, None) for size in choices), key=_seconds)
         others = [each for each in found if each.fits and each.cuts != self.cuts]
         until_step = math.inf
+        if not (fitting or others) and (not self._at_arrival or self._has_other_budgets(now)):
+            others = self._least_excessive(found, self._predict(planner, min(choices), self.cuts))
         if self.sizes.micro_batch in fitting and step < (free_from := self._free_from(now)):
             others, until_step = [], free_from
         for target in others:
@@ -165,6 +167,15 @@ class CutState:
             _corrections=self._corrections + (not is_caused),
             _looked=None,
         )
+
+    def _least_excessive(self, found: Sequence[Candidate], staying: Candidate) -> list[Candidate]:
+        """Where nothing fits with headroom: the other cuts that come nearest, as staying may end the job."""
+        allowed = max(1.0, _BUDGET_NOISE * min(map(_fullness, found)))
+        return [
+            each
+            for each in found
+            if each.cuts != self.cuts and _fullness(each) <= min(allowed, _fullness(staying))
+        ]
 
     def _free_from(self, now: Conditions) -> float:
         """The first step at which a move for speed is allowed.
@@ -241,6 +252,10 @@ class CutState:
 
 def _seconds(candidate: Candidate) -> float:
     return candidate.seconds_per_step or 0.0
+
+
+def _fullness(candidate: Candidate) -> float:
+    return float(np.divide(candidate.peak_bytes or 0, candidate.budget_bytes or 1).max())
 
 
 def _gain(staying: Candidate, target: Candidate) -> float:

@@ -104,6 +104,17 @@ def test_a_tight_budget_moves_layers_off_its_rank_before_the_step():
     assert regret(profile, moves[10].cuts, tight) < 1.05
 
 
+def test_where_nothing_fits_with_headroom_the_cuts_with_the_lowest_peak_are_taken_once():
+    profile = made_up(layers=12)
+    planner = Planner(profile, AMPLE)
+    peaks = {cut: planner.predict(2, sizes_of(2), cuts=[cut]).highest_peak_bytes for cut in range(1, 12)}
+    state = CutState(profile, [max(peaks, key=peaks.get)], sizes_of(8))
+    now = state.conditions([min(peaks.values())] * 2)
+    state, move = state.decide(5, 100, now, CHOICES, [])
+    assert move.cuts == [min(peaks, key=peaks.get)]
+    assert not state.after(5, move._replace(cuts=state.cuts), now).decide(6, 100, now, CHOICES, [])[1]
+
+
 def test_a_move_that_the_last_steps_cannot_repay_is_not_made():
     profile = made_up(layers=12)
     assert not run(profile, [1], 7, end=7)[0]
