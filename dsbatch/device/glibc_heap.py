@@ -48,15 +48,17 @@ def keeping_within(
     *,
     shapes_vary: bool = False,
     is_guess: bool = False,
+    was_trimmed: bool = False,
 ) -> AbstractContextManager[None]:
     """A context that trims the heap during a step, if its expected `peak` is near the budget.
 
     `resting` is the rank's resident size between steps, in bytes. If shapes vary, each step leaves new holes.
-    If the peak `is_guess`, the heap is watched at any headroom, as no model predicts its holes.
+    If the peak `is_guess`, the heap is watched at any headroom, as no model predicts its holes. If the
+    last step `was_trimmed`, that may be all that kept the peak low, so it takes more headroom to stop.
     """
     working_bytes, headroom = peak - resting, budget - peak
     is_far = headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary)
-    if is_far and not is_guess:
+    if is_far and not is_guess and not (was_trimmed and headroom < working_bytes / 2 + 0.01 * budget):
         return nullcontext()
     return _trimming(model, held_bytes, budget, working_bytes)
 

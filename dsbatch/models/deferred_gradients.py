@@ -45,6 +45,8 @@ class DeferredGradients:
             (_add_to_linear if isinstance(module, nn.Linear) else _add_to_convolution)(
                 module, inputs, outputs
             )
+            for hook in (module.weight._post_accumulate_grad_hooks or {}).values():
+                hook(module.weight)
         return had_any
 
     def clear(self) -> None:
@@ -66,9 +68,7 @@ class DeferredGradients:
         weight = module.weight
         if not (torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad):
             return False
-        # A hook would miss the gradient. So a rank that watches its heap near the budget defers nothing.
-        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-            vars(weight).pop(KEPT_GRADIENT, None)
+        if weight._backward_hooks:
             return False
         if torch.is_autocast_enabled(value.device.type) or not value.numel():
             return False

@@ -53,7 +53,7 @@ class Controller:
     _outside_change: dict[str, str] | None
     """Why the sizes changed, if the policy has not changed them since."""
     _needs_saved_bytes = True
-    _is_rebound = False
+    _is_rebound = _was_trimmed = False
 
     def __init__(self, backend: Backend, budget: Budget | None, limits: SizeLimits) -> None:
         """With no `budget` it only measures, and the sizes change only through `hold` and `move_near`."""
@@ -116,7 +116,9 @@ class Controller:
         report_micro_batch(self._most_samples())
         self._lr, is_first = backend.lr, self.has_budget and not self._state.is_measured
         near_bytes, backend.must_run_eagerly = NEAR_BUDGET * self._budgets.in_force[own], is_first
-        self._measurer.start(near_bytes, self._heap_care(), data_seconds, is_first=is_first)
+        care = self._heap_care()
+        self._was_trimmed = not isinstance(care, nullcontext)
+        self._measurer.start(near_bytes, care, data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
         is_limited = backend.recovers and self._can_shrink()
@@ -303,4 +305,6 @@ class Controller:
         own = current.ranks[self._bucket]
         peak = int(own.peak_bytes(current.micro_batch))
         is_guess = current.micro_batch not in own.peaks and max(own.peaks.values()) > budget
-        return glibc_heap.keeping_within(module, held, budget, peak, own.resting_bytes, is_guess=is_guess)
+        return glibc_heap.keeping_within(
+            module, held, budget, peak, own.resting_bytes, is_guess=is_guess, was_trimmed=self._was_trimmed
+        )

@@ -30,6 +30,8 @@ _SPEED_NOISE, _BUDGET_NOISE = 1.05, 1.005
 """Changes by less than these factors are not looked into."""
 _OTHER_SPEEDS, _OTHER_BUDGETS = 1.3, 1.02
 """Changes by these factors, at the same cuts, come from outside the job."""
+_SAME_PEAKS = 1.02
+"""The profile cannot tell peaks apart that are within this factor."""
 _FREE_MOVES, _LEAST_STAY_STEPS = 3, 20
 _MOVE_STEPS = 2
 """What a move is assumed to cost, with the warm-up of the layers that arrive."""
@@ -170,7 +172,7 @@ class CutState:
 
     def _least_excessive(self, found: Sequence[Candidate], staying: Candidate) -> list[Candidate]:
         """Where nothing fits with headroom: the other cuts that come nearest, as staying may end the job."""
-        allowed = max(1.0, _BUDGET_NOISE * min(map(_fullness, found)))
+        allowed = max(1.0, _SAME_PEAKS * min(map(_fullness, found)))
         return [
             each
             for each in found
