@@ -32,6 +32,8 @@ _OTHER_SPEEDS, _OTHER_BUDGETS = 1.3, 1.02
 """Changes by these factors, at the same cuts, come from outside the job."""
 _SAME_PEAKS = 1.02
 """The profile cannot tell peaks apart that are within this factor."""
+_REACH = 4
+"""The profile is trusted up to this multiple of its largest micro-batch."""
 _FREE_MOVES, _LEAST_STAY_STEPS = 3, 20
 _MOVE_STEPS = 2
 """What a move is assumed to cost, with the warm-up of the layers that arrive."""
@@ -131,7 +133,9 @@ class CutState:
             choices: the valid micro-batches.
             fitting: those that fit at the present cuts.
         """
-        planner = self._planner(now)
+        planner, current = self._planner(now), self.sizes.micro_batch
+        if current in fitting and current > _REACH * self.profile.micro_batches[-1]:
+            choices = fitting = [current]  # The profile cannot compare other sizes with this one.
         staying = min(
             (self._predict(planner, size, self.cuts) for size in fitting), key=_seconds, default=None
         )

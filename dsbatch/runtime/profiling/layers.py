@@ -26,6 +26,7 @@ from dsbatch.monitor.oom import raises_oom
 from dsbatch.planning.profile import Passes, Weights
 from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
 
+_STRIDE = 4
 _MAX_ROUNDS = 9
 _Key = tuple[Settings, int, int]
 """Settings, micro-batch and layer."""
@@ -61,12 +62,20 @@ class LayerProfiler:
         return [merged[index] for index in range(self._count)]
 
     def measure_memory(self, variants: Sequence[Settings], sizes: Sequence[int], budget: int) -> list[int]:
-        """Measure the memory of each forward and backward, which warms it up. Returns the sizes that fit."""
+        """Measure the memory of each forward and backward, which warms it up. Returns the sizes that fit.
+
+        The need of a much larger size is overestimated, so it is approached through sizes in between.
+        """
         reached: list[int] = []
-        for size in sizes:
+        pending = list(sizes)
+        while pending:
+            size = pending[0]
             fits = not reached or self._should_fit(reached[-1], size, budget)
             if not all(world().gather([fits])[0]):
-                break
+                if size <= _STRIDE * reached[-1]:
+                    break
+                pending.insert(0, _STRIDE * reached[-1])
+                continue
             report_micro_batch(size)
             try:
                 for variant in variants:
@@ -78,7 +87,7 @@ class LayerProfiler:
             self.failures = _merged(self.failures)
             if not all(world().gather([fits])[0]):
                 break
-            reached.append(size)
+            reached.append(pending.pop(0))
         return reached
 
     def passes(self, variants: Sequence[Settings], sizes: Sequence[int], seconds: float) -> list[Passes]:
