@@ -79,6 +79,8 @@ class SteppingBackend(Backend):
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
     accumulation_multiple_of = 1
+    times_micro_batches = False
+    """True if `step` runs each micro-batch to its end before it takes the next, at any size alike."""
     takes_data = True
     """False on a pipeline's middle stages."""
 

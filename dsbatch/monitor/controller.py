@@ -52,6 +52,10 @@ class Controller:
     """The sizes that the last step was started at."""
     _outside_change: dict[str, str] | None
     """Why the sizes changed, if the policy has not changed them since."""
+    splits_steps = False
+    """Set it if the loop can time a smaller size on part of a step."""
+    partial_trial: int | None = None
+    """The size to time so in the coming step, which then does not count as full."""
     _needs_saved_bytes = True
     _is_rebound = _was_trimmed = False
 
@@ -147,10 +151,15 @@ class Controller:
         self._learn(figures, own_samples or samples / sizes.data_parallel, is_full=is_full)
         return self._record(figures, samples, epoch)
 
+    def after_partial_trial(self, extra_seconds: float) -> None:
+        """`extra_seconds` is what a whole step at the trial's size would add to one at the usual size."""
+        assert self.partial_trial
+        self._state = self._state.observe_partial_trial(self.partial_trial, extra_seconds)
+
     def on_oom(self, rank: int) -> Sizes:
         """The sizes to replay the step at, after an OOM on `rank`. Raises if there is no smaller size."""
         self._measurer.abort()
-        self._replays += 1
+        self._replays, self.partial_trial = self._replays + 1, None
         self._measurer.poll_reachable()  # Another process may be the cause.
         self._update_budgets()
         return self._shrink(rank)
@@ -209,7 +218,12 @@ class Controller:
 
     def _decide(self) -> Sizes:
         state = self._state.ending_in(self.last_step + 1 - self._step)
-        return self._take(state.decide(self._step, self._budgets, self._read_at_rest))
+        state, self.partial_trial = state.decide(self._step, self._budgets, self._read_at_rest), None
+        # cuDNN's search at the pieces' shape could run out of memory, and the usual size would be blamed.
+        may_split = self.splits_steps and state.change is not self._state.change and not self._meter.autotunes
+        if may_split and (partial := state.as_partial_trial(self._budgets)):
+            state, self.partial_trial = partial
+        return self._take(state)
 
     def _shrink(self, rank: int) -> Sizes:
         bucket = self._measurer.buckets.of_rank[rank]

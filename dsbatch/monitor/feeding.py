@@ -30,7 +30,9 @@ class Feeder:
         self.backend, self.source = backend, source
 
     def make_controller(self, budget: Budget | None, limits: SizeLimits) -> Controller:
-        return Controller(self.backend, budget, limits)
+        controller = Controller(self.backend, budget, limits)
+        controller.splits_steps = self.backend.times_micro_batches
+        return controller
 
     def load(self, sizes: Sizes) -> tuple[Sizes, StepBatches]:
         """The sizes to run the step at, and this rank's micro-batches. Call it on all ranks."""

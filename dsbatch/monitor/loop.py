@@ -22,6 +22,7 @@ from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.oom import DroppedStep
+from dsbatch.monitor.partial_trial import PartialTrial
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.profile import Profile
@@ -308,6 +309,9 @@ class Monitor:
         may_have_lone_samples = (
             self._has_batch_norm and is_uneven and (self._feeder.regroups or sizes.micro_batch > 1)
         )
+        size = None if is_uneven else self._controller.partial_trial
+        if trial := PartialTrial(backend, size) if size else None:
+            data, is_uneven = trial.split(data)._replace(is_full=False), True
         with (
             self._lr_scaler.step(sizes.global_batch, data.samples) if self._lr_scaler else nullcontext(),
             lone_samples_on_running_statistics(backend.module) if may_have_lone_samples else nullcontext(),
@@ -319,11 +323,14 @@ class Monitor:
                     "data", self._loss_weights.weighted_batches, batches, data.weights
                 )
                 batches = iter(made)
+            batches = trial.timed(batches) if trial else batches
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples)
         record = self._controller.after_step(
             loss, data.samples, epoch=self._source.epoch, own_samples=sum(data.counts), is_full=data.is_full
         )
+        if trial:
+            self._controller.after_partial_trial(trial.extra_seconds())
         self._source.commit()
         self._step += 1
         return self._mover.after_step(record) if self._mover else record

@@ -32,6 +32,8 @@ _BAN_RELIEF = 1.1
 """A ban ends early if the budget of the rank that failed grows by this factor."""
 _STEPS_BETWEEN_REMEASUREMENTS = 50
 """A peak that comes back sooner than this after the cache was released is the job's own."""
+_LEAST_SPLIT_ACCUMULATION = 5
+"""A partial trial splits two micro-batches, and compares them with two others that are not the last."""
 _NOISE = 0.002
 """A change of a peak or a budget, as a fraction of the budget, that is well inside the headroom asked for."""
 
@@ -159,6 +161,29 @@ class PolicyState:
         if move.to == state.current:
             return replace(state, _settled=_Settled(move.to.search, state._peaks(), budgets.in_force))
         return state._moved(move)
+
+    def as_partial_trial(self, budgets: Budgets) -> tuple["PolicyState", int] | None:
+        """The state to run in and the size to time, if part of a step will do for the trial just begun.
+
+        It does for a smaller size than the fastest, which needs no more memory and is likely to lose.
+        """
+        current, search, size = self.current, self.current.search, self.current.micro_batch
+        is_new = (
+            self.change
+            and self.change["reason"] == "trial"
+            and size not in {*search.seconds, *search.partly_timed}
+        )
+        if not is_new or self.limits.per_rank_batches or not (usual := search.fastest(self.fitting(budgets))):
+            return None
+        if usual % size or current.per_rank < _LEAST_SPLIT_ACCUMULATION * usual:
+            return None
+        state = self._with_search(replace(search, partly_timed=search.partly_timed | {size}))
+        message = f"micro-batch {size} is timed on part of a step at {usual}"
+        return state._moved_to(current.per_rank, usual, "trial", message), size
+
+    def observe_partial_trial(self, size: int, extra_seconds: float) -> "PolicyState":
+        current = self.current
+        return self._with_search(current.search.after_partial_trial(size, current.micro_batch, extra_seconds))
 
     def observe_first(self, ranks: Sequence[RankMemoryModel]) -> "PolicyState":
         """Take each rank's memory model from the first step. That step's time says nothing."""

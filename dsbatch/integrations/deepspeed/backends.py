@@ -188,6 +188,7 @@ class EngineBackend(DeepSpeedBackend):
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
         self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
+        self.times_micro_batches = not self._graphs
         self._is_alone = comm.get_world_size() == 1 and not engine.zero_optimization()
 
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
