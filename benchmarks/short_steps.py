@@ -152,7 +152,7 @@ class _Operations(TorchDispatchMode):
     """Counts the operations that would each launch a kernel, which views do not."""
 
     def __init__(self, counts: Counter[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._counts = counts
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -15,9 +15,11 @@ parser.add_argument("--data-dir", type=Path, default=Path("data"))
 parser.add_argument(
     "-o", "--output", type=Path, default=Path("runs/study"), help="finished runs here are kept"
 )
+parser.add_argument("--parts", nargs="+", choices=["factors", "modes"], default=["factors", "modes"])
 parser.add_argument("--repeats", type=int, default=2)
 parser.add_argument("--device", type=Device, default=Device.AUTO)
 arguments = parser.parse_args()
 runner = Runner(arguments.data_dir.absolute(), arguments.output.absolute(), place_ranks(2, arguments.device))
 os.chdir(ROOT)
-write([result for seed in range(arguments.repeats) for result in runner.repeat(seed)], ROOT / "docs")
+results = [result for seed in range(arguments.repeats) for result in runner.repeat(seed, arguments.parts)]
+write(results, arguments.parts, ROOT / "docs")

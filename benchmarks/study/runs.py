@@ -3,7 +3,7 @@
 import json
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -66,21 +66,23 @@ class Runner:
     output: Path
     placement: Placement
 
-    def repeat(self, seed: int) -> Iterator[Result]:
+    def repeat(self, seed: int, parts: Collection[str]) -> Iterator[Result]:
         """Every second repeat takes its runs in the other order."""
         order = -1 if seed % 2 else 1
         for pair in product(MODELS, DATASETS):
-            yield (base := self._run(pair, BASE, seed))
-            levels = [
-                (f"{factor} {name}", each)
-                for factor, named in FACTORS.items()
-                for name, each in named.items()
-            ]
-            for name, change in levels[::order]:
-                if change:
-                    yield self._run(pair, name, seed, **{"cuts": base.summary["cuts"], **change})
-            if pair in MODE_PAIRS:
+            if "factors" in parts:
+                yield from self._factors(pair, seed, order)
+            if "modes" in parts and pair in MODE_PAIRS:
                 yield from self._modes(pair, seed, order)
+
+    def _factors(self, pair: tuple[str, str], seed: int, order: int) -> Iterator[Result]:
+        yield (base := self._run(pair, BASE, seed))
+        levels = [
+            (f"{factor} {name}", each) for factor, named in FACTORS.items() for name, each in named.items()
+        ]
+        for name, change in levels[::order]:
+            if change:
+                yield self._run(pair, name, seed, **{"cuts": base.summary["cuts"], **change})
 
     def _modes(self, pair: tuple[str, str], seed: int, order: int) -> Iterator[Result]:
         """At DeepSpeed's own cut. At the other, weights set the peak, and no size would save memory."""
@@ -92,9 +94,10 @@ class Runner:
         low, high = least + 9 * (most - least) // 10, 2 * most
         yield from (Result(pair, each.name, each.summary, each.steps, low) for each in fixed)
         budgets = {"steady": high, "changing": [[0, high], [DROP.start, low], [DROP.stop, high]]}
-        modes = {"hold": {}, "elastic": {"global_batch": [64, 256]}}
-        for mode, memory in list(product(modes, budgets))[::order]:
-            monitor = {"mode": mode, "memory_budget": budgets[memory], **modes[mode]}
+        modes = {"hold": {}, "elastic": {"mode": "elastic", "global_batch": [64, 256]}}
+        runs = [*product(modes, budgets), ("moving cuts", "changing")]
+        for mode, memory in runs[::order]:
+            monitor = {"memory_budget": budgets[memory], **modes.get(mode, {"move_cuts": True})}
             made = self._run(pair, f"{mode}, {memory}", seed, size=SAFE, monitor=monitor, **common)
             yield Result(pair, made.name, made.summary, made.steps, low * (memory == "changing"))
 
@@ -113,9 +116,11 @@ class Runner:
                 "stages": stages,
             }
             section |= {"cuts": cuts if stages > 1 else None, "monitor": monitor}
+            # Only the runs that take a profile would add these, and so differ in more than one setting.
+            section |= {"channels_last": False, "deferred_gradients": False}
             settings = {f"dsbatch.{key}": value for key, value in section.items()}
             settings |= {"train_batch_size": total, "train_micro_batch_size_per_gpu": size}
-            settings["optimizer.params.lr"] = rate
+            settings |= {"optimizer.params.lr": rate, "optimizer.params.fused": True}
             settings["scheduler"] = {"type": "CosineAnnealingLR", "params": {"T_max": samples // total}}
             job = read_job(
                 "resnet18-mnist", [f"{key}={json.dumps(value)}" for key, value in settings.items()]

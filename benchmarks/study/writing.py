@@ -25,18 +25,20 @@ MODES = (
     "elastic, steady",
     "hold, changing",
     "elastic, changing",
+    "moving cuts, changing",
 )
 
 
-def write(results: Sequence[Result], docs: Path) -> None:
+def write(results: Sequence[Result], parts: Sequence[str], docs: Path) -> None:
     groups: Groups = defaultdict(list)
     for result in results:
         groups[result.pair, result.name].append(result)
     (docs / "images").mkdir(exist_ok=True)
-    _factor_plot(groups).savefig(docs / "images/study-factors.png", dpi=80)
-    _mode_plot(groups).savefig(docs / "images/study-modes.png", dpi=80)
+    makers = {"factors": (_factor_plot, _factor_table), "modes": (_mode_plot, _mode_table)}
     text = (docs / "study.md").read_text()
-    for name, rows in {"factors": _factor_table(groups), "modes": _mode_table(groups)}.items():
+    for name in parts:
+        plot, rows = makers[name][0](groups), makers[name][1](groups)
+        plot.savefig(docs / f"images/study-{name}.png", dpi=80)
         lines = [" | ".join(row) for row in (rows[0], ["---"] * len(rows[0]), *rows[1:])]
         table = "".join(f"| {line} |\n" for line in lines)
         text = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", rf"\g<1>{table}", text)
@@ -117,5 +119,5 @@ def _mode_plot(groups: Groups) -> Figure:
         memory.hlines(low / MIB, DROP.start, DROP.stop, "black", "dashed", label="low budget")
         memory.set(title=", ".join(pair), xlabel="step", ylabel="peak, MiB")
         progress.set(xlabel="time, s", ylabel="samples done")
-    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside upper center", ncols=6)
     return figure

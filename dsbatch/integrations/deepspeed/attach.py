@@ -72,7 +72,7 @@ def attach(
         output_dir: where rank 0 writes `steps.jsonl`.
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
-        memory_budget: a size, a fraction of the device or a schedule, per rank. With none, sizes change
+        memory_budget: a size, a fraction or a schedule, or a list of these by rank. With none, sizes change
             only by hand. With a `length_fn` the default is "90%".
         batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
         scheduler: a learning-rate scheduler that is not the engine's own. It is stepped after each update.
