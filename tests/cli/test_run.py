@@ -19,9 +19,9 @@ def test_arguments_input_and_status_pass_through(cli):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_is_passed_on(number):
-    code = (
-        f"import os, signal; signal.signal({int(number)}, lambda *_: os._exit(9)); print(flush=True); input()"
-    )
+    # Python would not run the handler of a signal that came just before one long blocking call.
+    code = f"import os, signal, time; signal.signal({int(number)}, lambda *_: os._exit(9)); print(flush=True)"
+    code += "; [time.sleep(0.1) for _ in range(600)]"
     command = [sys.executable, "-m", "dsbatch", "run", *PYTHON, code]
 
     def as_from_a_shell():

@@ -78,3 +78,18 @@ new = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(20)]
 assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hole in holes)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("peak", "options", "is_watched"),
+    [
+        (880, {}, not glibc_heap.can_plug()),
+        (880, {"was_trimmed": True}, True),
+        (850, {"was_trimmed": True}, False),
+        (850, {"is_guess": True}, True),
+    ],
+)
+def test_a_peak_that_is_a_guess_or_was_kept_low_by_trimming_is_watched(peak, options, is_watched):
+    layer = torch.nn.Linear(2, 2)
+    with glibc_heap.keeping_within(layer, lambda: 0, 900 << 20, peak << 20, 840 << 20, **options):
+        assert bool(layer._forward_hooks) == is_watched

@@ -39,7 +39,9 @@ def runs(tmp_path_factory):
         for clipping in CLIPPING
         if cut in cuts_of(model, clipping)
     ]
-    jobs.append(config(folder, "resnet18", "balanced", stages=2))
+    jobs.append(
+        config(folder, "resnet18", "balanced", stages=2, channels_last=False, deferred_gradients=False)
+    )
     for name, channels_last, fused in (("adam", False, False), ("options", 5, True)):
         extra = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "eps": 1e-3, "fused": fused}}}
         jobs.append(config(folder, "resnet18", name, channels_last=channels_last, max_steps=1, extra=extra))
