@@ -177,8 +177,8 @@ def test_a_rank_that_slows_down_gives_layers_away(folder):
 
 def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_path):
     section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 3, {"max_micro_batch": 16}, **section)])
-    peak = steps_of(tmp_path / "probe")[-1]["peak_bytes"][0]
+    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, {"max_micro_batch": 16}, **section)])
+    peak = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]  # A later step may try a smaller size.
     tight = [[0, "90%"], [6, peak - 180 * MIB], [12, "90%"]]
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
     run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 24, monitor, **section)])
