@@ -160,14 +160,18 @@ def _compare(
     # Kernels with atomic additions round differently each time.
     tolerance = torch.finfo(expected["output"][0].dtype).eps ** 0.5
     for name, tensors in expected.items():
-        differences = [a.float() - b.float() for a, b in zip(tensors, found[name], strict=True)]
+        differences = [_finite(a) - _finite(b) for a, b in zip(tensors, found[name], strict=True)]
         if not _norm(differences) <= tolerance * _norm(tensors):
             raise UnsuitableError(f"a replay differs from the eager pass in its {name}")
 
 
-def _norm(tensors: Sequence[torch.Tensor]) -> float:
+def _finite(tensor: torch.Tensor) -> torch.Tensor:
     """Infinite values, as in an attention mask or an fp16 overflow, count as zero."""
-    norms = [each.float().nan_to_num(0, 0, 0).norm() for each in tensors]
+    return tensor.float().nan_to_num(0, 0, 0)
+
+
+def _norm(tensors: Sequence[torch.Tensor]) -> float:
+    norms = [_finite(each).norm() for each in tensors]
     return float(torch.stack(norms).norm()) if norms else 0.0
 
 

@@ -108,3 +108,18 @@ def test_a_value_from_python_that_changes_is_noticed():
     with graphs_on_the_cpu(), GraphedStage(graphed, notes.append).step(is_active=True, is_full=True):
         step(graphed, [4])
     assert "differs from the eager pass in its output" in notes[0]
+
+
+def test_a_replay_that_gives_nan_is_noticed(monkeypatch):
+    def replay(graph):
+        usual(graph)
+        for *_, results in graph.operations:
+            for each in results:
+                if isinstance(each, torch.Tensor) and each.shape == (4, 3):
+                    each.fill_(torch.nan)
+
+    graphed, notes, usual = model(), [], Graph.replay
+    monkeypatch.setattr(Graph, "replay", replay)
+    with graphs_on_the_cpu(), GraphedStage(graphed, notes.append).step(is_active=True, is_full=True):
+        step(graphed, [4])
+    assert "differs from the eager pass in its output" in notes[0]

@@ -9,8 +9,9 @@ from deepspeed.runtime.utils import is_model_parallel_parameter
 
 
 def clip_all_at_once(engine: Any) -> None:
-    """The model must have no experts, so that all data-parallel ranks have the same gradients."""
-    engine.clip_fp32_gradients = partial(_clip, engine)
+    """A model with experts keeps DeepSpeed's clipping, as its ranks do not have the same gradients."""
+    if not engine.has_moe_layers:
+        engine.clip_fp32_gradients = partial(_clip, engine)
 
 
 @torch.no_grad()
