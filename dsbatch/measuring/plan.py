@@ -102,17 +102,16 @@ class Plan:
             )
             self.candidates = mark_front(self.candidates)
             yield self.candidates[index]
-            config = config_of(job.data, predicted, self.gpus)
-            if (
-                tries_graphs
-                and not lookup(config, "dsbatch", "cuda_graphs")
-                and not obstacle_to_graphs(config)
-            ):
+            if tries_graphs and self._can_add_graphs(predicted):
                 graphed = replace(predicted, options={**predicted.options, CUDA_GRAPHS: True})
                 self.candidates = mark_front(
                     [*self.candidates, self._measured(job, graphed, placement, steps)]
                 )
                 yield self.candidates[-1]
+
+    def _can_add_graphs(self, candidate: Candidate) -> bool:
+        config = config_of(self.profile.job, candidate, self.gpus)
+        return not lookup(config, "dsbatch", "cuda_graphs") and not obstacle_to_graphs(config)
 
     def _measured(self, job: Document, candidate: Candidate, placement: Placement, steps: int) -> Candidate:
         measured, _ = measure(job, candidate, placement, steps)

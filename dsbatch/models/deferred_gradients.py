@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from dsbatch.planning.optimizer_costs import POOLED_BYTES
 
 _Module = nn.Linear | nn.Conv2d
+_INPUT, _WEIGHT = 0, 1
 KEPT_GRADIENT = "dsbatch_gradient"
 """The attribute of a large weight on a CPU that keeps its gradient's memory from step to step."""
 
@@ -68,9 +69,7 @@ class DeferredGradients:
         weight = module.weight
         if not (torch.is_grad_enabled() and type(weight) is nn.Parameter and weight.requires_grad):
             return False
-        if weight._backward_hooks:
-            return False
-        if torch.is_autocast_enabled(value.device.type) or not value.numel():
+        if weight._backward_hooks or torch.is_autocast_enabled(value.device.type) or not value.numel():
             return False
         if isinstance(module, nn.Linear):
             growth = module.out_features / module.in_features
@@ -93,9 +92,10 @@ class _Deferring(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         [value] = ctx.saved_tensors
         ctx.owner.keep(ctx.module, value, gradient)
-        wanted = [ctx.needs_input_grad[2], False, ctx.needs_input_grad[4]]
-        of_input, _, of_bias = _gradients(ctx.module, value, gradient, wanted)
-        return None, None, of_input if wanted[0] else None, None, of_bias if wanted[2] else None
+        of_input = _input_gradient(ctx.module, value, gradient) if ctx.needs_input_grad[2] else None
+        # Asked for the bias's gradient, oneDNN would compute the weight's as well.
+        of_bias = gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[4] else None
+        return None, None, of_input, None, of_bias
 
 
 def _add_to_linear(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
@@ -110,8 +110,8 @@ def _add_to_linear(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor)
         vars(weight)[KEPT_GRADIENT] = gradient
 
 
-def _add_to_convolution(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
-    weight, gradient = module.weight, _gradients(module, inputs, outputs, [False, True, False])[1]
+def _add_to_convolution(module: Any, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    weight, gradient = module.weight, _convolution_gradient(module, inputs, outputs, _WEIGHT)
     if weight.grad is not None:
         weight.grad += gradient
     elif gradient.stride() == weight.stride():
@@ -128,14 +128,15 @@ def _is_stock(module: nn.Module) -> TypeGuard[_Module]:
     return type(module) is nn.Linear
 
 
-def _gradients(module: _Module, value: torch.Tensor, gradient: torch.Tensor, wanted: list[bool]) -> Any:
-    """Those of the input, the weight and the bias that are `wanted`, from the gradient of the output."""
-    weight = module.weight.detach()
+def _input_gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> Any:
     if isinstance(module, nn.Linear):
-        return gradient @ weight if wanted[0] else None, None, gradient.sum(0) if wanted[2] else None
+        return gradient @ module.weight.detach()
+    return _convolution_gradient(module, value, gradient, _INPUT)
+
+
+def _convolution_gradient(module: nn.Conv2d, value: torch.Tensor, gradient: torch.Tensor, of: int) -> Any:
     geometry = module.stride, module.padding, module.dilation, False, [0, 0], module.groups
-    # Asked for the bias's gradient, oneDNN would compute the weight's as well.
-    of_input, of_weight, _ = torch.ops.aten.convolution_backward(
-        gradient, value, weight, None, *geometry, [*wanted[:2], False]
-    )
-    return of_input, of_weight, gradient.sum((0, 2, 3)) if wanted[2] else None
+    wanted = [of == _INPUT, of == _WEIGHT, False]
+    return torch.ops.aten.convolution_backward(
+        gradient, value, module.weight.detach(), None, *geometry, wanted
+    )[of]
