@@ -111,6 +111,9 @@ def _add_to_linear(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor)
 
 
 def _add_to_convolution(module: Any, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    if outputs.shape[2:] == (1, 1) and module.groups == 1 and module.dilation == (1, 1):
+        _add_to_window(module, inputs, outputs)
+        return
     weight, gradient = module.weight, _convolution_gradient(module, inputs, outputs, _WEIGHT)
     if weight.grad is not None:
         weight.grad += gradient
@@ -118,6 +121,19 @@ def _add_to_convolution(module: Any, inputs: torch.Tensor, outputs: torch.Tensor
         weight.grad = gradient
     else:  # A fused optimizer needs both in one memory format.
         weight.grad = torch.empty_like(weight).copy_(gradient)
+
+
+def _add_to_window(module: Any, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
+    """With one output pixel, a convolution is a linear layer on the part of its kernel that meets the image.
+
+    The rest meets only padding, and has no gradient. That is 8/9 of a 3 x 3 kernel on a 1 x 1 image.
+    """
+    weight, (top, left) = module.weight, module.padding
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    window = weight.grad[:, :, top : top + inputs.size(2), left : left + inputs.size(3)]
+    seen = inputs[:, :, : window.size(2), : window.size(3)]
+    window += (outputs.flatten(1).T @ seen.flatten(1)).view(window.shape)
 
 
 def _is_stock(module: nn.Module) -> TypeGuard[_Module]:

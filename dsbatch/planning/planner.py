@@ -116,7 +116,7 @@ class Planner:
             own = replace(own, fused=True)
             best = self.predict(stages, sizes, own, cuts)
         if not own.channels_last and profile.passes_of(replace(own, channels_last=True)):
-            layers = self._channels_last_layers(own, sizes.micro_batch)
+            layers = self._channels_last_layers(own, sizes)
             other = self.predict(stages, sizes, replace(own, channels_last=layers), cuts)
             if other.fits >= best.fits and _WORTH_IT * other.samples_per_second > best.samples_per_second:
                 return other
@@ -165,7 +165,7 @@ class Planner:
                 continue
             if passes.channels_last and not own.channels_last:
                 settings = replace(
-                    settings, channels_last=self._channels_last_layers(settings, sizes.micro_batch)
+                    settings, channels_last=self._channels_last_layers(settings, sizes)
                 )
             # The fused update was measured on the layers themselves, and so in fp32 without ZeRO.
             can_fuse = profile.fused_weights and settings.is_plain
@@ -175,18 +175,21 @@ class Planner:
                     same = self.predict(stages, sizes, each, plain.cuts) if plain.cut_gap else None
                     yield same if same and same.fits else self.predict(stages, sizes, each, effort=effort)
 
-    def _channels_last_layers(self, settings: Settings, micro_batch: int) -> bool | int:
+    def _channels_last_layers(self, settings: Settings, sizes: Sizes) -> bool | int:
         """How many leading layers to make channels_last, or True for all.
 
         channels_last speeds up layers with large images, which come first, and slows layers with large
         weights.
         """
-        seconds = []
+        seconds, profiled = [], self._profile.micro_batches
         for way in (True, False):
             if not (passes := self._profile.passes_of(replace(settings, channels_last=way))):
                 return True
             both = np.add(passes.forward_seconds, passes.backward_seconds)
-            seconds.append(interpolate(self._profile.micro_batches, both, micro_batch))
+            step = sizes.accumulation * interpolate(profiled, both, sizes.micro_batch)
+            if passes.deferred_seconds:
+                step += interpolate(profiled, passes.deferred_seconds, sizes.per_rank)
+            seconds.append(step)
         losses = np.cumsum(seconds[0] - seconds[1])
         count = int(losses.argmin()) + 1
         return count if count > 1 and losses[-1] - losses.min() > 0.01 * seconds[1].sum() else True

@@ -54,3 +54,29 @@ def test_a_large_gradient_is_written_to_the_same_memory_in_each_step():
         addresses.add(layer.weight.grad)
         layer.zero_grad()
     assert len({each.data_ptr() for each in addresses}) == 1
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("image", "geometry"),
+    [
+        ((1, 1), {"kernel_size": 3, "padding": 1}),
+        ((2, 2), {"kernel_size": 3, "padding": 1, "stride": 2}),
+        ((2, 2), {"kernel_size": 1, "stride": 2}),
+        ((3, 1), {"kernel_size": (3, 5), "padding": (0, 2)}),
+        ((1, 1), {"kernel_size": 1, "padding": 1, "stride": 3}),
+        ((1, 1), {"kernel_size": 3, "padding": 2, "dilation": 2}),
+        ((1, 1), {"kernel_size": 3, "padding": 1, "groups": 2}),
+    ],
+)
+def test_a_convolution_with_one_output_pixel_has_autograds_gradient(image, geometry, layout):
+    torch.manual_seed(0)
+    plain, deferred = nn.Conv2d(32, 48, **geometry).double(), DeferredGradients(lambda: 1)
+    layer = copy.deepcopy(plain).to(memory_format=layout)
+    deferred.install([layer])
+    for batch in torch.randn(2, 3, 32, *image).double():
+        for each in (plain, layer):
+            each(batch.contiguous(memory_format=layout)).square().sum().backward()
+        assert deferred.compute()
+        torch.testing.assert_close(layer.weight.grad, plain.weight.grad)
+        assert layer.weight.grad.stride() == layer.weight.stride()
