@@ -164,9 +164,7 @@ class Planner:
             if stops_graphs or not (is_allowed and is_known and is_useful):
                 continue
             if passes.channels_last and not own.channels_last:
-                settings = replace(
-                    settings, channels_last=self._channels_last_layers(settings, sizes)
-                )
+                settings = replace(settings, channels_last=self._channels_last_layers(settings, sizes))
             # The fused update was measured on the layers themselves, and so in fp32 without ZeRO.
             can_fuse = profile.fused_weights and settings.is_plain
             for each in {settings: None, replace(settings, fused=bool(can_fuse) or own.fused): None}:

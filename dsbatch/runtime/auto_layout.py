@@ -20,6 +20,8 @@ from dsbatch.runtime.profiling.quick import profile_parts
 from dsbatch.runtime.setup import PreparedJob
 
 _TIMING_SECONDS = 1.5
+_PASS_SECONDS = 0.5
+"""A pass this long grows in proportion to its samples, so larger micro-batches are extrapolated."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,16 @@ def choose_layout(
     tries_layout = tries_options and prepared.dry_run.has_images and is_left_open(job.config, CHANNELS_LAST)
     others = [replace(settings, channels_last=True)] * tries_layout
     tries_fused = tries_options and settings.is_plain and is_left_open(job.config, FUSED)
-    profile = profile_parts(job, prepared, sizes, others, _TIMING_SECONDS, own, tries_fused=tries_fused)
+    profile = profile_parts(
+        job,
+        prepared,
+        sizes,
+        others,
+        _TIMING_SECONDS,
+        own,
+        tries_fused=tries_fused,
+        pass_seconds=_PASS_SECONDS,
+    )
     planner = Planner(profile, budgets)
 
     found = [

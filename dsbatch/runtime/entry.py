@@ -67,11 +67,14 @@ def joined() -> Iterator[None]:
     from torch import distributed
 
     import_module("dsbatch.runtime.setup")
-    from dsbatch.integrations.deepspeed.accelerator import world
+    from dsbatch.device import glibc_heap
+    from dsbatch.integrations.deepspeed.accelerator import current_device, world
     from dsbatch.integrations.deepspeed.startup import join_ranks
 
     gc.enable()
     join_ranks()
+    if current_device().type == "cpu":
+        glibc_heap.keep_freed_memory()
     yield
     world().barrier()
     distributed.destroy_process_group()

@@ -1,5 +1,6 @@
 """Each layer's time and memory. The ranks divide the layers round-robin, and measure them in parallel."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -61,14 +62,21 @@ class LayerProfiler:
         merged = _merged(found)
         return [merged[index] for index in range(self._count)]
 
-    def measure_memory(self, variants: Sequence[Settings], sizes: Sequence[int], budget: int) -> list[int]:
+    def measure_memory(
+        self, variants: Sequence[Settings], sizes: Sequence[int], budget: int, pass_seconds: float = math.inf
+    ) -> list[int]:
         """Measure the memory of each forward and backward, which warms it up. Returns the sizes that fit.
 
         The need of a much larger size is overestimated, so it is approached through sizes in between.
+        From the third size on, a smaller one is taken if a pass would last longer than `pass_seconds`.
         """
         reached: list[int] = []
         pending = list(sizes)
         while pending:
+            if reached[1:] and (quick := self._quick_size(reached, pending[0], pass_seconds)) < pending[0]:
+                if quick == reached[-1]:
+                    break
+                pending = [quick]
             size = pending[0]
             fits = not reached or self._should_fit(reached[-1], size, budget)
             if not all(world().gather([fits])[0]):
@@ -93,6 +101,7 @@ class LayerProfiler:
     def passes(self, variants: Sequence[Settings], sizes: Sequence[int], seconds: float) -> list[Passes]:
         """Time forward and backward in rounds, so that a drift in the machine's speed affects all equally."""
         variants = [variant for variant in variants if variant not in self.failures]
+        self._regrow_heap(variants[0], sizes[-1])
         start = now()
         for done in range(1, _MAX_ROUNDS + 1):
             # Activation checkpointing is never faster, so one round is enough for it.
@@ -167,6 +176,21 @@ class LayerProfiler:
         kept = state_bytes(optimizer, trainable[0].device)
         return Weights(all_bytes, gradient_bytes, kept, update_seconds, workspace_bytes, adding)
 
+    def _quick_size(self, reached: Sequence[int], wanted: int, seconds: float) -> int:
+        """`wanted`, or the last size doubled while the samples' part of a pass stays under `seconds`."""
+        first, size = reached[0], reached[-1]
+        low, high = (
+            sum(sum(times) for (_, at, _), times in self._cold_times.items() if at == each)
+            for each in (first, size)
+        )
+        variants = max(1, len({variant for variant, _, _ in self._cold_times}))
+        per_sample = max(world().gather([(high - low) / variants / (size - first)])[0])
+        if per_sample * wanted <= seconds:
+            return wanted
+        while 2 * size * per_sample <= seconds:
+            size *= 2
+        return size
+
     def _should_fit(self, known: int, size: int, budget: int) -> bool:
         """True if `size` should fit, judging by the `known` size.
 
@@ -216,6 +240,14 @@ class LayerProfiler:
         start, growth = now(), self._growth(run)
         self._cold_times[variant, size, index] = (now() - start) / 3, (now() - start) * 2 / 3, 0.0
         return held_bytes, max(0, growth - held_bytes), output_bytes
+
+    def _regrow_heap(self, variant: Settings, size: int) -> None:
+        """Take back the memory that measuring released, or the first layer to need it would seem slow."""
+        if self._layers:
+            index = max(self._layers, key=lambda each: sum(self._memory[variant, size, each]))
+            self._configure(variant)
+            raises_oom(partial(self._time_pass, index, variant, size))
+            self._times.clear()
 
     def _time_pass(self, index: int, variant: Settings, size: int) -> None:
         value = self._input(index, variant, size)

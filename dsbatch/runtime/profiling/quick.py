@@ -1,5 +1,6 @@
 """A profile from a job's layers and transfers, with no engine, which is quick enough for start-up."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
@@ -33,6 +34,7 @@ def profile_parts(
     budget: int,
     *,
     tries_fused: bool,
+    pass_seconds: float = math.inf,
 ) -> Profile:
     """Profile the layers under the job's own settings and `others`, at the `sizes` that fit in `budget`."""
     own, meter = Settings.of(job.config), make_meter(current_device())
@@ -46,7 +48,7 @@ def profile_parts(
         weights = profiler.weights(make_optimizer, clips)
         make_fused = _fused_maker(job.config, make_optimizer, device) if tries_fused else None
         fused = profiler.weights(make_fused, clips) if make_fused else []
-        reached = profiler.measure_memory([own, *others], sizes, budget)
+        reached = profiler.measure_memory([own, *others], sizes, budget, pass_seconds)
         if not reached:
             raise DsbatchError(
                 f"A layer of {job.model} runs out of memory at micro-batch {sizes[0]}. "
