@@ -1,6 +1,8 @@
 """The main job on one rank with CUDA graphs, against plain DeepSpeed and against itself without them."""
 
+import io
 import json
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -44,13 +46,15 @@ def same_losses(device: str, folder: Path) -> Result:
     job = [f"train_batch_size={4 * size}", f"train_micro_batch_size_per_gpu={size}", "dsbatch.stages=1"]
     job += [f"optimizer={json.dumps({'type': 'SGD', 'params': {'lr': 0.01}})}", "scheduler=null"]
     job += ["gradient_clipping=0", "dsbatch.monitor=null"]
-    losses = []
+    losses, notes = [], io.StringIO()
     for value in ("false", "true"):
-        with started("resnet18", [*job, f"dsbatch.cuda_graphs={value}"], ranks=1)[0] as monitor:
+        monitor, _ = started("resnet18", [*job, f"dsbatch.cuda_graphs={value}"], ranks=1)
+        with monitor, redirect_stderr(notes):
             losses.append(torch.tensor([step.loss or torch.nan for step in take_steps(monitor, steps)]))
     difference = float((losses[1] / losses[0] - 1).abs().max())
     return Result.of(
-        {"the losses differ": not difference < 0.01},
+        {"the losses differ": not difference < 0.01}
+        | {line: "without CUDA graphs" in line for line in notes.getvalue().splitlines()},
         f"the losses of {steps} steps are within {difference:.1e} of those without graphs",
         losses=[each.tolist() for each in losses],
     )

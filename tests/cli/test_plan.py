@@ -90,6 +90,7 @@ def test_more_ranks_than_were_measured_are_marked(plan, cli):
         (("--gpus", 2, "--precisions", "bf61"), 2, "bf16"),
         (("--gpus", 2, "--config", "demo"), 2, "either"),
         (("--gpus", 10**6), 2, "at most"),
+        (("--gpus", 2, "--cuda-graphs"), 2, "Add --confirm"),
         (("--gpus", 7), 1, "does not divide"),
     ],
 )

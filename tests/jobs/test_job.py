@@ -69,11 +69,27 @@ def test_max_steps_alone_spans_epochs():
         ("gradient_clipping=auto", "gradient_clipping"),
         ("train_batch_size=100", "Nearest that work"),
         ("optimizer=null", "has no optimizer.type"),
+        ("dsbatch.compile=true", "compiles one shape, and dsbatch.monitor"),
     ],
 )
 def test_a_bad_job_gets_the_cause_and_the_fix(override, message):
     with pytest.raises(DsbatchError, match=message):
         job(override)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "zero_optimization.stage=3",
+        "dsbatch.compile=true",
+        "dsbatch.activation_checkpointing=true",
+        "dsbatch.pin_memory=true",
+    ],
+)
+def test_cuda_graphs_name_what_they_do_not_work_with(override):
+    name = "ZeRO 3" if "zero" in override else override.removesuffix("=true")
+    with pytest.raises(DsbatchError, match=f"cuda_graphs does not work with {name}"):
+        job("dsbatch.stages=1", "dsbatch.monitor=null", "dsbatch.cuda_graphs=true", override)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,42 @@
+"""Ranks that take the start-up profile of a slow model, and clip the gradients of a model with experts."""
+
+import json
+import sys
+from pathlib import Path
+
+from dsbatch.runtime.entry import joined
+
+with joined():
+    import deepspeed
+    import torch
+    from deepspeed.moe.layer import MoE
+    from torch import distributed, nn
+
+    from dsbatch.integrations.deepspeed.clipping import clip_all_at_once
+    from dsbatch.jobs.document import Document
+    from dsbatch.jobs.job import job_for
+    from dsbatch.runtime.auto_layout import choose_layout
+    from dsbatch.runtime.setup import prepare
+    from tests.launched.harness import TOYS, job
+
+    def weights_with_experts(change):
+        torch.manual_seed(distributed.get_rank())
+        model = MoE(8, nn.Linear(8, 8), num_experts=2, ep_size=2, use_rts=False, drop_tokens=False)
+        config = {"train_batch_size": 32, "gradient_clipping": 0.01}
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        change(engine)
+        engine.backward(engine(torch.randn(16, 8, device=engine.device))[0].square().sum())
+        engine.step()
+        return torch.cat([each.flatten() for each in model.parameters()]).tolist()
+
+    folder = Path(sys.argv[-1])
+    toy = {"model": f"{TOYS}:sleepy", "dataset": f"{TOYS}:of_2048", "monitor": {}}
+    slow = job_for(Document("job", "", job(folder, global_batch=2048, **toy)), 2)
+    layout = choose_layout(slow, prepare(slow))
+    found = {
+        "profiled": layout.profile.micro_batches,
+        "seconds": {each.micro_batch: each.seconds_per_step for each in layout.expected},
+        "clipped": [weights_with_experts(change) for change in (clip_all_at_once, id)],
+    }
+    (folder / f"{distributed.get_rank()}.json").write_text(json.dumps(found))
