@@ -17,7 +17,7 @@ def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
     profile = read_profile(tmp_path / "out")
     assert {each.zero_stage for each in profile.shardings} == {0, 1, 2, 3}
     assert len(profile.passes) == 3 and not profile.notes
-    # The greedy layer waits 0.2 s a call, so the fewest calls are the fastest.
+    # The greedy layer waits 0.4 s a call, so the fewest calls are the fastest.
     assert json.loads(first.stdout)["fastest"]["accumulation"] == 1
     assert profile.passes[0].saved_bytes[2][-1] == pytest.approx(
         2 * MIB * profile.micro_batches[-1], rel=0.01
@@ -30,5 +30,5 @@ def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
     listed = json.loads((tmp_path / "confirmed/candidates.json").read_text())["candidates"]
     [confirmed] = [each for each in listed if each["measured"]]
     assert confirmed["predicted_peak_bytes"] == pytest.approx(confirmed["peak_bytes"], rel=0.12)
-    assert 3 * 0.2 < confirmed["predicted_seconds_per_step"] < 1.5 * confirmed["seconds_per_step"]
+    assert 3 * 0.4 < confirmed["predicted_seconds_per_step"] < 1.5 * confirmed["seconds_per_step"]
     assert json.loads((tmp_path / "confirmed/best.json").read_text())["dsbatch"]["cuts"] == confirmed["cuts"]

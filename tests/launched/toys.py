@@ -41,7 +41,8 @@ class Greedy(nn.Module):
     def forward(self, value):
         if len(value) == 32 and os.environ.get("TOY_DIES_AT_32"):
             os.kill(os.getpid(), signal.SIGKILL)
-        time.sleep(0.2)
+        # The wait must outweigh the page faults, which can take a virtual machine 4 ms for each MiB.
+        time.sleep(0.4 if len(value) > 1 else 0.1)
         wide = value[:, :1].expand(-1, 2**19).tanh()
         return value + wide[:, :1]
 
