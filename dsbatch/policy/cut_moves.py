@@ -35,6 +35,8 @@ _SAME_PEAKS = 1.02
 _REACH = 4
 """The profile is trusted up to this multiple of its largest micro-batch."""
 _FREE_MOVES, _LEAST_STAY_STEPS = 3, 20
+_LONGEST_PAUSE_STEPS = 30
+"""A search takes some 15 ms, so each one that noise sets off is followed by a longer pause."""
 _MOVE_STEPS = 2
 """What a move is assumed to cost, with the warm-up of the layers that arrive."""
 
@@ -65,6 +67,12 @@ class _Looked(NamedTuple):
     conditions: Conditions
     micro_batch: int
     until_step: float
+    step: int
+    repeats: int
+    """The searches in a row before it that saw about the same, and so were set off by noise."""
+
+    def is_like(self, now: Conditions, micro_batch: int, speed_factor: float) -> bool:
+        return micro_batch == self.micro_batch and now.is_like(self.conditions, _BUDGET_NOISE, speed_factor)
 
 
 @dataclass(frozen=True)
@@ -116,13 +124,11 @@ class CutState:
 
     def is_settled(self, step: int, now: Conditions) -> bool:
         """True if `decide` would see nothing new. This is much cheaper to ask."""
-        if (
-            not (then := self._looked)
-            or step >= then.until_step
-            or self.sizes.micro_batch != then.micro_batch
-        ):
+        if not (then := self._looked):
             return False
-        return now.is_like(then.conditions, _BUDGET_NOISE, _SPEED_NOISE)
+        if step <= then.step + min(then.repeats, _LONGEST_PAUSE_STEPS):
+            return then.is_like(now, self.sizes.micro_batch, _OTHER_SPEEDS)
+        return step < then.until_step and then.is_like(now, self.sizes.micro_batch, _SPEED_NOISE)
 
     def decide(
         self, step: int, steps_left: float, now: Conditions, choices: Sequence[int], fitting: Sequence[int]
@@ -156,7 +162,9 @@ class CutState:
                 return self, CutMove(target.cuts or [], target.micro_batch, message, expected)
             until_step = step + 1  # The coming steps may bear it out.
             break
-        return replace(self, _looked=_Looked(now, self.sizes.micro_batch, until_step)), None
+        then = self._looked
+        repeats = then.repeats + 1 if then and then.is_like(now, current, _OTHER_SPEEDS) else 0
+        return replace(self, _looked=_Looked(now, current, until_step, step, repeats)), None
 
     def after(self, step: int, move: CutMove, now: Conditions) -> "CutState":
         is_caused = self._has_other_budgets(now) or (

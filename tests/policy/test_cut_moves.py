@@ -87,6 +87,15 @@ def test_two_slow_steps_and_noise_move_nothing():
     assert not moves
 
 
+def test_noise_sets_off_few_searches_and_a_late_slowdown_is_still_followed(monkeypatch):
+    profile, searches, decide = made_up(layers=12), [], CutState.decide
+    monkeypatch.setattr(CutState, "decide", lambda *given: searches.append(given[1]) or decide(*given))
+    start = best(profile, AMPLE)[0].cuts
+    moves, _ = run(profile, start, 220, slowdowns_at=lambda step, _: (1, 3 if step >= 200 else 1), noise=0.07)
+    assert sum(step < 200 for step in searches) < 30
+    assert 200 < min(moves) <= 206
+
+
 def test_a_profile_that_always_favours_the_other_cut_causes_few_moves():
     profile = made_up(layers=12)
     [cut] = best(profile, AMPLE)[0].cuts
