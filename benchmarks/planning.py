@@ -76,10 +76,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=STUDIES)
     parser.add_argument("-o", "--output", type=Path, required=True, help="for the sweep and the profiles")
+    parser.add_argument("--set", action="append", default=[], help="as for dsbatch train")
     parser.add_argument("--device", type=Device, default=Device.AUTO)
     arguments = parser.parse_args()
     study, placement = STUDIES[arguments.model], place_ranks(GPUS, arguments.device)
-    job = read_job(study.template, ["dsbatch.dataset=synthetic"])
+    job = read_job(study.template, ["dsbatch.dataset=synthetic", *arguments.set])
     asked = [
         each
         for each in grid(job.data, GPUS, study.lists, 0)
