@@ -48,9 +48,10 @@ def measure_table(result: Path) -> None:
     from dsbatch.integrations.deepspeed.startup import start_engine
 
     configs, monitors = the_space()[1], {}
+    torch.manual_seed(0)  # Every rank must have the same samples.
+    data = torch.utils.data.TensorDataset(torch.randint(1, 256, (128, LONGEST)))
     for point, config in configs.items():
         if point.settings not in monitors:
-            data = torch.utils.data.TensorDataset(torch.randint(1, 256, (128, LONGEST)))
             engine = start_engine(LanguageModel, config)
             monitors[point.settings] = attach(
                 engine, data, loss_fn=lambda e, batch: next_byte_loss(e, *batch)
