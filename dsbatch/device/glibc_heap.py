@@ -1,7 +1,9 @@
 """Keeping freed memory out of a CPU rank's resident size.
 
 glibc keeps what is freed. After a shrink the heap is large and full of holes, a step touches many of
-them, and the peak stays tens of MiB above that of a fresh process at the same micro-batch.
+them, and the peak stays tens of MiB above that of a fresh process at the same micro-batch. The heap can
+also grow at one size: an aligned allocation asks for some extra bytes, and so may not fit the hole that an
+equal tensor left.
 """
 
 import ctypes
@@ -16,6 +18,8 @@ from dsbatch.units import MIB
 
 _LARGEST_PLUG, _SMALLEST_PLUG = 16 * MIB, MIB // 16
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SAFE_HEADROOM = 8
+"""As a multiple of a step's working memory. Holes have been seen to add six times that in one step."""
 
 
 class _HeapInfo(ctypes.Structure):
@@ -49,8 +53,9 @@ def keeping_within(
     shapes_vary: bool = False,
     is_guess: bool = False,
     was_trimmed: bool = False,
+    on_trim: Callable[[], None] = lambda: None,
 ) -> AbstractContextManager[None]:
-    """A context that trims the heap during a step, if its expected `peak` is near the budget.
+    """A context that trims the heap during a step, if its expected `peak` is near the budget or is exceeded.
 
     `resting` is the rank's resident size between steps, in bytes. If shapes vary, each step leaves new holes.
     If the peak `is_guess`, the heap is watched at any headroom, as no model predicts its holes. If the
@@ -58,9 +63,13 @@ def keeping_within(
     """
     working_bytes, headroom = peak - resting, budget - peak
     is_far = headroom >= working_bytes or (headroom >= working_bytes / 16 and can_plug() and not shapes_vary)
-    if is_far and not is_guess and not (was_trimmed and headroom < working_bytes / 2 + 0.01 * budget):
+    if not is_far or is_guess or (was_trimmed and headroom < working_bytes / 2 + 0.01 * budget):
+        reserve = 0.3 * working_bytes + 0.01 * budget  # For the next layer, and the policy's headroom.
+        return _trimming(model, held_bytes, budget, reserve, on_trim, is_eager=True)
+    if headroom >= _SAFE_HEADROOM * working_bytes:
         return nullcontext()
-    return _trimming(model, held_bytes, budget, working_bytes)
+    # A step that keeps to its expected peak is never trimmed.
+    return _trimming(model, held_bytes, budget, min(working_bytes, 0.75 * headroom), on_trim, is_eager=False)
 
 
 def keep_freed_memory() -> None:
@@ -109,29 +118,40 @@ def _plug(most_bytes: int) -> None:
 
 @contextmanager
 def _trimming(
-    model: nn.Module, held_bytes: Callable[[], int], budget: int, working_bytes: int
+    model: nn.Module,
+    held_bytes: Callable[[], int],
+    budget: int,
+    reserve: float,
+    on_trim: Callable[[], None],
+    *,
+    is_eager: bool,
 ) -> Iterator[None]:
-    """Trim between layers, but only near the budget: trimmed pages are slow to get back.
+    """Trim between layers, but only within `reserve` bytes of the budget: trimmed pages are slow to get back.
 
-    `working_bytes` is what a step adds to the resting size.
+    If it `is_eager`, also trim before the step and before the optimizer's update.
     """
-    reserve = 0.3 * working_bytes + 0.01 * budget  # For the next layer, and the policy's headroom.
-    trim()
-    trimmed_bytes = held_bytes()
+    trimmed_bytes = 0
+
+    def trim_now(*_: object) -> None:
+        nonlocal trimmed_bytes
+        trim()
+        trimmed_bytes = held_bytes()
+        on_trim()
 
     def check(*_: object) -> None:
         nonlocal trimmed_bytes
         held = held_bytes()
         trimmed_bytes = min(trimmed_bytes, held)
         if held > max(budget - reserve, trimmed_bytes + reserve / 4):
-            trim()
-            trimmed_bytes = held_bytes()
+            trim_now()
 
+    if is_eager:
+        trim_now()
     leaves = (module for module in model.modules() if next(module.children(), None) is None)
     hooks = [module.register_forward_hook(check) for module in leaves]
     hooks += [p.register_post_accumulate_grad_hook(check) for p in model.parameters() if p.requires_grad]
     # No hook runs while the optimizer holds its workspace, so trim before it.
-    hooks.append(register_optimizer_step_pre_hook(lambda *_: trim()))
+    hooks.append(register_optimizer_step_pre_hook(trim_now if is_eager else check))
     try:
         yield
     finally:

@@ -120,8 +120,7 @@ class Controller:
         report_micro_batch(self._most_samples())
         self._lr, is_first = backend.lr, self.has_budget and not self._state.is_measured
         near_bytes, backend.must_run_eagerly = NEAR_BUDGET * self._budgets.in_force[own], is_first
-        care = self._heap_care()
-        self._was_trimmed = not isinstance(care, nullcontext)
+        care, self._was_trimmed = self._heap_care(), False
         self._measurer.start(near_bytes, care, data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
@@ -310,15 +309,25 @@ class Controller:
 
     def _heap_care(self) -> AbstractContextManager[None]:
         """Near its budget, a CPU rank gives freed memory back to the kernel during the step."""
-        current, module, held = self._state.current, self._backend.module, self._meter.held_bytes
+        current = self._state.current
         if self._backend.device.type != "cpu" or not (current.ranks or self._is_rebound):
             return nullcontext()
         budget = self._budgets.in_force[self._bucket]
         if not current.ranks:  # Nothing is known of the peak at new cuts.
-            return glibc_heap.keeping_within(module, held, budget, budget, held(), is_guess=True)
+            return self._keeping_heap_within(budget, budget, self._meter.held_bytes(), is_guess=True)
         own = current.ranks[self._bucket]
         peak = int(own.peak_bytes(current.micro_batch))
         is_guess = current.micro_batch not in own.peaks and max(own.peaks.values()) > budget
+        return self._keeping_heap_within(
+            budget, peak, own.resting_bytes, is_guess=is_guess, was_trimmed=self._was_trimmed
+        )
+
+    def _keeping_heap_within(
+        self, budget: int, peak: int, resting: int, **options: bool
+    ) -> AbstractContextManager[None]:
+        def note_trim() -> None:
+            self._was_trimmed = True
+
         return glibc_heap.keeping_within(
-            module, held, budget, peak, own.resting_bytes, is_guess=is_guess, was_trimmed=self._was_trimmed
+            self._backend.module, self._meter.held_bytes, budget, peak, resting, on_trim=note_trim, **options
         )

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from dsbatch.device import glibc_heap
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.controller import Controller
 from dsbatch.monitor.measurement import StepFigures
@@ -109,4 +108,4 @@ class ShapeController(Controller):
             max(int(peak), held_bytes()),
             int(self._model.resting_bytes[own]),
         )
-        return glibc_heap.keeping_within(self._backend.module, held_bytes, *figures, shapes_vary=True)
+        return self._keeping_heap_within(*figures, shapes_vary=True)

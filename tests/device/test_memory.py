@@ -80,8 +80,21 @@ assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hol
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def trims_of(held, peak, **options):
+    """The MiB that were held at each trim, in a step whose layers leave `held`. The budget is 900 MiB."""
+    layer, now, trims = torch.nn.Linear(2, 2), 840, []
+    figures = (amount * MIB for amount in (900, peak, 840))
+    with glibc_heap.keeping_within(
+        layer, lambda: now * MIB, *figures, on_trim=lambda: trims.append(now), **options
+    ):
+        for amount in held:
+            now = amount
+            layer(torch.ones(2))
+    return trims
+
+
 @pytest.mark.parametrize(
-    ("peak", "options", "is_watched"),
+    ("peak", "options", "is_trimmed"),
     [
         (880, {}, not glibc_heap.can_plug()),
         (880, {"was_trimmed": True}, True),
@@ -89,7 +102,17 @@ assert not any(0 <= tensor.data_ptr() - hole < 4 << 20 for tensor in new for hol
         (850, {"is_guess": True}, True),
     ],
 )
-def test_a_peak_that_is_a_guess_or_was_kept_low_by_trimming_is_watched(peak, options, is_watched):
+def test_a_peak_that_is_a_guess_or_was_kept_low_by_trimming_is_trimmed(peak, options, is_trimmed):
+    assert bool(trims_of([peak], peak, **options)) == is_trimmed
+
+
+@pytest.mark.parametrize("shapes_vary", [False, True])
+def test_a_heap_that_outgrows_its_expected_peak_is_trimmed_before_it_reaches_the_budget(shapes_vary):
+    assert trims_of([852, 864, 852, 864], 864, shapes_vary=shapes_vary) == []
+    assert trims_of([852, 864, 876, 888], 864, shapes_vary=shapes_vary) == [888]
+
+
+def test_far_from_the_budget_the_layers_get_no_hooks():
     layer = torch.nn.Linear(2, 2)
-    with glibc_heap.keeping_within(layer, lambda: 0, 900 << 20, peak << 20, 840 << 20, **options):
-        assert bool(layer._forward_hooks) == is_watched
+    with glibc_heap.keeping_within(layer, lambda: 0, 900 * MIB, 845 * MIB, 840 * MIB):
+        assert not layer._forward_hooks
