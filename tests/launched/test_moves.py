@@ -177,17 +177,20 @@ def test_a_rank_that_slows_down_gives_layers_away(folder):
 
 def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_path):
     section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, {"max_micro_batch": 16}, **section)])
-    peak = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]  # A later step may try a smaller size.
-    tight = [[0, "90%"], [6, peak - 180 * MIB], [12, "90%"]]
+    # One sample shows what a rank holds anyway. A larger step's peak may include a large hole in the heap.
+    one_sample = section | {"global_batch": 1, "micro_batch": 1}
+    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, **one_sample)])
+    least = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]
+    tight = [[0, "90%"], [6, least + 68 * MIB], [12, "90%"]]  # Micro-batch 16 needs 248 MiB more.
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
     run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 24, monitor, **section)])
     steps = steps_of(tmp_path / "run")
     assert steps[5]["cuts"] == steps[-1]["cuts"] == [4]
     assert steps[11]["cuts"] < [4]
     assert steps[6]["budget_bytes"][0] == tight[1][1] < steps[6]["budget_bytes"][1]
-    assert all(
-        peak <= budget
+    assert not [
+        (step["step"], step["cuts"], step["micro_batch"], peak - budget)
         for step in steps
         for peak, budget in zip(step["peak_bytes"], step["budget_bytes"], strict=True)
-    )
+        if peak > budget
+    ]

@@ -96,7 +96,7 @@ class Wide(nn.Linear):
     """Holds 4 MiB a sample for the backward pass. Each call waits, so fewer and larger ones are faster."""
 
     def forward(self, value):
-        time.sleep(0.03)
+        time.sleep(0.05)
         return Holding.apply(super().forward(value))
 
 
