@@ -154,6 +154,7 @@ def _trimming(
     hooks.append(register_optimizer_step_pre_hook(trim_now if is_eager else check))
     try:
         yield
+        check()  # The update comes after the last layer's check.
     finally:
         for hook in hooks:
             hook.remove()

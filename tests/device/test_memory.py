@@ -112,6 +112,15 @@ def test_a_heap_that_outgrows_its_expected_peak_is_trimmed_before_it_reaches_the
     assert trims_of([852, 864, 876, 888], 864, shapes_vary=shapes_vary) == [888]
 
 
+def test_growth_after_the_last_layer_is_trimmed_too():
+    layer, held, trims = torch.nn.Linear(2, 2), [864 * MIB], []
+    figures = (amount * MIB for amount in (900, 864, 840))
+    with glibc_heap.keeping_within(layer, lambda: held[-1], *figures, on_trim=lambda: trims.append(held[-1])):
+        layer(torch.ones(2))
+        held.append(888 * MIB)
+    assert trims == [888 * MIB]
+
+
 def test_far_from_the_budget_the_layers_get_no_hooks():
     layer = torch.nn.Linear(2, 2)
     with glibc_heap.keeping_within(layer, lambda: 0, 900 * MIB, 845 * MIB, 840 * MIB):
