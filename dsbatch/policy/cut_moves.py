@@ -5,8 +5,8 @@ time shows how fast the stage's ranks are now, and its peak what memory the prof
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ _OTHER_SPEEDS, _OTHER_BUDGETS = 1.3, 1.02
 """Changes by these factors, at the same cuts, come from outside the job."""
 _SAME_PEAKS = 1.02
 """The profile cannot tell peaks apart that are within this factor."""
+_PEAK_NOISE = 1.01
+"""A measured peak may come back higher by this factor."""
 _REACH = 4
 """The profile is trusted up to this multiple of its largest micro-batch."""
 _FREE_MOVES, _LEAST_STAY_STEPS = 3, 20
@@ -86,6 +88,10 @@ class CutState:
     """The last estimate at the cuts before."""
     _peaks: tuple[Floats, Floats] | None = None
     """Each stage's measured and predicted peak in the last full step."""
+    _seen_peaks: Mapping[tuple[tuple[int, ...], int], Floats] = field(default_factory=dict)
+    """Each stage's latest peak, by the cuts and the micro-batch that it was measured at."""
+    _outgrown: tuple[list[int], ...] = ()
+    """The cuts that were left because no micro-batch fitted, under the budgets of the last move."""
     _is_warm: bool = False
     _at_arrival: Conditions | None = None
     """The budgets at the last move, and the first speeds that were measured after it."""
@@ -96,12 +102,25 @@ class CutState:
 
     def observe(self, step: Step) -> "CutState":
         sizes = Sizes(step.micro_batch, step.accumulation, step.data_parallel)
+        return self._with_peaks_of(step, sizes)._with_times_of(step, sizes)
+
+    def _with_peaks_of(self, step: Step, sizes: Sizes) -> "CutState":
+        if step.skipped or step.samples != step.global_batch:
+            return self
+        peaks = self._by_stage(step.peak_bytes).max(axis=1)
+        state = replace(self, _seen_peaks={**self._seen_peaks, (tuple(self.cuts), sizes.micro_batch): peaks})
+        if np.less_equal(step.peak_bytes, step.budget_bytes).all():
+            return state
+        # The job may have no further step in which to learn this.
+        return replace(state, _peaks=(peaks, self._costs(sizes).stage_bytes(self.cuts)[0]), _looked=None)
+
+    def _with_times_of(self, step: Step, sizes: Sizes) -> "CutState":
         is_usual = self._is_warm and sizes == self.sizes and step.samples == step.global_batch
         if not is_usual or step.skipped:
             return replace(self, sizes=sizes, _is_warm=not step.skipped)
         if step.split_estimated or not step.split_seconds:
             return self
-        costs = Costs(self.profile, self.profile.settings, sizes, correction_of(self.profile))
+        costs = self._costs(sizes)
         measured = self._by_stage(step.split_seconds["compute"]).max(axis=1)
         predicted = costs.compute_seconds(self.cuts)
         work = np.maximum(measured / measured.mean(), predicted / predicted.mean())
@@ -146,10 +165,12 @@ class CutState:
             (self._predict(planner, size, self.cuts) for size in fitting), key=_seconds, default=None
         )
         found = sorted((self._predict(planner, size, None) for size in choices), key=_seconds)
-        others = [each for each in found if each.fits and each.cuts != self.cuts]
+        outgrown = () if self._has_other_budgets(now) else self._outgrown
+        barred = (*outgrown, self.cuts)
+        others = [each for each in found if each.fits and each.cuts not in barred]
         until_step = math.inf
-        if not (fitting or others) and (not self._at_arrival or self._has_other_budgets(now)):
-            others = self._least_excessive(found, self._predict(planner, min(choices), self.cuts))
+        if not (fitting or others):
+            others = [each for each in self._last_resorts(now, choices) if each.cuts not in barred]
         if self.sizes.micro_batch in fitting and step < (free_from := self._free_from(now)):
             others, until_step = [], free_from
         for target in others:
@@ -159,7 +180,8 @@ class CutState:
                 continue
             if message := self._case_for(staying, target, now, fitting):
                 expected = [self._predict(planner, size, target.cuts) for size in choices]
-                return self, CutMove(target.cuts or [], target.micro_batch, message, expected)
+                state = replace(self, _outgrown=outgrown if fitting else barred)
+                return state, CutMove(target.cuts or [], target.micro_batch, message, expected)
             until_step = step + 1  # The coming steps may bear it out.
             break
         then = self._looked
@@ -182,14 +204,52 @@ class CutState:
             _looked=None,
         )
 
-    def _least_excessive(self, found: Sequence[Candidate], staying: Candidate) -> list[Candidate]:
-        """Where nothing fits with headroom: the other cuts that come nearest, as staying may end the job."""
-        allowed = max(1.0, _SAME_PEAKS * min(map(_fullness, found)))
+    def _last_resorts(self, now: Conditions, choices: Sequence[int]) -> list[Candidate]:
+        """Where nothing is predicted to fit with headroom, and staying may end the job: what to try instead.
+
+        First comes what was measured within these budgets. Then come the cuts that are predicted to be
+        nearest, and if such a guess has failed even at the smallest micro-batch, its neighbours.
+        """
+        planner = self._planner(now)
+        measured = [
+            self._predict(planner, size, list(cuts))
+            for (cuts, size), peaks in self._seen_peaks.items()
+            if size in choices and (_PEAK_NOISE * peaks <= now.budgets).all()
+        ]
+        is_first_guess = not self._at_arrival or self._has_other_budgets(now)
+        return [
+            *sorted(measured, key=_seconds),
+            *(self._least_excessive(now, choices) if is_first_guess else ()),
+            *(self._relieving(planner) if self.sizes.micro_batch == min(choices) else ()),
+        ]
+
+    def _least_excessive(self, now: Conditions, choices: Sequence[int]) -> list[Candidate]:
+        # Small errors are largely the allocator's leftovers, which a move clears. They must not decide this.
+        planner = self._planner(now, ignored=_SAME_PEAKS - 1)
+        found = sorted((self._predict(planner, size, None) for size in choices), key=_seconds)
+        staying = self._predict(planner, min(choices), self.cuts)
+        allowed = min(max(1.0, _SAME_PEAKS * min(map(_fullness, found))), _fullness(staying))
+        return [each for each in found if _fullness(each) <= allowed]
+
+    def _relieving(self, planner: Planner) -> list[Candidate]:
+        """The neighbouring cuts that take memory off the fullest rank, and are about as full or less."""
+        staying = self._predict(planner, self.sizes.micro_batch, self.cuts)
+        rank, fullness = _fullnesses(staying).argmax(), _fullness(staying)
+        near = (self._predict(planner, self.sizes.micro_batch, cuts) for cuts in self._with_one_cut_moved())
         return [
             each
-            for each in found
-            if each.cuts != self.cuts and _fullness(each) <= min(allowed, _fullness(staying))
+            for each in sorted(near, key=_fullness)
+            if _fullnesses(each)[rank] < fullness and _fullness(each) <= _SAME_PEAKS * fullness
         ]
+
+    def _with_one_cut_moved(self) -> Iterator[list[int]]:
+        """Each stage keeps a trainable layer."""
+        trainable = self.profile.trainable
+        bounds = [0, *self.cuts, len(trainable)]
+        for index, (start, stop) in enumerate(zip(bounds, bounds[2:], strict=False)):
+            for cut in range(start + 1, stop):
+                if any(trainable[start:cut]) and any(trainable[cut:stop]):
+                    yield [*self.cuts[:index], cut, *self.cuts[index + 1 :]]
 
     def _free_from(self, now: Conditions) -> float:
         """The first step at which a move for speed is allowed.
@@ -228,16 +288,23 @@ class CutState:
                 return f"by the measured stage times, {gain}"
         return None
 
-    def _planner(self, now: Conditions) -> Planner:
-        """A planner whose budgets are corrected by the error of the profile's last predicted peaks."""
+    def _planner(self, now: Conditions, ignored: float = 0.0) -> Planner:
+        """A planner whose budgets are corrected by the error of the profile's last predicted peaks.
+
+        That much of the error is `ignored`, as a fraction of the budget.
+        """
         budgets, idle = now.budgets, self.profile.idle_bytes
         if self._peaks:
             measured, predicted = self._peaks
             # A peak that was overestimated by some bytes, or by some factor, may be so by less at other cuts.
             factor = np.maximum(1, (predicted - idle) / np.maximum(1, measured - idle))
-            budgets = np.minimum(budgets - measured + predicted, idle + (budgets - idle) * factor)
+            corrected = np.minimum(budgets - measured + predicted, idle + (budgets - idle) * factor)
+            budgets = budgets.clip(corrected - ignored * budgets, corrected + ignored * budgets)
         by_rank = np.repeat(budgets.clip(1, 2**62).astype(np.int64), self.sizes.data_parallel)
         return Planner(self.profile, by_rank.tolist(), now.slowdowns.tolist())
+
+    def _costs(self, sizes: Sizes) -> Costs:
+        return Costs(self.profile, self.profile.settings, sizes, correction_of(self.profile))
 
     def _predict(self, planner: Planner, micro_batch: int, cuts: list[int] | None) -> Candidate:
         sizes = Sizes(micro_batch, self.sizes.per_rank // micro_batch, self.sizes.data_parallel)
@@ -268,8 +335,13 @@ def _seconds(candidate: Candidate) -> float:
     return candidate.seconds_per_step or 0.0
 
 
+def _fullnesses(candidate: Candidate) -> Floats:
+    """Each rank's peak as a fraction of its budget."""
+    return np.asarray(np.divide(candidate.peak_bytes or 0, candidate.budget_bytes or 1))
+
+
 def _fullness(candidate: Candidate) -> float:
-    return float(np.divide(candidate.peak_bytes or 0, candidate.budget_bytes or 1).max())
+    return float(_fullnesses(candidate).max())
 
 
 def _gain(staying: Candidate, target: Candidate) -> float:

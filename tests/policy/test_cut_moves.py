@@ -10,7 +10,7 @@ from dsbatch.batch import Sizes
 from dsbatch.planning.calibration import correction_of
 from dsbatch.planning.costs import Costs
 from dsbatch.planning.planner import Planner
-from dsbatch.policy.cut_moves import CutState
+from dsbatch.policy.cut_moves import CutMove, CutState
 from dsbatch.records.run import Step
 from dsbatch.units import GIB, MIB
 from tests.planning.profiles import made_up
@@ -122,6 +122,69 @@ def test_where_nothing_fits_with_headroom_the_cuts_with_the_lowest_peak_are_take
     state, move = state.decide(5, 100, now, CHOICES, [])
     assert move.cuts == [min(peaks, key=peaks.get)]
     assert not state.after(5, move._replace(cuts=state.cuts), now).decide(6, 100, now, CHOICES, [])[1]
+
+
+def having_peaked(state, micro_batch, peaks, budgets):
+    sizes = sizes_of(micro_batch)
+    return state.observe(
+        Step(0, 0, 1.0, 0.1, 1.0, 64, 64, micro_batch, sizes.accumulation, 1, peaks, budgets)
+    )
+
+
+def at_the_limit():
+    """A profile of equal layers, and a budget that its best cut, 6, just misses at the smallest size."""
+    profile = made_up(layers=12)
+    equal = [replace(profile.weights[0], parameter_bytes=MIB, optimizer_bytes=MIB, gradient_bytes=MIB)] * 12
+    passes = profile.passes_of(profile.settings)
+    flat = {name: [[1000] * len(profile.micro_batches)] * 12 for name in ("saved_bytes", "workspace_bytes")}
+    profile = replace(profile, weights=equal, passes=[replace(passes, **flat)])
+    return profile, Planner(profile, AMPLE).predict(2, sizes_of(2), cuts=[6]).highest_peak_bytes - 1
+
+
+def test_where_nothing_is_predicted_to_fit_cuts_that_were_measured_to_fit_are_taken():
+    profile, budget = at_the_limit()
+    state = having_peaked(CutState(profile, [9], sizes_of(8)), 8, [budget - 20 * MIB] * 2, AMPLE)
+    state = state.after(1, CutMove([2], 8, ""), state.conditions(AMPLE))
+    move = state.decide(2, 100, state.conditions([budget] * 2), CHOICES, [])[1]
+    assert (move.cuts, move.micro_batch) == ([9], 8)
+
+
+def test_a_guess_that_exceeds_the_budget_at_the_smallest_size_is_followed_by_others_and_none_twice():
+    profile, budget = at_the_limit()
+    budgets, state, tried = [budget] * 2, CutState(profile, [2], sizes_of(8)), []
+    for step in range(20):
+        now = state.conditions(budgets)
+        assert not state.is_settled(step, now)
+        state, move = state.decide(step, 100, now, CHOICES, [])
+        if not move:
+            break
+        tried += move.cuts
+        state = having_peaked(state.after(step, move, now), 2, [budget, budget + MIB], budgets)
+    assert tried[1] > tried[0]  # The last rank was over, and gives layers away.
+    assert len(set(tried)) == len(tried) < 12
+
+
+@pytest.mark.parametrize(("error", "is_heeded"), [(0.015, False), (0.06, True)])
+def test_only_a_large_error_of_the_profile_sways_the_guess(error, is_heeded):
+    profile, budget = at_the_limit()
+    first, last = Planner(profile, AMPLE).predict(2, sizes_of(64), cuts=[2]).peak_bytes
+    state = CutState(profile, [2], sizes_of(64))
+    now = state.conditions([budget] * 2)
+    exact, higher = (
+        having_peaked(state, 64, [first + int(excess * budget), last], [budget] * 2) for excess in (0, error)
+    )
+    assert exact.decide(1, 100, now, CHOICES, [])[1].cuts == [6]
+    move = higher.decide(1, 100, now, CHOICES, [])[1]
+    assert ((move.cuts if move else state.cuts) < [6]) == is_heeded
+
+
+def test_a_step_over_budget_sets_off_a_search_for_cuts():
+    profile, budget = at_the_limit()
+    state, budgets = CutState(profile, [6], sizes_of(2)), [budget] * 2
+    now = state.conditions(budgets)
+    state, _ = state.decide(1, 100, now, CHOICES, [2])
+    assert having_peaked(state, 2, budgets, budgets).is_settled(2, now)
+    assert not having_peaked(state, 2, [budget, budget + 1], budgets).is_settled(2, now)
 
 
 def test_a_move_that_the_last_steps_cannot_repay_is_not_made():
