@@ -185,6 +185,7 @@ class StepMeasurer:
                 fragments={sizes.micro_batch: peak.fragment_bytes},
                 provisional=sizes.micro_batch,
                 name=name,
+                has_holes=self._backend.device.type == "cpu",
             )
             for sample_bytes, in_flight, gradient_bytes, later_peak, resting, peak, name in rows
         ]

@@ -30,6 +30,8 @@ class RankMemoryModel:
     resting_fragment_bytes: int = 0
     name: str = ""
     """How messages name the rank, if not by its position in the list of models."""
+    has_holes: bool = False
+    """True if a peak may include unused holes of the heap, as a CPU rank's resident size does."""
 
     def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "RankMemoryModel":
         known = self._without_stale_fragments(peak_bytes - fragment_bytes, fragment_bytes)
@@ -118,6 +120,16 @@ class RankMemoryModel:
         """
         smaller = [size for size in self.peaks if size < micro_batch and size != self.provisional]
         return max([self._own_peak_bytes(micro_batch), *map(self.peaks.__getitem__, smaller)])
+
+    def usual_peak_bytes(self, micro_batch: int) -> float:
+        """The peak above which a size needs headroom.
+
+        A smaller size's higher peak may come from holes, which the heap loses at a resize. Those must not
+        keep the job from a size that it has measured.
+        """
+        if self.has_holes and micro_batch in self.peaks and micro_batch != self.provisional:
+            return self.peaks[micro_batch]
+        return self.peak_bytes(micro_batch)
 
     def _own_peak_bytes(self, micro_batch: int) -> float:
         if micro_batch in self.peaks:

@@ -82,7 +82,7 @@ def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, fraction: floa
     headroom = fraction * rank.varying_bytes(micro_batch) + _NOISE * peak
     # Where weights and optimizer set the peak, a smaller size would be slower and no safer.
     to_be_saved = peak * (1 - _NOISE) - rank.peak_bytes(smallest)
-    return peak + max(0.0, min(headroom, to_be_saved))
+    return max(peak, rank.usual_peak_bytes(micro_batch) + min(headroom, to_be_saved))
 
 
 def fitting_sizes(

@@ -190,7 +190,8 @@ def test_after_a_blind_shrink_it_goes_back_up_in_one_move():
 @given(st.dictionaries(st.sampled_from([1, 2, 4, 8, 16, 32]), st.integers(100, 1000), min_size=1), st.data())
 def test_peaks_that_depend_on_the_data_never_make_a_change_for_memory_grow(peaks, data):
     sizes, current = [1, 2, 4, 8, 16, 32], data.draw(st.sampled_from(sorted(peaks)))
-    rank = RankMemoryModel(32, 1, 1.0, 0, 50, peaks, floors=dict.fromkeys(sizes, 50))
+    floors, has_holes = dict.fromkeys(sizes, 50), data.draw(st.booleans())
+    rank = RankMemoryModel(32, 1, 1.0, 0, 50, peaks, floors=floors, has_holes=has_holes)
     measured = [rank.peak_bytes(size) for size in sorted(peaks)]
     assert measured == sorted(measured)
     decision = decide(current, sizes, [rank], [data.draw(st.integers(100, 1200))], SpeedSearch())

@@ -88,3 +88,26 @@ def test_fragments_over_the_budget_are_believed_only_from_a_fresh_cache(is_cache
     state = started().observe(1, Observation(1.0, [reading], is_cache_fresh), budgets)
     assert (state.remeasure_after == 1) != is_cache_fresh
     assert state.current.ranks[0].peaks[8] == (reading.total_bytes if is_cache_fresh else peak(8))
+
+
+@pytest.mark.parametrize(
+    ("has_holes", "peak_at_8", "last_size"),
+    [(True, 797, 16), (True, 925, 16), (True, 954, 16), (True, 960, 4), (False, 925, 4)],
+)
+def test_heap_holes_within_the_budget_do_not_bar_a_larger_size_that_was_measured(
+    has_holes, peak_at_8, last_size
+):
+    """The peaks are those of a CPU job in which holes took micro-batch 8 from 797 to 925 MiB."""
+    peaks = {size: (733 + 8 * size) * MIB for size in (1, 2, 4, 16, 32)}
+    peaks |= {8: peak_at_8 * MIB, 64: 1117 * MIB}
+    measured = {size: peaks[size] for size in (1, 8, 16, 64)}
+    model = RankMemoryModel(64, 2, 2 * MIB, 0, 732 * MIB, measured, has_holes=has_holes)
+    states = simulate(
+        PolicyState.start(64, 64, SizeLimits()).observe_first([model]),
+        range(30),
+        lambda step: [2 * GIB if step < 10 else 955 * MIB],
+        lambda step, per_rank, size: (per_rank / size, [peaks[size]]),
+    )
+    sizes = [state.current.micro_batch for state in states]
+    assert (sizes[9], sizes[-1]) == (64, last_size)
+    assert all(peaks[size] <= 955 * MIB for size in sizes[10:])
