@@ -1,11 +1,12 @@
 """The few collectives that dsbatch runs itself."""
 
+import atexit
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ class RankGroup:
         self.device, self._group = device, group
         self.rank: int = distributed.get_rank(group)
         self.size: int = distributed.get_world_size(group)
+        _pause_at_exit()
 
     @staticmethod
     def of(device: torch.device, group: Any = None) -> "RankGroup":
@@ -120,6 +122,16 @@ class RankGroup:
         options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)  # Wrapped in debug mode.
         timeout = getattr(options, "_timeout", LONGEST_WAIT)
         return LocalMesh.connect(self.rank, self.gather_objects, timeout.total_seconds())
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to drop the last collective's tensors before Python shuts down.
+
+    They need the GIL for that, and a thread that asks for it too late aborts the process (pytorch#190489).
+    `destroy_process_group` does not join them while DeepSpeed or `_cached_group` still holds the group.
+    """
+    atexit.register(time.sleep, 0.1)
 
 
 _cached_group = lru_cache(4)(RankGroup)

@@ -12,7 +12,7 @@ import pytest
 
 from dsbatch.records import checkpoints
 from dsbatch.runtime.shutdown import is_alive
-from tests.launched.harness import TRAIN, deepspeed, deepspeed_command, environment, job, steps_of
+from tests.launched.harness import ROOT, TRAIN, deepspeed, deepspeed_command, environment, job, steps_of
 
 
 @pytest.mark.parametrize(
@@ -76,3 +76,9 @@ def test_no_rank_outlives_a_signal(write, tmp_path, starter, send, number):
         assert checkpoints.read(checkpoints.listed(tmp_path)[0]).manifest.step == len(steps_of(tmp_path))
     if starter == "dsbatch":
         assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_finished_job_exits_cleanly_though_gloos_threads_lag_behind(write, tmp_path):
+    config = write(job(tmp_path, stages=2, max_steps=2))
+    result = deepspeed(2, ROOT / "tests/launched/starved.py", "--config", config)
+    assert "Done: 2 steps" in result.stdout and "terminate called" not in result.stderr
