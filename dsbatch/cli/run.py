@@ -11,6 +11,7 @@ from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.budget import Budget
 from dsbatch.launching.foreground import run_in_foreground
 from dsbatch.launching.trainer_hook import with_hook
+from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.terminal import say
 
 _NO_TRAINER = (
@@ -39,6 +40,14 @@ def run(
             help="The directory for the records. Default: dsbatch/ in the Trainer's output_dir.",
         ),
     ] = None,
+    loss_kind: Annotated[
+        str,
+        Option(
+            metavar="KIND",
+            help="sample_mean, token_mean or sum declares a loss that dsbatch cannot read. approximate regroups "
+            "whatever the loss, and as_loaded never does.",
+        ),
+    ] = "auto",
 ) -> None:
     """Run a command with the monitor in each Hugging Face Trainer that it starts."""
     try:
@@ -48,10 +57,18 @@ def run(
         raise UnreadableError(
             f"--memory-budget {memory_budget} is not a size. Write it like 70GiB or 90%."
         ) from error
+    try:
+        check_loss_kind(loss_kind)
+    except DsbatchError as error:
+        raise UnreadableError(str(error)) from error
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
         news, directory = Path(scratch, "news"), output and str(output.absolute())
         environment = with_hook(
-            os.environ, memory_budget=memory_budget, output_dir=directory, news_file=str(news)
+            os.environ,
+            memory_budget=memory_budget,
+            output_dir=directory,
+            loss_kind=loss_kind,
+            news_file=str(news),
         )
         try:
             code = run_in_foreground(words, environment)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,6 +26,30 @@ def stack(samples: list[Any]) -> Any:
             f"The samples differ in shape ({one_line(error)}). Give a function that pads them to a batch: "
             'collate_fn for attach, or "collate" in a job.'
         ) from None
+
+
+class CollateError(Exception):
+    """A user's collate function raised an exception on a micro-batch of another size than the config's."""
+
+
+@dataclass(frozen=True)
+class CheckedCollate:
+    """Tells a collate function's refusal of a size from an error in the dataset, also in a loader worker."""
+
+    collate_fn: CollateFn
+    usual_size: int
+
+    @property
+    def can_pad(self) -> bool:
+        return can_pad(self.collate_fn)
+
+    def __call__(self, samples: list[Any]) -> Any:
+        try:
+            return self.collate_fn(samples)
+        except Exception as error:
+            if len(samples) == self.usual_size or isinstance(error, SettingError):
+                raise
+            raise CollateError(f"collate_fn fails on {len(samples)} samples ({one_line(error)})") from error
 
 
 def can_pad(collate_fn: CollateFn | None) -> bool:

@@ -1,6 +1,5 @@
 """A job's samples as batches of (input, target), be they pairs or dicts, and of one length or many."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 
 from dsbatch.data.batches import fetch, is_uniform, on_device
 from dsbatch.data.collating import stack, tensors_in
-from dsbatch.data.masked_targets import IGNORED, count_targets, is_masked, may_be_masked, target_key
+from dsbatch.data.masked_targets import target_key
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.factories import import_function
 from dsbatch.jobs.job import Job
@@ -34,8 +33,6 @@ class JobBatches:
             cause = str(error) if is_explained else f"{one_line(error)}."
             raise DsbatchError(f"Cannot make a batch from {job.dataset}: {cause}{fix}") from error
         self.weight_fn = self._weight_fn_of(job)
-        if self.collate_fn:
-            self.collate_fn.warns_of_masks = not self.weight_fn
         for key, function, argument, what in (
             ("loss_weight", self.weight_fn, lambda: (self.example, self.target), "batch"),
             ("length", self.length_fn, lambda: dataset[0], "sample"),
@@ -63,11 +60,9 @@ class JobBatches:
         return on_device(self.fetch(self._dataset, indices), torch.device("cpu"), torch.float32)
 
     def _weight_fn_of(self, job: Job) -> Callable[[Any], Any] | None:
-        """With no `loss_weight` it is `count_targets` where that matters, and otherwise None."""
         collate = self.collate_fn
         if not job.loss_weight:
-            is_needed = may_be_masked(self._dataset, collate, is_padded=bool(job.collate))
-            return count_targets if is_needed else None
+            return None
         function = import_function(job.loss_weight)
         return (lambda pair: function(collate.as_collated(pair))) if collate else function
 
@@ -75,8 +70,6 @@ class JobBatches:
 class _Collate:
     def __init__(self, name: str | None) -> None:
         self._function, self.can_pad = import_function(name) if name else stack, bool(name)
-        self.warns_of_masks = False
-        """For a dataset in which no masked target was found, but not all targets could be looked at."""
         self._keys: list[str] = []
         """Those of a dict batch, with the target's last."""
 
@@ -88,12 +81,6 @@ class _Collate:
             self._keys = [*inputs, key]
             batch = next(iter(inputs.values())) if len(inputs) == 1 else inputs, target
         inputs, target = batch
-        if self.warns_of_masks and is_masked(target):
-            warnings.warn(
-                f"A target is {IGNORED}, so micro-batches should count unequally. "
-                'Set "loss_weight": "dsbatch:count_targets".',
-                stacklevel=1,
-            )
         return inputs, target
 
     def as_collated(self, pair: Any) -> Any:

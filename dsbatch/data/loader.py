@@ -79,7 +79,7 @@ class IndexedLoader:
             generator=torch.Generator(),
         )
         self._stream: Iterator[Any] = iter(())
-        self._stream_is_at: tuple[DataPosition, Sizes] | None = None
+        self._stream_is_at: tuple[DataPosition, Sizes, bool] | None = None
 
     @property
     def epoch(self) -> int:
@@ -209,14 +209,14 @@ class IndexedLoader:
                 made = self._maker.made(request)
                 yield from map(pinned, made) if self._workers.pins and not is_raw else made
             return
-        if self._stream_is_at != (at, sizes):
+        if self._stream_is_at != (at, sizes, is_raw):
             self._requests.upcoming = lambda: self._requests_from(at, sizes, is_raw=is_raw)
             self._stream = from_workers(iter(self._loader))
         self._stream_is_at = None
         for request in requests:
             made = next(self._stream)
             if request is requests[-1]:
-                self._stream_is_at = self._after(at, sizes), sizes
+                self._stream_is_at = self._after(at, sizes), sizes, is_raw
             yield from map(unpacked, made) if is_raw else made
 
     def _requests_from(self, at: DataPosition, sizes: Sizes, *, is_raw: bool) -> Iterator[_Request]:

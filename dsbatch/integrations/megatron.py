@@ -21,7 +21,7 @@ from dsbatch.data.workers import Workers
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_same_data
-from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder
 from dsbatch.monitor.loop import Monitor, check_sizes
 
@@ -126,7 +126,13 @@ class _MegatronBackend(SteppingBackend):
             data_parallel_size=sizes.data_parallel,
         )
 
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
+    def step(
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        samples: int,
+        checks: StepChecks = NO_CHECKS,
+    ) -> SupportsFloat:
         data = list(tee(batches, len(self._chunks))) if len(self._chunks) > 1 else batches
         loss = self._train_step(data, self._sizes)
         if self._later == 1 and loss is None:

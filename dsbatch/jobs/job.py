@@ -69,6 +69,10 @@ class Job:
         return bool(self.monitor and self.monitor.get("move_cuts"))
 
     @property
+    def loss_kind(self) -> str:
+        return str((self.monitor or {}).get("loss_kind", "auto"))
+
+    @property
     def defers_gradients(self) -> bool:
         """ZeRO and half precision read each gradient during backward, and one stage has no bubble to fill."""
         is_possible = self.stages > 1 and Settings.of(self.config).is_plain and not self.compile

@@ -49,7 +49,10 @@ def cause_in_loss(
     ):
         return None
     if not _differs([torch.stack(parts).sum().detach()], [whole.detach()], _TOLERANCE):
-        return "The loss is a sum over the batch, so its scale follows the micro-batch. Make it a mean."
+        return (
+            "The loss is a sum over the batch, and is weighted as a mean. Make it a mean, or set the "
+            'monitor\'s "loss_kind" to "sum".'
+        )
     if any(map(is_masked, tensors_of(targets))):
         return (
             f"The loss leaves out the targets that are {IGNORED}, but the micro-batches are not weighted by "

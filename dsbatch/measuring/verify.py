@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
@@ -34,6 +35,9 @@ from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.lazy_model import make_model
 from dsbatch.models.losses import loss_of
 from dsbatch.models.precision import use_exact_fp32
+from dsbatch.monitor.loss.reading import LossReader
+from dsbatch.policy.loss_kinds import DECLARED_KINDS
+from dsbatch.policy.loss_laws import NOTHING, Count
 from dsbatch.records.verification import LEARNING_RATE, ComparedStep, Difference, Verification
 from dsbatch.runtime.tasks.requests import VerifyRequest
 from dsbatch.units import GIB
@@ -50,10 +54,13 @@ _Weights = dict[tuple[int, str], torch.Tensor]
 
 def verify(job: Job, placement: Placement, steps: int) -> Verification:
     config = _for_comparison(job.config)
-    with run_task(config, VerifyRequest(steps), placement) as folder:
+    # The job must change its micro-batch whatever its loss, so that the comparison shows what that does.
+    loss_kind = job.loss_kind if job.loss_kind in DECLARED_KINDS else "approximate"
+    with run_task(config, VerifyRequest(steps, loss_kind), placement) as folder:
         run = torch.load(folder / "run.pt", weights_only=True)
         torch.set_num_threads(run["threads"])  # So that floating-point sums run in the same order.
         plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
+        plain.weigh_by([Count(*each) for each in run["counts"]], loss_kind)
         compared = []
         for number, record in enumerate(run["steps"]):
             before, after = _read(folder, number), _read(folder, number + 1)
@@ -114,6 +121,10 @@ class _PlainRun:
         """The samples that were compared as one batch: fewer than a step's if those do not fit in memory."""
         use_exact_fp32()
 
+    def weigh_by(self, counts: list[Count], loss_kind: str) -> None:
+        """Weight the parts of the loss by the counts that the job has found. One whole batch checks those."""
+        self._counts, self._reader = counts, LossReader(loss_kind)
+
     def compare(
         self, record: dict[str, Any], before: _Weights, after: _Weights, clipping: float
     ) -> ComparedStep:
@@ -166,9 +177,30 @@ class _PlainRun:
         self._loader.micro_batches(self._job.sizes)  # So that `commit` passes the whole step.
         return batch
 
-    def _factors(self, batches: list[Any]) -> list[float]:
-        amounts = [float(self._weight_fn(batch)) if self._weight_fn else 1.0 for batch in batches]
-        return [amount and amount / sum(amounts) for amount in amounts]
+    def _weights(self, batches: list[Any]) -> list[list[float]]:
+        """For each batch, the weight of each part of its loss."""
+        amounts = np.array([self._amounts(batch) for batch in batches])
+        is_sum = np.array([count == NOTHING for count in self._counts] or [False])
+        weights: list[list[float]] = np.where(is_sum, 1, amounts / amounts.sum(axis=0).clip(1e-30)).tolist()
+        return weights
+
+    def _amounts(self, batch: Any) -> list[float]:
+        if not self._counts:
+            return [float(self._weight_fn(batch)) if self._weight_fn else 1.0]
+        with WithoutDropout():
+            kept = self._reader.read(self._loss(*self._forward(batch)), batch, self._size).kept
+        parts = kept.full_reading(batch, self._size).parts
+        # A mean over nothing may have a divisor of 1, to keep it from being NaN.
+        is_empty = [
+            math.isnan(part.value) or (not part.value and part.scales[0].has_operands) for part in parts
+        ]
+        rows = zip(parts, self._counts, is_empty, strict=False)
+        return [0.0 if empty else part.amount(count) for part, count, empty in rows]
+
+    def _weighted(self, loss: torch.Tensor, weights: list[float]) -> torch.Tensor:
+        tail = self._reader.read(loss, None, self._size)
+        count = len(tail.kept.parts)
+        return tail.weighted(weights if len(weights) == count else weights[:1] * count)
 
     def _forward(self, batch: Any) -> tuple[Any, Any]:
         inputs, target = on_device(batch, self._device, self._dtype)
@@ -179,11 +211,11 @@ class _PlainRun:
         """The loss and the gradients, accumulated over the batches."""
         total = 0.0
         sums: _Gradients = {}
-        for batch, factor in zip(batches, self._factors(batches), strict=True):
-            if not factor:
+        for batch, weights in zip(batches, self._weights(batches), strict=True):
+            if not any(weights):
                 continue
             with WithoutDropout():
-                loss = self._loss(*self._forward(batch)) * factor
+                loss = self._weighted(self._loss(*self._forward(batch)), weights)
             loss.backward()
             total += loss.item()
             for parameter in self.model.parameters():
@@ -213,7 +245,9 @@ class _PlainRun:
         with torch.no_grad():
             outputs, targets = zip(*map(self._forward, batches), strict=True)
         with WithoutDropout():
-            cause = cause_in_loss(self._loss, list(outputs), list(targets), self._factors(batches))
+            weights, cause = self._weights(batches), None
+            if error > self._tolerance or all(len(set(each)) == 1 for each in weights):
+                cause = cause_in_loss(self._loss, list(outputs), list(targets), [each[0] for each in weights])
             # BatchNorm is known to differ, and gets a note.
             if not cause and error > self._tolerance and not self._has_batch_norm:
                 inputs = [on_device(batch[0], self._device, self._dtype) for batch in batches[:2]]

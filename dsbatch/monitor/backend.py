@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, Protocol, SupportsFloat
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from dsbatch.device.timer import StepTimer
 from dsbatch.errors import SettingError
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.monitor.metrics import MetricMeans
+from dsbatch.policy.loss_laws import HALF
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -73,6 +74,35 @@ class Backend(ABC):
     def lr(self) -> float: ...
 
 
+class Weigher(Protocol):
+    """Weights each micro-batch's loss by what it reads in it. `LossWeigher` documents the calls."""
+
+    wants_probe: bool
+
+    @property
+    def probed_number(self) -> int: ...
+
+    def probes(self, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> list[Callable[[], None]]: ...
+
+    def weighted(self, number: int, loss: torch.Tensor, batch: Any) -> torch.Tensor: ...
+
+    def mean_weight(self, number: int) -> float: ...
+
+    def confirm(self) -> None: ...
+
+
+class StepChecks(NamedTuple):
+    """What a backend must do so that a step keeps its gradient. Either may raise `DroppedStep`."""
+
+    weigher: Weigher | None = None
+    """It takes the place of the step's `weights`."""
+    is_regrouped: bool = False
+    """True if the micro-batches are not the config's, so that the ranks must be kept on one path."""
+
+
+NO_CHECKS = StepChecks()
+
+
 class SteppingBackend(Backend):
     """What a `Monitor` also needs, because it owns the loop. It calls every method on all ranks."""
 
@@ -83,6 +113,10 @@ class SteppingBackend(Backend):
     """True if `step` runs each micro-batch to its end before it takes the next, at any size alike."""
     takes_data = True
     """False on a pipeline's middle stages."""
+    has_loss = True
+    """False on a pipeline's stages before the last."""
+    loss_tolerance = HALF
+    """What rounding may do to the loss, in the engine's precision."""
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...
@@ -95,7 +129,13 @@ class SteppingBackend(Backend):
         """Called before each attempt at a step, and before its data is loaded."""
 
     @abstractmethod
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> SupportsFloat:
+    def step(
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        samples: int,
+        checks: StepChecks = NO_CHECKS,
+    ) -> SupportsFloat:
         """Take one optimizer step. The mean of the results over all ranks is the step's loss.
 
         The result may be a tensor on the device, and the step is complete once that has been read. If
@@ -104,7 +144,10 @@ class SteppingBackend(Backend):
         """
 
     def forget_step(self) -> None:
-        """Clear the state that a step dropped after an OOM error has left in the engine."""
+        """Clear the state that a dropped step has left in the engine."""
+
+    def forget_path(self) -> None:
+        """Let the ranks agree on another path through the model."""
 
     def abandon_step(self) -> int | None:
         """Drop the gradients of a step that raised an exception, on this rank alone.

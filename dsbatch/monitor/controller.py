@@ -56,6 +56,7 @@ class Controller:
     """Set it if the loop can time a smaller size on part of a step."""
     partial_trial: int | None = None
     """The size to time so in the coming step, which then does not count as full."""
+    _keeps_sizes = False
     _needs_saved_bytes = True
     _is_rebound = _was_trimmed = False
 
@@ -88,6 +89,17 @@ class Controller:
         self._clear_cache()
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
 
+    def keeping_sizes(self, message: str) -> "Controller":
+        """A controller that goes on from this one, and only measures the sizes that the backend has."""
+        self._measurer.abort()
+        successor = Controller(self._backend, self._budget, SizeLimits())
+        successor._keeps_sizes = True
+        successor._measurer = self._measurer
+        successor.last_sizes = self.last_sizes
+        successor._outside_change = {"reason": "as_loaded", "message": message}
+        successor._clear_cache()
+        return successor
+
     def budgets_at(self, step: int) -> np.ndarray:
         """The budget that will be in force in the coming step, by rank."""
         return self._budgets_at(step)[1]
@@ -105,7 +117,7 @@ class Controller:
         self._update_budgets()
         if self._budgets.configured[self._bucket] < earlier:
             self._meter.release()  # A limit stops the allocator's growth, and not its use of what it has.
-        return self._decide() if self._budget else self._backend.sizes
+        return self._decide() if self._budget and not self._keeps_sizes else self._backend.sizes
 
     def start_step(self, data_seconds: float = 0) -> None:
         """Call it once the backend has the sizes. `after_step`, `on_oom` or `abort_step` must follow.
@@ -229,7 +241,7 @@ class Controller:
         return self._take(self._state.on_oom(self._step, rank, self._budgets, bucket))
 
     def _can_shrink(self) -> bool:
-        return self._state.can_shrink
+        return self._state.can_shrink and not self._keeps_sizes
 
     def _most_samples(self) -> int:
         return self._running_sizes.micro_batch

@@ -12,21 +12,25 @@ from typing import Any
 from dsbatch.batch import Sizes, solve
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import on_device
-from dsbatch.errors import SettingError
+from dsbatch.errors import OutOfMemoryError, SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
 from dsbatch.monitor.agreement import check_agreement
-from dsbatch.monitor.backend import LrScaler, SteppingBackend
+from dsbatch.monitor.backend import NO_CHECKS, LrScaler, SteppingBackend
 from dsbatch.monitor.cut_mover import CutMover
 from dsbatch.monitor.feeding import Feeder
+from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
-from dsbatch.monitor.oom import DroppedStep
+from dsbatch.monitor.notes import Notes, ignored_caps
+from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.partial_trial import PartialTrial
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.profile import Profile
 from dsbatch.policy.cut_moves import CutMove
+from dsbatch.policy.loss_laws import Count
+from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
@@ -55,11 +59,12 @@ class Monitor:
         output_dir: Path | None,
         *,
         loss_weights: LossWeights | None = None,
+        proof: GradientProof | None = None,
         lr_scaler: LrScaler | None = None,
         limits: SizeLimits | None = None,
         cleanup: ExitStack | None = None,
     ) -> None:
-        """`close` unwinds `cleanup`."""
+        """`close` unwinds `cleanup`. With no `proof`, any sizes are taken to give the same gradient."""
         backend, source = self._backend, self._source = feeder.backend, feeder.source
         self._feeder = feeder
         self._cleanup, self._is_closed = cleanup or ExitStack(), False
@@ -72,7 +77,11 @@ class Monitor:
                 if backend.ranks.rank == 0:
                     check_holds_no_job(output_dir)
             self.record_in(output_dir)
-        self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers else None
+        self._proof = proof
+        self._notes = Notes(backend.ranks.rank)
+        self._as_loaded: str | None = None
+        """Why the config's micro-batch stays."""
+        self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
         self._step = 0
         self._mover: CutMover | None = None
         self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
@@ -90,6 +99,7 @@ class Monitor:
         elif sizes.micro_batch > limits.maximum:
             message = "the largest micro-batch up to max_micro_batch"
             self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
+        self._limits = limits
 
     def __enter__(self) -> "Monitor":
         return self
@@ -119,6 +129,11 @@ class Monitor:
         """The learning-rate schedule's step in elastic mode, where it counts samples. Otherwise None."""
         return self._lr_scaler.samples // self._lr_scaler.reference if self._lr_scaler else None
 
+    @property
+    def loss_counts(self) -> list[Count]:
+        """What each part of the loss was found to divide by. It is empty if the loss is not read."""
+        return self._proof.loss_counts if self._proof else []
+
     def steps_until(self, epochs: int) -> int:
         """The total steps of a run of that many epochs, including those done, if the sizes do not change."""
         return self._step + self._source.steps_until(epochs, self.sizes)
@@ -140,8 +155,8 @@ class Monitor:
             yield record
 
     def summary(self) -> dict[str, Any]:
-        """The throughput and each rank's step-time breakdown, over the last 100 steps."""
-        return {"steps": self._step, **summary_of(list(self._recent))}
+        """The throughput and each rank's step-time breakdown over the last 100 steps, and the notes."""
+        return {"steps": self._step, **summary_of(list(self._recent)), "notes": list(self._notes)}
 
     def resize(
         self,
@@ -160,6 +175,12 @@ class Monitor:
         given = {name: size for name, size in asked.items() if size is not None}
         if not given:
             raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
+        if self._as_loaded and micro_batch not in (None, self.sizes.micro_batch):
+            self._notes.add(self._as_loaded)
+            given = {name: size for name, size in given.items() if name != "micro_batch"}
+            if accumulation is not None:
+                given = {"global_batch": micro_batch * accumulation * self.sizes.data_parallel}
+            given = {"micro_batch": 1, "global_batch": self.sizes.global_batch} | given
         if self._feeder.regroups and list(given) == ["micro_batch"]:
             raise SettingError(
                 "With length_fn the monitor picks the micro-batch. Give attach a max_micro_batch instead."
@@ -179,7 +200,7 @@ class Monitor:
                 f"Give one from {elastic.low} to {elastic.high}."
             )
         check_sizes(sizes, self._backend, self._source)
-        self._apply(self._controller.hold(sizes))
+        self._apply(self._controller.hold(self._at_config_micro_batch(sizes) if self._as_loaded else sizes))
 
     def record_in(self, directory: Path) -> None:
         """Have rank 0 write `steps.jsonl` there. Raises if another job is using the directory."""
@@ -190,6 +211,10 @@ class Monitor:
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
         """Start from a plan's predictions, which measured steps overrule, and cap the micro-batch."""
         self._controller.expect(predictions, most_micro_batch or math.inf)
+
+    def set_config_micro_batch(self, micro_batch: int) -> None:
+        """Name the micro-batch that the user wrote, if the engine was started at another."""
+        self._feeder.config_micro_batch = micro_batch
 
     def expect_end(self, steps: int) -> None:
         """Say how many steps the whole run has, so that nothing is tried that the rest cannot repay."""
@@ -247,7 +272,9 @@ class Monitor:
         message = "the run was resumed at other sizes"
         if self._lr_scaler:
             self._lr_scaler.samples = state["scheduled_samples"] or self._source.samples_done
-        if controller.has_budget:  # The saved micro-batch is known to fit, and the config's is not.
+        if (
+            controller.has_budget and not self._as_loaded
+        ):  # The saved micro-batch is known to fit, and the config's is not.
             total = last.global_batch if self._lr_scaler else self.sizes.global_batch
             self._apply(controller.move_near(total, last.micro_batch, "resume", message))
         controller.resume(last, message)
@@ -264,6 +291,7 @@ class Monitor:
 
     def _train(self) -> Step | None:
         """None if the epoch turns out to have ended."""
+        self._keep_config_sizes_if_unproven()
         if self._mover and (move := self._mover.wanted_move(self._step)):
             self.move_cuts(move)
         sizes, started_at = self._controller.before_step(self._step), time.perf_counter()
@@ -272,13 +300,17 @@ class Monitor:
         data_seconds = time.perf_counter() - started_at
         if self._snapshot:  # A stream may have drawn random numbers, which a replay must not take back.
             self._snapshot.take()
+        if self._proof:
+            self._proof.before_step()
         while True:
             try:
                 return self._attempt(sizes, data_seconds)
             except DroppedStep as dropped:
-                rank = dropped.rank
+                rank, unproven = dropped.rank, dropped.unproven
             except BaseException as error:
                 self._abandon(error)
+                if isinstance(error, OutOfMemoryError) and self._as_loaded:
+                    raise OutOfMemoryError(f"{error.cause} {self._as_loaded}") from error
                 raise
             finally:
                 self._controller.abort_step()
@@ -286,7 +318,55 @@ class Monitor:
             assert self._snapshot
             self._backend.forget_step()
             self._snapshot.restore()
-            sizes = self._controller.on_oom(rank)
+            sizes = self._after_finding(unproven, sizes) if unproven else self._after_oom(rank)
+
+    def _after_oom(self, rank: int) -> Sizes:
+        cause = f"Rank {rank} ran out of memory in step {self._step} at micro-batch {self.sizes.micro_batch}."
+        if self._as_loaded:
+            raise OutOfBudgetError(f"{cause} {self._as_loaded}")
+        if not self._backend.recovers:
+            raise OutOfMemoryError(cause)
+        return self._controller.on_oom(rank)
+
+    def _after_finding(self, unproven: Unproven, sizes: Sizes) -> Sizes:
+        assert self._proof
+        self._proof.after_finding(unproven)
+        return self._controller.before_step(self._step) if self._keep_config_sizes_if_unproven() else sizes
+
+    def _keep_config_sizes_if_unproven(self) -> bool:
+        """From the first obstacle on, the monitor only measures. True if that begins now."""
+        if self._as_loaded or not self._proof or not (obstacle := self._proof.obstacle):
+            return False
+        sizes, micro_batch = self._at_config_micro_batch(self.sizes), self._feeder.config_micro_batch
+        caps = ignored_caps(
+            self._limits.max_tokens, self._limits.maximum if self._limits.maximum < micro_batch else math.inf
+        )
+        self._as_loaded = f"dsbatch keeps the config's micro-batch of {micro_batch}, as {obstacle}{caps}"
+        if self._controller.has_budget or sizes != self.sizes:
+            self._notes.add(self._as_loaded)
+        self._feeder = Feeder(self._backend, self._source)
+        self._feeder.config_micro_batch = micro_batch
+        self._mover = None
+        self._apply(sizes)
+        self._controller = self._controller.keeping_sizes(
+            "no other micro-batch is known to keep the gradient"
+        )
+        return True
+
+    def _at_config_micro_batch(self, sizes: Sizes) -> Sizes:
+        micro_batch = math.gcd(self._feeder.config_micro_batch, sizes.per_rank)
+        return Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel)
+
+    def _is_as_loaded(self, sizes: Sizes) -> bool:
+        return not self._feeder.regroups and sizes.micro_batch == self._feeder.config_micro_batch
+
+    def _with_reason(self, record: Step) -> Step:
+        if self._proof:
+            self._proof.after_attempt()
+            for note in self._proof.notes:
+                self._notes.add(note)
+        self._keep_config_sizes_if_unproven()
+        return replace(record, as_loaded=self._as_loaded) if self._as_loaded in self._notes else record
 
     def _abandon(self, error: BaseException) -> None:
         """Undo what can be undone, as the caller may catch the error and go on."""
@@ -323,9 +403,16 @@ class Monitor:
                     "data", self._loss_weights.weighted_batches, batches, data.weights
                 )
                 batches = iter(made)
+            checks = NO_CHECKS
+            if self._proof:
+                is_as_loaded = bool(self._as_loaded) or (self._is_as_loaded(sizes) and not trial)
+                data, checks = backend.timer.run(
+                    "data", self._proof.prepare, data._replace(batches=batches), is_as_loaded
+                )
+                batches = data.batches
             batches = trial.timed(batches) if trial else batches
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
-            loss = backend.step(backend.timer.each("data", moved), weights, data.samples)
+            loss = backend.step(backend.timer.each("data", moved), weights, data.samples, checks)
         record = self._controller.after_step(
             loss, data.samples, epoch=self._source.epoch, own_samples=sum(data.counts), is_full=data.is_full
         )
@@ -333,4 +420,5 @@ class Monitor:
             self._controller.after_partial_trial(trial.extra_seconds())
         self._source.commit()
         self._step += 1
+        record = self._with_reason(record)
         return self._mover.after_step(record) if self._mover else record

@@ -1,4 +1,4 @@
-"""How the ranks agree to drop a step in which one of them ran out of memory."""
+"""How the ranks agree to drop a step in which one of them ran out of memory, or could not regroup."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,21 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import is_out_of_memory
 
 
-class DroppedStep(Exception):
-    """Raised on all ranks at once, when any of them ran out of memory in the step."""
+class Unproven(BaseException):
+    """One rank has found that the step's grouping may change its gradient. The message says why.
 
-    def __init__(self, rank: int) -> None:
+    It is raised inside the user's forward or backward, whose `except Exception` must not catch it.
+    """
+
+
+class DroppedStep(Exception):
+    """Raised on all ranks at once, when any of them ran out of memory in the step or raised `Unproven`."""
+
+    def __init__(self, rank: int, unproven: Unproven | None = None) -> None:
         self.rank = rank
-        """The lowest rank that ran out of memory."""
+        """The lowest rank that failed."""
+        self.unproven = unproven
+        """None after an OOM."""
 
 
 def raises_oom(work: Callable[[], object]) -> bool:
@@ -28,8 +37,11 @@ def raises_oom(work: Callable[[], object]) -> bool:
     return False
 
 
-def vote(ranks: RankGroup, has_failed: bool) -> None:
-    """Raise `DroppedStep` on all ranks if any rank ran out of memory."""
-    [failures] = ranks.gather([has_failed])
+def vote(ranks: RankGroup, has_failed: bool, unproven: Unproven | None = None) -> None:
+    """Raise `DroppedStep` on all ranks if any rank ran out of memory, or passes a finding."""
+    failures, findings = ranks.gather([has_failed, unproven is not None])
+    if any(findings):
+        rank = findings.index(1)
+        raise DroppedStep(rank, ranks.gather_objects(unproven)[rank])
     if any(failures):
         raise DroppedStep(failures.index(1))

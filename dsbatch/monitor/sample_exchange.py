@@ -12,6 +12,8 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.policy.regrouping import Grouping
 
+_NO_PICKLE = b"\0"
+
 
 def gather_lengths(
     ranks: RankGroup, own: Sequence[Any], counts: Sequence[int], senders: np.ndarray | slice = slice(None)
@@ -30,8 +32,11 @@ def as_length(value: Any) -> float:
     return float(value) if is_number else -1
 
 
-def exchange(replicas: RankGroup, own: dict[int, Any], grouping: Grouping) -> dict[int, Any]:
-    """The samples that this rank has loaded and those that it runs, by their position in the step."""
+def exchange(replicas: RankGroup, own: dict[int, Any], grouping: Grouping) -> dict[int, Any] | None:
+    """The samples that this rank has loaded and those that it runs, by their position in the step.
+
+    It is None on at least one rank if a sample cannot be pickled or unpickled.
+    """
     if replicas.size == 1:
         return own
     owners = grouping.owners()
@@ -42,5 +47,12 @@ def exchange(replicas: RankGroup, own: dict[int, Any], grouping: Grouping) -> di
         for rank in grouping.ranks_with_placeholders():
             outgoing[rank].append((shortest, own[shortest]))
     outgoing[replicas.rank] = []
-    incoming = replicas.exchange(list(map(packed, outgoing)))
-    return own | {position: sample for message in incoming for position, sample in unpacked(message)}
+    try:
+        messages = list(map(packed, outgoing))
+    except Exception:  # A sample's own `__reduce__` may raise anything.
+        messages = [_NO_PICKLE] * replicas.size
+    incoming = replicas.exchange(messages)
+    try:
+        return own | {position: sample for message in incoming for position, sample in unpacked(message)}
+    except Exception:
+        return None

@@ -1,4 +1,4 @@
-"""Dropping a step on all ranks when one runs out of memory, while the others may be inside a collective.
+"""Dropping a step on all ranks when one fails, while the others may be inside a collective.
 
     the rank that failed                  every other rank
     sets an alarm in the store  ------->  a thread sees it, forbids further collectives,
@@ -15,6 +15,8 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,15 +25,26 @@ from torch import distributed
 from dsbatch.device.collectives import LONGEST_WAIT, RankGroup
 from dsbatch.errors import OutOfMemoryError, is_out_of_memory
 from dsbatch.monitor.collective_log import Collective, CollectiveLog, Stopped
-from dsbatch.monitor.oom import DroppedStep, raises_oom, vote
+from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 
 _POLL_SECONDS = 0.1
 _STORE_REQUESTS_PER_SECOND = 1000
 """Of all ranks together. The ranks of a large job poll less often."""
 
 
+@dataclass
+class _Attempt:
+    wait: Callable[..., None]
+    log: CollectiveLog = field(default_factory=CollectiveLog)
+    recording: ExitStack = field(default_factory=ExitStack)
+    has_voted: bool = False
+    dropped: tuple[int, Unproven | None] | None = None
+
+
 class StepGuard:
     """Make it, and call `run`, on all ranks."""
+
+    _attempt: _Attempt
 
     def __init__(self, ranks: RankGroup) -> None:
         self._ranks, self._name, self._votes = ranks, ranks.gather_objects(uuid.uuid4().hex)[0], 0
@@ -43,25 +56,31 @@ class StepGuard:
         self._used_at = 0.0
 
     def run(self, passes: Callable[[], None], drop: Callable[[], None], wait: Callable[..., None]) -> None:
-        """Run a step's forward and backward `passes`. Raises `DroppedStep` on all ranks after an OOM on any.
+        """Run a step's forward and backward `passes`.
+
+        It raises `DroppedStep` on all ranks if the passes of any run out of memory or raise `Unproven`.
 
         Args:
             drop: frees the step's gradients, and runs no collective.
             wait: `wait(function, *arguments)` calls a function in which this rank waits for the others.
         """
-        if self._ranks.size == 1:
-            if raises_oom(passes):
-                raise DroppedStep(0)
-            return
-        log = self._start()
+        attempt = self._attempt = _Attempt(wait)
+        log = attempt.log
         try:
-            with log.recording():
-                has_failed = _fails(passes, log)
-            if has_failed:
-                _store().set(self._key("alarm"), "1")
-            if has_failed or log.is_stopped:
-                self._catch_up(log, drop)
-            wait(vote, self._ranks, has_failed)
+            with attempt.recording:
+                if self._ranks.size > 1:
+                    self._watch_over(log)
+                    attempt.recording.enter_context(log.recording())
+                had_oom, unproven = _outcome(passes, attempt)
+            if attempt.dropped:
+                raise DroppedStep(*attempt.dropped)
+            if not attempt.has_voted:
+                has_failed = had_oom or unproven is not None
+                if has_failed and self._ranks.size > 1:
+                    _store().set(self._key("alarm"), "1")
+                if (has_failed or log.is_stopped) and self._ranks.size > 1:
+                    self._catch_up(log, drop)
+                wait(vote, self._ranks, had_oom, unproven)
         except DroppedStep:
             self._synchronize()
             self._ranks.barrier()  # Under gloo it also waits for the collectives that are still running.
@@ -72,13 +91,25 @@ class StepGuard:
                 self._log, self._used_at = None, time.monotonic()
         self._votes += 1
 
-    def _start(self) -> CollectiveLog:
+    def commit(self) -> None:
+        """Vote now, from inside `passes` that go on to the update. It returns only if no rank has failed."""
+        attempt = self._attempt
+        if attempt.log.is_stopped:
+            raise Stopped
+        attempt.recording.close()
+        attempt.has_voted = True
+        try:
+            attempt.wait(vote, self._ranks, False)
+        except DroppedStep as dropped:
+            attempt.dropped = dropped.rank, dropped.unproven  # The exception would hold the passes' tensors.
+            raise Stopped from None
+
+    def _watch_over(self, log: CollectiveLog) -> None:
         with self._lock:
-            self._log = CollectiveLog()
+            self._log = log
             if not self._watcher:
                 self._watcher = threading.Thread(target=self._watch, name="dsbatch OOM watcher", daemon=True)
                 self._watcher.start()
-            return self._log
 
     def _watch(self) -> None:
         """It ends when no step has run for a while, so that an unused monitor leaves no thread behind."""
@@ -127,18 +158,21 @@ class StepGuard:
             torch.cuda.synchronize(self._ranks.device)
 
 
-def _fails(passes: Callable[[], None], log: CollectiveLog) -> bool:
-    """True after an OOM on this rank. By the time this returns, the exception's frames are freed."""
+def _outcome(passes: Callable[[], None], attempt: _Attempt) -> tuple[bool, Unproven | None]:
+    """Whether this rank ran out of memory, and its finding. The exception's frames are freed on return."""
     try:
         passes()
     except Stopped:
         pass
+    except Unproven as unproven:
+        # Once the log is stopped, the other ranks' zeros can cause any finding, and any error.
+        return False, None if attempt.log.is_stopped else type(unproven)(*unproven.args)
     except Exception as error:
-        if is_out_of_memory(error):
-            return True
-        if not log.is_stopped:  # After that, the other ranks' zeros can cause any error.
+        if is_out_of_memory(error) and not attempt.has_voted:
+            return True, None
+        if attempt.has_voted or not attempt.log.is_stopped:
             raise
-    return False
+    return False, None
 
 
 def _store() -> Any:

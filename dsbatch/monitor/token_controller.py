@@ -80,7 +80,7 @@ class TokenController(ShapeController):
 
     def _can_shrink(self) -> bool:
         tokens = self._tokens
-        return self._most_samples() > 1 and tokens.rules.may_split and not tokens.has_oversized_sample
+        return self._most_samples() > 1 and not tokens.rules.is_final and not tokens.has_oversized_sample
 
     def _most_samples(self) -> int:
         assert self._tokens.grouping
@@ -99,7 +99,8 @@ class TokenController(ShapeController):
         if (self._padding.padded(self._lengths) < assumed).any():
             return  # The micro-batches were shorter than their loads say.
         self._learn_shapes(figures)
-        if is_full and figures.is_representative and not (is_cold or self._tokens.has_oversized_sample):
+        is_usual = is_full and self._tokens.rules.may_split and not self._tokens.has_oversized_sample
+        if is_usual and figures.is_representative and not is_cold:
             self._tokens = self._tokens.observe(figures.seconds)
 
     def _record(self, figures: StepFigures, samples: int, epoch: int) -> Step:

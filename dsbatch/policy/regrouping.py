@@ -85,6 +85,8 @@ class GroupingRules:
     """Positions by pool and rank. If there are any, a sample stays on its rank and in its pool."""
     may_split: bool = True
     """False if each pool must be one micro-batch."""
+    is_final: bool = False
+    """True if no other grouping may be tried after an OOM."""
 
 
 NO_RULES = GroupingRules()

@@ -51,6 +51,8 @@ class Step:
     """The weighted means of what `loss_fn` returned beside the loss; None for one that was not finite."""
     cuts: list[int] | None = None
     """The first layer of each stage after the first, on a DeepSpeed pipeline."""
+    as_loaded: str | None = None
+    """Why dsbatch could not regroup or resize the step, and what the user can do about it."""
 
     @property
     def fullest(self) -> tuple[int, int]:

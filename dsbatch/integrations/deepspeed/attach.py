@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from dsbatch.batch import MAX_SIZE
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import is_uniform
+from dsbatch.data.collating import CheckedCollate
 from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
@@ -29,11 +30,14 @@ from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.rules import UNSCALED_FP16
+from dsbatch.models.batch_dependence import RopeLimit
 from dsbatch.models.batch_norm import group_batch_norm, group_size_of
 from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
+from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
 from dsbatch.monitor.loss_weights import LossWeights
+from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
 from dsbatch.policy.state import SizeLimits
 
 
@@ -61,6 +65,7 @@ def attach(
     max_micro_batch: int | None = None,
     sampler: Any = None,
     drop_last: bool = False,
+    loss_kind: str = "auto",
 ) -> Monitor:
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
@@ -68,7 +73,8 @@ def attach(
         dataset: has `__len__` and `__getitem__`, or is iterable. For a pipeline, a batch is (input, target).
         loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss, `(loss, metrics)`
             or a Hugging Face output. A pipeline has its own, and needs none.
-        weight_fn: how much a batch counts, such as its tokens that are not padding. By default, its samples.
+        weight_fn: how much a batch counts, such as its tokens that are not padding. By default that is read
+            from the loss.
         output_dir: where rank 0 writes `steps.jsonl`.
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
@@ -79,7 +85,10 @@ def attach(
         length_fn: a sample's length. With it, each step's samples are regrouped under a token budget.
         max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
         sampler: gives the order of the whole epoch, the same on every rank.
+        loss_kind: "sample_mean", "token_mean" or "sum" declares a loss that dsbatch cannot read.
+            "approximate" changes the sizes whatever the loss, and "as_loaded" never does.
     """
+    check_loss_kind(loss_kind)
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     if length_fn and not budget:
@@ -106,6 +115,7 @@ def attach(
         "max_tokens": max_tokens,
         "max_micro_batch": max_micro_batch,
         "drop_last": bool(drop_last),
+        "loss_kind": loss_kind,
         **{name: "given" if function else None for name, function in functions.items()},
         "The sampler's length": order and order.length,
     }
@@ -117,6 +127,10 @@ def attach(
         (
             group > 1 and (length_fn or streams),
             "batch_norm_group needs a map-style dataset and no length_fn.",
+        ),
+        (
+            weight_fn and loss_kind in DECLARED_KINDS,
+            f'A weight_fn already says how a batch counts. Leave out either it or loss_kind "{loss_kind}".',
         ),
         (streams and sampler is not None, "A stream has its own order, and takes no sampler."),
     ):
@@ -132,6 +146,9 @@ def attach(
         not is_uniform(dataset, collate_fn),
     )
     is_judged = bool(budget) and needs_judging(backend, collate_fn, shapes_vary=shapes_vary)
+    users_code = [loss_fn, getattr(engine.module, "loss_fn", None), collate_fn]
+    if collate_fn and (is_judged or length_fn):
+        collate_fn = CheckedCollate(collate_fn, sizes.micro_batch)
     options: dict[str, Any] = {"data_rank": backend.data_rank, "drops_last": bool(drop_last)}
     source: BatchSource
     if order:
@@ -146,9 +163,11 @@ def attach(
     feeder = Feeder(backend, source)
     if length_fn:
         replicas = RankGroup.of(engine.device, engine.data_parallel_group)
-        feeder = RegroupingFeeder(backend, source, length_fn, replicas, is_weighted=bool(weight_fn))
+        feeder = RegroupingFeeder(backend, source, length_fn, replicas)
     elif is_judged:
         feeder = JudgingFeeder(backend, source, collate_fn)
+    if loss_kind != "approximate":
+        feeder.rope = RopeLimit(engine.module)
     limits = SizeLimits(
         maximum=max_micro_batch or math.inf,
         multiple_of=group,
@@ -171,6 +190,7 @@ def attach(
             budget,
             None if output_dir is None else Path(output_dir),
             loss_weights=LossWeights(weight_fn, backend) if weight_fn else None,
+            proof=GradientProof(backend, loss_kind, users_code, reads_loss=not weight_fn),
             lr_scaler=lr_scaler,
             limits=limits,
             cleanup=undo,

@@ -2,32 +2,38 @@
 
 import math
 import warnings
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from deepspeed import comm
+from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import can_drop_a_step, check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
+from dsbatch.integrations.deepspeed.guard import EngineGuard, tolerance_of
 from dsbatch.integrations.deepspeed.lr_scaling import advance
 from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.jobs.rules import has_unscaled_fp16
-from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend, Weigher
 from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.monitor.metrics import loss_and_metrics
-from dsbatch.monitor.step_guard import StepGuard
+from dsbatch.monitor.oom import DroppedStep, Unproven
+from dsbatch.monitor.shared_path import OTHER_PATH
 from dsbatch.overrides import override
+from dsbatch.policy.loss_kinds import SAME_PATH
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -48,6 +54,7 @@ class DeepSpeedBackend(SteppingBackend):
         self._autocast_scale = self._read_autocast_scale()
         self._micro_steps, self._can_repeat = engine.micro_steps, True
         self._graphs = GraphedStage.of(engine.module)
+        self.loss_tolerance = tolerance_of(engine)
 
     @property
     def sizes(self) -> Sizes:
@@ -90,21 +97,26 @@ class DeepSpeedBackend(SteppingBackend):
         self._drop_unfinished_accumulation()
         self._micro_steps, self._can_repeat = self.engine.micro_steps, True
 
-    def step(self, batches: Iterator[Any], weights: Sequence[float] | None, samples: int) -> torch.Tensor:
+    def step(
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        samples: int,
+        checks: StepChecks = NO_CHECKS,
+    ) -> torch.Tensor:
         engine, nominal = self.engine, self.sizes
         seen, boundary = engine.global_samples, engine._is_gradient_accumulation_boundary
         skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
         if weights and is_short:
             self._set_sizes(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         graphs, is_full = self._graphs, samples >= nominal.global_batch
+        is_eager = self.must_run_eagerly or bool(checks.weigher and checks.weigher.wants_probe)
         try:
             with (
                 timing(engine, self.timer) if self.timer.is_running else nullcontext(),
-                graphs.step(is_active=not self.must_run_eagerly, is_full=is_full)
-                if graphs
-                else nullcontext(),
+                graphs.step(is_active=not is_eager, is_full=is_full) if graphs else nullcontext(),
             ):
-                loss = self._step(batches, weights)
+                loss = self._step(batches, weights, checks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -181,7 +193,9 @@ class DeepSpeedBackend(SteppingBackend):
         """Run `count` micro-batches of (input, target) forward in evaluation mode."""
 
     @abstractmethod
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor: ...
+    def _step(
+        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+    ) -> torch.Tensor: ...
 
 
 class EngineBackend(DeepSpeedBackend):
@@ -199,38 +213,53 @@ class EngineBackend(DeepSpeedBackend):
 
     def prepare(self, undo: ExitStack, *, shapes_vary: bool, recovers: bool) -> None:
         super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
-        self._guard = StepGuard(self.ranks)
+        self._guard = EngineGuard(self.engine, self.ranks, self.timer)
 
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
-        engine, count = self.engine, self.sizes.accumulation
+    def forget_path(self) -> None:
+        self._guard.forget_path()
+
+    def _step(
+        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+    ) -> torch.Tensor:
+        engine, count, weigher = self.engine, self.sizes.accumulation, checks.weigher
         if not engine.module.training:
             engine.train()
+        if weigher and weigher.wants_probe:
+            self._probe(batches, weigher)
         losses: list[torch.Tensor] = []
         reduces_last = self.recovers and self._is_alone
+        follows_path = checks.is_regrouped and self._guard.needs_one_path
 
-        def forward_and_backward() -> None:
-            for number, batch in enumerate(batches, start=1):
+        def forward_and_backward(end_path: Callable[[], None]) -> None:
+            for number, batch in enumerate(batches):
                 # The engine finds the accumulation boundary by counting all micro-batches so far, which is
                 # wrong after a resize.
-                engine.set_gradient_accumulation_boundary(number == count and not reduces_last)
+                engine.set_gradient_accumulation_boundary(number == count - 1 and not reduces_last)
                 loss, metrics = loss_and_metrics(self._loss_fn(engine, batch))
-                self.metrics.add(metrics, weights[number - 1] if weights else 1)
-                loss = weighted_loss(loss, weights[number - 1]) if weights else loss
+                if weigher:
+                    self.metrics.add(metrics, weigher.mean_weight(number))
+                    loss = weigher.weighted(number, loss, batch)
+                else:
+                    self.metrics.add(metrics, weights[number] if weights else 1)
+                    loss = weighted_loss(loss, weights[number]) if weights else loss
                 # A CUDA graph returns the same tensor for each micro-batch.
                 losses.append(loss.detach().clone() if count > 1 else loss.detach())
                 # DeepSpeed 0.19.3 would divide at each output of the model: twice for a loss and its logits.
                 engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
-                if number < count:
+                end_path()
+                if number < count - 1:
                     engine.step()
 
-        def limited() -> None:
-            with self.memory_limit:
-                forward_and_backward()
+        def passes() -> None:
+            with self.memory_limit, self._guard.on_one_path(follows_path) as end_path:
+                forward_and_backward(end_path)
 
-        if self.recovers:
-            self._guard.run(limited, partial(drop_gradients, engine), partial(self.timer.run, "idle"))
+        if self.recovers or follows_path:
+            self._guard.run(passes)
         else:
-            forward_and_backward()
+            passes()
+        if weigher:
+            self.timer.run("idle", weigher.confirm)
         if reduces_last:
             self._reduce_unless_needless()
         self.before_update()
@@ -239,8 +268,16 @@ class EngineBackend(DeepSpeedBackend):
         return (
             losses[0]
             if count == 1
-            else torch.stack([each.view(()) for each in losses]).mean(dtype=torch.float32)
+            else torch.stack([each.view(()).float() for each in losses]).mean(dtype=torch.float32)
         )
+
+    def _probe(self, batches: Iterator[Any], weigher: Weigher) -> None:
+        """This takes the place of the step, and always ends in `DroppedStep`."""
+        batch = next(islice(batches, weigher.probed_number, None))
+        self._guard.probe(
+            weigher.probes(batch, lambda rows: loss_and_metrics(self._loss_fn(self.engine, rows))[0])
+        )
+        weigher.confirm()
 
     def _reduce_unless_needless(self) -> None:
         """At world size 1 without ZeRO, the all-reduce only gives zero gradients to unused parameters."""
@@ -259,6 +296,7 @@ class PipelineBackend(DeepSpeedBackend):
         following = -1 if engine.is_last_stage() else engine.grid.stage_to_global(engine.next_stage)
         self.position = PipelinePosition(engine.stage_id, following)
         self.takes_data = engine.is_first_stage() or engine.is_last_stage()
+        self.has_loss = engine.is_last_stage()
         self._buffers: dict[tuple[int, torch.dtype], torch.Tensor] = {}
         self._guard = PipelineGuard(engine, self.ranks)
         self._micro_offset = engine.module.micro_offset
@@ -317,23 +355,61 @@ class PipelineBackend(DeepSpeedBackend):
             observe(output, target)
             return loss_fn(output, target)
 
-        with self._uneven(observed):
+        with ExitStack() as undo:
+            override(undo, self.engine.module, loss_fn=observed)
+            self._allow_uneven_sizes(undo)
             self.engine.eval_batch(batches, num_micro_batches=count)
 
-    def _step(self, batches: Iterator[Any], weights: Sequence[float] | None) -> torch.Tensor:
+    def _step(
+        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+    ) -> torch.Tensor:
         engine, self._can_repeat = self.engine, False  # A stage that fails leaves the others mid-schedule.
-        loss_fn, upcoming = engine.module.loss_fn, iter(weights or ())
-
-        def weighted(output: Any, target: Any) -> Any:  # The last stage meets the micro-batches in order.
-            return weighted_loss(loss_fn(output, target) if loss_fn else output, next(upcoming))
-
         # Sending shapes makes the host wait for the device, so a step reuses the last step's if it can.
         if self.recovers and not self._guard.knows_the_shapes:
             self._forget_shapes()
-        guard = self._guard.installed(self.memory_limit) if self.recovers else nullcontext()
-        with guard, self._uneven(weighted) if weights else nullcontext():
+        with ExitStack() as undo:
+            if weights or checks.weigher:
+                override(undo, engine.module, loss_fn=self._weighted_loss_fn(weights, checks.weigher))
+            if checks != NO_CHECKS:
+                stock = engine._INSTRUCTION_MAP
+                confirming = partial(self._confirm, stock[schedule.ReduceTiedGrads], checks)
+                override(undo, engine, _INSTRUCTION_MAP=stock | {schedule.ReduceTiedGrads: confirming})
+            if self.recovers:
+                undo.enter_context(self._guard.installed(self.memory_limit))
+            if weights:
+                self._allow_uneven_sizes(undo)
             loss: torch.Tensor = engine.train_batch(batches)
         return loss
+
+    def _weighted_loss_fn(self, weights: Sequence[float] | None, weigher: Weigher | None) -> LossFn:
+        loss_fn = self.engine.module.loss_fn or (lambda output, _: output)
+        numbers = iter(range(self.sizes.accumulation))  # The last stage meets the micro-batches in order.
+
+        def weighted(output: Any, target: Any) -> Any:
+            number = next(numbers)
+            if not weigher:
+                assert weights
+                return weighted_loss(loss_fn(output, target), weights[number])
+            if weigher.wants_probe and number == weigher.probed_number:
+                for probe in weigher.probes((output, target), lambda rows: loss_fn(*rows)):
+                    with suppress(Exception):  # The weigher then sees that a reading is missing.
+                        probe()
+            return weigher.weighted(number, loss_fn(output, target), (output, target))
+
+        return weighted
+
+    def _confirm(self, reduce: Callable[[Any], None], checks: StepChecks, engine: Any) -> None:
+        """Drop the step, if need be, before any gradient is reduced."""
+        gradient_of = getattr(engine.optimizer, "get_gradient_for_reduction", None)
+        if checks.is_regrouped and gradient_of and engine.dp_world_size > 1:
+            # ZeRO 1 reduces only the parameters that have a gradient.
+            used = zlib.crc32(bytes(gradient_of(each) is not None for each in self.module.parameters()))
+            stages, checksums = self.ranks.gather([engine.stage_id, used])
+            if len(set(zip(stages, checksums, strict=True))) > len(set(stages)):
+                raise DroppedStep(0, Unproven(f"{OTHER_PATH}. {SAME_PATH}"))
+        if checks.weigher:
+            checks.weigher.confirm()
+        reduce(engine)
 
     def _buffer(self, index: int, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
         """A receive buffer. DeepSpeed's own method reuses the one at that index even with another dtype."""
@@ -342,15 +418,11 @@ class PipelineBackend(DeepSpeedBackend):
             kept = self._buffers[index, dtype] = torch.zeros(count, dtype=dtype, device=self.engine.device)
         return kept[:count].view(shape)
 
-    @contextmanager
-    def _uneven(self, loss_fn: LossFn) -> Iterator[None]:
-        """Use `loss_fn`, and allow micro-batches of several sizes: stages send each tensor's shape first."""
-        with ExitStack() as undo:
-            override(undo, self.engine, dynamic_shape=True)
-            override(undo, self.engine.module, loss_fn=loss_fn)
-            self._forget_shapes()
-            undo.callback(self._forget_shapes)
-            yield
+    def _allow_uneven_sizes(self, undo: ExitStack) -> None:
+        """The stages then send each tensor's shape first."""
+        override(undo, self.engine, dynamic_shape=True)
+        self._forget_shapes()
+        undo.callback(self._forget_shapes)
 
     def _forget_shapes(self) -> None:
         self.engine.reset_activation_shape()

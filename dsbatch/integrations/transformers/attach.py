@@ -3,7 +3,7 @@
 For the length of `train`, four methods are replaced on the trainer itself:
 
     get_train_dataloader   its batches carry their samples
-    get_batch_samples      times the loader
+    get_batch_samples      times the loader, and takes the samples out of its batches
     training_step          keeps each batch, and at the step's last one runs the whole step, regrouped
     log                    adds the sizes and the memory
 """
@@ -12,7 +12,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
@@ -26,12 +26,13 @@ from dsbatch.device.attention import avoid_cudnn_attention
 from dsbatch.errors import SettingError
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainingStep
 from dsbatch.integrations.transformers.compat import check_trainer
-from dsbatch.integrations.transformers.loading import LoadedBatch, carry_samples
+from dsbatch.integrations.transformers.loading import Carried, LoadedBatch, carry_samples, next_with_samples
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
 from dsbatch.monitor.watchdog import watching
 from dsbatch.overrides import override
+from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
@@ -49,6 +50,7 @@ def attach_trainer(
     max_micro_batch: int | None = None,
     length_fn: Callable[[Any], Any] | None = None,
     output_dir: str | os.PathLike[str] | None = None,
+    loss_kind: str = "auto",
 ) -> "TrainerMonitor":
     """Regroup each step of a Trainer by tokens under a memory budget. Call it on every rank, before `train`.
 
@@ -57,12 +59,14 @@ def attach_trainer(
         max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
         length_fn: a sample's length, for samples that have no `input_ids`.
         output_dir: where rank 0 writes `steps.jsonl`, by default `dsbatch/` in the Trainer's `output_dir`.
+        loss_kind: "sample_mean", "token_mean" or "sum" declares a loss that dsbatch cannot read.
+            "approximate" regroups whatever the loss, and "as_loaded" never does.
     """
     check_counts(max_tokens=max_tokens, max_micro_batch=max_micro_batch)
     if length_fn is not None and not callable(length_fn):
         raise SettingError("length_fn must be a function that takes one sample, and returns its length.")
     limits = SizeLimits(maximum=max_micro_batch or math.inf, max_tokens=max_tokens or math.inf)
-    monitor = TrainerMonitor(trainer, memory_budget, limits, length_fn, output_dir)
+    monitor = TrainerMonitor(trainer, memory_budget, limits, length_fn, output_dir, loss_kind)
     if trainer.is_in_train:
         raise SettingError("This Trainer is already training. Call attach_trainer before trainer.train().")
     if _MONITOR in vars(trainer):
@@ -79,13 +83,13 @@ def attach_trainer(
 
 
 def monitoring(
-    trainer: Any, memory_budget: Any, output_dir: str | None
+    trainer: Any, memory_budget: Any, output_dir: str | None, loss_kind: str
 ) -> tuple[AbstractContextManager[None], str]:
     """For `dsbatch run`: a context to train in, and a sentence on whether the Trainer is monitored in it."""
     if _MONITOR in vars(trainer):
         return nullcontext(), "This Trainer has a monitor from attach_trainer, which keeps its own settings."
     try:
-        monitor = TrainerMonitor(trainer, memory_budget, SizeLimits(), None, output_dir)
+        monitor = TrainerMonitor(trainer, memory_budget, SizeLimits(), None, output_dir, loss_kind)
     except SettingError as error:
         return nullcontext(), f"This Trainer runs without the monitor. {error}"
     return monitor.installed(), f"This Trainer is monitored, and its records go to {monitor.output_dir}."
@@ -101,14 +105,17 @@ class TrainerMonitor:
         limits: SizeLimits,
         length_fn: Callable[[Any], Any] | None,
         output_dir: str | os.PathLike[str] | None,
+        loss_kind: str,
     ) -> None:
+        check_loss_kind(loss_kind)
         check_trainer(trainer)
         budget = Budget.parse("90%" if memory_budget is None else memory_budget)
         self._budget = replace(budget, is_implied=memory_budget is None)
         self._trainer, self._limits = trainer, limits
         self._length_fn, self._output_dir = length_fn, output_dir
+        self._loss_kind = loss_kind
         self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
-        self._notes: list[str] = []
+        self._notes: Iterable[str] = ()
         self._replays = 0
         self._claim = ExitStack()
         self._reset()
@@ -153,21 +160,24 @@ class TrainerMonitor:
         self._log: StepLog | None = None
         self._collate_fn: CollateFn | None = None
         self._loaded: list[LoadedBatch] = []
+        self._carried: list[tuple[Any, Carried | None]] = []
+        """The batches that the loop has taken for its step, with their samples."""
         self._data_seconds = 0.0
 
     def _get_train_dataloader(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = stock(*args, **kwargs)
-        if not self._steps:  # A later caller is not the loop, unless `auto_find_batch_size` restarts it.
-            self._collate_fn = carry_samples(loader, has_length_fn=bool(self._length_fn))
+        self._collate_fn = carry_samples(loader, has_length_fn=bool(self._length_fn))
         return loader
 
     def _get_batch_samples(self, stock: Callable[..., Any], batches: Iterator[Any], *args: Any) -> Any:
         def timed() -> Any:
             started_at = time.perf_counter()
-            batch = next(batches)
+            batch, carried = next_with_samples(batches)
+            self._carried.append((batch, carried))
             self._data_seconds += time.perf_counter() - started_at
             return batch
 
+        self._carried = []
         return stock(iter(timed, object()), *args)
 
     def _training_step(
@@ -175,10 +185,12 @@ class TrainerMonitor:
     ) -> torch.Tensor:
         trainer = self._trainer
         accumulation = trainer.current_gradient_accumulation_steps
-        self._loaded.append(LoadedBatch.of(inputs, num_items_in_batch, accumulation))
+        carried = next((samples for batch, samples in self._carried if batch is inputs), None)
+        self._loaded.append(LoadedBatch.of(inputs, carried, num_items_in_batch, accumulation))
         if not trainer.accelerator.sync_gradients:
             return torch.zeros((), device=trainer.args.device)
         loaded, data_seconds, self._loaded, self._data_seconds = self._loaded, self._data_seconds, [], 0.0
+        self._carried = []
         if not self._steps or self._steps.backend.engine is not engine:
             self._steps = self._start(TrainerBackend(trainer, engine, stock))
         usual_seconds = self._recent[-1].seconds if self._recent else 0
@@ -193,6 +205,7 @@ class TrainerMonitor:
     def _start(self, backend: TrainerBackend) -> TrainerSteps:
         ranks, limits = backend.ranks, self._limits
         settings = {"memory_budget": str(self._budget), "length_fn": "given" if self._length_fn else None}
+        settings["loss_kind"] = self._loss_kind
         check_agreement(
             ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
         )
@@ -202,7 +215,9 @@ class TrainerMonitor:
                 check_holds_no_job(self.output_dir)
                 self._log = self._claim.enter_context(closing(StepLog(self.output_dir)))
                 self._log.keep(self._trainer.state.global_step)
-        steps = TrainerSteps(backend, self._budget, limits, self._collate_fn, self._length_fn)
+        steps = TrainerSteps(
+            backend, self._budget, limits, self._collate_fn, self._length_fn, self._loss_kind
+        )
         self._recent.clear()
         self._notes, self._replays = steps.notes, 0
         return steps

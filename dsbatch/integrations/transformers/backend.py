@@ -1,26 +1,27 @@
-"""Running the Trainer's own `training_step` on other micro-batches, with the update held back."""
+"""Running the Trainer's own `training_step` on a step's micro-batches, so that all ranks can drop the step."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from dsbatch.batch import Sizes
-from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.backends import set_optimizer_accumulation
-from dsbatch.integrations.deepspeed.compat import can_drop_a_step, check_engine
+from dsbatch.integrations.deepspeed.compat import check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
+from dsbatch.integrations.deepspeed.guard import EngineGuard, errors_as_findings
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.integrations.transformers.counters import Counters
+from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.monitor.backend import Backend
-from dsbatch.monitor.loss_weights import weighted_loss
-from dsbatch.monitor.oom import DroppedStep
+from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
-from dsbatch.monitor.step_guard import StepGuard
+from dsbatch.monitor.user_state import UserState
 from dsbatch.overrides import override
 
 TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
@@ -28,23 +29,36 @@ TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
 
 class TrainerBatch(NamedTuple):
     inputs: Any
-    weight: float
-    """The factor on its loss."""
+    samples: int
     origin: LoadedBatch
     """A loaded batch whose call of `training_step` this one's stands for."""
+    amounts: Sequence[float] = ()
+    """By part of the loss, what its mean divides by in this micro-batch."""
+    weights: Sequence[Weight] = ()
+    """By part of the loss."""
 
 
-class ProbeError(Exception):
-    """The loss cannot be computed without gradients, for another cause than memory. Raised on all ranks."""
+class LossCheck(Protocol):
+    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
+        """The loss to pass on. It may raise `Unproven`, and so may `before_update`."""
+
+    def before_update(self) -> None: ...
+
+
+class _AtBackward(BaseException):
+    """Ends a probe's `training_step`, so that no code after its backward runs."""
 
 
 class TrainerBackend(Backend):
     def __init__(self, trainer: Any, engine: Any, training_step: TrainingStep) -> None:
         check_engine(engine)
-        self.trainer, self.engine, self._training_step = trainer, engine, training_step
+        self.trainer, self.engine, self.training_step = trainer, engine, training_step
         self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
-        self.can_recover = all(self.ranks.gather([can_drop_a_step(engine)])[0])
-        self._guard, self._snapshot = StepGuard(self.ranks), Snapshot(self.module, self.device)
+        self.guard = EngineGuard(engine, self.ranks, self.timer)
+        self.recovers = self.guard.can_drop
+        self._snapshot = Snapshot(self.module, self.device)
+        self._known_losses = KnownLosses(trainer)
+        self._user_state: UserState | None = None
         arguments, size = trainer.args, self.ranks.size
         loaded = trainer._train_batch_size // (size if trainer.accelerator.split_batches else 1)
         self._sizes = Sizes(max(1, loaded), arguments.gradient_accumulation_steps, size)
@@ -61,101 +75,116 @@ class TrainerBackend(Backend):
         self._snapshot.take()
         self.counters = Counters(self.trainer)
 
-    def forget_step(self) -> None:
-        """Return to the snapshot, after a `DroppedStep`."""
+    def keep_user_state(self) -> None:
+        """Call it before work that the unmodified job would not have done."""
+        trainer = self.trainer
+        functions = trainer.compute_loss, trainer.compute_loss_func, self.training_step
+        self._user_state = UserState(self.module, trainer, *functions)
+
+    def restore(self, *, with_user_state: bool) -> bool:
+        """Return to the snapshot. True if the user's own state had changed."""
+        self.counters.restore()
+        user_state = self._user_state if with_user_state else None
+        has_changed = bool(user_state and user_state.has_changed())
+        self._snapshot.restore()
+        if user_state:
+            user_state.restore()
+        return has_changed
+
+    def drop_gradients(self) -> None:
         drop_gradients(self.engine)
-        self._restore()
 
-    def step(self, batches: Sequence[TrainerBatch]) -> torch.Tensor:
-        """Take one optimizer step, and return the sum of the weighted losses."""
+    def step(
+        self, batches: Sequence[TrainerBatch], check: LossCheck | None, *, is_regrouped: bool
+    ) -> list[torch.Tensor]:
+        """Take one optimizer step, and return what each call of `training_step` has returned.
+
+        The update stays where the Trainer makes it, inside the last call. The ranks vote just before it.
+        """
         engine, losses = self.engine, []
-        backward, skipped_before = engine.backward, engine.skipped_steps
+        backward, update, skipped_before = engine.backward, engine.step, engine.skipped_steps
+        before_the_vote = ExitStack()
+        has_voted = False
 
-        def forward_and_backward() -> None:
-            with self.memory_limit:
-                for number, batch in enumerate(batches, start=1):
-                    scaled = partial(_weighted_backward, backward, batch.weight)
-                    loss = self._run(batch, scaled, is_last=number == len(batches))
-                    losses.append(weighted_loss(loss, batch.weight))
+        def checked_backward(
+            number: int, end_path: Callable[[], None], loss: Any, *args: Any, **kwargs: Any
+        ) -> Any:
+            if has_voted or not check:
+                return backward(loss, *args, **kwargs)
+            result = backward(check.before_backward(number, loss), *args, **kwargs)
+            end_path()
+            return result
+
+        def vote_and_update(*args: Any, **kwargs: Any) -> Any:
+            nonlocal has_voted
+            if not has_voted:
+                if check:
+                    check.before_update()
+                before_the_vote.close()
+                self.guard.commit()
+                has_voted = True
+                self.before_update()
+            return update(*args, **kwargs)
+
+        def passes() -> None:
+            with before_the_vote:
+                before_the_vote.enter_context(self.memory_limit)
+                if is_regrouped:
+                    before_the_vote.enter_context(errors_as_findings())
+                end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
+                for number, batch in enumerate(batches):
+                    is_last = number == len(batches) - 1
+                    if is_regrouped:
+                        engine.set_gradient_accumulation_boundary(is_last)
+                    methods = {
+                        "backward": partial(checked_backward, number, end_path),
+                        "step": vote_and_update if is_last else update,
+                    }
+                    losses.append(self._run(batch, methods, is_last=is_last, may_run_again=bool(check)))
 
         with ExitStack() as undo:
-            set_optimizer_accumulation(engine, len(batches))
-            undo.callback(set_optimizer_accumulation, engine, engine.gradient_accumulation_steps())
+            if is_regrouped:
+                set_optimizer_accumulation(engine, len(batches))
+                undo.callback(set_optimizer_accumulation, engine, engine.gradient_accumulation_steps())
+            if check:
+                self._known_losses.install(undo)
             if self.timer.is_running:
                 undo.enter_context(timing(engine, self.timer))
-            if self.recovers:
-                self._guarded(forward_and_backward)
-            else:
-                forward_and_backward()
-            self.before_update()
-            engine.step()
+            undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
+            self.guard.run(passes)
         self.was_skipped = engine.skipped_steps > skipped_before
-        return torch.stack(losses).sum(0)
-
-    def probe(self, batches: Sequence[TrainerBatch]) -> list[torch.Tensor]:
-        """What each micro-batch would pass to backward, without dropout. An OOM raises `DroppedStep`."""
-        losses: list[torch.Tensor] = []
-        failure = ""
-
-        def forward() -> None:
-            nonlocal failure
-            try:
-                for batch in batches:
-                    passed: list[torch.Tensor] = []
-                    self._run(batch, lambda loss, *_, keep=passed.append, **__: keep(loss), is_last=False)
-                    losses.append(torch.stack(passed).sum())
-            except Exception as error:
-                failure = "" if is_out_of_memory(error) else one_line(error)
-                raise MemoryError from None  # The guard then frees the ranks that wait in a collective.
-
-        self.take_snapshot()
-        try:
-            with self._without_dropout(), torch.no_grad():
-                self._guarded(forward)
-        except DroppedStep as dropped:
-            drop_gradients(self.engine)
-            if cause := self.ranks.gather_objects(failure)[dropped.rank]:
-                raise ProbeError(cause) from None
-            raise
-        finally:
-            self._restore()
-            self.trainer.accelerator.sync_gradients = True
         return losses
 
-    def _run(self, batch: TrainerBatch, backward: Callable[..., Any], *, is_last: bool) -> torch.Tensor:
-        trainer, engine = self.trainer, self.engine
-        trainer.accelerator.sync_gradients = is_last
-        engine.set_gradient_accumulation_boundary(is_last)
+    def probe(
+        self, batches: Sequence[TrainerBatch], observe: Callable[[TrainerBatch, torch.Tensor], None]
+    ) -> None:
+        """Show `observe` what each micro-batch would pass to backward, without dropout."""
+
+        def forward(batch: TrainerBatch) -> None:
+            def backward(loss: torch.Tensor, *_: Any, **__: Any) -> None:
+                observe(batch, loss)
+                raise _AtBackward
+
+            with suppress(_AtBackward):
+                self._run(batch, {"backward": backward}, is_last=False, may_run_again=True)
+
         with ExitStack() as undo:
-            # accelerate updates inside its backward, when the ranks do not yet know that all have succeeded.
-            override(undo, engine, backward=backward, step=_do_nothing)
+            self._known_losses.install(undo)
+            override(undo, self.trainer, log=lambda *_, **__: None)
+            undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
+            self.guard.probe([partial(forward, batch) for batch in batches])
+
+    def _run(
+        self, batch: TrainerBatch, methods: Mapping[str, Any], *, is_last: bool, may_run_again: bool
+    ) -> torch.Tensor:
+        trainer, inputs = self.trainer, copy.copy(batch.inputs)
+        if may_run_again and isinstance(
+            inputs, MutableMapping
+        ):  # The user's code may change tensors in place.
+            inputs.update(tree_map_only(torch.Tensor, torch.clone, dict(inputs)))
+        trainer.accelerator.sync_gradients = is_last
+        self._known_losses.items = batch.origin.items
+        with ExitStack() as undo:
+            override(undo, self.engine, **methods)
             override(undo, trainer, current_gradient_accumulation_steps=batch.origin.accumulation)
-            return self._training_step(engine, copy.copy(batch.inputs), batch.origin.items)
-
-    def _guarded(self, passes: Callable[[], None]) -> None:
-        self._guard.run(passes, partial(drop_gradients, self.engine), partial(self.timer.run, "idle"))
-
-    def _restore(self) -> None:
-        self._snapshot.restore()
-        self.counters.restore()
-
-    def _without_dropout(self) -> ExitStack:
-        """The outermost modules stay in training mode, as they and the trainer choose the loss by it."""
-        undo, model = ExitStack(), self.module
-        outermost = {self.engine, model, getattr(model, "get_base_model", lambda: model)()}
-        for module in self.engine.modules():
-            override(undo, module, training=module in outermost)
-        for module in outermost:
-            override(undo, module, train=_do_nothing)
-        override(undo, self.trainer, log=_do_nothing)
-        return undo
-
-
-def _weighted_backward(
-    backward: Callable[..., Any], weight: float, loss: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    return backward(loss if weight == 1 else weighted_loss(loss, weight), *args, **kwargs)
-
-
-def _do_nothing(*_: Any, **__: Any) -> None:
-    pass
+            return self.training_step(self.engine, inputs, batch.origin.items)

@@ -21,7 +21,7 @@ class Counters:
         self._state.update(self._tokens)
         for key, table in self._lists():
             if key in self._saved:
-                table[key[-1]] = list(self._saved[key])
+                table[key[-1]][:] = self._saved[key]
             else:
                 del table[key[-1]]
 

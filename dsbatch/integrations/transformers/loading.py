@@ -1,20 +1,22 @@
 """The batches that the Trainer's own loader makes, with the samples that they were collated from."""
 
-from collections.abc import Mapping, MutableMapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from dsbatch.data.collating import CollateFn, collate, padded_length, sequence_of, tensors_in
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.data.packing import packed, unpacked
-from dsbatch.errors import SettingError
 
 _KEY = "dsbatch_samples"
+_IS_LOOP_READING = ContextVar("is the Trainer's loop reading a batch", default=False)
 
 
 def token_length(sample: Any) -> int | None:
@@ -37,22 +39,26 @@ def _last_dimension(value: Any) -> int:
 
 
 @dataclass
-class _Carried:
-    """Not a list, so that pinning a batch and moving it to the device leave it alone."""
+class Carried:
+    """A batch's samples. It is not a list, so that pinning a batch and moving it to the device leave it alone."""
 
     count: int
     samples: list[Any] | None
+    has_lengths: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loader worker would otherwise put each of the samples' tensors into shared memory."""
         try:
-            return _arrived, (self.count, self.samples and packed(self.samples))
-        except SettingError:
-            return _arrived, (self.count, None)
+            return _arrived, (self.count, self.samples and packed(self.samples), self.has_lengths)
+        except Exception:  # A sample's own `__reduce__` may raise anything.
+            return _arrived, (self.count, None, self.has_lengths)
 
 
-def _arrived(count: int, content: bytes | None) -> _Carried:
-    return _Carried(count, unpacked(content) if content else None)
+def _arrived(count: int, content: bytes | None, has_lengths: bool) -> Carried:
+    try:
+        return Carried(count, unpacked(content) if content else None, has_lengths)
+    except Exception:
+        return Carried(count, None, has_lengths)
 
 
 @dataclass
@@ -61,17 +67,20 @@ class _CarryingCollator:
     has_length_fn: bool
 
     def __call__(self, samples: list[Any]) -> Any:
-        if type(samples) is not list or not samples:
+        if type(samples) is not list or not samples or not (_IS_LOOP_READING.get() or get_worker_info()):
             return self.collate_fn(samples)
-        is_useful = self.has_length_fn or token_length(samples[0])
-        batch = collate(self.collate_fn, samples) if is_useful else self.collate_fn(samples)
+        has_lengths = self.has_length_fn or bool(token_length(samples[0]))
+        batch = collate(self.collate_fn, samples) if has_lengths else self.collate_fn(samples)
         if isinstance(batch, MutableMapping):
-            batch[_KEY] = _Carried(len(samples), samples if is_useful else None)
+            batch[_KEY] = Carried(len(samples), samples if has_lengths else None, has_lengths)
         return batch
 
 
 def carry_samples(loader: Any, *, has_length_fn: bool) -> CollateFn | None:
-    """Make the loader's batches carry their samples, if it can. Returns its own collate function if so."""
+    """Make the loader's batches carry their samples, if it can. Returns its own collate function if so.
+
+    Only `next_with_samples` gets them. Any other reader of the loader gets plain batches.
+    """
     inner = getattr(loader, "base_dataloader", loader)
     # A dispatcher broadcasts rank 0's batches, which must be all tensors.
     if isinstance(loader, DataLoaderDispatcher) or not isinstance(inner, DataLoader):
@@ -79,9 +88,51 @@ def carry_samples(loader: Any, *, has_length_fn: bool) -> CollateFn | None:
     if inner.batch_sampler is None:
         return None
     own = inner.collate_fn
-    own = own.collate_fn if isinstance(own, _CarryingCollator) else own  # A subclass may keep its loader.
+    if isinstance(own, _CarryingCollator):  # A subclass may keep its loader.
+        own = own.collate_fn
+    elif inner.num_workers:
+        vars(inner)["_get_iterator"] = partial(_iterator_of, weakref.ref(inner))
     inner.collate_fn = _CarryingCollator(own, has_length_fn)
     return own
+
+
+def next_with_samples(batches: Iterator[Any]) -> tuple[Any, Carried | None]:
+    """The next batch as the user's collator made it, and its samples."""
+    token = _IS_LOOP_READING.set(True)
+    try:
+        batch = next(batches)
+    finally:
+        _IS_LOOP_READING.reset(token)
+    return batch, _take_samples(batch)
+
+
+def _take_samples(batch: Any) -> Carried | None:
+    return batch.pop(_KEY, None) if isinstance(batch, MutableMapping) else None
+
+
+def _iterator_of(loader: Callable[[], Any]) -> Any:
+    """A worker cannot know who will read its batch, so the samples are taken out when it arrives.
+
+    The references are weak, as PyTorch ends the workers when the last reference to their iterator goes.
+    """
+    iterator = type(loader())._get_iterator(loader())
+    reference = weakref.ref(iterator)
+
+    def next_data() -> Any:
+        batch = type(own := reference())._next_data(own)  # type: ignore[union-attr]
+        if not _IS_LOOP_READING.get():
+            _take_samples(batch)
+        return batch
+
+    iterator._next_data = next_data
+    return iterator
+
+
+def row_count(batch: Any) -> int:
+    """The first dimension of the token ids, or else of the first tensor."""
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    tensors = [tokens] if isinstance(tokens, torch.Tensor) else tensors_in(batch)
+    return next((len(each) for each in tensors if each.dim()), 1)
 
 
 @dataclass(eq=False)
@@ -96,30 +147,34 @@ class LoadedBatch:
     """The `num_items_in_batch` of the call."""
     accumulation: int
     """What the Trainer divides a mean loss by."""
+    has_lengths: bool = True
+    """False if the dataset's samples have no length that dsbatch knows."""
 
     @classmethod
-    def of(cls, inputs: Any, items: Any, accumulation: int) -> "LoadedBatch":
-        """This takes the samples out of `inputs`."""
-        if isinstance(inputs, MutableMapping) and (carried := inputs.pop(_KEY, None)):
-            return cls(inputs, carried.count, carried.samples, items, accumulation)
-        rows = next((len(each) for each in tensors_in(inputs) if each.dim()), 1)
-        return cls(inputs, max(1, rows), None, items, accumulation)
+    def of(cls, inputs: Any, carried: Carried | None, items: Any, accumulation: int) -> "LoadedBatch":
+        rows = max(1, row_count(inputs))
+        if not carried:
+            return cls(inputs, rows, None, items, accumulation)
+        if rows < carried.count and not (rows == 1 and _is_flattened(inputs, carried.samples or ())):
+            return cls(
+                inputs, rows, None, items, accumulation, carried.has_lengths
+            )  # The collator dropped some.
+        return cls(inputs, carried.count, carried.samples, items, accumulation, carried.has_lengths)
 
     @cached_property
     def padded_length(self) -> int:
         return padded_length(self.inputs, self.count)
 
     @cached_property
-    def labels(self) -> list[tuple[int, int, float]]:
-        """For each sample: its targets, those after the first position, and its label if it has only one."""
+    def targets(self) -> list[tuple[int, int]]:
+        """For each sample: its labels that are not -100, and those of them after the first position."""
         labels = self.inputs.get("labels") if isinstance(self.inputs, Mapping) else None
         if not isinstance(labels, torch.Tensor) or labels.shape[:1] != (self.count,):
-            return [(1, 1, 0)] * self.count
+            return [(1, 1)] * self.count
         if labels.dim() == 1:
-            return [(int(each != IGNORED), 1, each) for each in labels.tolist()]
+            return [(int(each != IGNORED),) * 2 for each in labels.tolist()]
         is_target = (labels != IGNORED).flatten(1)
-        counts = torch.stack([is_target.sum(1), is_target[:, 1:].sum(1)], dim=1).tolist()
-        return [(whole, shifted, 0) for whole, shifted in counts]
+        return list(map(tuple, torch.stack([is_target.sum(1), is_target[:, 1:].sum(1)], dim=1).tolist()))
 
     def unmasked_tokens(self) -> int | None:
         """The tokens that are not padding, if an attention mask says."""
@@ -128,3 +183,11 @@ class LoadedBatch:
         if isinstance(mask, torch.Tensor) and sequence is not None and mask.shape == sequence.shape:
             return int(mask.count_nonzero())
         return None
+
+
+def _is_flattened(inputs: Any, samples: Iterable[Any]) -> bool:
+    """True if the batch has all the samples' tokens in one row."""
+    tokens = inputs.get("input_ids")
+    return isinstance(tokens, torch.Tensor) and tokens.numel() == sum(
+        token_length(each) or 0 for each in samples
+    )

@@ -4,6 +4,7 @@ import copy
 import random
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
@@ -13,19 +14,29 @@ import torch
 
 from dsbatch.data.collating import CollateFn, collate, tensors_in
 from dsbatch.data.packing import packed
-from dsbatch.integrations.transformers.loading import LoadedBatch, token_length
+from dsbatch.errors import one_line
+from dsbatch.integrations.transformers.digests import NO_DIGEST, digests_of
+from dsbatch.integrations.transformers.loading import LoadedBatch, row_count, token_length
+from dsbatch.models.batch_dependence import has_packed_rows
+from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.sample_exchange import as_length
 from dsbatch.monitor.snapshot import random_state, set_random_state
+from dsbatch.monitor.user_state import UserState
 
 _CPU = torch.device("cpu")
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _RANDOM = "the collator is random, or the batches are changed after it"
 
 
+class OtherBatch(Unproven):
+    """Collating again has not given the loaded samples. The message is a clause."""
+
+
 class Rows:
     """A sample is a row of a loaded batch. It keeps that batch's padding, and stays on its rank."""
 
     can_move = False
+    digests: Sequence[int] = ()
     can_split: bool
     samples: list[Any]
     lengths: list[float]
@@ -36,10 +47,12 @@ class Rows:
         """A batch of more than `most_rows` has several rows to a sample, as with preference pairs."""
         self.samples = [(batch.inputs, row) for batch in loaded for row in range(batch.count)]
         self.lengths = [batch.padded_length for batch in loaded for _ in range(batch.count)]
-        self.can_split = all(batch.count <= most_rows and _has_a_row_a_sample(batch) for batch in loaded)
+        self.is_packed = any(has_packed_rows(batch.inputs) for batch in loaded)
+        has_rows = all(batch.count <= most_rows and _has_a_row_a_sample(batch) for batch in loaded)
+        self.can_split = has_rows and not self.is_packed
         self.shapes = [_shape_of(batch.inputs) if self.can_split else 0 for batch in loaded]
 
-    def collated(self, samples: list[Any]) -> Any:
+    def collated(self, samples: list[Any], digests: Sequence[int]) -> Any:
         runs = [list(run) for _, run in groupby(samples, key=lambda sample: id(sample[0]))]
         pieces = [(run[0][0], list(map(itemgetter(1), run))) for run in runs]
         batch = copy.copy(pieces[0][0])
@@ -57,42 +70,76 @@ class RawSamples:
     can_move = can_split = True
 
     def __init__(
-        self, loaded: Sequence[LoadedBatch], collate_fn: CollateFn, length_fn: Callable[[Any], Any] | None
+        self,
+        loaded: Sequence[LoadedBatch],
+        collate_fn: CollateFn,
+        length_fn: Callable[[Any], Any] | None,
+        *,
+        is_causal: bool,
     ) -> None:
-        self._collate_fn = collate_fn
+        self._collate_fn, self._is_causal, self._loaded = collate_fn, is_causal, loaded
         self.samples = list(chain.from_iterable(batch.samples or () for batch in loaded))
-        self.lengths = [
-            as_length(length_fn(each)) if length_fn else token_length(each) or 1 for each in self.samples
-        ]
+        self.lengths = [length for batch in loaded for length in lengths_of(batch, length_fn)]
         self.shapes = [0] * len(loaded)
 
-    def collated(self, samples: list[Any]) -> Any:
-        return collate(self._collate_fn, samples)
+    @cached_property
+    def digests(self) -> Sequence[int]:
+        """By sample, as it was loaded."""
+        by_batch = (digests_of(batch.inputs, batch.samples or [], self._is_causal) for batch in self._loaded)
+        return list(chain.from_iterable(by_batch))
+
+    def collated(self, samples: list[Any], digests: Sequence[int]) -> Any:
+        """Raises `OtherBatch` unless each sample is as it was in its loaded batch, but for its padding."""
+        try:
+            batch = collate(self._collate_fn, samples)
+        except Exception as error:
+            raise OtherBatch(f"the collator fails on other groups of samples ({one_line(error)})") from None
+        if has_several_packed_rows(batch):
+            raise OtherBatch("the samples are packed documents")
+        if NO_DIGEST in digests or digests_of(batch, samples, self._is_causal) != list(digests):
+            raise OtherBatch(
+                "the collator gives a sample other values in another batch, or padding that is on the left or "
+                "has no attention_mask"
+            )
+        return batch
 
 
 StepSamples = Rows | RawSamples
 
 
+def lengths_of(batch: LoadedBatch, length_fn: Callable[[Any], Any] | None) -> list[float]:
+    """Each sample's own length, or the batch's padded length if its samples are not known."""
+    if not batch.samples:
+        return [batch.padded_length] * batch.count
+    return [as_length(length_fn(each)) if length_fn else token_length(each) or 1 for each in batch.samples]
+
+
+def has_several_packed_rows(batch: Any) -> bool:
+    return row_count(batch) > 1 and has_packed_rows(batch)
+
+
 def why_not_collated_again(batch: LoadedBatch, collate_fn: CollateFn | None) -> str | None:
-    """None if collating the batch's samples again is known to give the same batch."""
+    """A clause on why no step's samples can be collated again, or None."""
     if not collate_fn:
         return (
             "the loader hands over only collated batches. For a stream, "
             'accelerator_config={"dispatch_batches": False} lets each rank collate its own'
         )
-    if not batch.samples:
+    if not batch.has_lengths:
         return "the samples have no input_ids. Give attach_trainer a length_fn"
     if _has_own_generator(collate_fn):
         return _RANDOM
-    before = random_state(_CPU)
+    if not batch.samples:
+        return None
+    before, state = random_state(_CPU), UserState(None, collate_fn)
     try:
-        packed(batch.samples)
         again = collate(collate_fn, batch.samples)
         is_same = _are_equal(again, batch.inputs) and packed([random_state(_CPU)]) == packed([before])
     except Exception as error:
-        return f"the samples cannot be collated again on another rank ({type(error).__name__})"
+        return f"the samples cannot be collated again ({type(error).__name__})"
     finally:
         set_random_state(before, _CPU)
+        state.restore()
     return None if is_same else _RANDOM
 
 

@@ -1,105 +1,158 @@
 """Which regrouping of a step's loaded batches keeps the Trainer's gradient, and with which loss weights."""
 
+import math
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import accumulate
+from typing import Any
 
 import numpy as np
+import torch
 
+from dsbatch.data.counts import counted_tensor
 from dsbatch.device.collectives import RankGroup
 from dsbatch.integrations.transformers.backend import TrainerBatch
-from dsbatch.integrations.transformers.loading import LoadedBatch
-from dsbatch.integrations.transformers.probe import traits_of
-from dsbatch.integrations.transformers.samples import StepSamples
+from dsbatch.integrations.transformers.loading import LoadedBatch, row_count
+from dsbatch.integrations.transformers.loss_proof import LossProof, OtherLoss
+from dsbatch.integrations.transformers.samples import OtherBatch, StepSamples
+from dsbatch.monitor.loss.reading import RowFactors, Weight
+from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 from dsbatch.monitor.sample_exchange import exchange, gather_lengths
-from dsbatch.policy.loss_kinds import TOKEN_MEANS, LossKind
+from dsbatch.policy.loss_kinds import DECLARE
+from dsbatch.policy.loss_laws import Law
 from dsbatch.policy.regrouping import Grouping, GroupingRules
 
 
-class StepPlan:
-    """Make it, and call `micro_batches`, on all ranks.
+class StaysOnItsRank(Unproven):
+    """A sample cannot be pickled."""
 
-    The Trainer's gradient is the mean over the ranks of the sum of their loaded batches' gradients. So two
-    samples may share a micro-batch only if they count equally in that: in a mean over a loaded batch, each
-    sample or token counts by the inverse of that batch's samples or tokens.
+
+class AsLoadedPlan:
+    """Each loaded batch is one micro-batch. Make it, and call `micro_batches`, on all ranks."""
+
+    def __init__(
+        self, loaded: Sequence[LoadedBatch], lengths: Sequence[float], ranks: RankGroup, *, is_final: bool
+    ) -> None:
+        self._loaded, self._ranks = loaded, ranks
+        unmasked = [batch.unmasked_tokens() for batch in loaded]
+        own_tokens = -np.inf if None in unmasked else sum(filter(None, unmasked))
+        rows = ranks.gather_array([own_tokens, *(batch.count for batch in loaded), *self._more_figures()])
+        self.unmasked_tokens = int(rows[0].sum()) if rows[0].min() > 0 else None
+        self._counts = rows[1 : 1 + len(loaded)].astype(int).T
+        """By rank and loaded batch."""
+        self._figures = rows[1 + len(loaded) :]
+        self.lengths = gather_lengths(ranks, lengths, self._counts.sum(axis=1).tolist())
+        self._ends = self._counts.cumsum().reshape(self._counts.shape)
+        self._starts = self._ends - self._counts
+        pools = [
+            list(map(range, starts, ends)) for starts, ends in zip(self._starts.T, self._ends.T, strict=True)
+        ]
+        self.rules = GroupingRules(pools=pools, may_split=False, is_final=is_final)
+
+    def micro_batches(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
+        """This rank's micro-batches, each with the positions of its samples in the step."""
+        groups = grouping.micro_batches(self._ranks.rank)
+        batches = (TrainerBatch(batch.inputs, batch.count, batch) for batch in self._loaded)
+        return list(zip(batches, groups, strict=True))
+
+    def _more_figures(self) -> list[float]:
+        return []
+
+
+class StepPlan(AsLoadedPlan):
+    """Other micro-batches, with the same gradient.
+
+    The Trainer's gradient is the mean over the ranks of the sum of their loaded batches' gradients. In each
+    part of the loss, a sample counts by the inverse of what its loaded batch divides by. So samples may share
+    a micro-batch if those divisors are equal, or if the part's gradient can be scaled sample by sample.
     """
 
     def __init__(
         self,
         loaded: Sequence[LoadedBatch],
         samples: StepSamples,
-        kind: LossKind | None,
+        proof: LossProof,
         ranks: RankGroup,
         *,
         same_sizes: bool,
-        shares_items: bool,
+        may_move: bool,
     ) -> None:
-        """With no `kind`, the batches run as loaded. `shares_items` means a global `num_items_in_batch`."""
-        self._loaded, self._samples, self._kind, self._ranks = loaded, samples, kind, ranks
-        unmasked = [batch.unmasked_tokens() for batch in loaded]
-        own_tokens = -np.inf if None in unmasked else sum(filter(None, unmasked))
-        rows = ranks.gather_array([own_tokens, len(set(samples.shapes)), *(batch.count for batch in loaded)])
-        self.unmasked_tokens = int(rows[0].sum()) if rows[0].min() > 0 else None
-        counts = rows[2:].astype(int).T
-        self.lengths = gather_lengths(ranks, samples.lengths, counts.sum(axis=1).tolist())
-        ends = counts.cumsum().reshape(counts.shape)
-        self._first = int(ends[ranks.rank, 0] - counts[ranks.rank, 0])
-        self._ends = list(accumulate(batch.count for batch in loaded))
+        self._samples, self._proof = samples, proof
+        super().__init__(loaded, samples.lengths, ranks, is_final=False)
+        most_shapes, has_other_rows = self._figures[:2].max(axis=1)
+        divisors = self._figures[2:].T.reshape(-1, len(proof.laws))
+        if np.isnan(divisors).any():
+            raise DroppedStep(0, OtherLoss(f"a batch lacks what the loss has divided by so far. {DECLARE}"))
+        self._divisors = divisors.repeat(self._counts.flatten(), axis=0)
+        """By sample and part."""
+        is_even = divisors.min(axis=0) == divisors.max(axis=0)
+        self.has_uneven_means = not all(
+            even or (law.has_rows and not has_other_rows)
+            for law, even in zip(proof.laws, is_even, strict=True)
+        )
         # In older versions of transformers, a stream's last batches join the next epoch's first step.
         is_one_load = len({(id(each.items), each.accumulation) for each in loaded}) == 1
-        is_even = kind is LossKind.SUM or (kind is LossKind.SAMPLE_MEAN and counts.min() == counts.max())
-        may_merge = is_even and is_one_load and rows[1].max() == 1
-        may_move = may_merge and samples.can_move and (shares_items or loaded[0].items is None)
-        if may_move and self.lengths.min() < self.lengths.max():
+        may_merge = is_one_load and most_shapes == 1 and not self.has_uneven_means
+        if may_merge and may_move and samples.can_move and self.lengths.min() < self.lengths.max():
             self.rules = GroupingRules(same_sizes)
         elif may_merge:
-            self.rules = GroupingRules(pools=[list(map(range, ends[:, 0] - counts[:, 0], ends[:, -1]))])
+            self.rules = GroupingRules(pools=[list(map(range, self._starts[:, 0], self._ends[:, -1]))])
         else:
-            pools = [list(map(range, end - count, end)) for end, count in zip(ends.T, counts.T, strict=True)]
-            self.rules = GroupingRules(pools=pools, may_split=kind is not None)
+            self.rules = GroupingRules(pools=self.rules.pools)
 
     def micro_batches(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
-        """This rank's micro-batches, each with the positions of its samples in the step."""
-        groups, samples = grouping.micro_batches(self._ranks.rank), self._samples
-        if self.rules.pools:
-            return [self._of_own_samples([each - self._first for each in group]) for group in groups]
-        known = exchange(self._ranks, dict(enumerate(samples.samples, start=self._first)), grouping)
-        made = []
-        for group in groups:
-            positions, origin = group or [int(grouping.order[-1])], self._loaded[0]
-            weight = bool(group) if self._kind is LossKind.SUM else len(group) / origin.count
-            made.append(
-                (
-                    TrainerBatch(samples.collated([known[each] for each in positions]), weight, origin),
-                    positions,
-                )
-            )
+        """Raises `DroppedStep` on all ranks if any cannot make its own."""
+        made, finding = [], None
+        try:
+            made = self._made(grouping)
+        except Unproven as unproven:
+            finding = unproven
+        vote(self._ranks, False, finding)
         return made
 
-    def _of_own_samples(self, group: list[int]) -> tuple[TrainerBatch, list[int]]:
-        number = int(np.searchsorted(self._ends, group[0], side="right")) if group else 0
-        origin, end = self._loaded[number], self._ends[number]
-        whole = range(end - origin.count, end)
-        if sorted(group) == list(whole):
-            inputs, weight = origin.inputs, 1.0
-        else:
-            weight = self._weight(group, whole)
-            if not weight:  # A mean over no tokens is 0 / 0, which no weight can fix.
-                group = [self._placeholder()] * max(1, len(group))
-            inputs = self._samples.collated([self._samples.samples[each] for each in sorted(group)])
-        return TrainerBatch(inputs, weight, origin), [self._first + each for each in group]
+    def _more_figures(self) -> list[float]:
+        has_other_rows = any(row_count(batch.inputs) != batch.count for batch in self._loaded)
+        divisors = (self._proof.amounts(batch.inputs, batch.count) for batch in self._loaded)
+        return [len(set(self._samples.shapes)), has_other_rows, *(each for own in divisors for each in own)]
 
-    def _weight(self, group: list[int], whole: range) -> float:
-        if self._kind not in TOKEN_MEANS:
-            return float(bool(group)) if self._kind is LossKind.SUM else len(group) / len(whole)
-        amounts = self._amounts
-        return sum(amounts[each] for each in group) / max(1, sum(amounts[each] for each in whole))
+    def _made(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
+        samples, rank = self._samples, self._ranks.rank
+        pairs = zip(samples.samples, samples.digests or [0] * len(samples.samples), strict=True)
+        known: dict[int, Any] | None = dict(enumerate(pairs, start=int(self._starts[rank, 0])))
+        if known and not self.rules.pools:
+            known = exchange(self._ranks, known, grouping)
+        if known is None:
+            raise StaysOnItsRank("a sample cannot be pickled")
+        made = []
+        for group in grouping.micro_batches(rank):
+            positions = sorted(group) if self.rules.pools else group
+            if not group:  # The other ranks have a micro-batch here, so this one runs a sample at weight 0.
+                positions = [min(known, key=self.lengths.__getitem__)]
+            number = (
+                int(np.searchsorted(self._ends[rank], positions[0], side="right")) if self.rules.pools else 0
+            )
+            origin = self._loaded[number]
+            if positions == list(range(self._starts[rank, number], self._ends[rank, number])):
+                inputs = origin.inputs
+            else:
+                inputs = samples.collated(*map(list, zip(*map(known.__getitem__, positions), strict=True)))
+            amounts = self._proof.amounts(inputs, len(positions))
+            parts = enumerate(zip(self._proof.laws, amounts, strict=True))
+            weights = [
+                _weight(law, inputs, amount, self._divisors[positions, part]) if group else 0.0
+                for part, (law, amount) in parts
+            ]
+            made.append((TrainerBatch(inputs, len(positions), origin, amounts, weights), positions))
+        return made
 
-    def _placeholder(self) -> int:
-        amounts, lengths = self._amounts, self._samples.lengths
-        return min(range(len(lengths)), key=lambda each: (not amounts[each], lengths[each]))
 
-    @cached_property
-    def _amounts(self) -> list[int]:
-        assert self._kind
-        return [each.amount(self._kind) for each in traits_of(self._loaded, self._samples)]
+def _weight(law: Law, inputs: Any, amount: float, divisors: np.ndarray) -> Weight:
+    """What turns a micro-batch's mean into its samples' shares of their loaded batches' means."""
+    if math.isnan(amount):
+        raise OtherBatch("the collator leaves out a tensor in some batches")
+    factors = np.divide(amount, divisors, out=np.zeros(len(divisors)), where=divisors > 0)
+    if not amount or factors.min() == factors.max():
+        return float(factors[0])
+    targets = counted_tensor(law.count, inputs)
+    if targets is None or len(targets) != len(divisors):
+        raise OtherBatch("the collator puts several samples in one row")
+    by_sample = (targets != law.count.ignored).reshape(len(targets), -1).sum(dim=1).cpu()
+    return RowFactors(torch.from_numpy(factors).float().repeat_interleave(by_sample))

@@ -50,7 +50,9 @@ def _monitored(trainer: Any, settings: dict[str, Any]) -> AbstractContextManager
         news = f"This Trainer runs without the monitor, as {sys.executable} cannot import it ({error})."
         context: AbstractContextManager[None] = nullcontext()
     else:
-        context, news = monitoring(trainer, settings["memory_budget"], settings["output_dir"])
+        context, news = monitoring(
+            trainer, settings["memory_budget"], settings["output_dir"], settings["loss_kind"]
+        )
     if trainer.is_local_process_zero():
         print(f"dsbatch: {news}", file=sys.stderr, flush=True)
         with suppress(OSError), Path(settings["news_file"]).open("a", errors="replace") as file:

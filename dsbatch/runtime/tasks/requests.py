@@ -33,6 +33,7 @@ class PlanRequest:
 class VerifyRequest:
     task: ClassVar[str] = "verify"
     steps: int
+    loss_kind: str
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         job = layout.job
         built = build_engine(job, prepared)
         monitor = stack.enter_context(monitor_of(layout, built, prepared, most_micro_batch))
+        monitor.set_config_micro_batch(given.sizes.micro_batch)
         monitor.record_in(job.output_dir)
         if saved:
             checkpoint.load(job, saved, built.engine, monitor)
@@ -115,7 +116,7 @@ def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: 
                 "stages": job.stages,
                 "cuts": cuts_of(built.engine),
                 "options": added_options(job.config, given.config),
-                "notes": built.notes,
+                "notes": built.notes + monitor.summary()["notes"],
                 "job": given.config,
                 "machine": describe_machine(world()),
             }

@@ -39,6 +39,7 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
         collate_fn=built.collate_fn,
         shuffle=False,
         seed=job.seed,
+        loss_kind=request.loss_kind,
     )
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 
@@ -65,6 +66,7 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
             "cuts": job.cuts or [],
             "threads": torch.get_num_threads(),
             "clipping": engine.gradient_clipping(),
+            "counts": list(map(tuple, monitor.loss_counts)),
         }
         torch.save({"steps": records, **about}, folder / "run.pt")
 

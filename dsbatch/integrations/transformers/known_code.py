@@ -1,0 +1,210 @@
+"""What dsbatch knows of a Trainer from its code and settings, where an autograd graph cannot show it."""
+
+import ast
+import inspect
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import transformers
+from torch import nn
+from transformers.trainer_pt_utils import LabelSmoother
+
+from dsbatch.data.masked_targets import IGNORED
+from dsbatch.models.batch_dependence import model_obstacle
+from dsbatch.models.batch_norm import has_batch_norm
+from dsbatch.monitor.loss.graph import declare
+from dsbatch.monitor.user_state import is_users
+
+_DPO_MEANS = {
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard"),
+    *("apo_zero", "apo_down", "discopop", "udpo"),
+}
+"""The values of `loss_type` that are means over the pairs. "sft" and "aot" are not."""
+_SFT_SUMS = {"nll", "chunked_nll", "dft"}
+_LIGER_FUNCTIONS = {
+    "liger_kernel.ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
+    "liger_kernel.ops.cross_entropy": "LigerCrossEntropyFunction",
+}
+_Arguments = Mapping[str, Any]
+
+
+def trainer_obstacle(trainer: Any, model: nn.Module) -> str | None:
+    """Why no other grouping keeps the gradient, as a clause."""
+    if has_batch_norm(model.modules()):
+        return "BatchNorm takes its statistics from a micro-batch"
+    if getattr(trainer, "aux_loss_enabled", False):
+        return "the router's auxiliary loss balances the experts over a micro-batch"
+    if _trl_class(trainer, "DPOTrainer") and (others := _dpo_losses(trainer) - _DPO_MEANS):
+        return f'the "{min(others)}" loss is not known to be a mean over the preference pairs'
+    return model_obstacle(model)
+
+
+def has_code_after_backward(training_step: Callable[..., Any], trainer: Any) -> bool:
+    """True unless each override of `training_step` ends by returning the result of the one that it overrides.
+
+    Such code runs once for each micro-batch, so another grouping would run it more or less often.
+    """
+    overrides = [
+        vars(kind)["training_step"] for kind in type(trainer).__mro__ if "training_step" in vars(kind)
+    ]
+    return not all(map(_only_delegates, {getattr(training_step, "__func__", training_step), *overrides}))
+
+
+def is_causal(model: nn.Module) -> bool:
+    """True for a language model of transformers' in which no position sees a later one."""
+    model = getattr(model, "get_base_model", lambda: model)()
+    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
+        return False
+    return not model.config.is_encoder_decoder and all(
+        getattr(each, "is_causal", True) for each in model.get_decoder().modules()
+    )
+
+
+class KnownLosses:
+    """Declares the losses of TRL, Liger and the label smoother at the place where they are computed.
+
+    What a subclass then does with such a loss is read from the graph as usual.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.items: Any = None
+        """The `num_items_in_batch` that the Trainer passes in the running micro-batch."""
+
+    def install(self, undo: ExitStack) -> None:
+        for owner, name, kind_of in self._losses():
+            stock = getattr(owner, name)
+            signature = inspect.signature(stock if name != "apply" else partial(owner.forward, None))
+            undo.enter_context(patch.object(owner, name, _declaring(stock, signature, kind_of)))
+
+    def _losses(self) -> Iterator["_Loss"]:
+        trainer = self._trainer
+        if type(trainer.label_smoother) is LabelSmoother and trainer.label_smoother.ignore_index == IGNORED:
+            yield _Loss(LabelSmoother, "__call__", self._kind_by_items)
+        if (sft := _trl_class(trainer, "SFTTrainer")) and _has_trls_own_sft_loss(trainer):
+            yield _Loss(sft, "compute_loss", self._kind_by_items)
+        if (dpo := _trl_class(trainer, "DPOTrainer")) and _dpo_losses(trainer) <= _DPO_MEANS:
+            if not _overrides_a_part_of_the_loss(trainer, dpo):
+                yield _Loss(dpo, "compute_loss", lambda _: "sample_mean")
+        if reward := _trl_class(trainer, "RewardTrainer"):
+            yield _Loss(reward, "compute_loss", lambda _: "sample_mean")
+        for module, name in _LIGER_FUNCTIONS.items():
+            if function := getattr(sys.modules.get(module), name, None):
+                yield _Loss(function, "apply", _kind_of_liger)
+
+    def _kind_by_items(self, arguments: _Arguments) -> str | None:
+        items = arguments.get("num_items_in_batch")
+        if items is None:
+            return "token_mean"
+        return "sum" if items is self.items else None
+
+
+class _Loss(NamedTuple):
+    owner: Any
+    name: str
+    kind_of: Callable[[_Arguments], str | None]
+
+
+def _declaring(
+    stock: Callable[..., Any], signature: inspect.Signature, kind_of: Callable[[_Arguments], str | None]
+) -> Callable[..., Any]:
+    @wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        arguments = signature.bind(*args, **kwargs)
+        arguments.apply_defaults()
+        if kind := kind_of(arguments.arguments):
+            declare(result[0] if isinstance(result, tuple) else result, kind)
+        return result
+
+    return call
+
+
+def _kind_of_liger(arguments: _Arguments) -> str | None:
+    if arguments.get("reduction") == "sum":
+        return "sum"
+    class_weights = arguments.get("ce_weight" if "ce_weight" in arguments else "weight")
+    is_plain = class_weights is None and arguments.get("ignore_index") == IGNORED
+    return "token_mean" if is_plain and arguments.get("reduction") == "mean" else None
+
+
+def _trl_class(trainer: Any, name: str) -> type | None:
+    kinds = (kind for kind in type(trainer).__mro__ if kind.__module__.startswith("trl."))
+    return next((kind for kind in kinds if kind.__name__ == name), None)
+
+
+def _dpo_losses(trainer: Any) -> set[str]:
+    names = getattr(trainer, "loss_types", None) or getattr(trainer, "loss_type", None) or ["unknown"]
+    found = {names} if isinstance(names, str) else set(names)
+    if getattr(trainer.args, "rpo_alpha", None):
+        found.add("sft")
+    if "bco_pair" in found and hasattr(trainer, "running"):
+        found.add("bco_pair with a running mean")  # As in TRL 0.24.
+    return found
+
+
+def _overrides_a_part_of_the_loss(trainer: Any, own: type) -> bool:
+    """TRL's `compute_loss` may call these, and a subclass's version is not known."""
+    names = (
+        "_compute_loss",
+        "_compute_loss_liger",
+        "get_batch_loss_metrics",
+        "dpo_loss",
+        "concatenated_forward",
+    )
+    return any(
+        getattr(getattr(trainer, name), "__func__", None) is not getattr(own, name)
+        for name in names
+        if hasattr(own, name)
+    )
+
+
+def _has_trls_own_sft_loss(trainer: Any) -> bool:
+    function = trainer.compute_loss_func
+    if function is not None and not getattr(function, "__module__", "").startswith("trl."):
+        return False
+    if getattr(trainer.args, "loss_type", "nll") not in _SFT_SUMS or getattr(
+        trainer, "aux_loss_enabled", False
+    ):
+        return False
+    # Without its fused head, TRL takes the model's own loss.
+    model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
+    has_fused_head = hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head")
+    return has_fused_head or not is_users(type(model).__module__)
+
+
+def _only_delegates(function: Any) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    if not is_users(function.__globals__.get("__name__")):
+        return not hasattr(function, "__wrapped__") or _only_delegates(function.__wrapped__)
+    try:
+        [definition] = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return isinstance(definition, ast.FunctionDef) and _ends_in_the_call(definition.body)
+
+
+def _ends_in_the_call(body: list[ast.stmt]) -> bool:
+    *earlier, last = body
+    if isinstance(last, ast.With):
+        is_last = _ends_in_the_call(last.body)
+    elif isinstance(last, ast.Return) and isinstance(last.value, ast.Name) and earlier:
+        call = earlier.pop()  # As in `loss = super().training_step(...)`, and then `return loss`.
+        is_last = (
+            isinstance(call, ast.Assign)
+            and ast.unparse(call.targets[0]) == last.value.id
+            and _is_the_call(call.value)
+        )
+    else:
+        is_last = isinstance(last, ast.Return) and _is_the_call(last.value)
+    return is_last and not any(_is_the_call(node) for statement in earlier for node in ast.walk(statement))
+
+
+def _is_the_call(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "training_step"

@@ -1,0 +1,219 @@
+"""Deciding whether a Trainer's step is regrouped. What is not proven to keep the gradient runs as loaded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dsbatch.data.collating import CollateFn
+from dsbatch.integrations.transformers.backend import TrainerBackend
+from dsbatch.integrations.transformers.known_code import has_code_after_backward, is_causal, trainer_obstacle
+from dsbatch.integrations.transformers.loading import LoadedBatch
+from dsbatch.integrations.transformers.loss_proof import LossProof, OtherLoss, Refuted
+from dsbatch.integrations.transformers.samples import (
+    OtherBatch,
+    RawSamples,
+    Rows,
+    StepSamples,
+    has_several_packed_rows,
+    lengths_of,
+    why_not_collated_again,
+)
+from dsbatch.integrations.transformers.step_plan import AsLoadedPlan, StaysOnItsRank, StepPlan
+from dsbatch.models.batch_dependence import RopeLimit
+from dsbatch.monitor.notes import Notes, ignored_caps
+from dsbatch.monitor.oom import DroppedStep, Unproven, vote
+from dsbatch.monitor.user_state import has_users_modules
+from dsbatch.policy import loss_kinds
+from dsbatch.policy.pause import Pause
+from dsbatch.policy.state import SizeLimits
+
+_CODE_AFTER_BACKWARD = (
+    "the Trainer's training_step has code after its backward, which would run once for each regrouped "
+    'micro-batch. If that does no harm, declare the loss with loss_kind "sample_mean", "token_mean" or "sum".'
+)
+_CANNOT_DROP = (
+    "this engine cannot drop a step whose loss turns out to differ. Declare the loss with loss_kind "
+    '"sample_mean", "token_mean" or "sum" to regroup without that check.'
+)
+_CANNOT_SPLIT = "the batches cannot be split into their samples, as {}. No loss_kind changes that."
+_UNEVEN_MEANS = (
+    "The loss is a mean over one micro-batch's tokens, and cannot be weighted sample by sample. So dsbatch "
+    "splits the loaded batches, but does not mix them. A loss that divides by num_items_in_batch can be "
+    "regrouped freely, which is faster."
+)
+
+
+class NotThisStep(Unproven):
+    """This step's batches cannot be regrouped. The next step's may be."""
+
+
+class Regrouper:
+    """For each step call `begin`, and then `plan` for each attempt at it. Do so on all ranks."""
+
+    def __init__(
+        self,
+        backend: TrainerBackend,
+        limits: SizeLimits,
+        collate_fn: CollateFn | None,
+        length_fn: Callable[[Any], Any] | None,
+        loss_kind: str,
+    ) -> None:
+        self._backend, self._limits, self._kind = backend, limits, loss_kind
+        self.collate_fn, self._length_fn = collate_fn, length_fn
+        self.proof, self.notes = LossProof(backend, loss_kind), Notes(backend.ranks.rank)
+        self._rope = None if loss_kind == "approximate" else RopeLimit(backend.module)
+        self._is_causal, self._same_sizes = is_causal(backend.module), _may_gather_by_sample(backend.trainer)
+        self._obstacle = next(filter(None, backend.ranks.gather_objects(self._obstacle_in_code())), None)
+        """Why no step can be regrouped, and the way out."""
+        self._finding = ""
+        """The same for the steps of the pause."""
+        self._pause, self._collating_pause, self._moving_pause = Pause(), Pause(), Pause()
+        self._why_rows: str | None = None
+        self._is_collator_checked = False
+        self._is_first = True
+
+    def begin(self, step: int, loaded: Sequence[LoadedBatch]) -> None:
+        self._step, self._loaded = step, loaded
+        self._must_stay = self._obstacle
+        """Why this step cannot be regrouped, whatever the memory."""
+        self._prefers_loaded = self._pause.is_on(step)
+        self._is_over_a_cap = False
+        if self._is_first and not self._obstacle:
+            # The first step shows the loss of whole batches, and lets lazy initialisations see theirs.
+            self._is_over_a_cap = any(self._backend.ranks.gather([any(map(self._exceeds_a_cap, loaded))])[0])
+            self._prefers_loaded = not self._is_over_a_cap or has_users_modules(self._backend.module)
+        self._is_first = False
+
+    @property
+    def reason(self) -> str | None:
+        """For the record of a step that ran as loaded. A first step needs none, unless it exceeds a cap."""
+        caps = ignored_caps(self._limits.max_tokens, self._limits.maximum)
+        if cause := self._must_stay or (self._pause.is_on(self._step) and self._finding):
+            extent = "the batches" if self._obstacle else "some steps' batches"
+            return f"dsbatch runs {extent} as they were loaded, and only measures them, as {cause}{caps}"
+        if self._is_over_a_cap:
+            return f"The first step runs as loaded, as your code may initialise itself from the first batch.{caps}"
+        return None
+
+    def plan(self) -> AsLoadedPlan:
+        """It may raise `DroppedStep`. Pass that on to `after_finding` or `after_oom`, and plan again."""
+        backend, loaded = self._backend, self._loaded
+        if not self._must_stay and not self._prefers_loaded:
+            backend.keep_user_state()
+            samples = self._samples()
+            try:
+                has_probed = self.proof.update(loaded, samples)
+            except DroppedStep as dropped:
+                if dropped.unproven:
+                    raise
+                raise DroppedStep(dropped.rank, NotThisStep("one sample does not fit in memory.")) from None
+            has_own_state = has_probed and backend.restore(with_user_state=True)
+            self._prefers_loaded = self._is_over_a_cap and any(backend.ranks.gather([has_own_state])[0])
+            if not self._prefers_loaded:
+                return self._regrouping(samples)
+        lengths = self._lengths_as_loaded()
+        return AsLoadedPlan(loaded, lengths, backend.ranks, is_final=bool(self._must_stay))
+
+    def after_finding(self, finding: Unproven) -> None:
+        if isinstance(finding, OtherBatch):
+            self._collating_pause.start(self._step)
+            self._why_rows = str(finding)
+        elif isinstance(finding, StaysOnItsRank):
+            self._moving_pause.start(self._step)
+            self.notes.add(f"dsbatch does not balance some steps' samples over the ranks, as {finding}.")
+        elif isinstance(finding, Refuted):
+            self._must_stay = self._obstacle = str(finding)
+        elif isinstance(finding, NotThisStep):
+            self._must_stay = str(finding)
+        else:
+            self._must_stay = self._finding = str(finding)
+            self._pause.start(self._step)
+            self._backend.guard.forget_path()
+            if isinstance(finding, OtherLoss):
+                self.proof.forget()
+
+    def after_oom(self) -> None:
+        self._prefers_loaded = self._is_over_a_cap = False
+
+    @property
+    def reads_as_loaded(self) -> bool:
+        return not self._obstacle and self.proof.wants_a_loaded_step
+
+    def stop_for(self, obstacle: str | None) -> None:
+        if obstacle:
+            self._must_stay = self._obstacle = obstacle
+
+    def _obstacle_in_code(self) -> str | None:
+        backend = self._backend
+        if self._kind == "as_loaded":
+            return loss_kinds.ASKED_FOR
+        if self._kind != "approximate" and (obstacle := trainer_obstacle(backend.trainer, backend.module)):
+            return f"{obstacle}. {loss_kinds.APPROXIMATE}"
+        if self._kind != "auto":
+            return None
+        if has_code_after_backward(backend.training_step, backend.trainer):
+            return _CODE_AFTER_BACKWARD
+        return None if backend.guard.can_drop else _CANNOT_DROP
+
+    def _exceeds_a_cap(self, batch: LoadedBatch) -> bool:
+        tokens = batch.count * batch.padded_length
+        return batch.count > self._limits.maximum or (batch.count > 1 and tokens > self._limits.max_tokens)
+
+    def _samples(self) -> StepSamples:
+        backend, loaded = self._backend, self._loaded
+        if not self._is_collator_checked:
+            causes = backend.ranks.gather_objects(why_not_collated_again(loaded[0], self.collate_fn))
+            self._is_collator_checked, self._why_rows = True, next(filter(None, causes), None)
+            self.collate_fn = None if self._why_rows else self.collate_fn
+        rope = self._rope and next(
+            filter(None, (self._rope.obstacle(batch.inputs) for batch in loaded)), None
+        )
+        rows = Rows(loaded, backend.sizes.micro_batch)
+        has_packed_rows = any(has_several_packed_rows(batch.inputs) for batch in loaded)
+        own = (
+            all(batch.samples for batch in loaded) and not has_packed_rows,
+            rows.can_split,
+            rows.is_packed,
+            bool(rope),
+        )
+        has_samples, can_split, is_packed, has_rope = backend.ranks.gather(own)
+        if any(has_rope):
+            vote(backend.ranks, False, NotThisStep(f"{rope}. {loss_kinds.APPROXIMATE}") if rope else None)
+        is_paused = self._collating_pause.is_on(self._step)
+        if self.collate_fn and all(has_samples) and not is_paused:
+            return RawSamples(loaded, self.collate_fn, self._length_fn, is_causal=self._is_causal)
+        cause = self._why_rows
+        if any(is_packed):
+            cause = "their rows are packed documents, which flash attention keeps apart only in a batch of one row"
+        elif self.collate_fn and not is_paused:
+            cause = "the collator has dropped a sample, or a sample cannot be pickled"
+        if not all(can_split):
+            raise DroppedStep(0, NotThisStep(_CANNOT_SPLIT.format(cause)))
+        self.notes.add(f"dsbatch splits and joins the batches by rows, and keeps their padding, as {cause}.")
+        return rows
+
+    def _regrouping(self, samples: StepSamples) -> StepPlan:
+        has_own_items = (
+            self._loaded[0].items is not None and not self._backend.trainer.args.average_tokens_across_devices
+        )
+        may_move = not has_own_items and not self._moving_pause.is_on(self._step)
+        plan = StepPlan(
+            self._loaded,
+            samples,
+            self.proof,
+            self._backend.ranks,
+            same_sizes=self._same_sizes,
+            may_move=may_move,
+        )
+        if plan.has_uneven_means and any(law.count.kind == "targets" for law in self.proof.laws):
+            self.notes.add(_UNEVEN_MEANS)
+        return plan
+
+    def _lengths_as_loaded(self) -> list[float]:
+        return [length for batch in self._loaded for length in lengths_of(batch, self._length_fn)]
+
+
+def _may_gather_by_sample(trainer: Any) -> bool:
+    """TRL's DPO trainer gathers a value for each sample, and any other code than the Trainer's own may."""
+    methods = type(trainer).training_step, trainer.compute_loss
+    is_stock = all(getattr(each, "__module__", None) == "transformers.trainer" for each in methods)
+    return not is_stock or trainer.compute_loss_func is not None

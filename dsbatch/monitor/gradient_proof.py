@@ -1,0 +1,80 @@
+"""What a `Monitor` must know before it runs other micro-batches than the config's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dsbatch.data.batch_source import StepBatches
+from dsbatch.models.batch_dependence import model_obstacle
+from dsbatch.monitor.backend import StepChecks, SteppingBackend
+from dsbatch.monitor.loss.weigher import RUNS_TWICE, LossWeigher, OtherWeights
+from dsbatch.monitor.oom import Unproven
+from dsbatch.monitor.shared_path import OtherPath
+from dsbatch.monitor.user_state import UserState
+from dsbatch.policy import loss_kinds
+from dsbatch.policy.loss_laws import Count
+
+_MOST_NEW_PATHS = 3
+"""All ranks may change their path together, as when layers are unfrozen. Each change costs an attempt."""
+
+
+class GradientProof:
+    """Make it, and call its methods, on all ranks."""
+
+    def __init__(
+        self, backend: SteppingBackend, loss_kind: str, users_code: Sequence[Any], *, reads_loss: bool
+    ) -> None:
+        """`users_code` has the functions whose state must not show the attempts that are dropped."""
+        self._backend, self._kind, self._users_code = backend, loss_kind, users_code
+        self._weigher = LossWeigher(backend, loss_kind) if reads_loss else None
+        self._user_state: UserState | None = None
+        self._new_paths = 0
+        self._was_regrouped = False
+        self._has_path = False
+        """True if the ranks' path was agreed in an earlier step."""
+        self.obstacle: str | None = None
+        """Why the config's micro-batch must stay, and the way out. It is the same on all ranks."""
+        if loss_kind == "as_loaded":
+            self.obstacle = loss_kinds.ASKED_FOR
+        elif loss_kind != "approximate":
+            found = next(filter(None, backend.ranks.gather_objects(model_obstacle(backend.module))), None)
+            self.obstacle = found and f"{found}. {loss_kinds.APPROXIMATE}"
+
+    @property
+    def notes(self) -> list[str]:
+        return [RUNS_TWICE] if self._weigher and self._weigher.runs_twice else []
+
+    @property
+    def loss_counts(self) -> list[Count]:
+        return self._weigher.counts if self._weigher else []
+
+    def before_step(self) -> None:
+        """Walking the user's state would slow a short step, so it is kept only where a replay is likely."""
+        is_unsettled = self._weigher and not self._weigher.is_settled
+        self._user_state = UserState(self._backend.module, *self._users_code) if is_unsettled else None
+        self._has_path = self._was_regrouped
+
+    def prepare(self, data: StepBatches, is_as_loaded: bool) -> tuple[StepBatches, StepChecks]:
+        self._was_regrouped |= not is_as_loaded
+        if self._weigher:
+            data = self._weigher.prepare(data, is_as_loaded=is_as_loaded)
+        return data, StepChecks(self._weigher, is_regrouped=not is_as_loaded)
+
+    def after_finding(self, unproven: Unproven) -> None:
+        """Get ready for the step's next attempt. That is at the config's sizes if there is now an obstacle."""
+        if self._user_state:
+            self._user_state.restore()
+        if isinstance(unproven, OtherPath) and self._has_path and self._new_paths < _MOST_NEW_PATHS:
+            self._backend.forget_path()
+            self._new_paths += 1
+            self._has_path = False
+        elif not isinstance(unproven, OtherWeights):
+            self.obstacle = self.obstacle or str(unproven)
+            if self._weigher and self._weigher.wants_probe:
+                self._weigher = None  # The probe has failed, so the loss stays unknown.
+        self.after_attempt()
+
+    def after_attempt(self) -> None:
+        if self._weigher and (obstacle := self._weigher.obstacle):
+            self._weigher = None
+            if self._kind != "approximate":
+                self.obstacle = self.obstacle or f"{obstacle}. {loss_kinds.DECLARE}"

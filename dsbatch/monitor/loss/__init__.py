@@ -1,0 +1,1 @@
+"""Reading a loss from its autograd graph, and weighting it so that regrouping keeps the gradient."""

@@ -1,0 +1,53 @@
+"""Keeping all ranks on one path through the model, in micro-batches that dsbatch has formed.
+
+ZeRO gathers weights and reduces gradients in the order in which a rank reaches them. If the ranks' orders
+differ, they hang, or add one parameter's gradient to another's. So each rank reports an event before ZeRO
+acts on it, and stops at the first that is not the next on the agreed path. The ranks agree through the
+rendezvous store, where the first to reach a position defines it, so none waits for another.
+"""
+
+import uuid
+
+from torch import distributed
+
+from dsbatch.device.collectives import RankGroup
+from dsbatch.monitor.oom import Unproven
+from dsbatch.policy.loss_kinds import SAME_PATH
+
+OTHER_PATH = "other micro-batches would make the ranks run different modules, which ZeRO does not allow"
+_END = "the end"
+
+
+class OtherPath(Unproven):
+    pass
+
+
+class SharedPath:
+    """Make it, and call `forget`, on all ranks."""
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._name = ranks.gather_objects(uuid.uuid4().hex)[0]
+        self._generation = self._position = 0
+        self._events: list[str] = []
+
+    def forget(self) -> None:
+        """Let the next micro-batch define another path."""
+        self._generation += 1
+        self._events = []
+
+    def begin(self) -> None:
+        self._position = 0
+
+    def reach(self, event: str) -> None:
+        if self._position == len(self._events):
+            store = distributed.distributed_c10d._get_default_store()
+            key = f"dsbatch/{self._name}/{self._generation}/{self._position}"
+            self._events.append(store.compare_set(key, "", event).decode())
+        if event != self._events[self._position]:
+            raise OtherPath(f"{OTHER_PATH}. {SAME_PATH}")
+        self._position += 1
+
+    def end(self) -> None:
+        """End a micro-batch. The next must take the same path."""
+        self.reach(_END)
+        self.begin()

@@ -1,0 +1,202 @@
+"""A snapshot of the Python state that a user's code keeps, such as counters and lazily set attributes.
+
+dsbatch runs that code more often than the unmodified job does: to check the loss, to collate again, and in
+attempts that it drops. Restoring the snapshot keeps those calls from showing.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+_LIBRARIES = sys.stdlib_module_names | {
+    *("accelerate", "bitsandbytes", "datasets", "deepspeed", "dsbatch", "liger_kernel", "numpy", "peft"),
+    *("timm", "tokenizers", "torch", "torchvision", "transformers", "trl"),
+}
+_ENTRY_POINTS = "__call__", "forward", "compute_loss", "training_step", "_prepare_inputs"
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
+_DEEPSPEEDS = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
+"""The prefixes of what ZeRO 3 keeps in a module."""
+_MAX_DEPTH = 5
+_MAX_ITEMS = 1024
+"""Larger containers and tensors are data, and are not copied. Of a longer list, the length is kept."""
+_ABSENT = object()
+
+
+@cache
+def is_users(module_name: str | None) -> bool:
+    return (module_name or "builtins").partition(".")[0] not in _LIBRARIES
+
+
+def has_users_modules(model: nn.Module) -> bool:
+    return any(is_users(type(module).__module__) for module in model.modules())
+
+
+class UserState:
+    """The state that is reachable from the user's objects and functions, and from the model's modules.
+
+    It follows attributes, closures and the globals that a function names. It stays inside the packages of
+    the objects that it was given, as another library's objects may belong to other threads.
+    """
+
+    def __init__(self, model: nn.Module | None, *owners: Any) -> None:
+        self._entries: list[tuple[Any, dict[Any, Any], bool]] = []
+        """A namespace or a dict, its values, and whether those are all that it had."""
+        self._cells: list[tuple[CellType, Any]] = []
+        self._sequences: list[tuple[Any, int, list[Any] | None]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._seen: set[int] = set()
+        roots = list(owners)
+        for module in model.modules() if model is not None else ():
+            roots += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+            # A module's attributes may describe its buffers, as the length of a rope's cache does.
+            if is_users(type(module).__module__) or module._buffers:
+                roots.append(module)
+        self._packages = {_package_of(root) for root in roots} - _LIBRARIES
+        for root in roots:
+            self._visit(root, 0)
+
+    def has_changed(self) -> bool:
+        return (
+            any(self._differences(*entry) for entry in self._entries)
+            or any(cell.cell_contents is not value for cell, value in self._cells)
+            or any(len(sequence) != length for sequence, length, _ in self._sequences)
+            or any(_differ(array, saved) for array, saved in self._arrays)
+        )
+
+    def restore(self) -> None:
+        for owner, values, is_whole in self._entries:
+            for name in self._differences(owner, values, is_whole):
+                _assign(owner, name, values.get(name, _ABSENT))
+        for cell, value in self._cells:
+            cell.cell_contents = value
+        for sequence, length, items in self._sequences:
+            if items is None:
+                del sequence[length:]
+            elif len(sequence) != length or any(a is not b for a, b in zip(sequence, items, strict=True)):
+                sequence.clear()
+                (sequence.update if isinstance(sequence, set) else sequence.extend)(items)
+        for array, saved in self._arrays:
+            if _differ(array, saved) and array.shape == saved.shape:
+                (array.data if isinstance(array, torch.Tensor) else array)[...] = saved
+
+    def _differences(self, owner: Any, values: dict[Any, Any], is_whole: bool) -> list[Any]:
+        now = _entries_of(owner)
+        names = [*values, *(name for name in now if name not in values)] if is_whole else values
+        return [name for name in names if now.get(name, _ABSENT) is not values.get(name, _ABSENT)]
+
+    def _visit(self, value: Any, depth: int) -> None:
+        if isinstance(value, int | float | str | None) or depth > _MAX_DEPTH or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor | np.ndarray):
+            self._keep_array(value)
+        elif isinstance(value, list | deque | set):
+            if len(value) <= _MAX_ITEMS or isinstance(value, list):
+                self._sequences.append((value, len(value), list(value) if len(value) <= _MAX_ITEMS else None))
+        elif isinstance(value, dict):
+            if len(value) <= _MAX_ITEMS:
+                self._keep_entries(value, depth)
+        elif isinstance(value, MethodType):
+            self._visit_all([value.__func__, value.__self__], depth)
+        elif isinstance(value, partial):
+            self._visit_all([value.func, *value.args, *value.keywords.values()], depth)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, None, depth)
+        elif _package_of(value) in self._packages or (isinstance(value, nn.Module) and not depth):
+            self._visit_object(value, depth)
+        else:
+            self._visit(getattr(value, "__dict__", {}).get("data_collator"), depth)  # The Trainer wraps it.
+
+    def _visit_all(self, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            self._visit(value, depth + 1)
+
+    def _visit_object(self, value: Any, depth: int) -> None:
+        if hasattr(value, "__dict__"):
+            self._keep_entries(value, depth)
+        for kind in () if isinstance(value, type) else type(value).__mro__:
+            if is_users(kind.__module__) and id(kind) not in self._seen:
+                self._seen.add(id(kind))
+                self._keep_entries(kind, depth)
+                for name in _ENTRY_POINTS:
+                    self._visit_function(vars(kind).get(name), kind, depth)
+
+    def _visit_function(self, function: Any, kind: type | None, depth: int) -> None:
+        if not isinstance(function, FunctionType):
+            return
+        self._visit_function(getattr(function, "__wrapped__", None), kind, depth)
+        if not is_users(function.__globals__.get("__name__")):
+            return
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                self._cells.append((cell, cell.cell_contents))
+                self._visit(cell.cell_contents, depth + 1)
+        names = function.__code__.co_names
+        named = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        self._entries.append((function.__globals__, named, False))
+        self._visit_all([*named.values(), *(function.__defaults__ or ())], depth)
+        for method in (getattr(kind, name, None) for name in names) if kind else ():
+            if isinstance(method, FunctionType) and id(method) not in self._seen:
+                self._seen.add(id(method))
+                self._visit_function(method, kind, depth)
+
+    def _keep_entries(self, owner: Any, depth: int) -> None:
+        values = dict(_entries_of(owner))
+        self._entries.append((owner, values, True))
+        self._visit_all(values.values(), depth)
+
+    def _keep_array(self, array: Any) -> None:
+        if isinstance(array, np.ndarray):
+            if array.size <= _MAX_ITEMS and array.dtype.kind in "biuf" and array.flags.writeable:
+                self._arrays.append((array, array.copy()))
+        elif type(array) is torch.Tensor and array.layout is torch.strided and not array.is_meta:
+            if array.numel() <= _MAX_ITEMS and not array.requires_grad:
+                self._arrays.append((array, array.clone()))
+
+
+def _package_of(value: Any) -> str:
+    while isinstance(value, partial):
+        value = value.func
+    owner = value if isinstance(value, FunctionType | MethodType | type) else type(value)
+    return str(owner.__module__).partition(".")[0]
+
+
+def _entries_of(owner: Any) -> Any:
+    if isinstance(owner, dict):
+        return owner
+    if isinstance(owner, type):
+        return {name: value for name, value in vars(owner).items() if _is_class_data(name, value)}
+    if isinstance(owner, nn.Module):
+        return {name: value for name, value in vars(owner).items() if _is_module_data(name)}
+    return vars(owner)
+
+
+def _is_class_data(name: str, value: Any) -> bool:
+    return not name.startswith("__") and not hasattr(value, "__get__")
+
+
+def _is_module_data(name: str) -> bool:
+    return name not in _MODULE_INTERNALS and not name.startswith(_DEEPSPEEDS)
+
+
+def _assign(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, type):
+        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+    elif value is _ABSENT:
+        del (owner if isinstance(owner, dict) else vars(owner))[name]
+    else:
+        (owner if isinstance(owner, dict) else vars(owner))[name] = value
+
+
+def _differ(array: Any, saved: Any) -> bool:
+    if array.shape != saved.shape:
+        return True
+    return bool(((array != saved) & ((array == array) | (saved == saved))).any())
