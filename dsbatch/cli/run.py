@@ -44,8 +44,8 @@ def run(
         str,
         Option(
             metavar="KIND",
-            help="sample_mean, token_mean or sum declares a loss that dsbatch cannot read. approximate regroups "
-            "whatever the loss, and as_loaded never does.",
+            help="sample_mean, token_mean or sum declares a loss that dsbatch cannot read. approximate "
+            "regroups whatever the loss, and as_loaded never does.",
         ),
     ] = "auto",
 ) -> None:

@@ -12,8 +12,8 @@ from dsbatch.data.collating import CollateError, CollateFn, can_pad, padded_leng
 from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
-from dsbatch.models.batch_dependence import RopeLimit
 from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.controller import Controller
 from dsbatch.monitor.judging_controller import JudgingController
 from dsbatch.monitor.oom import Unproven, vote
@@ -143,7 +143,7 @@ class RegroupingFeeder(Feeder):
     def _regrouped(
         self, lengths: np.ndarray, own: list[Any], counts: list[int]
     ) -> tuple[Grouping, dict[int, Any]]:
-        """The grouping, and this rank's samples by position. If one cannot be pickled, none changes its rank."""
+        """The grouping, and this rank's samples by position. If one cannot be pickled, none moves."""
         loaded = dict(enumerate(own, start=sum(counts[: self._replicas.rank])))
         grouping = self._controller.regroup(lengths)
         samples = exchange(self._replicas, loaded, grouping) if self.backend.takes_data else {}
@@ -151,8 +151,8 @@ class RegroupingFeeder(Feeder):
             return grouping, samples or {}
         if not all(counts):
             raise SettingError(
-                "A sample cannot be pickled, and a rank has none of its own in this short step. Make samples of "
-                "tensors, arrays and plain Python values, or give attach drop_last=True."
+                "A sample cannot be pickled, and a rank has none of its own in this short step. Make "
+                "samples of tensors, arrays and plain Python values, or give attach drop_last=True."
             )
         pool = [range(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
         return self._controller.regroup(lengths, GroupingRules(pools=[pool])), loaded

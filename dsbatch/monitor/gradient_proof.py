@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsbatch.data.batch_source import StepBatches
-from dsbatch.models.batch_dependence import model_obstacle
 from dsbatch.monitor.backend import StepChecks, SteppingBackend
+from dsbatch.monitor.batch_dependence import model_obstacle
 from dsbatch.monitor.loss.weigher import RUNS_TWICE, LossWeigher, OtherWeights
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.shared_path import OtherPath
@@ -60,7 +60,7 @@ class GradientProof:
         return data, StepChecks(self._weigher, is_regrouped=not is_as_loaded)
 
     def after_finding(self, unproven: Unproven) -> None:
-        """Get ready for the step's next attempt. That is at the config's sizes if there is now an obstacle."""
+        """Get ready for the step's next attempt, which is at the config's sizes after an obstacle."""
         if self._user_state:
             self._user_state.restore()
         if isinstance(unproven, OtherPath) and self._has_path and self._new_paths < _MOST_NEW_PATHS:

@@ -366,7 +366,7 @@ class Monitor:
             for note in self._proof.notes:
                 self._notes.add(note)
         self._keep_config_sizes_if_unproven()
-        return replace(record, as_loaded=self._as_loaded) if self._as_loaded in self._notes else record
+        return replace(record, as_loaded=self._as_loaded) if self._as_loaded in list(self._notes) else record
 
     def _abandon(self, error: BaseException) -> None:
         """Undo what can be undone, as the caller may catch the error and go on."""

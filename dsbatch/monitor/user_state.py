@@ -35,8 +35,8 @@ def is_users(module_name: str | None) -> bool:
     return (module_name or "builtins").partition(".")[0] not in _LIBRARIES
 
 
-def has_users_modules(model: nn.Module) -> bool:
-    return any(is_users(type(module).__module__) for module in model.modules())
+def users_modules(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if is_users(type(module).__module__)]
 
 
 class UserState:
@@ -158,7 +158,8 @@ class UserState:
             if array.size <= _MAX_ITEMS and array.dtype.kind in "biuf" and array.flags.writeable:
                 self._arrays.append((array, array.copy()))
         elif type(array) is torch.Tensor and array.layout is torch.strided and not array.is_meta:
-            if array.numel() <= _MAX_ITEMS and not array.requires_grad:
+            is_small = array.numel() <= _MAX_ITEMS
+            if is_small and not array.requires_grad:
                 self._arrays.append((array, array.clone()))
 
 

@@ -50,21 +50,25 @@ def diagnosis_of(steps: Iterable[Step]) -> RecordedDiagnosis | None:
     sizes = last.micro_batch, last.accumulation, max(1, last.data_parallel)
     run = VariantRun("own", *sizes, [], seconds, mean, last.peak_bytes)
     padding = max(0, 1 - tokens / padded_tokens) if tokens > 0 < padded_tokens else None
-    notes = []
+    notes = totals.as_loaded_notes
     if count < _FEW_STEPS:
         notes.append("The run has few steps, so the verdict may reflect its warm-up.")
-    if padding is None:
+    if padding is None and not totals.as_loaded:
         notes.append(
             "Padding was not judged, as the records count no tokens. For text, give attach a length_fn."
         )
     causes = _RecordsJudge(run, ranks, padding).causes()
-    causes = [_reworded(cause) for cause in causes]
+    changes = dict(_CHANGES)
+    if 2 * totals.as_loaded.total() >= totals.count:  # Regrouping would remove these, whatever the collator.
+        [(reason, _)] = totals.as_loaded.most_common(1)
+        changes |= dict.fromkeys(("padding", "imbalance"), f"Let dsbatch regroup the steps. Now {reason}")
+    causes = [_reworded(cause, changes) for cause in causes]
     return RecordedDiagnosis(run, ranks, count, padding, causes, notes)
 
 
-def _reworded(cause: Cause) -> Cause:
+def _reworded(cause: Cause, changes: dict[str, str]) -> Cause:
     return replace(
-        cause, advice=replace(cause.advice, change=_CHANGES.get(cause.verdict, cause.advice.change))
+        cause, advice=replace(cause.advice, change=changes.get(cause.verdict, cause.advice.change))
     )
 
 

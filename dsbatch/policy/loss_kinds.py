@@ -28,8 +28,8 @@ OTHER_SCALES = (
     "the loss is scaled by a number that changes, and is no count of the batch's samples or targets"
 )
 OTHER_VALUES = (
-    "the loss of a batch is neither the sum nor a mean of its samples' own losses, as with in-batch negatives "
-    "or padding that is not masked"
+    "the loss of a batch is neither the sum nor a mean of its samples' own losses, as with in-batch "
+    "negatives or padding that is not masked"
 )
 
 

@@ -21,7 +21,7 @@ _CLEARLY_WORSE = 2
 
 
 class Count(NamedTuple):
-    """What a mean divides by. `dsbatch.data.counts` computes it from a batch."""
+    """What a mean divides by. `dsbatch.monitor.loss.counts` computes it from a batch."""
 
     kind: str
     key: tuple[Hashable, ...] = ()

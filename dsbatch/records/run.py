@@ -1,5 +1,6 @@
 """A run's records: its steps and its summary. docs/records.md describes each field."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from operator import sub
@@ -9,8 +10,10 @@ from typing import Any
 from dsbatch.records.json_io import build, parse, read_text
 from dsbatch.records.names import SUMMARY_FILE
 from dsbatch.records.step_breakdown import Breakdown, BreakdownSum
+from dsbatch.units import counted
 
 MAX_RECORDED_RANKS = 32
+_MOST_REASONS = 20
 SUMMARISED_STEPS = 100
 """How many of its latest steps a monitor's `summary()` covers."""
 
@@ -101,6 +104,8 @@ class StepTotals:
         self.seconds = 0.0
         self._warm_up, self._steady = BreakdownSum(), BreakdownSum()
         self._has_updated = False
+        self.as_loaded: Counter[str] = Counter()
+        """The steps that could not be regrouped, by their reason."""
         for step in steps:
             self.add(step)
 
@@ -108,9 +113,18 @@ class StepTotals:
         self.count += 1
         self.samples += step.samples
         self.seconds += step.seconds
+        if step.as_loaded and (step.as_loaded in self.as_loaded or len(self.as_loaded) < _MOST_REASONS):
+            self.as_loaded[step.as_loaded] += 1
         is_steady = self._has_updated and not step.skipped
         (self._steady if is_steady else self._warm_up).add(step.split_seconds, step.ranks, step.world_size)
         self._has_updated |= not step.skipped
+
+    @property
+    def as_loaded_notes(self) -> list[str]:
+        return [
+            f"In {count} of {counted(self.count, 'step')}: {reason}"
+            for reason, count in self.as_loaded.most_common()
+        ]
 
     @property
     def samples_per_second(self) -> float | None:

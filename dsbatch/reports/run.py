@@ -69,8 +69,10 @@ class RunReport:
             yield plain(f"{counted(over, 'step')} exceeded the budget: {listed}.", "yellow")
         else:
             yield "No step exceeded the budget."
+        yield from (plain(note, "yellow") for note in timeline.totals.as_loaded_notes)
         if timeline.has_changes:
-            yield from (plain(note, "dim") for note in lookup(self.summary, "notes", default=[]))
+            notes = lookup(self.summary, "notes", default=[])
+            yield from (plain(note, "dim") for note in notes if note not in timeline.totals.as_loaded)
 
     @property
     def title(self) -> str:

@@ -30,9 +30,9 @@ from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.jobs.rules import UNSCALED_FP16
-from dsbatch.models.batch_dependence import RopeLimit
 from dsbatch.models.batch_norm import group_batch_norm, group_size_of
 from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
+from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes

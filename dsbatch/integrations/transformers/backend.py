@@ -1,4 +1,4 @@
-"""Running the Trainer's own `training_step` on a step's micro-batches, so that all ranks can drop the step."""
+"""Running the Trainer's own `training_step` on micro-batches, so that all ranks can drop the step."""
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping, Sequence

@@ -58,9 +58,9 @@ def _rows_by_sample(batch: Mapping[str, Any], samples: Sequence[Any]) -> list[li
 
 def _content(row: _Row, is_causal: bool) -> bytes:
     labels = row.get("labels")
-    labelled = (
-        _end_of(labels != IGNORED) if _length(labels) is not None and isinstance(labels, np.ndarray) else None
-    )
+    labelled = None
+    if isinstance(labels, np.ndarray) and labels.ndim:
+        labelled = _end_of(np.not_equal(labels, IGNORED))
     parts = []
     for key, value in row.items():
         mask = row.get(f"{key.partition('_')[0]}_{_MASK}", row.get(_MASK))
@@ -85,7 +85,8 @@ def _end_of(is_real: np.ndarray) -> int:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else None
+    has_length = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return len(value) if has_length else None
 
 
 def _on_host(value: Any) -> Any:

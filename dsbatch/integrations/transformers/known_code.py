@@ -15,8 +15,8 @@ from torch import nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 from dsbatch.data.masked_targets import IGNORED
-from dsbatch.models.batch_dependence import model_obstacle
 from dsbatch.models.batch_norm import has_batch_norm
+from dsbatch.monitor.batch_dependence import model_obstacle
 from dsbatch.monitor.loss.graph import declare
 from dsbatch.monitor.user_state import is_users
 
@@ -88,9 +88,9 @@ class KnownLosses:
             yield _Loss(LabelSmoother, "__call__", self._kind_by_items)
         if (sft := _trl_class(trainer, "SFTTrainer")) and _has_trls_own_sft_loss(trainer):
             yield _Loss(sft, "compute_loss", self._kind_by_items)
-        if (dpo := _trl_class(trainer, "DPOTrainer")) and _dpo_losses(trainer) <= _DPO_MEANS:
-            if not _overrides_a_part_of_the_loss(trainer, dpo):
-                yield _Loss(dpo, "compute_loss", lambda _: "sample_mean")
+        dpo = _trl_class(trainer, "DPOTrainer")
+        if dpo and _dpo_losses(trainer) <= _DPO_MEANS and not _overrides_a_part_of_the_loss(trainer, dpo):
+            yield _Loss(dpo, "compute_loss", lambda _: "sample_mean")
         if reward := _trl_class(trainer, "RewardTrainer"):
             yield _Loss(reward, "compute_loss", lambda _: "sample_mean")
         for module, name in _LIGER_FUNCTIONS.items():

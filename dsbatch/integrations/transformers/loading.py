@@ -40,7 +40,7 @@ def _last_dimension(value: Any) -> int:
 
 @dataclass
 class Carried:
-    """A batch's samples. It is not a list, so that pinning a batch and moving it to the device leave it alone."""
+    """A batch's samples. It is no list, so that pinning and moving the batch leave it alone."""
 
     count: int
     samples: list[Any] | None
@@ -160,6 +160,11 @@ class LoadedBatch:
                 inputs, rows, None, items, accumulation, carried.has_lengths
             )  # The collator dropped some.
         return cls(inputs, carried.count, carried.samples, items, accumulation, carried.has_lengths)
+
+    @cached_property
+    def step_sizes(self) -> tuple[float, float]:
+        """As in `LossReading`."""
+        return 1.0 if self.items is None else float(self.items), self.accumulation
 
     @cached_property
     def padded_length(self) -> int:

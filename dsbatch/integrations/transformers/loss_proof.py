@@ -1,4 +1,4 @@
-"""Proving how a Trainer's loss combines its samples, and checking that in each regrouped micro-batch.
+"""Proving how a Trainer's loss combines its samples.
 
 The laws come from the graphs of a step that ran as loaded, and of a probe: a few samples alone and in pairs,
 with no dropout and no backward. The probe's values can refute a law that the graphs allow.
@@ -7,17 +7,17 @@ with no dropout and no backward. The probe's values can refute a law that the gr
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dsbatch.data.counts import amount_of
 from dsbatch.integrations.deepspeed.guard import tolerance_of
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
+from dsbatch.integrations.transformers.probe_pairs import ProbePairs
 from dsbatch.integrations.transformers.samples import OtherBatch, StepSamples
-from dsbatch.monitor.loss.reading import OPAQUE, KeptLoss, LossReader, LossTail
+from dsbatch.monitor.loss.counts import amount_of
+from dsbatch.monitor.loss.reading import OPAQUE, LossReader, LossTail
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.loss_laws import (
@@ -32,13 +32,11 @@ from dsbatch.policy.loss_laws import (
     laws_that_fit,
 )
 
-_CONTRAST = 1.25
-"""Two lengths must differ by this ratio to show what padding does."""
 _PROBE_GROWTH = 4
 """The values are compared again after that many times as many steps, as a dependence may start at 0."""
 _LATER_TOLERANCE = 3
 """Rounding in half precision must not refute, in one of many probes, what the first has allowed."""
-_SEVERAL_BACKWARDS = "training_step does not call backward exactly once"
+SEVERAL_BACKWARDS = "training_step does not call backward exactly once"
 
 
 class OtherLoss(Unproven):
@@ -49,10 +47,8 @@ class Refuted(Unproven):
     """The loss depends on the grouping, or cannot be shown not to. That is final."""
 
 
-class _Sample(NamedTuple):
-    length: float
-    targets: int
-    shifted_targets: int
+class NotThisStep(Unproven):
+    """This step's batches cannot be regrouped. The next step's may be."""
 
 
 class LossProof:
@@ -66,19 +62,20 @@ class LossProof:
         self.form: tuple[object, ...] = ()
         self._class_weights: list[torch.Tensor | None] = []
         self._probed_weights: list[torch.Tensor | None] = []
-        self._as_loaded: list[LossReading] = []
-        """All ranks' readings of the latest step that was read as loaded."""
+        self._evidence: list[LossReading] = []
+        """All ranks' readings of the step that was read as loaded, and of the probes."""
+        self._has_loaded_step = False
         self._steps = self._next_probe = 0
         self._contrasts = np.zeros(2, bool)
-        self._probed_samples: type | None = None
+        self._probed_samples: set[type] = set()
 
     @property
     def wants_a_loaded_step(self) -> bool:
-        return not self.laws and not self._as_loaded
+        return not self.laws and not self._has_loaded_step
 
     def forget(self) -> None:
         """After `OtherLoss`: the loss must be read as loaded, and probed, again."""
-        self.laws, self._as_loaded = [], []
+        self.laws, self._evidence, self._has_loaded_step = [], [], False
         if self._kind == "approximate":
             self.reader = LossReader(OPAQUE)
 
@@ -94,54 +91,54 @@ class LossProof:
             return tail.kept.obstacle
         return f"the loss has a term that dsbatch does not know to be each sample's own ({name})"
 
-    def learn(self, check: "AsLoadedCheck") -> str | None:
+    def learn(self, obstacle: str | None, readings: list[LossReading]) -> str | None:
         """Take in a step that ran as loaded. Returns why its loss cannot be regrouped, and the way out."""
-        own = check.obstacle or (None if check.has_one_backward_each else _SEVERAL_BACKWARDS)
-        gathered = self._backend.ranks.gather_objects((own, [] if own else check.readings()))
-        self._as_loaded = [reading for _, readings in gathered for reading in readings]
+        gathered = self._backend.ranks.gather_objects((obstacle, readings))
+        self._evidence = [reading for _, own in gathered for reading in own]
+        self._has_loaded_step = True
         obstacle = next(filter(None, (each for each, _ in gathered)), None)
         return obstacle and f"{obstacle}. {loss_kinds.DECLARE}"
 
     def update(self, loaded: Sequence[LoadedBatch], samples: StepSamples) -> bool:
         """Probe the loss if that is due, and return True if it has. It may raise `DroppedStep`."""
         self._steps += 1
-        is_due = not self.laws or self._steps >= self._next_probe or type(samples) is not self._probed_samples
+        is_due = not self.laws or self._steps >= self._next_probe or type(samples) not in self._probed_samples
         has_declared_mean = any(law.count.kind == "targets" and not law.is_shown for law in self.laws)
         if not is_due and self._contrasts[0] and (self._contrasts[1] or not has_declared_mean):
             return False
-        targets = (each for batch in loaded for each in batch.targets)
-        traits = [_Sample(length, *each) for length, each in zip(samples.lengths, targets, strict=True)]
-        shapes = np.repeat(samples.shapes, [batch.count for batch in loaded])
-        pairs = _telling_pairs(traits, np.flatnonzero(shapes == shapes[0]).tolist())
-        contrasts = self._backend.ranks.gather_array(_contrasts(traits, pairs)).any(axis=1)
-        if not is_due and not (contrasts & ~self._contrasts).any():
+        pairs = ProbePairs(loaded, samples)
+        by_rank = self._backend.ranks.gather_array([pairs.has_targets, *pairs.contrasts])
+        has_targets, contrasts = by_rank[0].any(), by_rank[1:].any(axis=1)
+        if not has_targets and not self.laws:
+            raise DroppedStep(0, NotThisStep("no sample has a label, so that the loss cannot be checked."))
+        if not has_targets or not (is_due or (contrasts & ~self._contrasts).any()):
             return False
-        self._probe(loaded[0], samples, pairs)
+        self._probe(loaded[0], samples, pairs.pairs)
         self._contrasts |= contrasts
-        self._next_probe, self._probed_samples = _PROBE_GROWTH * self._steps, type(samples)
+        self._next_probe = _PROBE_GROWTH * self._steps
+        self._probed_samples.add(type(samples))
         return True
 
     def _probe(self, origin: LoadedBatch, samples: StepSamples, pairs: list[tuple[int, int]]) -> None:
         # Other step sizes show which of them the loss divides by.
         doubled = replace(origin, items=None if origin.items is None else 2 * origin.items)
         origins = origin, doubled, replace(origin, accumulation=origin.accumulation + 1)
-        try:
-            groups = [group for one, other in pairs for group in ([one], [other], [one, other])]
-            readings = self._read(samples, groups, [each for each in origins for _ in range(3)])
-            splits = [Split(*readings[first : first + 3]) for first in range(0, len(readings), 3)]
-        except DroppedStep as dropped:
-            if dropped.unproven:
-                raise
-            readings, splits = [], []
-        if not readings:  # Two samples do not fit in memory.
-            readings = self._read(samples, [[pairs[0][0]]] * len(origins), origins)
+        groups = [group for one, other in pairs for group in ([one], [other], [one, other])]
+        readings = self._read(samples, groups, [each for each in origins for _ in range(3)])
+        splits = [Split(*readings[first : first + 3]) for first in range(0, len(readings), 3)]
+        if not readings and self.laws:
+            return
+        readings = readings or self._read(samples, [[one] for one, _ in pairs], origins)
+        if not readings:
+            raise DroppedStep(0, NotThisStep("a lone sample has run out of memory in a check of the loss."))
         gathered = self._backend.ranks.gather_objects((readings, splits))
-        readings = [reading for own, _ in gathered for reading in own]
-        self._infer(readings, [split for _, own in gathered for split in own])
+        self._evidence += [reading for own, _ in gathered for reading in own]
+        self._infer([split for _, own in gathered for split in own])
 
     def _read(
         self, samples: StepSamples, groups: list[list[int]], origins: Sequence[LoadedBatch]
     ) -> list[LossReading]:
+        """The loss of each group of samples, or none if a rank runs out of memory."""
         batches, finding, readings = [], None, []
         try:
             for group, origin in zip(groups, origins, strict=True):
@@ -154,53 +151,54 @@ class LossProof:
 
         def observe(batch: TrainerBatch, loss: torch.Tensor) -> None:
             tail = self.reader.read(loss, batch.inputs, batch.samples)
-            reading = tail.kept.full_reading(
-                batch.inputs, batch.samples, step_sizes=step_sizes_of(batch.origin)
-            )
+            reading = tail.kept.full_reading(batch.inputs, batch.samples, step_sizes=batch.origin.step_sizes)
             readings.append(replace(reading, obstacle=self.obstacle_in(tail)))
             self._probed_weights = [part.class_weights for part in tail.kept.parts]
 
-        self._backend.probe(batches, observe)
+        try:
+            self._backend.probe(batches, observe)
+        except DroppedStep as dropped:
+            if dropped.unproven:
+                raise
+            return []
         has_all = len(readings) == len(batches)
-        vote(self._backend.ranks, False, None if has_all else _refuted(_SEVERAL_BACKWARDS))
+        vote(self._backend.ranks, False, None if has_all else refuted(SEVERAL_BACKWARDS))
         return readings
 
-    def _infer(self, probed: list[LossReading], splits: list[Split]) -> None:
-        readings = [*probed, *self._as_loaded]
-        obstacle = next(filter(None, (reading.obstacle for reading in readings)), None)
-        if not obstacle and any(reading.form != readings[0].form for reading in readings):
-            obstacle = loss_kinds.OTHER_FORMS
-        laws: list[Law] = []
-        for part in range(0 if obstacle else len(readings[0].parts)):
-            fitting = self._laws_that_fit(readings, part)
-            if not splits and not self._as_loaded:  # Lone samples show no count, and only a sum needs none.
-                fitting = [law for law in fitting if self._is_plain_without_pairs(law, readings[0], part)]
-            if fitting and not all(map(_is_finite, splits)):
-                raise DroppedStep(
-                    0, OtherLoss(f"the loss of a few samples was not finite. {loss_kinds.APPROXIMATE}")
-                )
-            laws += laws_by_values(fitting, splits, part, self._tolerance())[:1]
-            if len(laws) <= part:
-                obstacle = loss_kinds.OTHER_VALUES if fitting else self._why_none_fits(splits)
-                break
-        if obstacle and self._kind == "approximate" and self.reader.kind != OPAQUE:
-            raise DroppedStep(0, OtherLoss(f"{obstacle}. The next step is regrouped all the same."))
-        if obstacle:
-            raise DroppedStep(0, _refuted(obstacle))
+    def _infer(self, splits: list[Split]) -> None:
+        readings = self._evidence
+        if obstacle := next(filter(None, (reading.obstacle for reading in readings)), None):
+            raise DroppedStep(0, refuted(obstacle))
+        if any(reading.form != readings[0].form for reading in readings):
+            raise self._no_law(loss_kinds.OTHER_FORMS)
+        if not all(map(_is_finite, splits)):
+            raise DroppedStep(0, OtherLoss("the loss of a few samples was not finite."))
+        laws = []
+        for part in range(len(readings[0].parts)):
+            if not (fitting := self._laws_that_fit(part, has_pairs=bool(splits))):
+                raise self._no_law(self._why_none_fits(splits))
+            if not (standing := laws_by_values(fitting, splits, part, self._tolerance())):
+                raise DroppedStep(0, refuted(loss_kinds.OTHER_VALUES))
+            earlier = [law for law in standing if self.laws and law.count == self.laws[part].count]
+            laws.append((earlier or standing)[0])
         self.laws, self.form, self._class_weights = laws, readings[0].form, self._probed_weights
-        self._as_loaded = []
 
-    def _laws_that_fit(self, readings: list[LossReading], part: int) -> list[Law]:
-        first = readings[0].parts[part]
-        if any(scale.source == KNOWN for scale in first.scales):
-            return laws_that_fit(readings, part, [*first.amounts, NOTHING])
-        return laws_that_fit(readings, part, [SAMPLES, NOTHING, *first.label_counts])
+    def _no_law(self, clause: str) -> DroppedStep:
+        """A loss that has changed since it was proven may settle in its new form."""
+        may_settle = self.laws or (self._kind == "approximate" and self.reader.kind != OPAQUE)
+        return DroppedStep(0, changed() if may_settle else refuted(clause))
 
-    def _is_plain_without_pairs(self, law: Law, reading: LossReading, part: int) -> bool:
-        if law.count == NOTHING and all(trend.by_items for trend in law.trends):
-            return True
-        scales = reading.parts[part].scales
-        return law.has_rows or not any(scale.source == KNOWN for scale in scales)
+    def _laws_that_fit(self, part: int, *, has_pairs: bool) -> list[Law]:
+        first = self._evidence[0].parts[part]
+        if not any(scale.source == KNOWN for scale in first.scales):
+            return laws_that_fit(self._evidence, part, [SAMPLES, NOTHING, *first.label_counts])
+        laws = laws_that_fit(self._evidence, part, [*first.amounts, NOTHING])
+        if has_pairs:
+            return laws
+        # Lone samples may not tell a sum from a mean. These two kinds are plain from one graph.
+        sums = [law for law in laws if law.count == NOTHING and all(each.by_items for each in law.trends)]
+        means = [law for law in laws if law.has_rows and first.scales[0].reduction == "mean"]
+        return sums or means or (laws if self._has_loaded_step else [])
 
     def _why_none_fits(self, splits: list[Split]) -> str:
         if self._kind == "token_mean":
@@ -216,81 +214,11 @@ class LossProof:
         return Tolerance(*(_LATER_TOLERANCE * each for each in tolerance)) if is_repeat else tolerance
 
 
-class AsLoadedCheck:
-    """A `LossCheck` that only reads."""
-
-    def __init__(self, proof: LossProof, batches: Sequence[TrainerBatch]) -> None:
-        self._proof, self._batches = proof, batches
-        self._kept: list[KeptLoss] = []
-        self.obstacle: str | None = None
-
-    @property
-    def has_one_backward_each(self) -> bool:
-        return len(self._kept) == len(self._batches)
-
-    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
-        batch = self._batches[number]
-        tail = self._proof.reader.read(loss, batch.inputs, batch.samples)
-        self.obstacle = self.obstacle or self._proof.obstacle_in(tail)
-        self._kept.append(tail.kept)
-        return loss
-
-    def before_update(self) -> None:
-        pass
-
-    def readings(self) -> list[LossReading]:
-        return [
-            kept.full_reading(batch.inputs, batch.samples, step_sizes=step_sizes_of(batch.origin))
-            for kept, batch in zip(self._kept, self._batches, strict=True)
-        ]
-
-
-class RegroupedCheck:
-    """A `LossCheck` that weights each loss, and raises unless it follows the proven laws."""
-
-    def __init__(self, proof: LossProof, batches: Sequence[TrainerBatch]) -> None:
-        self._proof, self._batches = proof, batches
-        self._kept: list[KeptLoss] = []
-        self.losses: list[torch.Tensor] = []
-        """Each micro-batch's weighted loss."""
-
-    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
-        batch = self._batches[number]
-        if len(self._kept) != number:
-            raise _refuted(_SEVERAL_BACKWARDS)
-        tail = self._proof.reader.read(loss, batch.inputs, batch.samples)
-        if obstacle := self._proof.obstacle_in(tail):
-            raise _refuted(obstacle)
-        if len(tail.kept.parts) != len(batch.weights):
-            raise _changed()
-        weighted = tail.weighted(batch.weights)
-        self._kept.append(tail.kept)
-        self.losses.append(weighted.detach())
-        return weighted
-
-    def before_update(self) -> None:
-        """The numbers are compared only now, so that the host waits for the device once in a step."""
-        laws = self._proof.laws
-        for number, (kept, batch) in enumerate(zip(self._kept, self._batches, strict=True)):
-            amounts = [{law.count: amount} for law, amount in zip(laws, batch.amounts, strict=True)]
-            reading = kept.reading(amounts, batch.inputs, step_sizes=step_sizes_of(batch.origin))
-            if reading.form != self._proof.form or not all(
-                law.holds_in(reading, part) for part, law in enumerate(laws)
-            ):
-                raise _changed()
-            if all(law.constants_in(reading, part) is None for part, law in enumerate(laws)):
-                self.losses[number] = torch.zeros_like(self.losses[number])  # A mean over nothing is NaN.
-
-
-def step_sizes_of(batch: LoadedBatch) -> tuple[float, float]:
-    return 1.0 if batch.items is None else float(batch.items), batch.accumulation
-
-
-def _refuted(clause: str) -> Refuted:
+def refuted(clause: str) -> Refuted:
     return Refuted(f"{clause}. {loss_kinds.DECLARE}")
 
 
-def _changed() -> OtherLoss:
+def changed() -> OtherLoss:
     return OtherLoss(f"the loss has other terms or factors than in the steps before. {loss_kinds.DECLARE}")
 
 
@@ -303,35 +231,3 @@ def _is_finite(split: Split) -> bool:
         for reading in split
         for part in reading.parts
     )
-
-
-def _telling_pairs(samples: Sequence[_Sample], candidates: Sequence[int]) -> list[tuple[int, int]]:
-    """Three pairs of `candidates` that differ as much as possible. A lone sample is paired with itself.
-
-    The longest samples are left out, as two of them may not fit in memory.
-    """
-    usable = sorted(
-        [each for each in candidates if samples[each].shifted_targets] or candidates, key=samples.__getitem__
-    )
-    short = usable[: max(2, len(usable) * 3 // 4)]
-    if (
-        samples[short[0]].length == samples[short[-1]].length
-    ):  # Only a longer sample can show what padding does.
-        short += [each for each in usable if samples[each].length >= _CONTRAST * samples[short[0]].length][:1]
-    by_targets = sorted(short, key=lambda each: samples[each].targets)
-    middle = (len(short) - 1) // 3
-    # Only a sample whose first position is a target tells the two means over tokens apart.
-    third = next(
-        (each for each in usable if samples[each].targets > samples[each].shifted_targets), short[middle]
-    )
-    partner = short[-1 - middle] if short[-1 - middle] != third else short[0]
-    return [(short[0], short[-1]), (by_targets[0], by_targets[-1]), (third, partner)]
-
-
-def _contrasts(samples: Sequence[_Sample], pairs: Sequence[tuple[int, int]]) -> list[bool]:
-    """Whether any pair differs in length, and between the two means over tokens."""
-    both = [(samples[one], samples[other]) for one, other in pairs]
-    return [
-        any(max(a.length, b.length) >= _CONTRAST * max(1, min(a.length, b.length)) for a, b in both),
-        any(a.targets * b.shifted_targets != b.targets * a.shifted_targets for a, b in both),
-    ]

@@ -7,7 +7,7 @@ from dsbatch.data.collating import CollateFn
 from dsbatch.integrations.transformers.backend import TrainerBackend
 from dsbatch.integrations.transformers.known_code import has_code_after_backward, is_causal, trainer_obstacle
 from dsbatch.integrations.transformers.loading import LoadedBatch
-from dsbatch.integrations.transformers.loss_proof import LossProof, OtherLoss, Refuted
+from dsbatch.integrations.transformers.loss_proof import LossProof, NotThisStep, OtherLoss, Refuted
 from dsbatch.integrations.transformers.samples import (
     OtherBatch,
     RawSamples,
@@ -18,10 +18,11 @@ from dsbatch.integrations.transformers.samples import (
     why_not_collated_again,
 )
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan, StaysOnItsRank, StepPlan
-from dsbatch.models.batch_dependence import RopeLimit
+from dsbatch.models.own_state import OwnState
+from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.notes import Notes, ignored_caps
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
-from dsbatch.monitor.user_state import has_users_modules
+from dsbatch.monitor.user_state import is_users, users_modules
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.state import SizeLimits
@@ -35,15 +36,13 @@ _CANNOT_DROP = (
     '"sample_mean", "token_mean" or "sum" to regroup without that check.'
 )
 _CANNOT_SPLIT = "the batches cannot be split into their samples, as {}. No loss_kind changes that."
+_FIRST_STEP = "The first step runs as loaded, as your code may initialise itself from the first batch."
+_PACKED_ROWS = "their rows are packed documents, which flash attention keeps apart only in a batch of one row"
 _UNEVEN_MEANS = (
     "The loss is a mean over one micro-batch's tokens, and cannot be weighted sample by sample. So dsbatch "
     "splits the loaded batches, but does not mix them. A loss that divides by num_items_in_batch can be "
     "regrouped freely, which is faster."
 )
-
-
-class NotThisStep(Unproven):
-    """This step's batches cannot be regrouped. The next step's may be."""
 
 
 class Regrouper:
@@ -70,6 +69,10 @@ class Regrouper:
         self._why_rows: str | None = None
         self._is_collator_checked = False
         self._is_first = True
+        self._state_at_first: OwnState | None = None
+        self._state_before_passes: OwnState | None = None
+        self._keeps_ranks = False
+        """True if each rank has state of its own, which a sample's loss may depend on."""
 
     def begin(self, step: int, loaded: Sequence[LoadedBatch]) -> None:
         self._step, self._loaded = step, loaded
@@ -77,10 +80,17 @@ class Regrouper:
         """Why this step cannot be regrouped, whatever the memory."""
         self._prefers_loaded = self._pause.is_on(step)
         self._is_over_a_cap = False
+        self._state_before_passes = None
+        if self._state_at_first:
+            self._keeps_ranks = any(
+                self._backend.ranks.gather([self._state_at_first.has_been_initialised()])[0]
+            )
+            self._state_at_first = None
         if self._is_first and not self._obstacle:
             # The first step shows the loss of whole batches, and lets lazy initialisations see theirs.
             self._is_over_a_cap = any(self._backend.ranks.gather([any(map(self._exceeds_a_cap, loaded))])[0])
-            self._prefers_loaded = not self._is_over_a_cap or has_users_modules(self._backend.module)
+            self._prefers_loaded = not self._is_over_a_cap or bool(users_modules(self._backend.module))
+            self._state_at_first = self._own_state()
         self._is_first = False
 
     @property
@@ -91,7 +101,7 @@ class Regrouper:
             extent = "the batches" if self._obstacle else "some steps' batches"
             return f"dsbatch runs {extent} as they were loaded, and only measures them, as {cause}{caps}"
         if self._is_over_a_cap:
-            return f"The first step runs as loaded, as your code may initialise itself from the first batch.{caps}"
+            return _FIRST_STEP + caps
         return None
 
     def plan(self) -> AsLoadedPlan:
@@ -100,15 +110,12 @@ class Regrouper:
         if not self._must_stay and not self._prefers_loaded:
             backend.keep_user_state()
             samples = self._samples()
-            try:
-                has_probed = self.proof.update(loaded, samples)
-            except DroppedStep as dropped:
-                if dropped.unproven:
-                    raise
-                raise DroppedStep(dropped.rank, NotThisStep("one sample does not fit in memory.")) from None
+            has_probed = self.proof.update(loaded, samples)
             has_own_state = has_probed and backend.restore(with_user_state=True)
             self._prefers_loaded = self._is_over_a_cap and any(backend.ranks.gather([has_own_state])[0])
             if not self._prefers_loaded:
+                if has_probed and self._kind != "approximate":
+                    self._state_before_passes = self._own_state()
                 return self._regrouping(samples)
         lengths = self._lengths_as_loaded()
         return AsLoadedPlan(loaded, lengths, backend.ranks, is_final=bool(self._must_stay))
@@ -141,6 +148,18 @@ class Regrouper:
     def stop_for(self, obstacle: str | None) -> None:
         if obstacle:
             self._must_stay = self._obstacle = obstacle
+
+    def check_state(self) -> None:
+        """Call it after a regrouped step's passes. It looks only in the steps that were probed."""
+        if self._state_before_passes and (name := self._state_before_passes.running_statistic()):
+            raise Refuted(f"{name} is a running statistic of the micro-batches. {loss_kinds.APPROXIMATE}")
+
+    def _own_state(self) -> OwnState:
+        module, trainer = self._backend.module, self._backend.trainer
+        owners = (
+            [*users_modules(module), trainer] if is_users(type(trainer).__module__) else users_modules(module)
+        )
+        return OwnState(module, owners)
 
     def _obstacle_in_code(self) -> str | None:
         backend = self._backend
@@ -183,7 +202,7 @@ class Regrouper:
             return RawSamples(loaded, self.collate_fn, self._length_fn, is_causal=self._is_causal)
         cause = self._why_rows
         if any(is_packed):
-            cause = "their rows are packed documents, which flash attention keeps apart only in a batch of one row"
+            cause = _PACKED_ROWS
         elif self.collate_fn and not is_paused:
             cause = "the collator has dropped a sample, or a sample cannot be pickled"
         if not all(can_split):
@@ -195,7 +214,7 @@ class Regrouper:
         has_own_items = (
             self._loaded[0].items is not None and not self._backend.trainer.args.average_tokens_across_devices
         )
-        may_move = not has_own_items and not self._moving_pause.is_on(self._step)
+        may_move = not (has_own_items or self._keeps_ranks or self._moving_pause.is_on(self._step))
         plan = StepPlan(
             self._loaded,
             samples,

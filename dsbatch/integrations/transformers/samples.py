@@ -17,7 +17,7 @@ from dsbatch.data.packing import packed
 from dsbatch.errors import one_line
 from dsbatch.integrations.transformers.digests import NO_DIGEST, digests_of
 from dsbatch.integrations.transformers.loading import LoadedBatch, row_count, token_length
-from dsbatch.models.batch_dependence import has_packed_rows
+from dsbatch.monitor.batch_dependence import has_packed_rows
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.sample_exchange import as_length
 from dsbatch.monitor.snapshot import random_state, set_random_state
@@ -98,8 +98,8 @@ class RawSamples:
             raise OtherBatch("the samples are packed documents")
         if NO_DIGEST in digests or digests_of(batch, samples, self._is_causal) != list(digests):
             raise OtherBatch(
-                "the collator gives a sample other values in another batch, or padding that is on the left or "
-                "has no attention_mask"
+                "the collator gives a sample other values in another batch, or padding that is on the left "
+                "or has no attention_mask"
             )
         return batch
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dsbatch.data.counts import counted_tensor
 from dsbatch.device.collectives import RankGroup
 from dsbatch.integrations.transformers.backend import TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch, row_count
 from dsbatch.integrations.transformers.loss_proof import LossProof, OtherLoss
 from dsbatch.integrations.transformers.samples import OtherBatch, StepSamples
+from dsbatch.monitor.loss.counts import counted_tensor
 from dsbatch.monitor.loss.reading import RowFactors, Weight
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 from dsbatch.monitor.sample_exchange import exchange, gather_lengths

@@ -12,7 +12,7 @@ from dsbatch.device import glibc_heap
 from dsbatch.errors import DsbatchError, is_out_of_memory
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
-from dsbatch.integrations.transformers.loss_proof import AsLoadedCheck, RegroupedCheck
+from dsbatch.integrations.transformers.loss_checks import AsLoadedCheck, RegroupedCheck
 from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan
 from dsbatch.jobs.budget import Budget
@@ -81,8 +81,9 @@ class TrainerSteps:
             elif plan and plan.rules.is_final:
                 # accelerate's `find_executable_batch_size` knows an OOM by its first words.
                 raise OutOfMemoryAsLoaded(
-                    f"{backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of step "
-                    f"{step}, so lower per_device_train_batch_size or use gradient checkpointing. {regrouper.reason}"
+                    f"{backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of "
+                    f"step {step}, so lower per_device_train_batch_size or use gradient checkpointing. "
+                    f"{regrouper.reason}"
                 )
             else:
                 self._controller.on_oom(rank)
@@ -95,14 +96,14 @@ class TrainerSteps:
         self._controller.start_step(data_seconds + time.perf_counter() - started_at)
         self._has_run = True
         if plan.rules.may_split:
-            check = RegroupedCheck(regrouper.proof, batches)
+            check = RegroupedCheck(regrouper.proof, batches, regrouper.check_state)
             backend.step(batches, check, is_regrouped=True)
             backend.counters.average([sum(map(len, slot)) for slot in grouping.slots], loaded_batches)
             return torch.stack([each.float() for each in check.losses]).sum(0)
         reading = AsLoadedCheck(regrouper.proof, batches) if regrouper.reads_as_loaded else None
         losses = backend.step(batches, reading, is_regrouped=False)
         if reading:
-            regrouper.stop_for(regrouper.proof.learn(reading))
+            regrouper.stop_for(reading.teach())
         return torch.stack([each.float() for each in losses]).sum(0)
 
     def _record(

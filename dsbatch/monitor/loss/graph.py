@@ -59,7 +59,8 @@ class _Hidden(Exception):
 def declare(loss: Any, kind: str) -> None:
     """Mark a loss as one of that `loss_kind`. Arithmetic that is applied to it later is still read."""
     if isinstance(loss, torch.Tensor) and loss.grad_fn:
-        loss.grad_fn.metadata[_DECLARED] = kind
+        node: Node = loss.grad_fn
+        node.metadata[_DECLARED] = kind
 
 
 def terms_of(loss: torch.Tensor) -> list[Term]:

@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from dsbatch.data.collating import sequence_of
-from dsbatch.data.counts import amount_of, candidate_counts, counted_tensor, label_counts
 from dsbatch.data.masked_targets import IGNORED
+from dsbatch.monitor.loss.counts import amount_of, candidate_counts, counted_tensor, label_counts
 from dsbatch.monitor.loss.graph import Number, Term, class_weights_of, declare, input_shape, signed, terms_of
 from dsbatch.monitor.loss.mixing import MixingSearch
 from dsbatch.monitor.loss_weights import weighted_loss

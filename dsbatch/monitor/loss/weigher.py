@@ -1,9 +1,9 @@
 """Loss weights that give the gradient of the whole global batch, for a loop that has no `weight_fn`.
 
 A micro-batch's weight is its share of what the loss's mean divides by, which the graph shows only after
-forward. So the weights are predicted, from the samples or from a count over the batches, and all ranks confirm
-them before the update. After a wrong prediction the step runs again with the divisors that it showed, and a
-better count is chosen. A job's first step may thus run more than once, and later steps seldom do.
+forward. So the weights are predicted, from the samples or from a count over the batches, and all ranks
+confirm them before the update. After a wrong prediction a better count is chosen, and the step runs again.
+A job's first step may thus run more than once, and later steps seldom do.
 """
 
 import math
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from dsbatch.data.batch_source import StepBatches
-from dsbatch.data.counts import amount_of
 from dsbatch.data.rows import rows_of
 from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.loss.counts import amount_of
 from dsbatch.monitor.loss.reading import KeptLoss, LossReader, Part
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.policy import loss_kinds
@@ -192,7 +192,7 @@ class LossWeigher:
         )
 
     def _constants(self, readings: dict[int, LossReading]) -> list[list[float]]:
-        """Each term's constant, and each part's divisor over its prediction, in the micro-batches with any."""
+        """By micro-batch, each term's constant and each part's divisor over its prediction."""
         columns: list[list[float]] = []
         for part, law in enumerate(self._laws):
             rows = [law.constants_in(reading, part) for reading in readings.values() if not _is_void(reading)]

@@ -97,6 +97,7 @@ def _run(report: RunReport) -> dict[str, Any]:
     return {
         "name": str(report.directory),
         "title": report.title,
+        "notes": timeline.totals.as_loaded_notes,
         "steps": [point._asdict() for point in timeline.points],
         "ranks": _ranks(breakdown.mean(), timeline.data_parallel, breakdown.ranks),
     }

@@ -112,6 +112,7 @@ function timelines(runs) {
   add(section, "h2", {}, "Runs");
   const titles = add(section, "ul");
   runs.forEach((run, number) => keyed(titles, "li", colour(number), run.title));
+  runs.forEach((run) => run.notes.forEach((note) => add(section, "p", {}, `${run.name}: ${note}`)));
   // A budget far above the peaks would flatten them, so it is drawn at the top.
   const [low, high] = extent(runs.flatMap((run) => run.steps.map((step) => step.peak)));
   const ceiling = high + Math.max(high - low, 0.1 * high);
