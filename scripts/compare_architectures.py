@@ -10,8 +10,8 @@ with --write after an upgrade of transformers: the architectures that differ the
 import argparse
 import gc
 import json
-import os
 import multiprocessing
+import os
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -37,9 +37,10 @@ HEADS = {
 }
 LENGTHS = 9, 14, 23, 46
 GROUPS = [0], [1, 2], [3]
-TOLERANCE = 1e-3
-"""Of the gradient's norm. Rounding in fp32 stays below a tenth of that."""
+TOLERANCE = 1e-4
+"""Of the gradient's norm. Rounding in fp32 is usually a hundredth of that, and at most a fifth."""
 PAD, END = 1, 2
+TOKENS = {"pad_token_id": PAD, "eos_token_id": END, "bos_token_id": 0, "decoder_start_token_id": 0}
 MOST_PARAMETERS = 40_000_000
 SECONDS = 120
 TINY = {
@@ -47,9 +48,10 @@ TINY = {
     2: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers
         num_encoder_layers num_experts_per_tok num_experts_per_token moe_topk top_k moe_k num_random_blocks
         depth mamba_n_groups n_groups""",
-    4: """num_attention_heads num_heads n_head n_heads num_key_value_heads num_kv_heads encoder_attention_heads
-        decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts block_size
-        linear_num_key_heads linear_num_value_heads num_encoder_attention_heads num_decoder_attention_heads""",
+    4: """num_attention_heads num_heads n_head n_heads num_key_value_heads num_kv_heads block_size
+        encoder_attention_heads decoder_attention_heads num_encoder_attention_heads
+        num_decoder_attention_heads linear_num_key_heads linear_num_value_heads
+        num_experts num_local_experts n_routed_experts moe_num_experts""",
     8: """sliding_window attention_chunk_size chunk_size mamba_chunk_size local_radius global_block_size
         window_size attention_window attention_window_size local_attention rotary_dim state_size mamba_d_state
         ssm_state_size qk_rope_head_dim qk_nope_head_dim index_topk mamba_n_heads mamba_num_heads""",
@@ -66,12 +68,26 @@ TINY = {
 SIZES = {name: size for size, names in TINY.items() for name in names.split()}
 LATENT_ATTENTION = {"head_dim": 8, "qk_head_dim": 16}
 REQUIRED = {"head_dim", "n_routed_experts", "n_shared_experts", "num_experts_per_tok", "num_key_value_heads"}
+REQUIRED |= {"vocab_size"}
 """Some configs have no default for these."""
 SPECIAL = {
     "mamba2": {"num_heads": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "funnel": {"block_sizes": [1, 1], "block_repeats": [1, 1]},
-    "reformer": {"axial_pos_embds": False, "local_attn_chunk_length": 1, "lsh_attn_chunk_length": 1},
+    "reformer": {
+        "axial_pos_embds": False,
+        "local_attn_chunk_length": 1,
+        "lsh_attn_chunk_length": 1,
+        "hash_seed": 0,
+    },
+    "luke": {"entity_vocab_size": 8},
+    "esm": {"mask_token_id": 100},
+    "perceiver": {
+        "d_latents": 64,
+        "num_latents": 8,
+        "num_self_attends_per_block": 1,
+        "max_position_embeddings": 46,
+    },
     "xmod": {"default_language": "en_XX"},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
@@ -89,6 +105,8 @@ class Outcome(NamedTuple):
     verdict: str
     """One of "same", "differs" and "not built"."""
     detail: str = ""
+    family: str = ""
+    """The base class of the architecture's models, if the difference is not in this head alone."""
 
 
 def cases(model_types: list[str]) -> Iterator[Case]:
@@ -103,14 +121,15 @@ def shrunk(settings: dict[str, Any], layers: int | None) -> dict[str, Any]:
     small: dict[str, Any] = {}
     count = settings.get("num_hidden_layers")
     sizes = SIZES | (LATENT_ATTENTION if settings.get("kv_lora_rank") else {})
-    sizes |= {"eos_token_id": END, "bos_token_id": 0, "decoder_start_token_id": 0}
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith(("_config", "encoder", "decoder")):
             small[name] = shrunk(value, layers)
         elif name in ("num_hidden_layers", "num_layers") and not layers:
             small[name] = value
-        elif name in sizes and (type(value) is int or name in REQUIRED or name.endswith("_token_id")):
-            small[name] = sizes[name] if value != 0 else 0
+        elif name in TOKENS:
+            small[name] = TOKENS[name]
+        elif name in sizes and value != 0 and (type(value) is int or name in REQUIRED):
+            small[name] = sizes[name]
         elif layers and name == "per_layer_config":
             small[name] = None
         elif layers and isinstance(value, list) and len(value) == count:
@@ -198,7 +217,13 @@ def compared(model: Any, head: str) -> Outcome:
         errors.append(error(whole, regrouped))
     detail = f"{errors[0]:.1e}" + "".join(f", and {each:.1e} with no mask" for each in errors[1:])
     detail += f"; its loss is not read: {obstacle}" if obstacle else ""
-    return Outcome("same" if all(each < TOLERANCE for each in errors) else "differs", detail)
+    if all(each < TOLERANCE for each in errors):
+        return Outcome("same", detail)
+    bases = [
+        kind.__name__ for kind in type(model).__mro__ if kind.__name__.lower().endswith("pretrainedmodel")
+    ]
+    is_in_body = head != "classifier" and errors[0] >= TOLERANCE and len(bases) > 1
+    return Outcome("differs", detail, bases[0] if is_in_body else "")
 
 
 def outcome_of(case: Case) -> Outcome:
@@ -264,7 +289,9 @@ def main() -> None:
     if arguments.write:
         # An architecture stays listed when it is fixed, as users may have an older transformers.
         listed = set(json.loads(ARCHITECTURES_FILE.read_text())["differ"])
-        listed |= {name for name, outcome in outcomes.items() if outcome.verdict == "differs"}
+        listed |= {
+            outcome.family or name for name, outcome in outcomes.items() if outcome.verdict == "differs"
+        }
         content = {"transformers": transformers.__version__, "differ": sorted(listed)}
         ARCHITECTURES_FILE.write_text(json.dumps(content, indent=1) + "\n")
 

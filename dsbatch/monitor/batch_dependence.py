@@ -23,8 +23,8 @@ def model_obstacle(model: nn.Module) -> str | None:
             return "the router's auxiliary loss balances the experts over a micro-batch"
         if vars(module).get("neftune_noise_alpha"):
             return "NEFTune's noise depends on the length that a batch is padded to"
-        if name := next((kind.__name__ for kind in type(module).__mro__ if _is_listed(kind)), None):
-            return f"the gradient of {name} depends on a batch's padding or its other samples"
+        if any(map(_is_listed, type(module).__mro__)):
+            return f"the gradient of {type(module).__name__} depends on a batch's padding or its other samples"
     return None
 
 
