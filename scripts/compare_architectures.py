@@ -47,14 +47,15 @@ TINY = {
     1: "first_k_dense_replace n_group topk_group n_shared_experts num_shared_experts",
     2: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers
         num_encoder_layers num_experts_per_tok num_experts_per_token moe_topk top_k moe_k num_random_blocks
-        depth mamba_n_groups n_groups""",
+        depth mamba_n_groups n_groups encoder_sparse_step decoder_sparse_step""",
     4: """num_attention_heads num_heads n_head n_heads num_key_value_heads num_kv_heads block_size
         encoder_attention_heads decoder_attention_heads num_encoder_attention_heads
         num_decoder_attention_heads linear_num_key_heads linear_num_value_heads
         num_experts num_local_experts n_routed_experts moe_num_experts""",
     8: """sliding_window attention_chunk_size chunk_size mamba_chunk_size local_radius global_block_size
         window_size attention_window attention_window_size local_attention rotary_dim state_size mamba_d_state
-        ssm_state_size qk_rope_head_dim qk_nope_head_dim index_topk mamba_n_heads mamba_num_heads""",
+        ssm_state_size qk_rope_head_dim qk_nope_head_dim index_topk mamba_n_heads mamba_num_heads
+        expert_capacity""",
     16: """head_dim d_kv d_head kv_channels v_head_dim kv_lora_rank q_lora_rank linear_key_head_dim
         linear_value_head_dim hidden_size_per_layer_input attention_head_size mamba_d_head mamba_head_dim""",
     64: """hidden_size d_model n_embd embedding_size emb_dim dim embed_dim word_embed_proj_dim lru_width

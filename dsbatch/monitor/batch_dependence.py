@@ -24,7 +24,7 @@ def model_obstacle(model: nn.Module) -> str | None:
         if vars(module).get("neftune_noise_alpha"):
             return "NEFTune's noise depends on the length that a batch is padded to"
         if any(map(_is_listed, type(module).__mro__)):
-            return f"the gradient of {type(module).__name__} depends on a batch's padding or its other samples"
+            return f"the gradient of {type(module).__name__} depends on a batch's padding or other samples"
     return None
 
 

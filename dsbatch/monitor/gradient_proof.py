@@ -48,9 +48,9 @@ class GradientProof:
         return self._weigher.counts if self._weigher else []
 
     def before_step(self) -> None:
-        """Walking the user's state would slow a short step, so it is kept only where a replay is likely."""
+        """Walking all modules would slow a short step, so that is done only where a replay is likely."""
         is_unsettled = self._weigher and not self._weigher.is_settled
-        self._user_state = UserState(self._backend.module, *self._users_code) if is_unsettled else None
+        self._user_state = UserState(self._backend.module if is_unsettled else None, *self._users_code)
         self._has_path = self._was_regrouped
 
     def prepare(self, data: StepBatches, is_as_loaded: bool) -> tuple[StepBatches, StepChecks]:

@@ -233,12 +233,21 @@ def _is_empty(part: PartReading, amount: float) -> bool:
     return has_no_value and (amount == 0 or any(scale.divisor == 0 for scale in part.scales))
 
 
+def _is_hidden(split: Split, part: int) -> bool:
+    """True if the part's value is NaN only because an earlier part is a mean over nothing."""
+    return any(
+        math.isnan(reading.parts[part].value)
+        and any(each.amount(DIVISOR) == 0 for each in reading.parts[:part])
+        for reading in split
+    )
+
+
 def _relative_error(count: Count, splits: Sequence[Split], part: int, tolerance: Tolerance) -> float:
     """How far the weighted values of the two batches are from the whole's, relative to what is tolerated."""
     errors, sizes, spreads = [], [], []
     for split in splits:
         first, second, whole = (reading.parts[part] for reading in split)
-        if _is_empty(whole, total := whole.amount(count)):
+        if _is_empty(whole, total := whole.amount(count)) or _is_hidden(split, part):
             continue
         shares = [own.amount(count) / total if total else math.nan for own in (first, second)]
         if count == DIVISOR and not math.isclose(sum(shares), 1, rel_tol=max(1e-3, split.whole.precision)):

@@ -96,5 +96,9 @@ def odd_loss(logits, targets):
     return token_loss(logits, targets.masked_fill(targets % 2 == 0, -100))
 
 
+def summed_loss(logits, targets):
+    return nn.functional.cross_entropy(logits.transpose(1, 2), targets, reduction="none").sum() / 100
+
+
 def count_odd(batch):
     return (batch[1] % 2).sum()

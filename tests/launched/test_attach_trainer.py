@@ -10,14 +10,17 @@ FREE = [
     *(f"ZeRO {stage}" for stage in range(4)),
     *("too small", "one batch", "own counts", "evaluation", "workers", "rebalanced", "checkpointing", "LoRA"),
     *("flattened", "stream", "sample mean", "classifier", "SFT", "DPO", "reward"),
+    *("label smoothing", "token mean", "T5", "Whisper", "tagger", "regression", "SFT subclass"),
 ]
 NOTED = {
     "dispatched stream": "dispatch_batches",
-    "token mean": "a mean over one micro-batch's tokens",
+    "SFT with a term": "a term that dsbatch does not know",
+    "DPO with sft": 'the "sft" loss',
     "negatives": "in-batch negatives",
     "masked": "the collator is random",
     "masked with a seed": "the collator is random",
 }
+AS_LOADED = "negatives", "SFT with a term", "DPO with sft"
 TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
@@ -50,18 +53,30 @@ def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
     assert NOTED[name] in monitored["warnings"][0] if name in NOTED else not monitored["warnings"]
 
 
-@pytest.mark.parametrize(
-    "name", [each for each in (*FREE, *NOTED) if each not in ("negatives", "rebalanced")]
-)
+@pytest.mark.parametrize("name", [each for each in (*FREE, *NOTED) if each not in (*AS_LOADED, "rebalanced")])
 def test_the_samples_were_regrouped(folder, name):
     as_loaded = {"too small": (1, 4), "one batch": (6, 1)}.get(name, (3, 2))
     steps = [each for each in steps_of(folder / name / "dsbatch") if each["samples"] == each["global_batch"]]
     assert {(each["micro_batch"], each["accumulation"]) for each in steps} - {as_loaded}
 
 
-def test_a_loss_across_samples_runs_as_loaded(folder):
-    steps = steps_of(folder / "negatives/dsbatch")
+@pytest.mark.parametrize("name", ["T5", "Whisper", "tagger"])
+def test_lone_samples_are_merged_under_a_mean_over_tokens(folder, name):
+    assert max(each["micro_batch"] for each in steps_of(folder / name / "dsbatch")) > 1
+
+
+@pytest.mark.parametrize("name", AS_LOADED)
+def test_a_loss_across_samples_runs_as_loaded(folder, name):
+    steps = steps_of(folder / name / "dsbatch")
     assert [(each["micro_batch"], each["accumulation"]) for each in steps] == [(3, 2), (3, 2), (3, 1)]
+    assert all(each["token_budget"] is None and "max_tokens" in each["as_loaded"] for each in steps)
+
+
+def test_report_and_diagnose_say_why_steps_ran_as_loaded(cli, folder):
+    for command in ("report", "diagnose"):
+        said = " ".join(cli(command, folder / "negatives").stdout.split())
+        assert all(words in said for words in ("In 3 of 3 steps", "in-batch negatives", "loss_kind")), said
+        assert "collator" not in said
 
 
 @pytest.mark.parametrize("name", ["ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean"])

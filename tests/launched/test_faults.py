@@ -22,6 +22,8 @@ MASKED = {"model": f"{FAULTY}:tiny_model", "dataset": f"{FAULTY}:prompts", "glob
 WEIGHTED = {
     "masked": {"micro_batch": 1, "loss": f"{FAULTY}:token_loss"},
     "masked pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:token_loss"},
+    "masked in the loss": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss"},
+    "summed pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:summed_loss"},
     "own weight": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss", "loss_weight": f"{FAULTY}:count_odd"},
 }
 TEXT = "tests.launched.text_jobs"
@@ -107,7 +109,7 @@ def outcome(folder, name):
         ("resetting", 1, ["Rank 1 failed", "lose_the_connection", "ConnectionResetError"]),
         ("killing", 1, ["Rank 1: A loader worker was killed"]),
         ("stalling", 0, ["Rank 1 has spent", "is reading its dataset, in stall (", "faulty.py:"]),
-        ("rarely_masked", 0, ['"loss_weight": "dsbatch:count_targets"']),
+        ("rarely_masked", 0, ["Done"]),
         ("nan_once", 0, ["not finite in 1 step", "Done"]),
         ("even dicts", 0, ["Done"]),
         ("unpadded", 1, ["differ in shape", '"collate" in a job']),
@@ -165,8 +167,15 @@ def test_masked_targets_give_the_weights_of_whole_batches(folder, name):
     )
 
 
-def test_verify_names_a_loss_whose_masks_are_not_counted(cli, write, tmp_path):
+def test_verify_passes_a_loss_whose_masks_only_its_graph_shows(cli, write, tmp_path):
     config = job(tmp_path, **MASKED, micro_batch=8, loss=f"{FAULTY}:odd_loss")
+    result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
+    assert result.returncode == 0, result.stdout
+
+
+def test_verify_names_a_loss_whose_masks_are_counted_wrongly(cli, write, tmp_path):
+    section = {"loss": f"{FAULTY}:odd_loss", "loss_weight": "dsbatch:count_targets"}
+    config = job(tmp_path, **MASKED, micro_batch=8, **section)
     result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
     assert result.returncode == 1 and "depends on how" in result.stdout and "loss_weight" in result.stdout
     assert "first layer that differs" not in result.stdout and "loss differs" not in result.stdout

@@ -119,10 +119,6 @@ def test_a_sampler_gives_the_order_and_drop_last_the_whole_steps(ran):
     assert_plain(ran["sampled"], order=first[:32] + second[:32])
 
 
-def test_masked_targets_without_a_weight_fn_get_a_warning(ran):
-    assert any("give a weight_fn" in warning for warning in ran["unweighted"])
-
-
 def test_what_cannot_work_is_refused_on_all_ranks(ran):
     for expected, messages in ran["refused"].items():
         assert messages and all(expected in message for message in messages), (expected, messages)

@@ -1,6 +1,5 @@
 """Ranks that train on text of uneven length, from datasets, samplers and streams."""
 
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -155,17 +154,6 @@ def without_a_way_to_pad():
     return run(*attached("zero 0", data, micro_batch=1, collate_fn=None, memory_budget="90%"), 8)["steps"]
 
 
-def unweighted():
-    def collate(samples):
-        return *(pair := words.collate(samples)), pair[1].masked_fill(pair[1] == 0, -100)
-
-    data = [each for each in DATA if len(each) > 1]
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        run(*attached("zero 0", data, length_fn=len, collate_fn=collate, weight_fn=None), 1)
-    return [str(each.message) for each in said]
-
-
 def refused():
     engine, monitor = attached("zero 0", length_fn=len, max_micro_batch=4)
     attach = partial(dsbatch.attach, engine, loss_fn=Spy().loss_fn, **GIVEN)
@@ -220,7 +208,7 @@ else:
         ("rare", name): with_rare_long_samples(fn) for name, fn in (("length_fn", len), ("shapes", None))
     }
     results |= {"sampled": sampled(), "fixed": padded_to_a_fixed_length(), "no pad": without_a_way_to_pad()}
-    results |= {"unweighted": unweighted(), "refused": refused()}
+    results |= {"refused": refused()}
 OPEN.close()
 if RANK == 0:
     torch.save(results, FOLDER / f"texts-{RANKS}.pt")

@@ -1,8 +1,6 @@
 """Ranks that train each case with the unmodified Trainer and with the monitor: `FOLDER [CASE...]`."""
 
-import os
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -12,18 +10,18 @@ folder, wanted = Path(sys.argv[1]), sys.argv[2:]
 
 with joined():
     import torch
-    import transformers
-    from accelerate.state import AcceleratorState, GradientState
-    from deepspeed.accelerator import get_accelerator
-    from deepspeed.utils import safe_get_full_fp32_param
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     import dsbatch
     from dsbatch.errors import DsbatchError
     from tests.launched import trainer_jobs as jobs
+    from tests.launched import trainer_runs
+    from tests.launched.trainer_runs import trained
+
+    made = partial(trainer_runs.made, folder)
 
     RANK = torch.distributed.get_rank()
     DPO = jobs.TrlJob("DPO")
+    LONE_SAMPLES = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
     CASES = {
         # The job, the ZeRO stage, and the Trainer's arguments.
         **{f"ZeRO {stage}": (jobs.causal, stage, {"num_train_epochs": 2}) for stage in range(4)},
@@ -42,62 +40,25 @@ with joined():
         "flattened": (jobs.flattened, 2, {}),
         "stream": (jobs.stream, 2, {}),
         "dispatched stream": (jobs.dispatched_stream, 2, {}),
+        "label smoothing": (jobs.causal, 0, {"label_smoothing_factor": 0.1}),
         "sample mean": (partial(jobs.causal, kind=jobs.SampleMeanTrainer), 2, {}),
         "token mean": (partial(jobs.causal, kind=jobs.TokenMeanTrainer), 2, {}),
         "negatives": (partial(jobs.causal, kind=jobs.ContrastiveTrainer), 2, {}),
         "classifier": (jobs.classifier, 2, {}),
+        "T5": (jobs.t5, 1, LONE_SAMPLES),
+        "Whisper": (jobs.whisper, 0, LONE_SAMPLES | {"remove_unused_columns": False}),
+        "tagger": (jobs.tagger, 0, LONE_SAMPLES),
+        "regression": (jobs.regression, 0, {}),
         "masked": (jobs.masked, 1, {}),
         "masked with a seed": (partial(jobs.masked, seed=1), 1, {}),
         "SFT": (jobs.TrlJob("SFT"), 2, {}),
+        "SFT subclass": (jobs.TrlJob("SFT", jobs.calling_super), 0, {}),
+        "SFT with a term": (jobs.TrlJob("SFT", jobs.with_a_term), 0, {}),
+        "DPO with sft": (DPO, 0, {"loss_type": ["sigmoid", "sft"]}),
         "DPO": (DPO, 3, {}),
         "reward": (jobs.TrlJob("Reward"), 1, {}),
     }
     WITH_AN_OOM = "ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean"
-
-    def made(job, stage, name, arguments=()):
-        AcceleratorState._reset_state(True)
-        GradientState._reset_state()
-        unset_hf_deepspeed_config()
-        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-        sizes = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
-        zero = {"stage": stage, "reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 20}
-        common = {
-            "output_dir": str(folder / name),
-            "deepspeed": dict.fromkeys(sizes, "auto") | {"zero_optimization": zero},
-            "per_device_train_batch_size": 3,
-            "gradient_accumulation_steps": 2,
-            "num_train_epochs": 1,
-            "optim": "sgd",  # Adam would hide a wrong gradient scale, and so would clipping at every step.
-            "learning_rate": 0.1,
-            "max_grad_norm": 2.0,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-            "use_cpu": get_accelerator().device_name() == "cpu",
-        }
-        trainer = job(common | dict(arguments))
-        trainer.remove_callback(transformers.PrinterCallback)
-        return trainer
-
-    def trained(trainer, *, monitored, resume=None, **settings):
-        monitor = monitored and dsbatch.attach_trainer(trainer, **settings)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            trainer.train(resume_from_checkpoint=resume)
-        weights = {
-            name: each.detach().clone()
-            if (whole := safe_get_full_fp32_param(each)) is None
-            else whole.clone()
-            for name, each in trainer.model.named_parameters()
-            if each.requires_grad
-        }
-        return {
-            "weights": weights,
-            "logs": trainer.state.log_history[:-1],
-            "summary": monitor and monitor.summary(),
-            "warnings": [str(each.message) for each in caught if "dsbatch" in each.filename],
-        }
 
     def failing_once(trainer):
         """Rank 1 runs out of memory in the first backward pass."""
@@ -118,7 +79,8 @@ with joined():
     def compared(name, job, stage, arguments):
         runs = {"plain": trained(made(job, stage, "plain", arguments), monitored=False)}
         cap = 200 if isinstance(job, jobs.TrlJob) else 80
-        runs["monitored"] = trained(made(job, stage, name, arguments), monitored=True, max_tokens=cap)
+        settings = {"max_tokens": cap, "length_fn": jobs.label_length if name == "Whisper" else None}
+        runs["monitored"] = trained(made(job, stage, name, arguments), monitored=True, **settings)
         if name in WITH_AN_OOM:
             runs["replayed"] = trained(
                 failing_once(made(job, stage, f"{name} OOM", arguments)), monitored=True

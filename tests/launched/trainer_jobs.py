@@ -1,12 +1,14 @@
 """Jobs for Hugging Face's Trainer on tiny models. Each function makes a trainer from the common arguments."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 WORDS = 64
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -107,6 +109,56 @@ def classifier(arguments):
     return causal(arguments, model=model, data=data, collator=collator(tokenizer()))
 
 
+def regression(arguments):
+    data = [{"input_ids": each, "label": each[0] / WORDS} for each in texts()]
+    model = lambda: bert(transformers.BertForSequenceClassification, num_labels=1)  # noqa: E731
+    return causal(
+        arguments, model=model, data=data, collator=transformers.DataCollatorWithPadding(tokenizer())
+    )
+
+
+def tagger(arguments):
+    data = [
+        {"input_ids": each, "labels": [word % 3 if word % 4 else -100 for word in each]} for each in texts()
+    ]
+    model = lambda: bert(transformers.BertForTokenClassification, num_labels=3)  # noqa: E731
+    collator = transformers.DataCollatorForTokenClassification(tokenizer())
+    return causal(arguments, model=model, data=data, collator=collator)
+
+
+def t5(arguments):
+    def model():
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "dropout_rate": 0}
+        torch.manual_seed(0)
+        config = transformers.T5Config(vocab_size=WORDS, decoder_start_token_id=0, **sizes)
+        return transformers.T5ForConditionalGeneration(config)
+
+    data = [{"input_ids": one, "labels": other} for one, other in zip(texts(), texts(seed=1), strict=True)]
+    return causal(arguments, model=model, data=data)
+
+
+def whisper(arguments):
+    def model():
+        sizes = {"d_model": 16, "num_mel_bins": 4, "max_source_positions": 4, "vocab_size": WORDS}
+        for part in ("encoder", "decoder"):
+            sizes |= {f"{part}_layers": 1, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 32}
+        tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 2}
+        torch.manual_seed(0)
+        return transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(**sizes, **tokens))
+
+    def collate(samples):
+        labels = pad_sequence([torch.tensor(each["labels"]) for each in samples], True, -100)
+        return {"input_features": torch.stack([each["sound"] for each in samples]), "labels": labels}
+
+    sounds = torch.randn(29, 4, 8, generator=torch.Generator().manual_seed(0))
+    data = [{"sound": sound, "labels": text} for sound, text in zip(sounds, texts(), strict=True)]
+    return causal(arguments, model=model, data=data, collator=collate)
+
+
+def label_length(sample):
+    return len(sample["labels"])
+
+
 def masked(arguments, seed=None):
     """Its collator masks at random, with a generator of its own if there is a seed."""
     collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.4)
@@ -121,9 +173,27 @@ def flattened(arguments):
     return causal(arguments, model=model, data=data, collator=transformers.DataCollatorWithFlattening())
 
 
+def calling_super(base):
+    class Subclass(base):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    return Subclass
+
+
+def with_a_term(base):
+    class Subclass(base):
+        def compute_loss(self, model, inputs, **kwargs):
+            logits = model(inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+            return super().compute_loss(model, inputs, **kwargs) + 0.1 * logits.square().mean()
+
+    return Subclass
+
+
 @dataclass
 class TrlJob:
     name: str
+    subclass: Callable = lambda base: base
 
     def __call__(self, arguments):
         import datasets
@@ -143,5 +213,5 @@ class TrlJob:
         else:
             given = {"model": llama(transformers.LlamaForSequenceClassification, num_labels=1)}
         data = datasets.Dataset.from_dict(columns)
-        kind = getattr(trl, f"{self.name}Trainer")
+        kind = self.subclass(getattr(trl, f"{self.name}Trainer"))
         return kind(**given, args=arguments, train_dataset=data, processing_class=tokenizer())

@@ -39,8 +39,8 @@ class TrainerBatch(NamedTuple):
 
 
 class LossCheck(Protocol):
-    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
-        """The loss to pass on. It may raise `Unproven`, and so may `before_update`."""
+    def before_backward(self, number: int, loss: torch.Tensor) -> None:
+        """It may weight the loss in place. It may raise `Unproven`, and so may `before_update`."""
 
     def before_update(self) -> None: ...
 
@@ -111,7 +111,8 @@ class TrainerBackend(Backend):
         ) -> Any:
             if has_voted or not check:
                 return backward(loss, *args, **kwargs)
-            result = backward(check.before_backward(number, loss), *args, **kwargs)
+            check.before_backward(number, loss)
+            result = backward(loss, *args, **kwargs)
             end_path()
             return result
 

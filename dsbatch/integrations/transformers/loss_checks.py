@@ -17,12 +17,11 @@ class AsLoadedCheck:
         self._kept: list[KeptLoss] = []
         self.obstacle: str | None = None
 
-    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
+    def before_backward(self, number: int, loss: torch.Tensor) -> None:
         batch = self._batches[number]
         tail = self._proof.reader.read(loss, batch.inputs, batch.samples)
         self.obstacle = self.obstacle or self._proof.obstacle_in(tail)
         self._kept.append(tail.kept)
-        return loss
 
     def before_update(self) -> None:
         pass
@@ -49,7 +48,7 @@ class RegroupedCheck:
         self.losses: list[torch.Tensor] = []
         """Each micro-batch's weighted loss."""
 
-    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
+    def before_backward(self, number: int, loss: torch.Tensor) -> None:
         batch = self._batches[number]
         if len(self._kept) != number:
             raise refuted(SEVERAL_BACKWARDS)
@@ -58,10 +57,8 @@ class RegroupedCheck:
             raise refuted(obstacle)
         if len(tail.kept.parts) != len(batch.weights):
             raise changed()
-        weighted = tail.weighted(batch.weights)
         self._kept.append(tail.kept)
-        self.losses.append(weighted.detach())
-        return weighted
+        self.losses.append(tail.weigh_in_place(batch.weights))
 
     def before_update(self) -> None:
         """The numbers are compared only now, so that the host waits for the device once in a step."""

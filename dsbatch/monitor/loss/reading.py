@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -146,27 +147,45 @@ class LossTail:
 
     def weighted(self, weights: Sequence[Weight]) -> torch.Tensor:
         """The loss with each part times its weight. A part of weight 0 adds nothing, even if it is NaN."""
-        first, count = weights[0], len(self._cross_entropies)
-        if (
-            isinstance(first, float)
-            and first
-            and all(isinstance(each, float) and each == first for each in weights)
-        ):
-            return self._loss if first == 1 else weighted_loss(self._loss, first)
+        if factor := _common_factor(weights):
+            return self._loss if factor == 1 else weighted_loss(self._loss, factor)
+        root_weight, value = self._scale_parts(weights)
+        weighted: torch.Tensor = _WithValue.apply(self._loss.float() * root_weight, value)
+        return weighted
+
+    def weigh_in_place(self, weights: Sequence[Weight]) -> torch.Tensor:
+        """As `weighted`, but backward must get the loss itself. Returns its new value, in fp32.
+
+        At ZeRO 0, DeepSpeed 0.20 divides by the accumulation only if backward starts at an output of the
+        model. Another tensor would thus get another gradient than the unmodified job's.
+        """
+        loss, factor = self._loss, _common_factor(weights)
+        root_weight, value = (
+            (factor, factor * loss.detach().float()) if factor else self._scale_parts(weights)
+        )
+        if loss.grad_fn and root_weight != 1:
+            loss.grad_fn.register_prehook(partial(_scaled, root_weight))
+        loss.data = value.to(loss.dtype).reshape(loss.shape)  # DeepSpeed's own monitors log it.
+        return value.reshape(loss.shape)
+
+    def _scale_parts(self, weights: Sequence[Weight]) -> tuple[float, torch.Tensor]:
+        """Hook the parts' nodes. Returns the factor that is left for the root, and the weighted value."""
+        count = len(self._cross_entropies)
         other_weight = weights[count] if len(weights) > count else 1.0
         assert isinstance(other_weight, float)
         value = torch.zeros((), device=self._loss.device)
         if self._others and other_weight:
             value = other_weight * self.kept.parts[count].value
+            if any(isinstance(each, float) and not each for each in weights[:count]):
+                value = value.nan_to_num()  # It is the loss less the cross-entropies, and one may be 0 / 0.
         elif self._others:
             for term in self._others:
-                term.node.register_prehook(_zeros)
+                term.node.register_prehook(partial(_scaled, 0))
         # Terms other than a cross-entropy may feed each other, so they are scaled once, from the root.
         root_weight = other_weight or 1.0
         for terms, weight in zip(self._cross_entropies, weights, strict=False):
             value = value + _scale_cross_entropy(terms, weight, root_weight)
-        weighted: torch.Tensor = _WithValue.apply(self._loss.float() * root_weight, value)
-        return weighted
+        return root_weight, value
 
     def _parts(self) -> list[Part]:
         whole = self._loss.detach().float().reshape(())
@@ -254,8 +273,18 @@ def _values_by_target(terms: Sequence[Term]) -> torch.Tensor:
     return torch.where(values == 0, 0, values * torch.as_tensor(scale).reshape(()))
 
 
-def _zeros(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+def _common_factor(weights: Sequence[Weight]) -> float:
+    """The weight of all parts, or 0 if they have none in common."""
+    first = weights[0]
+    is_common = all(isinstance(each, float) and each == first for each in weights)
+    return first if isinstance(first, float) and is_common else 0.0
+
+
+def _scaled(factor: float, gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A factor of 0 also removes a NaN."""
+    return tuple(
+        each if each is None else each * factor if factor else torch.zeros_like(each) for each in gradients
+    )
 
 
 def _without_nodes(terms: Sequence[Term]) -> list[Term]:

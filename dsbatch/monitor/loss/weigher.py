@@ -74,7 +74,7 @@ class LossWeigher:
         """Why the loss depends on the grouping, as a clause. From then on this object has no more use."""
         self.wants_probe = False
         """True if the coming attempt is only for `probes`."""
-        self.runs_twice = False
+        self._unpredicted_steps = 0
         self._form: Hashable = None
         self._laws: list[Law] = []
         self._predictors: list[Count] = []
@@ -85,6 +85,11 @@ class LossWeigher:
         self._precision = 0.0
         self._attempts = 0
         self._was_probed_alone = False
+
+    @property
+    def runs_twice(self) -> bool:
+        """True if no count predicts the divisors. In one such step, the replay may have got other data."""
+        return self._unpredicted_steps > 1
 
     @property
     def is_settled(self) -> bool:
@@ -340,7 +345,7 @@ class LossWeigher:
                 self._predictors[part] = count
                 return True
         self._predictors[part] = SAMPLES
-        self.runs_twice = True
+        self._unpredicted_steps += 1
         return False
 
     def _amounts_of(self, count: Count, part: int, batches: Sequence[Any]) -> list[float]:
