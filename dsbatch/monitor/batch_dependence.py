@@ -53,10 +53,12 @@ def has_packed_rows(batch: Any) -> bool:
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
     if not isinstance(positions, torch.Tensor) or positions.dim() < 2:
         return False
+    if positions.dim() == 3:  # Of a multimodal rope's axes, only the first rises throughout a document.
+        positions = positions[0]
     restarts = positions[..., 1:] < positions[..., :-1]
     restarts |= (positions[..., 1:] == 0) & (positions[..., :-1] == 0)  # A document of one token.
     mask = batch.get("attention_mask")
-    if isinstance(mask, torch.Tensor) and mask.shape == positions.shape[-2:]:
+    if isinstance(mask, torch.Tensor) and mask.shape == positions.shape:
         restarts &= (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
     return bool(restarts.any())
 

@@ -175,12 +175,6 @@ class Monitor:
         given = {name: size for name, size in asked.items() if size is not None}
         if not given:
             raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
-        if self._as_loaded and micro_batch not in (None, self.sizes.micro_batch):
-            self._notes.add(self._as_loaded)
-            given = {name: size for name, size in given.items() if name != "micro_batch"}
-            if accumulation is not None:
-                given = {"global_batch": micro_batch * accumulation * self.sizes.data_parallel}
-            given = {"micro_batch": 1, "global_batch": self.sizes.global_batch} | given
         if self._feeder.regroups and list(given) == ["micro_batch"]:
             raise SettingError(
                 "With length_fn the monitor picks the micro-batch. Give attach a max_micro_batch instead."
@@ -199,8 +193,11 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
+        if self._as_loaded and (kept := self._at_config_micro_batch(sizes)) != sizes:
+            self._notes.add(self._as_loaded)
+            sizes = kept
         check_sizes(sizes, self._backend, self._source)
-        self._apply(self._controller.hold(self._at_config_micro_batch(sizes) if self._as_loaded else sizes))
+        self._apply(self._controller.hold(sizes))
 
     def record_in(self, directory: Path) -> None:
         """Have rank 0 write `steps.jsonl` there. Raises if another job is using the directory."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 _LIBRARIES = sys.stdlib_module_names | {
     *("accelerate", "bitsandbytes", "datasets", "deepspeed", "dsbatch", "liger_kernel", "numpy", "peft"),
@@ -110,7 +111,9 @@ class UserState:
             self._visit_all([value.func, *value.args, *value.keywords.values()], depth)
         elif isinstance(value, FunctionType):
             self._visit_function(value, None, depth)
-        elif _package_of(value) in self._packages or (isinstance(value, nn.Module) and not depth):
+        elif (isinstance(value, nn.Module) and not depth) or (
+            _package_of(value) in self._packages and not _holds_data(value)
+        ):
             self._visit_object(value, depth)
         else:
             self._visit(getattr(value, "__dict__", {}).get("data_collator"), depth)  # The Trainer wraps it.
@@ -168,6 +171,11 @@ def _package_of(value: Any) -> str:
         value = value.func
     owner = value if isinstance(value, FunctionType | MethodType | type) else type(value)
     return str(owner.__module__).partition(".")[0]
+
+
+def _holds_data(value: Any) -> bool:
+    """True for a dataset or a loader, whose buffers a thread may fill at any time."""
+    return isinstance(value, Dataset | Iterable) and not isinstance(value, nn.Module)
 
 
 def _entries_of(owner: Any) -> Any:

@@ -11,7 +11,7 @@ proves a law. The loss's values can only refute one.
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
@@ -86,6 +86,8 @@ class LossReading:
     """The relative rounding error of the scales."""
     obstacle: str | None = None
     """What in the graph mixes the samples, as a clause."""
+    rounding: float = 0.0
+    """The relative rounding error of the loss's own value, which may be in half precision."""
     step_sizes: tuple[float, float] = (1.0, 1.0)
     """The Trainer's `num_items_in_batch` and accumulation, by which a loss may also be divided."""
 
@@ -110,8 +112,13 @@ class Law:
     trends: Sequence[Trend] = ()
     """By term."""
     constants: Sequence[float] = field(default=(), compare=False)
-    has_rows: bool = False
-    """True if the gradient can be scaled sample by sample, as the count's targets are the part's own."""
+    targets: Count | None = None
+    """The count whose targets are a cross-entropy's own, if there is one."""
+
+    @property
+    def has_rows(self) -> bool:
+        """True if the gradient can be scaled sample by sample."""
+        return self.targets == self.count
 
     @property
     def is_shown(self) -> bool:
@@ -134,7 +141,7 @@ class Law:
         if (constants := self.constants_in(reading, part)) is None:
             return True
         pairs = zip(constants, self.constants, strict=True)
-        is_aligned = self.count in own.aligned or not self.has_rows
+        is_aligned = self.targets is None or self.targets in own.aligned
         return is_aligned and all(are_equal(pair, reading.precision) for pair in pairs)
 
 
@@ -204,8 +211,9 @@ def _fitted(readings: Sequence[LossReading], part: int, count: Count) -> Law | N
                 break
         else:
             return None
-    law = Law(count, trends, constants)
-    return replace(law, has_rows=all(count in own.aligned for own, _, _ in counted))
+    candidates = count, *parts[0].label_counts
+    targets = next((each for each in candidates if all(each in own.aligned for own in parts)), None)
+    return Law(count, trends, constants, targets)
 
 
 def _allows(source: str, count: Count, part: PartReading) -> bool:
@@ -258,10 +266,11 @@ def _relative_error(count: Count, splits: Sequence[Split], part: int, tolerance:
             if not _is_empty(own, share)
         ]
         errors.append(sum(weighted) - whole.value)
-        sizes.append(sum(abs(own.value) for own in split.whole.parts if math.isfinite(own.value)))
+        size = sum(abs(own.value) for own in split.whole.parts if math.isfinite(own.value))
+        sizes.append(size * max(tolerance.of_size, split.whole.rounding))
         spreads.append(_spread(first, second, is_sum=count == NOTHING))
     error = math.hypot(*errors)
-    tolerated = max(tolerance.of_size * math.hypot(*sizes), tolerance.of_spread * math.hypot(*spreads), 1e-12)
+    tolerated = max(math.hypot(*sizes), tolerance.of_spread * math.hypot(*spreads), 1e-12)
     return error / tolerated if math.isfinite(error) else math.inf
 
 

@@ -50,6 +50,7 @@ def test_the_users_own_sitecustomize_still_runs(cli, write, tmp_path):
     [
         (["--", "no-such-program"], 127, "Cannot start no-such-program"),
         (["--memory-budget", "lots", "--", "true"], 2, "lots"),
+        (["--loss-kind", "token_means", "--", "true"], 2, 'Did you mean "token_mean"?'),
     ],
 )
 def test_what_cannot_start(cli, words, code, cause):

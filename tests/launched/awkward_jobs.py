@@ -165,7 +165,7 @@ COLLATORS = {
 
 
 def routed(base, job):
-    """A model that runs an adapter for each route in the batch. Every loaded batch has the same routes."""
+    """A model that runs an adapter for each route in the batch. The ranks' loaded batches have the same routes."""
 
     class Routed(base):
         def __init__(self, config):
@@ -177,6 +177,8 @@ def routed(base, job):
             states = self.get_input_embeddings()(input_ids)
             if job.model == "initialised" and self.scale is None:
                 self.scale = 1 / states.detach().abs().max()
+            if job.model == "tasks":
+                route = route[:1].expand_as(route)
             routes = range(2) if job.model == "initialised" else route.unique().tolist()
             if job.model == "tower":
                 routes = [each for each in routes if each]
@@ -197,7 +199,7 @@ def model_of(job):
     return llama(kind, use_cache=False, **{"rope_parameters": rope} if job.model == "longrope" else {})
 
 
-ROUTED_MODELS = "tower", "adapters", "initialised"
+ROUTED_MODELS = "tower", "adapters", "tasks", "initialised"
 MODELS = "plain", *ROUTED_MODELS, "longrope", "NEFTune"
 
 
@@ -205,7 +207,7 @@ def samples_of(job):
     draw, samples = random.Random(job.seed), []
     for index in range(STEPS * PER_STEP):
         is_late = index >= job.onset * PER_STEP
-        route = int(is_late and index % 4 == 0)
+        route = int(is_late and (index % 16 >= 8 if job.model == "tasks" else index % 4 == 0))
         is_odd = is_late and index % 16 in (1, 6, 7)
         length = 40 if is_odd and job.model == "longrope" else int(5 * 4 ** draw.random()) + 10 * route
         tokens = draw.choices(range(3, WORDS), k=length)
@@ -296,6 +298,7 @@ def jobs_to_test(count, seed):
         Job("causal", model="tower", stage=3),
         Job("classifier", model="adapters", stage=1),
         Job("token mean"),  # Its loss is an output of the model, which DeepSpeed scales at ZeRO 0.
+        Job("causal", model="tasks"),
         Job("class weights", stage=2, bf16=True),
         Job("focal", loss_kind="sample_mean"),
         Job("by hand", loss_kind="token_mean"),

@@ -31,9 +31,12 @@ def test_deepspeeds_launcher_takes_the_monitor_to_other_nodes(cli, write, tmp_pa
     variables["PATH"] = f"{tmp_path}{os.pathsep}{variables['PATH']}"
     launcher = ["deepspeed", "--hostfile", hosts, "--no_ssh_check", "--master_addr", "127.0.0.1"]
     launcher += ["--master_port", free_port()]
-    result = cli("run", "--memory-budget", "3GiB", "--", *launcher, *PROGRAM, env=variables)
+    result = cli(
+        "run", "--memory-budget", "3GiB", "--loss-kind", "as_loaded", "--", *launcher, *PROGRAM, env=variables
+    )
     assert result.returncode == 0 and "This Trainer is monitored" in result.stderr.splitlines()[-1]
     assert [each["budget_bytes"] for each in steps_of(tmp_path / "out/dsbatch")] == [[3 * GIB] * 2] * 3
+    assert all('"as_loaded"' in each["as_loaded"] for each in steps_of(tmp_path / "out/dsbatch"))
 
 
 def test_accelerate_launch(cli, tmp_path):

@@ -21,7 +21,7 @@ with joined():
 
     RANK = torch.distributed.get_rank()
     DPO = jobs.TrlJob("DPO")
-    LONE_SAMPLES = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6}
+    LONE_SAMPLES = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6, "num_train_epochs": 2}
     CASES = {
         # The job, the ZeRO stage, and the Trainer's arguments.
         **{f"ZeRO {stage}": (jobs.causal, stage, {"num_train_epochs": 2}) for stage in range(4)},

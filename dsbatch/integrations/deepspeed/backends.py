@@ -274,9 +274,12 @@ class EngineBackend(DeepSpeedBackend):
     def _probe(self, batches: Iterator[Any], weigher: Weigher) -> None:
         """This takes the place of the step, and always ends in `DroppedStep`."""
         batch = next(islice(batches, weigher.probed_number, None))
-        self._guard.probe(
-            weigher.probes(batch, lambda rows: loss_and_metrics(self._loss_fn(self.engine, rows))[0])
-        )
+
+        def loss_of(rows: Any) -> torch.Tensor:
+            return loss_and_metrics(self._loss_fn(self.engine, rows))[0]
+
+        # Other rows may fail, or take another path, and only a guard that can drop the step survives that.
+        self._guard.probe(weigher.probes(batch, loss_of, may_cut=self._guard.can_drop))
         weigher.confirm()
 
     def _reduce_unless_needless(self) -> None:

@@ -17,7 +17,7 @@ from dsbatch.data.masked_targets import IGNORED
 from dsbatch.integrations.transformers.loading import row_count, token_length
 
 NO_DIGEST = -1
-_LAYOUT = "cu_seq_lens", "max_length", "seq_idx", "position_ids", "text_position_ids"
+_LAYOUT = "cu_seq_lens", "max_length", "seq_idx", "position_ids", "text_position_ids", "rope_deltas"
 """The prefixes of entries that describe where the samples are in the batch."""
 _MEDIA = "pixel_values", "image_", "video_", "second_per_grid"
 """Those of the entries in which a vision-language model's batch has a row for each image or patch."""

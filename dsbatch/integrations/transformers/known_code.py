@@ -60,9 +60,10 @@ def is_causal(model: nn.Module) -> bool:
     model = getattr(model, "get_base_model", lambda: model)()
     if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
         return False
-    return not model.config.is_encoder_decoder and all(
-        getattr(each, "is_causal", True) for each in model.get_decoder().modules()
-    )
+    decoder = model.get_decoder()  # A vision-language model's image tower is not causal, and sees no padding.
+    if model.config.is_encoder_decoder or not isinstance(decoder, nn.Module):
+        return False
+    return all(getattr(each, "is_causal", True) for each in decoder.modules())
 
 
 class KnownLosses:
@@ -94,7 +95,8 @@ class KnownLosses:
         if reward := _trl_class(trainer, "RewardTrainer"):
             yield _Loss(reward, "compute_loss", lambda _: "sample_mean")
         for module, name in _LIGER_FUNCTIONS.items():
-            if function := getattr(sys.modules.get(module), name, None):
+            function = getattr(sys.modules.get(module), name, None)
+            if function and not function.__subclasses__():  # A subclass would inherit the replaced method.
                 yield _Loss(function, "apply", _kind_of_liger)
 
     def _kind_by_items(self, arguments: _Arguments) -> str | None:

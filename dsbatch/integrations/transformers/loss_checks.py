@@ -1,5 +1,6 @@
 """Reading the loss of each micro-batch of a Trainer's step, between its forward and its backward."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -65,7 +66,10 @@ class RegroupedCheck:
         self._check_state()
         laws = self._proof.laws
         for number, (kept, batch) in enumerate(zip(self._kept, self._batches, strict=True)):
-            amounts = [{law.count: amount} for law, amount in zip(laws, batch.amounts, strict=True)]
+            amounts = [
+                {law.targets or law.count: math.nan, law.count: amount}
+                for law, amount in zip(laws, batch.amounts, strict=True)
+            ]
             reading = kept.reading(amounts, batch.inputs, step_sizes=batch.origin.step_sizes)
             if reading.form != self._proof.form or not all(
                 law.holds_in(reading, part) for part, law in enumerate(laws)

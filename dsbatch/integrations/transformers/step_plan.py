@@ -1,7 +1,8 @@
 """Which regrouping of a step's loaded batches keeps the Trainer's gradient, and with which loss weights."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,8 @@ class StepPlan(AsLoadedPlan):
         self._samples, self._proof = samples, proof
         super().__init__(loaded, samples.lengths, ranks, is_final=False)
         most_shapes, has_other_rows = self._figures[:2].max(axis=1)
-        divisors = self._figures[2:].T.reshape(-1, len(proof.laws))
+        has_one_task = self._figures[2:4].min() == self._figures[2:4].max()
+        divisors = self._figures[4:].T.reshape(-1, len(proof.laws))
         if np.isnan(divisors).any():
             raise DroppedStep(0, OtherLoss(f"a batch lacks what the loss has divided by so far. {DECLARE}"))
         self._divisors = divisors.repeat(self._counts.flatten(), axis=0)
@@ -90,7 +92,7 @@ class StepPlan(AsLoadedPlan):
         )
         # In older versions of transformers, a stream's last batches join the next epoch's first step.
         is_one_load = len({(id(each.items), each.accumulation) for each in loaded}) == 1
-        may_merge = is_one_load and most_shapes == 1 and not self.has_uneven_means
+        may_merge = is_one_load and most_shapes == 1 and has_one_task and not self.has_uneven_means
         if may_merge and may_move and samples.can_move and self.lengths.min() < self.lengths.max():
             self.rules = GroupingRules(same_sizes)
         elif may_merge:
@@ -111,7 +113,9 @@ class StepPlan(AsLoadedPlan):
     def _more_figures(self) -> list[float]:
         has_other_rows = any(row_count(batch.inputs) != batch.count for batch in self._loaded)
         divisors = (self._proof.amounts(batch.inputs, batch.count) for batch in self._loaded)
-        return [len(set(self._samples.shapes)), has_other_rows, *(each for own in divisors for each in own)]
+        tasks = [_task_of(batch) for batch in self._loaded]
+        figures = [len(set(self._samples.shapes)), has_other_rows, min(tasks), max(tasks)]
+        return [*figures, *(each for own in divisors for each in own)]
 
     def _made(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
         samples, rank = self._samples, self._ranks.rank
@@ -142,6 +146,25 @@ class StepPlan(AsLoadedPlan):
             ]
             made.append((TrainerBatch(inputs, len(positions), origin, amounts, weights), positions))
         return made
+
+
+def _task_of(batch: LoadedBatch) -> int:
+    """A checksum of the ids that all the batch's samples share, such as a task's or a language's.
+
+    A model may read such an id from the first sample alone, so batches that differ in it are not mixed.
+    """
+    shared = {}
+    for key, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
+        if (
+            isinstance(value, torch.Tensor)
+            and value.shape == (batch.count,)
+            and not value.is_floating_point()
+        ):
+            value = value.tolist()
+        is_target = "label" in key or key.endswith("_positions")
+        if isinstance(value, list) and value and isinstance(value[0], int | str) and not is_target:
+            shared[key] = value[0] if all(each == value[0] for each in value) else None
+    return zlib.crc32(repr(sorted(shared.items())).encode())
 
 
 def _weight(law: Law, inputs: Any, amount: float, divisors: np.ndarray) -> Weight:

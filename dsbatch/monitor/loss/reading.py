@@ -49,9 +49,6 @@ class Part:
         is_weighted = self.targets is not None and self.class_weights is not None
         return candidate_counts(batch, self.ignored, is_weighted=is_weighted)
 
-    def amount(self, count: Count, batch: Any, samples: int) -> float:
-        return amount_of(count, batch, samples, self.class_weights)
-
     def has_targets_of(self, count: Count, batch: Any) -> bool:
         counted = counted_tensor(count, batch) if count.kind == "targets" else None
         if self.targets is None or counted is None:
@@ -66,6 +63,7 @@ class KeptLoss:
 
     parts: Sequence[Part]
     obstacle: str | None
+    rounding: float
 
     def reading(
         self, amounts: Sequence[Mapping[Count, float]], batch: Any = None, **fields: Any
@@ -78,28 +76,19 @@ class KeptLoss:
             checksum = None if weights is None else zlib.crc32(weights.float().cpu().numpy().tobytes())
             scales = list(map(_scale_of, part.scales))
             aligned = frozenset(count for count in own if part.has_targets_of(count, batch))
-            parts.append(
-                PartReading(
-                    (*part.operations, checksum),
-                    scales,
-                    float(part.value),
-                    own,
-                    labels,
-                    aligned,
-                    part.classes,
-                )
-            )
+            form = *part.operations, checksum
+            parts.append(PartReading(form, scales, float(part.value), own, labels, aligned, part.classes))
         numbers = (
             each for part in self.parts for term in part.scales for each in term.factors + term.divisors
         )
         precision = max([_FP32_PRECISION, *map(_precision_of, numbers)])
-        return LossReading(parts, precision, self.obstacle, **fields)
+        return LossReading(parts, precision, self.obstacle, self.rounding, **fields)
 
     def full_reading(self, batch: Any, samples: int, **fields: Any) -> LossReading:
         """The reading with every count that the loss might divide by."""
         amounts = [
             {
-                count: part.amount(count, batch, samples)
+                count: amount_of(count, batch, samples, part.class_weights)
                 for count in [*part.candidates(batch), *label_counts(batch)]
             }
             for part in self.parts
@@ -136,7 +125,8 @@ class LossTail:
         for term in terms:
             (by_node.setdefault(term.node, []) if term.is_cross_entropy else self._others).append(term)
         self._cross_entropies = list(by_node.values())
-        self.kept = KeptLoss(self._parts(), obstacle)
+        types = {loss.dtype, *(term.node._input_metadata[0].dtype for term in terms if term.source == KNOWN)}
+        self.kept = KeptLoss(self._parts(), obstacle, 2 * max(torch.finfo(each).eps for each in types))
 
     @property
     def unknown_operation(self) -> str | None:

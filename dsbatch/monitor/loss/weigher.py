@@ -140,13 +140,18 @@ class LossWeigher:
         """The micro-batch to give to `probes`."""
         return self._samples.index(max(self._samples))
 
-    def probes(self, batch: Any, loss_of: Callable[[Any], torch.Tensor]) -> list[Callable[[], None]]:
-        """Calls that compute the loss of some rows of the batch. All ranks get equally many."""
+    def probes(
+        self, batch: Any, loss_of: Callable[[Any], torch.Tensor], *, may_cut: bool = True
+    ) -> list[Callable[[], None]]:
+        """Calls that compute the loss of some rows of the batch. All ranks get equally many.
+
+        A batch that cannot or may not be cut is taken whole, and then shows only its graph.
+        """
         count = self._counts[self.probed_number]
         rows = list(range(count)) if count > 1 else [0, 0]
         third = max(1, count // 3)
         groups = [rows[:third], rows[third:], rows, rows[:1], rows[-1:], [rows[0], rows[-1]]]
-        has_rows = rows_of(batch, count, rows[:1]) is not None
+        has_rows = may_cut and rows_of(batch, count, rows[:1]) is not None
 
         def probe(group: list[int]) -> None:
             piece, samples = (rows_of(batch, count, group), len(group)) if has_rows else (batch, count)
