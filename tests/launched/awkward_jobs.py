@@ -165,7 +165,7 @@ COLLATORS = {
 
 
 def routed(base, job):
-    """A model that runs an adapter for each route in the batch. The ranks' loaded batches have the same routes."""
+    """A model that runs an adapter for each route in the batch. As loaded, the ranks have the same routes."""
 
     class Routed(base):
         def __init__(self, config):
