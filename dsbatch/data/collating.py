@@ -39,10 +39,6 @@ class CheckedCollate:
     collate_fn: CollateFn
     usual_size: int
 
-    @property
-    def can_pad(self) -> bool:
-        return can_pad(self.collate_fn)
-
     def __call__(self, samples: list[Any]) -> Any:
         try:
             return self.collate_fn(samples)

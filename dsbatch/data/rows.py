@@ -22,7 +22,8 @@ def _taken(value: Any, count: int, rows: list[int]) -> Any:
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, torch.Tensor) and value.shape[:1] == (count,) and value.layout is torch.strided:
-        return value[rows]
+        # Plain indexing would look like mixup in the autograd graph.
+        return value.index_select(0, torch.tensor(rows, device=value.device))
     if type(value) is dict:
         return {key: _taken(item, count, rows) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -13,7 +13,7 @@ class _Summary(NamedTuple):
 
 
 class OwnState:
-    """The numbers and tensors among the attributes of `owners`, and among the buffers of the model."""
+    """The attributes and frozen parameters of `owners`, and the buffers of the model, each as a sum."""
 
     def __init__(self, model: nn.Module, owners: list[Any]) -> None:
         self._model, self._owners = model, owners
@@ -41,6 +41,13 @@ class OwnState:
     def _summaries(self) -> Iterator[tuple[tuple[Any, str], _Summary]]:
         tables = [(owner, vars(owner)) for owner in self._owners]
         tables += [(module, module._buffers) for module in self._model.modules()]
+        for module in filter(lambda owner: isinstance(owner, nn.Module), self._owners):
+            frozen = {
+                name: each.data
+                for name, each in module.named_parameters(recurse=False)
+                if not each.requires_grad
+            }
+            tables.append((module, frozen))
         for owner, table in tables:
             for name, value in table.items():
                 if name == "training" or name.startswith(

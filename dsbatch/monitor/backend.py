@@ -77,7 +77,8 @@ class Backend(ABC):
 class Weigher(Protocol):
     """Weights each micro-batch's loss by what it reads in it. `LossWeigher` documents the calls."""
 
-    wants_probe: bool
+    @property
+    def wants_probe(self) -> bool: ...
 
     @property
     def probed_number(self) -> int: ...

@@ -34,6 +34,8 @@ class Feeder:
         self.backend, self.source = backend, source
         self.config_micro_batch = backend.sizes.micro_batch
         self.rope: RopeLimit | None = None
+        self.checks_batches = False
+        """True if a user's function collates them, so that other sizes may fail or be padded otherwise."""
 
     def make_controller(self, budget: Budget | None, limits: SizeLimits) -> Controller:
         controller = Controller(self.backend, budget, limits)
@@ -42,7 +44,21 @@ class Feeder:
 
     def load(self, sizes: Sizes) -> tuple[Sizes, StepBatches]:
         """The sizes to run the step at, and this rank's micro-batches. Call it on all ranks."""
-        return sizes, self.source.micro_batches(sizes)
+        data = self.source.micro_batches(sizes)
+        if self.checks_batches and sizes.micro_batch != self.config_micro_batch:
+            data = data._replace(batches=iter(self._loaded(data, sizes)))
+        return sizes, data
+
+    def _loaded(self, data: StepBatches, sizes: Sizes) -> list[Any]:
+        batches = data.batches if self.backend.takes_data else iter(())
+        if sizes.micro_batch == self.config_micro_batch:
+            return list(batches)
+        try:
+            loaded, failure = list(batches), None
+        except CollateError as error:
+            loaded, failure = [], error
+        self._vote_on(loaded, failure)
+        return loaded
 
     def _vote_on(self, batches: list[Any], error: CollateError | None) -> None:
         """Raise `DroppedStep` on all ranks if any cannot use the micro-batches that dsbatch has formed."""
@@ -85,17 +101,6 @@ class JudgingFeeder(Feeder):
             if (fitting := self._controller.judge(sizes, loads, can_pad=self._can_pad)) == sizes:
                 return sizes, data._replace(batches=iter(batches))
             sizes = fitting
-
-    def _loaded(self, data: StepBatches, sizes: Sizes) -> list[Any]:
-        batches = data.batches if self.backend.takes_data else iter(())
-        if sizes.micro_batch == self.config_micro_batch:
-            return list(batches)
-        try:
-            loaded, failure = list(batches), None
-        except CollateError as error:
-            loaded, failure = [], error
-        self._vote_on(loaded, failure)
-        return loaded
 
 
 class RegroupingFeeder(Feeder):

@@ -6,13 +6,14 @@ from typing import Any
 from dsbatch.data.batch_source import StepBatches
 from dsbatch.monitor.backend import StepChecks, SteppingBackend
 from dsbatch.monitor.batch_dependence import model_obstacle
-from dsbatch.monitor.loss.weigher import RUNS_TWICE, LossWeigher, OtherWeights
+from dsbatch.monitor.loss.weigher import PROBE_FAILS, RUNS_TWICE, LossWeigher, OtherWeights
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.shared_path import OtherPath
 from dsbatch.monitor.user_state import UserState
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.loss_laws import Count
 
+_BY_SAMPLES = " Each micro-batch counts by its samples, unless you give a weight_fn or a job's loss_weight."
 _MOST_NEW_PATHS = 3
 """All ranks may change their path together, as when layers are unfrozen. Each change costs an attempt."""
 
@@ -31,6 +32,8 @@ class GradientProof:
         self._was_regrouped = False
         self._has_path = False
         """True if the ranks' path was agreed in an earlier step."""
+        self.has_lost_the_loss = False
+        """True if the loss's weights are not known. That bears on a job even if its sizes never change."""
         self.obstacle: str | None = None
         """Why the config's micro-batch must stay, and the way out. It is the same on all ranks."""
         if loss_kind == "as_loaded":
@@ -63,18 +66,34 @@ class GradientProof:
         """Get ready for the step's next attempt, which is at the config's sizes after an obstacle."""
         if self._user_state:
             self._user_state.restore()
-        if isinstance(unproven, OtherPath) and self._has_path and self._new_paths < _MOST_NEW_PATHS:
+        if isinstance(unproven, OtherWeights) or self.gives_up_a_probe():
+            self.after_attempt()
+        elif self._weigher and self._weigher.wants_probe:
+            self._give_up_the_loss(PROBE_FAILS)
+        elif isinstance(unproven, OtherPath) and self._has_path and self._new_paths < _MOST_NEW_PATHS:
             self._backend.forget_path()
             self._new_paths += 1
             self._has_path = False
-        elif not isinstance(unproven, OtherWeights):
+        else:
             self.obstacle = self.obstacle or str(unproven)
-            if self._weigher and self._weigher.wants_probe:
-                self._weigher = None  # The probe has failed, so the loss stays unknown.
-        self.after_attempt()
+
+    def gives_up_a_probe(self) -> bool:
+        """After a failed attempt: true if it was a probe of other rows, and not the step itself."""
+        if not self._weigher or not self._weigher.probe_whole_batches():
+            return False
+        if self._user_state:
+            self._user_state.restore()
+        return True
 
     def after_attempt(self) -> None:
-        if self._weigher and (obstacle := self._weigher.obstacle):
-            self._weigher = None
-            if self._kind != "approximate":
-                self.obstacle = self.obstacle or f"{obstacle}. {loss_kinds.DECLARE}"
+        if self._weigher and self._weigher.obstacle:
+            self._give_up_the_loss(self._weigher.obstacle)
+
+    def _give_up_the_loss(self, clause: str) -> None:
+        """From here on the micro-batches count by their samples. A sum stays one, and so keeps its scale."""
+        is_sum = bool(self._weigher and self._weigher.was_a_sum and not self.has_lost_the_loss)
+        self._weigher = LossWeigher(self._backend, "sum") if is_sum else None
+        self.has_lost_the_loss = True
+        if self._kind != "approximate" and not self.obstacle:
+            weights = "" if is_sum else _BY_SAMPLES
+            self.obstacle = f"{clause}.{weights} {loss_kinds.way_out(self._kind)}"

@@ -193,9 +193,9 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
-        if self._as_loaded and (kept := self._at_config_micro_batch(sizes)) != sizes:
+        if self._as_loaded and (at_config := self._at_config_micro_batch(sizes)) != sizes:
             self._notes.add(self._as_loaded)
-            sizes = kept
+            sizes = at_config
         check_sizes(sizes, self._backend, self._source)
         self._apply(self._controller.hold(sizes))
 
@@ -315,9 +315,11 @@ class Monitor:
             assert self._snapshot
             self._backend.forget_step()
             self._snapshot.restore()
-            sizes = self._after_finding(unproven, sizes) if unproven else self._after_oom(rank)
+            sizes = self._after_finding(unproven, sizes) if unproven else self._after_oom(rank, sizes)
 
-    def _after_oom(self, rank: int) -> Sizes:
+    def _after_oom(self, rank: int, sizes: Sizes) -> Sizes:
+        if self._proof and self._proof.gives_up_a_probe():
+            return sizes
         cause = f"Rank {rank} ran out of memory in step {self._step} at micro-batch {self.sizes.micro_batch}."
         if self._as_loaded:
             raise OutOfBudgetError(f"{cause} {self._as_loaded}")
@@ -339,7 +341,7 @@ class Monitor:
             self._limits.max_tokens, self._limits.maximum if self._limits.maximum < micro_batch else math.inf
         )
         self._as_loaded = f"dsbatch keeps the config's micro-batch of {micro_batch}, as {obstacle}{caps}"
-        if self._controller.has_budget or sizes != self.sizes:
+        if self._controller.has_budget or sizes != self.sizes or self._proof.has_lost_the_loss:
             self._notes.add(self._as_loaded)
         self._feeder = Feeder(self._backend, self._source)
         self._feeder.config_micro_batch = micro_batch

@@ -14,7 +14,9 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.monitor.oom import Unproven
 from dsbatch.policy.loss_kinds import SAME_PATH
 
-OTHER_PATH = "other micro-batches would make the ranks run different modules, which ZeRO does not allow"
+OTHER_PATH = (
+    "other micro-batches run different modules from one to the next, and ZeRO needs the same on all ranks"
+)
 _END = "the end"
 
 

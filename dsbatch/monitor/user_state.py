@@ -4,12 +4,15 @@ dsbatch runs that code more often than the unmodified job does: to check the los
 attempts that it drops. Restoring the snapshot keeps those calls from showing.
 """
 
+import io
+import itertools
+import random
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,7 +28,10 @@ _ENTRY_POINTS = "__call__", "forward", "compute_loss", "training_step", "_prepar
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
 _DEEPSPEEDS = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
 """The prefixes of what ZeRO 3 keeps in a module."""
-_MAX_DEPTH = 5
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_MAX_DEPTH = 6
+_MAX_VISITED = 32
+"""The items of a longer list are not looked into."""
 _MAX_ITEMS = 1024
 """Larger containers and tensors are data, and are not copied. Of a longer list, the length is kept."""
 _ABSENT = object()
@@ -36,6 +42,11 @@ def is_users(module_name: str | None) -> bool:
     return (module_name or "builtins").partition(".")[0] not in _LIBRARIES
 
 
+def is_unknown_code(module_name: str | None) -> bool:
+    """False for a library, and for the tools whose trainers and loaders have been read."""
+    return is_users(module_name) and str(module_name).partition(".")[0] not in ("llamafactory", "swift")
+
+
 def users_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if is_users(type(module).__module__)]
 
@@ -43,8 +54,8 @@ def users_modules(model: nn.Module) -> list[nn.Module]:
 class UserState:
     """The state that is reachable from the user's objects and functions, and from the model's modules.
 
-    It follows attributes, closures and the globals that a function names. It stays inside the packages of
-    the objects that it was given, as another library's objects may belong to other threads.
+    It follows attributes, closures and the globals that a function names. It stays inside the user's own
+    project and the packages of the objects that it was given, as other objects may belong to other threads.
     """
 
     def __init__(self, model: nn.Module | None, *owners: Any) -> None:
@@ -54,7 +65,11 @@ class UserState:
         self._sequences: list[tuple[Any, int, list[Any] | None]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
-        roots = list(owners)
+        self._generators: list[tuple[Callable[[Any], Any], Any]] = []
+        """A function that sets a random generator's state, and that state."""
+        self.has_iterator = False
+        """True if the state has an iterator, which cannot be restored."""
+        roots = [getattr(owner, "data_collator", owner) if _is_wrapper(owner) else owner for owner in owners]
         for module in model.modules() if model is not None else ():
             roots += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
             # A module's attributes may describe its buffers, as the length of a rope's cache does.
@@ -84,6 +99,8 @@ class UserState:
             elif len(sequence) != length or any(a is not b for a, b in zip(sequence, items, strict=True)):
                 sequence.clear()
                 (sequence.update if isinstance(sequence, set) else sequence.extend)(items)
+        for set_state, state in self._generators:
+            set_state(state)
         for array, saved in self._arrays:
             if _differ(array, saved) and array.shape == saved.shape:
                 (array.data if isinstance(array, torch.Tensor) else array)[...] = saved
@@ -99,7 +116,13 @@ class UserState:
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor | np.ndarray):
             self._keep_array(value)
+        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            self._generators.append(_state_of(value))
+        elif isinstance(value, tuple):
+            self._visit_all(value[:_MAX_VISITED], depth)
         elif isinstance(value, list | deque | set):
+            if len(value) <= _MAX_VISITED:
+                self._visit_all(list(value), depth)
             if len(value) <= _MAX_ITEMS or isinstance(value, list):
                 self._sequences.append((value, len(value), list(value) if len(value) <= _MAX_ITEMS else None))
         elif isinstance(value, dict):
@@ -111,12 +134,15 @@ class UserState:
             self._visit_all([value.func, *value.args, *value.keywords.values()], depth)
         elif isinstance(value, FunctionType):
             self._visit_function(value, None, depth)
-        elif (isinstance(value, nn.Module) and not depth) or (
-            _package_of(value) in self._packages and not _holds_data(value)
-        ):
+        elif isinstance(value, Iterator):
+            self.has_iterator |= not isinstance(value, io.IOBase | itertools.count)
+        elif (isinstance(value, nn.Module) and not depth) or self._is_users_object(value):
             self._visit_object(value, depth)
-        else:
-            self._visit(getattr(value, "__dict__", {}).get("data_collator"), depth)  # The Trainer wraps it.
+
+    def _is_users_object(self, value: Any) -> bool:
+        kind = value if isinstance(value, type) else type(value)
+        is_own = kind is SimpleNamespace or _package_of(value) in self._packages or _is_local(kind.__module__)
+        return is_own and not _holds_data(value)
 
     def _visit_all(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
@@ -143,9 +169,13 @@ class UserState:
                 self._cells.append((cell, cell.cell_contents))
                 self._visit(cell.cell_contents, depth + 1)
         names = function.__code__.co_names
-        named = {name: function.__globals__[name] for name in names if name in function.__globals__}
-        self._entries.append((function.__globals__, named, False))
-        self._visit_all([*named.values(), *(function.__defaults__ or ())], depth)
+        self._visit_all(function.__defaults__ or (), depth)
+        used = [function.__globals__.get(name) for name in names]
+        modules = [each for each in used if isinstance(each, ModuleType) and _is_local(each.__name__)]
+        for namespace in [function.__globals__, *map(vars, modules)]:
+            named = {name: namespace[name] for name in names if name in namespace}
+            self._entries.append((namespace, named, False))
+            self._visit_all(named.values(), depth)
         for method in (getattr(kind, name, None) for name in names) if kind else ():
             if isinstance(method, FunctionType) and id(method) not in self._seen:
                 self._seen.add(id(method))
@@ -164,6 +194,26 @@ class UserState:
             is_small = array.numel() <= _MAX_ITEMS
             if is_small and not array.requires_grad:
                 self._arrays.append((array, array.clone()))
+
+
+def _is_wrapper(owner: Any) -> bool:
+    """True for the object in which the Trainer wraps a collator."""
+    return type(owner).__name__ == "RemoveColumnsCollator"
+
+
+@cache
+def _is_local(module_name: str) -> bool:
+    """True for a module of the user's own project, and false for an installed one."""
+    path = getattr(sys.modules.get(module_name), "__file__", None)
+    return bool(path) and is_users(module_name) and "-packages" not in str(path)
+
+
+def _state_of(generator: Any) -> tuple[Callable[[Any], Any], Any]:
+    if isinstance(generator, random.Random):
+        return generator.setstate, generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state"), generator.bit_generator.state
+    return generator.set_state, generator.get_state()
 
 
 def _package_of(value: Any) -> str:

@@ -10,6 +10,9 @@ from dsbatch.records.run import Step, StepTotals
 from dsbatch.records.step_breakdown import PARTS
 
 _FEW_STEPS = 5
+_REGROUP = (
+    "Let dsbatch regroup the steps. The note on those that ran as loaded says how, and names loss_kind."
+)
 _CHANGES = {
     "compute": "No change of sizes gains much. Add ranks, or use a lower precision.",
     "data": "Use more loader workers (dataloader_num_workers), or prepare the samples beforehand.",
@@ -60,8 +63,7 @@ def diagnosis_of(steps: Iterable[Step]) -> RecordedDiagnosis | None:
     causes = _RecordsJudge(run, ranks, padding).causes()
     changes = dict(_CHANGES)
     if 2 * totals.as_loaded.total() >= totals.count:  # Regrouping would remove these, whatever the collator.
-        [(reason, _)] = totals.as_loaded.most_common(1)
-        changes |= dict.fromkeys(("padding", "imbalance"), f"Let dsbatch regroup the steps. Now {reason}")
+        changes |= dict.fromkeys(("padding", "imbalance"), _REGROUP)
     causes = [_reworded(cause, changes) for cause in causes]
     return RecordedDiagnosis(run, ranks, count, padding, causes, notes)
 

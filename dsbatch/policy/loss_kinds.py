@@ -33,6 +33,11 @@ OTHER_VALUES = (
 )
 
 
+def way_out(kind: str) -> str:
+    """For a loss that dsbatch does not regroup under that `loss_kind`."""
+    return f'That contradicts loss_kind "{kind}". {APPROXIMATE}' if kind in DECLARED_KINDS else DECLARE
+
+
 def check_loss_kind(kind: Any) -> None:
     if kind not in LOSS_KINDS:
         raise SettingError(f'There is no loss_kind "{kind}". {did_you_mean(str(kind), LOSS_KINDS)}')

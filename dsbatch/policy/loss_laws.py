@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple
 
+from dsbatch.policy.loss_kinds import OTHER_FORMS
+
 KNOWN, UNKNOWN = "known", "unknown"
 _CLEARLY_WORSE = 2
 """Of two laws that both explain the values, one is dropped if its error is this many times the other's."""
@@ -95,6 +97,11 @@ class LossReading:
     def form(self) -> tuple[Hashable, ...]:
         return tuple(part.form for part in self.parts)
 
+    @property
+    def is_void(self) -> bool:
+        """True for a loss that is 0 by construction, as `logits.sum() * 0` for a batch with no targets."""
+        return not any(scale.factor for part in self.parts for scale in part.scales)
+
 
 class Trend(NamedTuple):
     """What a term's coefficient is inversely proportional to."""
@@ -169,6 +176,13 @@ def are_equal(values: Sequence[float], precision: float) -> bool:
     if not all(map(math.isfinite, values)):
         return False
     return not values or max(values) - min(values) <= precision * max(map(abs, values))
+
+
+def obstacle_in(readings: Sequence[LossReading], form: Hashable) -> str | None:
+    """What mixes samples in any of the readings, or that they do not all have this form."""
+    if found := next(filter(None, (reading.obstacle for reading in readings)), None):
+        return found
+    return OTHER_FORMS if any(reading.form != form for reading in readings) else None
 
 
 def laws_that_fit(readings: Sequence[LossReading], part: int, counts: Sequence[Count]) -> list[Law]:
@@ -258,8 +272,12 @@ def _relative_error(count: Count, splits: Sequence[Split], part: int, tolerance:
         if _is_empty(whole, total := whole.amount(count)) or _is_hidden(split, part):
             continue
         shares = [own.amount(count) / total if total else math.nan for own in (first, second)]
-        if count == DIVISOR and not math.isclose(sum(shares), 1, rel_tol=max(1e-3, split.whole.precision)):
-            return math.inf  # A divisor that is the same for any batch is that of a sum.
+        precision = max(1e-3, split.whole.precision)
+        if count == DIVISOR and not math.isclose(sum(shares), 1, rel_tol=precision):
+            # A divisor may be kept from being 0, as by `clamp(min=1)`.
+            shares = [share if own.value else 0.0 for share, own in zip(shares, (first, second), strict=True)]
+            if not math.isclose(sum(shares), 1, rel_tol=precision) and (whole.value or total > 1):
+                return math.inf  # A divisor that is the same for any batch is that of a sum.
         weighted = [
             share * own.value
             for share, own in zip(shares, (first, second), strict=True)

@@ -10,7 +10,12 @@ import torch
 import transformers
 
 from dsbatch.integrations.transformers.digests import NO_DIGEST, digests_of
-from dsbatch.integrations.transformers.known_code import KnownLosses, has_code_after_backward
+from dsbatch.integrations.transformers.known_code import KnownLosses
+from dsbatch.integrations.transformers.per_call_code import (
+    call_counter,
+    has_work_around_the_step,
+    works_between_substeps,
+)
 from dsbatch.monitor.batch_dependence import ARCHITECTURES_FILE, RopeLimit, has_packed_rows, model_obstacle
 from dsbatch.monitor.loss.graph import terms_of
 from scripts import compare_architectures as architectures
@@ -52,6 +57,19 @@ def test_a_sample_has_one_digest_if_only_harmless_padding_depends_on_its_batch(c
     assert NO_DIGEST not in together and len(set(together)) == 3 and (together == alone) == is_same
 
 
+@pytest.mark.parametrize("key", ["pixel_values", "photo"])
+def test_an_image_that_is_padded_to_its_batch_changes_the_digest(key):
+    def collate(samples):
+        images = torch.nn.utils.rnn.pad_sequence([each[key] for each in samples], batch_first=True)
+        return pad([{name: each[name] for name in SAMPLES[0]} for each in samples]) | {"pixel_values": images}
+
+    def first_digest(*sizes):
+        samples = [each | {key: torch.ones(size, 3)} for each, size in zip(SAMPLES, sizes, strict=False)]
+        return digests_of(collate(samples), samples, True)[0]
+
+    assert first_digest(2) == first_digest(2, 2) != first_digest(2, 5)
+
+
 def test_packed_rows_are_told_from_padded_ones():
     positions = torch.tensor([[0, 1, 2, 0, 1]])
     assert has_packed_rows({"position_ids": positions})
@@ -78,12 +96,23 @@ def test_the_listed_architectures_exist():
     assert listed and [name for name in listed if not hasattr(transformers, name)] == []
 
 
-class InAContext(transformers.Trainer):
+class Recording(transformers.Trainer):
     def training_step(self, model, inputs, *args):
-        """As ms-swift's."""
-        with ExitStack():
-            loss = super().training_step(model, inputs, *args)
-            return loss
+        self.sizes.append(len(inputs["labels"]))
+        loss = super().training_step(model, inputs, *args)
+        return loss
+
+
+class InAContext(transformers.Trainer):
+    def training_step(self, *args):
+        with self.pruning_afterwards():
+            return super().training_step(*args)
+
+
+class Averaging(transformers.Trainer):
+    def training_step(self, *args):
+        self.update_the_teacher()
+        return super().training_step(*args)
 
 
 class Twice(transformers.Trainer):
@@ -102,15 +131,80 @@ class OverDecaying(Decaying):
     [
         (transformers.Trainer, False),
         (Delegating, False),
-        (InAContext, False),
+        (Recording, False),
+        (InAContext, True),
+        (Averaging, True),
         (Decaying, True),
         (Twice, True),
         (OverDecaying, True),
     ],
 )
-def test_code_after_backward_is_found(kind, has_code):
+def test_work_that_runs_once_for_each_micro_batch_is_found(kind, has_code):
     trainer = object.__new__(kind)
-    assert has_code_after_backward(trainer.training_step, trainer) == has_code
+    assert has_work_around_the_step(trainer.training_step, trainer) == has_code
+
+
+class Counting(transformers.Trainer):
+    def training_step(self, *args):
+        self.calls += 1
+        return super().training_step(*args)
+
+
+class Scheduled(Counting):
+    def compute_loss(self, *args):
+        return super().compute_loss(*args) / self.temperature()
+
+    def temperature(self):
+        return 1 if self.calls < 6 else 2
+
+
+class WarmingUp(torch.nn.Module):
+    def forward(self, states):
+        self.passes = getattr(self, "passes", 0) + 1
+        return states * min(1, self.passes / 10)
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "name"),
+    [
+        (Counting, torch.nn.Identity, None),
+        (Scheduled, torch.nn.Identity, "calls"),
+        (transformers.Trainer, WarmingUp, "passes"),
+    ],
+)
+def test_a_counter_of_calls_matters_if_a_pass_reads_it(kind, module, name):
+    trainer = object.__new__(kind)
+    trainer.compute_loss_func = None
+    assert call_counter(trainer, torch.nn.Sequential(module())) == name
+
+
+class CountingSubsteps(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, **kwargs):
+        self.count += 1
+
+
+class SwitchingTheModel(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, model=None, **kwargs):
+        model.is_first_pass = False
+
+
+class ClippingSubsteps(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, model=None, **kwargs):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "works"),
+    [
+        (transformers.ProgressCallback, False),
+        (CountingSubsteps, False),
+        (SwitchingTheModel, True),
+        (ClippingSubsteps, True),
+    ],
+)
+def test_a_callback_that_works_between_substeps_is_found(kind, works):
+    trainer = types.SimpleNamespace(callback_handler=types.SimpleNamespace(callbacks=[kind()]))
+    assert works_between_substeps(trainer) == works
 
 
 class FusedLoss(torch.autograd.Function):

@@ -68,6 +68,11 @@ def negatives(logits, _):
     )
 
 
+def mixup(logits, targets):
+    others = torch.arange(len(logits)).roll(1).to(logits.device)
+    return first_token(0.7 * logits + 0.3 * logits[others], targets).mean()
+
+
 def normalised_by_the_batch(logits, targets):
     losses = first_token(logits, targets)
     return (losses * losses.detach().softmax(0)).sum()
@@ -120,6 +125,18 @@ def two_means(logits, targets):
     return class_weights(logits, targets) + 0.5 * first_token(logits, targets).square().mean()
 
 
+def weights_by_sample(logits, targets):
+    weights = 1.0 + targets[:, 0].clamp(min=0)
+    return (first_token(logits, targets) * weights).sum() / weights.sum()
+
+
+def small_batches_only(logits, targets):
+    """A probe of a lone sample takes it twice, and must not end a job in which that does not fit."""
+    if len(logits) == 2 and torch.equal(logits[0], logits[1]):
+        raise torch.OutOfMemoryError("out of memory")
+    return first_token(logits, targets).square().mean()
+
+
 BY_LENGTH = {"length_fn": lambda sample: len(sample[0])}
 CASES = {
     "masked": Case(masked),
@@ -135,6 +152,10 @@ CASES = {
     "sum over samples": Case(lambda z, y: first_token(z, y).square().sum() / len(z)),
     "by hand": Case(by_hand, "zero 2"),
     "two means": Case(two_means),
+    "weights by sample": Case(weights_by_sample),
+    "NaN made 0": Case(lambda z, y: masked(z, y).nan_to_num()),
+    "mean error": Case(lambda z, y: (z[:, 0, 0] - y[:, 0] / 100).abs().mean(), "pipeline"),
+    "a probe runs out of memory": Case(small_batches_only, resizes={0: 1, 3: 4}),
     "opaque": Case(Opaque.apply),
     "declared": Case(by_hand, options={"loss_kind": "token_mean"}),
     "unpicklable": Case(masked, options=BY_LENGTH, is_picklable=False),
@@ -148,8 +169,9 @@ CASES = {
     "as loaded": Case(masked, options={"loss_kind": "as_loaded"}, stays='"as_loaded"'),
     "negatives": Case(negatives, stays="in-batch negatives"),
     "negatives on a pipeline": Case(negatives, "pipeline", stays="in-batch negatives"),
+    "mixup": Case(mixup, stays="mixup"),
     "root of a mean": Case(lambda z, y: first_token(z, y).mean().sqrt(), stays="combines the samples"),
     "normalised by the batch": Case(normalised_by_the_batch, "zero 2", stays="neither the sum nor a mean"),
 }
-OWN_MEANS = "negatives", "negatives on a pipeline", "root of a mean", "normalised by the batch"
+OWN_MEANS = "mixup", "negatives", "negatives on a pipeline", "root of a mean", "normalised by the batch"
 """These have no value on the whole batch that the config's micro-batches could give."""

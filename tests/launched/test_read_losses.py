@@ -45,7 +45,9 @@ def test_the_sizes_change(ran, name):
     if "length_fn" in CASES[name].options:
         assert all(step["token_budget"] for step in steps)
     else:
-        assert [step["micro_batch"] for step in steps] == [8, 1, 1, 2]
+        resizes = CASES[name].resizes
+        asked = [resizes[max(each for each in resizes if each <= number)] for number in range(STEPS)]
+        assert [step["micro_batch"] for step in steps] == asked
     assert not any(step["as_loaded"] or step["replays"] for step in steps)
     assert ["runs twice" in note for note in ran[name]["notes"]] == [True] * (name == "masked in the loss")
 

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from dsbatch.batch import MAX_SIZE
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import is_uniform
-from dsbatch.data.collating import CheckedCollate
+from dsbatch.data.collating import CheckedCollate, can_pad
 from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
@@ -147,7 +147,7 @@ def attach(
     )
     is_judged = bool(budget) and needs_judging(backend, collate_fn, shapes_vary=shapes_vary)
     users_code = [loss_fn, getattr(engine.module, "loss_fn", None), collate_fn]
-    if collate_fn and (is_judged or length_fn):
+    if collate_fn and can_pad(collate_fn):
         collate_fn = CheckedCollate(collate_fn, sizes.micro_batch)
     options: dict[str, Any] = {"data_rank": backend.data_rank, "drops_last": bool(drop_last)}
     source: BatchSource
@@ -166,6 +166,7 @@ def attach(
         feeder = RegroupingFeeder(backend, source, length_fn, replicas)
     elif is_judged:
         feeder = JudgingFeeder(backend, source, collate_fn)
+    feeder.checks_batches = any(ranks.gather([can_pad(collate_fn)])[0])
     if loss_kind != "approximate":
         feeder.rope = RopeLimit(engine.module)
     limits = SizeLimits(

@@ -27,6 +27,7 @@ from dsbatch.errors import SettingError
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainingStep
 from dsbatch.integrations.transformers.compat import check_trainer
 from dsbatch.integrations.transformers.loading import Carried, LoadedBatch, carry_samples, next_with_samples
+from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
@@ -151,6 +152,8 @@ class TrainerMonitor:
                 **{name: partial(own, getattr(trainer, name)) for name, own in replacements.items()},
             )
             override(undo, trainer, **{_MONITOR: self})
+            handler = trainer.callback_handler
+            override(undo, handler, on_substep_end=partial(self._hold_substep, handler.on_substep_end))
             avoid_cudnn_attention(undo, trainer.args.device)
             yield
 
@@ -162,6 +165,7 @@ class TrainerMonitor:
         self._loaded: list[LoadedBatch] = []
         self._carried: list[tuple[Any, Carried | None]] = []
         """The batches that the loop has taken for its step, with their samples."""
+        self._substeps: list[Callable[[], None]] = []
         self._data_seconds = 0.0
 
     def _get_train_dataloader(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -180,6 +184,13 @@ class TrainerMonitor:
         self._carried = []
         return stock(iter(timed, object()), *args)
 
+    def _hold_substep(self, stock: Callable[..., Any], arguments: Any, state: Any, control: Any) -> Any:
+        """A user's callback gets the event when a micro-batch has really run."""
+        if not substep_callbacks(self._trainer):
+            return stock(arguments, state, control)
+        self._substeps.append(partial(stock, arguments, state, control))
+        return control
+
     def _training_step(
         self, stock: TrainingStep, engine: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
@@ -193,6 +204,7 @@ class TrainerMonitor:
         self._carried = []
         if not self._steps or self._steps.backend.engine is not engine:
             self._steps = self._start(TrainerBackend(trainer, engine, stock))
+        self._steps.backend.held_substeps, self._substeps = self._substeps, []
         usual_seconds = self._recent[-1].seconds if self._recent else 0
         with watching(trainer.args.process_index, f"in step {trainer.state.global_step}", usual_seconds):
             loss, record = self._steps.take(loaded, data_seconds)

@@ -18,6 +18,7 @@ from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.integrations.transformers.counters import Counters
 from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
+from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
@@ -39,8 +40,8 @@ class TrainerBatch(NamedTuple):
 
 
 class LossCheck(Protocol):
-    def before_backward(self, number: int, loss: torch.Tensor) -> None:
-        """It may weight the loss in place. It may raise `Unproven`, and so may `before_update`."""
+    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
+        """It may weight the loss's gradient, and returns the weighted value. It may raise `Unproven`."""
 
     def before_update(self) -> None: ...
 
@@ -59,6 +60,8 @@ class TrainerBackend(Backend):
         self._snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self._user_state: UserState | None = None
+        self.held_substeps: Sequence[Callable[[], None]] = ()
+        """The step's `on_substep_end` events, which the Trainer's loop has raised before any of its work."""
         arguments, size = trainer.args, self.ranks.size
         loaded = trainer._train_batch_size // (size if trainer.accelerator.split_batches else 1)
         self._sizes = Sizes(max(1, loaded), arguments.gradient_accumulation_steps, size)
@@ -79,7 +82,13 @@ class TrainerBackend(Backend):
         """Call it before work that the unmodified job would not have done."""
         trainer = self.trainer
         functions = trainer.compute_loss, trainer.compute_loss_func, self.training_step
-        self._user_state = UserState(self.module, trainer, *functions)
+        callbacks = [each.on_substep_end for each in substep_callbacks(trainer)]
+        self._user_state = UserState(self.module, trainer, vars(trainer.state), *functions, *callbacks)
+
+    @property
+    def has_iterator(self) -> bool:
+        """True if the state that was last kept has an iterator."""
+        return bool(self._user_state and self._user_state.has_iterator)
 
     def restore(self, *, with_user_state: bool) -> bool:
         """Return to the snapshot. True if the user's own state had changed."""
@@ -111,8 +120,12 @@ class TrainerBackend(Backend):
         ) -> Any:
             if has_voted or not check:
                 return backward(loss, *args, **kwargs)
-            check.before_backward(number, loss)
-            result = backward(loss, *args, **kwargs)
+            own_value = loss.data
+            loss.data = check.before_backward(number, loss).to(loss.dtype)  # DeepSpeed's monitors log it.
+            try:
+                result = backward(loss, *args, **kwargs)
+            finally:
+                loss.data = own_value
             end_path()
             return result
 
@@ -135,6 +148,9 @@ class TrainerBackend(Backend):
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
                 for number, batch in enumerate(batches):
                     is_last = number == len(batches) - 1
+                    # One event comes between two micro-batches, and those left over come before the last.
+                    for send in self.held_substeps[max(0, number - 1) : None if is_last else number]:
+                        send()
                     if is_regrouped:
                         engine.set_gradient_accumulation_boundary(is_last)
                     methods = {
@@ -179,9 +195,8 @@ class TrainerBackend(Backend):
         self, batch: TrainerBatch, methods: Mapping[str, Any], *, is_last: bool, may_run_again: bool
     ) -> torch.Tensor:
         trainer, inputs = self.trainer, copy.copy(batch.inputs)
-        if may_run_again and isinstance(
-            inputs, MutableMapping
-        ):  # The user's code may change tensors in place.
+        if may_run_again and isinstance(inputs, MutableMapping):
+            # The user's code may change tensors in place.
             inputs.update(tree_map_only(torch.Tensor, torch.clone, dict(inputs)))
         trainer.accelerator.sync_gradients = is_last
         self._known_losses.items = batch.origin.items

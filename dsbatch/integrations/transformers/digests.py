@@ -30,7 +30,27 @@ def digests_of(batch: Any, samples: Sequence[Any], is_causal: bool) -> list[int]
     rows = _rows_by_sample(batch, samples) if isinstance(batch, Mapping) else None
     if rows is None:
         return [NO_DIGEST] * len(samples)
-    return [zlib.crc32(b"".join(_content(row, is_causal) for row in own)) for own in rows]
+    contents = (b"".join(_content(row, is_causal) for row in own) for own in rows)
+    return [
+        zlib.crc32(content + _media_shapes(batch, sample))
+        for content, sample in zip(contents, samples, strict=True)
+    ]
+
+
+def _media_shapes(batch: Mapping[str, Any], sample: Any) -> bytes:
+    """The size that the sample's own images have in the batch, as a collator may pad those too."""
+    media = [key for key in sorted(batch) if key.startswith(_MEDIA) and isinstance(batch[key], torch.Tensor)]
+    if not media or _is_only_text(sample, batch):
+        return b""
+    return repr([batch[key].shape[1:] for key in media]).encode()
+
+
+def _is_only_text(sample: Any, batch: Mapping[str, Any]) -> bool:
+    """An entry that the batch lacks may be an image, which the collator has loaded under another name."""
+    return isinstance(sample, Mapping) and all(
+        value is None or _length(value) == 0 or (key in batch and not key.startswith(_MEDIA))
+        for key, value in sample.items()
+    )
 
 
 def _rows_by_sample(batch: Mapping[str, Any], samples: Sequence[Any]) -> list[list[_Row]] | None:
@@ -71,7 +91,7 @@ def _content(row: _Row, is_causal: bool) -> bytes:
         elif has_mask and key.startswith("prompt_"):
             value = value[mask != 0]  # TRL pads prompts on the left, and removes that padding itself.
         elif has_mask:
-            value = value[: _end_of(mask != 0)]
+            value = value[: _end_of(np.asarray(mask) != 0)]
         if key.endswith(_MASK) and isinstance(value, np.ndarray) and (value == 1).all():
             continue  # Some collators leave out a mask that hides nothing.
         parts += [key.encode(), _as_bytes(value)]

@@ -1,9 +1,7 @@
 """What dsbatch knows of a Trainer from its code and settings, where an autograd graph cannot show it."""
 
-import ast
 import inspect
 import sys
-import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -42,17 +40,6 @@ def trainer_obstacle(trainer: Any, model: nn.Module) -> str | None:
     if _trl_class(trainer, "DPOTrainer") and (others := _dpo_losses(trainer) - _DPO_MEANS):
         return f'the "{min(others)}" loss is not known to be a mean over the preference pairs'
     return model_obstacle(model)
-
-
-def has_code_after_backward(training_step: Callable[..., Any], trainer: Any) -> bool:
-    """True unless each override of `training_step` ends by returning the result of the one that it overrides.
-
-    Such code runs once for each micro-batch, so another grouping would run it more or less often.
-    """
-    overrides = [
-        vars(kind)["training_step"] for kind in type(trainer).__mro__ if "training_step" in vars(kind)
-    ]
-    return not all(map(_only_delegates, {getattr(training_step, "__func__", training_step), *overrides}))
 
 
 def is_causal(model: nn.Module) -> bool:
@@ -178,35 +165,3 @@ def _has_trls_own_sft_loss(trainer: Any) -> bool:
     model = getattr(trainer.model, "get_base_model", lambda: trainer.model)()
     has_fused_head = hasattr(sys.modules.get("trl.trainer.utils"), "add_fused_lm_head")
     return has_fused_head or not is_users(type(model).__module__)
-
-
-def _only_delegates(function: Any) -> bool:
-    if not inspect.isfunction(function):
-        return False
-    if not is_users(function.__globals__.get("__name__")):
-        return not hasattr(function, "__wrapped__") or _only_delegates(function.__wrapped__)
-    try:
-        [definition] = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body
-    except (OSError, SyntaxError, ValueError):
-        return False
-    return isinstance(definition, ast.FunctionDef) and _ends_in_the_call(definition.body)
-
-
-def _ends_in_the_call(body: list[ast.stmt]) -> bool:
-    *earlier, last = body
-    if isinstance(last, ast.With):
-        is_last = _ends_in_the_call(last.body)
-    elif isinstance(last, ast.Return) and isinstance(last.value, ast.Name) and earlier:
-        call = earlier.pop()  # As in `loss = super().training_step(...)`, and then `return loss`.
-        is_last = (
-            isinstance(call, ast.Assign)
-            and ast.unparse(call.targets[0]) == last.value.id
-            and _is_the_call(call.value)
-        )
-    else:
-        is_last = isinstance(last, ast.Return) and _is_the_call(last.value)
-    return is_last and not any(_is_the_call(node) for statement in earlier for node in ast.walk(statement))
-
-
-def _is_the_call(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "training_step"

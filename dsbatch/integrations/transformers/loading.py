@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from dsbatch.data.collating import CollateFn, collate, padded_length, sequence_of, tensors_in
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.data.packing import packed, unpacked
+from dsbatch.monitor.user_state import is_unknown_code
 
 _KEY = "dsbatch_samples"
 _IS_LOOP_READING = ContextVar("is the Trainer's loop reading a batch", default=False)
@@ -85,7 +86,8 @@ def carry_samples(loader: Any, *, has_length_fn: bool) -> CollateFn | None:
     # A dispatcher broadcasts rank 0's batches, which must be all tensors.
     if isinstance(loader, DataLoaderDispatcher) or not isinstance(inner, DataLoader):
         return None
-    if inner.batch_sampler is None:
+    # A loader's own `__iter__` may take each entry of a batch for a tensor.
+    if inner.batch_sampler is None or is_unknown_code(type(loader).__iter__.__module__):
         return None
     own = inner.collate_fn
     if isinstance(own, _CarryingCollator):  # A subclass may keep its loader.

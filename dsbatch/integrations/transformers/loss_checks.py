@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from dsbatch.integrations.transformers.backend import TrainerBatch
-from dsbatch.integrations.transformers.loss_proof import SEVERAL_BACKWARDS, LossProof, changed, refuted
+from dsbatch.integrations.transformers.loss_proof import SEVERAL_BACKWARDS, LossProof, changed
 from dsbatch.monitor.loss.reading import KeptLoss
 
 
@@ -18,11 +18,12 @@ class AsLoadedCheck:
         self._kept: list[KeptLoss] = []
         self.obstacle: str | None = None
 
-    def before_backward(self, number: int, loss: torch.Tensor) -> None:
+    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
         batch = self._batches[number]
         tail = self._proof.reader.read(loss, batch.inputs, batch.samples)
         self.obstacle = self.obstacle or self._proof.obstacle_in(tail)
         self._kept.append(tail.kept)
+        return loss.detach()
 
     def before_update(self) -> None:
         pass
@@ -49,17 +50,18 @@ class RegroupedCheck:
         self.losses: list[torch.Tensor] = []
         """Each micro-batch's weighted loss."""
 
-    def before_backward(self, number: int, loss: torch.Tensor) -> None:
+    def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
         batch = self._batches[number]
         if len(self._kept) != number:
-            raise refuted(SEVERAL_BACKWARDS)
+            raise self._proof.refuted(SEVERAL_BACKWARDS)
         tail = self._proof.reader.read(loss, batch.inputs, batch.samples)
         if obstacle := self._proof.obstacle_in(tail):
-            raise refuted(obstacle)
+            raise self._proof.refuted(obstacle)
         if len(tail.kept.parts) != len(batch.weights):
             raise changed()
         self._kept.append(tail.kept)
         self.losses.append(tail.weigh_in_place(batch.weights))
+        return self.losses[-1]
 
     def before_update(self) -> None:
         """The numbers are compared only now, so that the host waits for the device once in a step."""

@@ -84,12 +84,15 @@ class LossProof:
         pairs = zip(self.laws, self._class_weights, strict=True)
         return [amount_of(law.count, inputs, samples, weights) for law, weights in pairs]
 
+    def refuted(self, clause: str) -> Refuted:
+        return Refuted(f"{clause}. {loss_kinds.way_out(self._kind)}")
+
     def obstacle_in(self, tail: LossTail) -> str | None:
         if self._kind != "auto":
             return None
         if tail.kept.obstacle or not (name := tail.unknown_operation):
             return tail.kept.obstacle
-        return f"the loss has a term that dsbatch does not know to be each sample's own ({name})"
+        return f"the loss has a term that dsbatch does not know to be each sample's own (it ends in {name})"
 
     def learn(self, obstacle: str | None, readings: list[LossReading]) -> str | None:
         """Take in a step that ran as loaded. Returns why its loss cannot be regrouped, and the way out."""
@@ -97,7 +100,7 @@ class LossProof:
         self._evidence = [reading for _, own in gathered for reading in own]
         self._has_loaded_step = True
         obstacle = next(filter(None, (each for each, _ in gathered)), None)
-        return obstacle and f"{obstacle}. {loss_kinds.DECLARE}"
+        return obstacle and str(self.refuted(obstacle))
 
     def update(self, loaded: Sequence[LoadedBatch], samples: StepSamples) -> bool:
         """Probe the loss if that is due, and return True if it has. It may raise `DroppedStep`."""
@@ -162,13 +165,13 @@ class LossProof:
                 raise
             return []
         has_all = len(readings) == len(batches)
-        vote(self._backend.ranks, False, None if has_all else refuted(SEVERAL_BACKWARDS))
+        vote(self._backend.ranks, False, None if has_all else self.refuted(SEVERAL_BACKWARDS))
         return readings
 
     def _infer(self, splits: list[Split]) -> None:
         readings = self._evidence
         if obstacle := next(filter(None, (reading.obstacle for reading in readings)), None):
-            raise DroppedStep(0, refuted(obstacle))
+            raise DroppedStep(0, self.refuted(obstacle))
         if any(reading.form != readings[0].form for reading in readings):
             raise self._no_law(loss_kinds.OTHER_FORMS)
         if not all(map(_is_finite, splits)):
@@ -178,7 +181,7 @@ class LossProof:
             if not (fitting := self._laws_that_fit(part, has_pairs=bool(splits))):
                 raise self._no_law(self._why_none_fits(splits))
             if not (standing := laws_by_values(fitting, splits, part, self._tolerance())):
-                raise DroppedStep(0, refuted(loss_kinds.OTHER_VALUES))
+                raise DroppedStep(0, self.refuted(loss_kinds.OTHER_VALUES))
             earlier = [law for law in standing if self.laws and law.count == self.laws[part].count]
             laws.append((earlier or standing)[0])
         self.laws, self.form, self._class_weights = laws, readings[0].form, self._probed_weights
@@ -186,7 +189,7 @@ class LossProof:
     def _no_law(self, clause: str) -> DroppedStep:
         """A loss that has changed since it was proven may settle in its new form."""
         may_settle = self.laws or (self._kind == "approximate" and self.reader.kind != OPAQUE)
-        return DroppedStep(0, changed() if may_settle else refuted(clause))
+        return DroppedStep(0, changed() if may_settle else self.refuted(clause))
 
     def _laws_that_fit(self, part: int, *, has_pairs: bool) -> list[Law]:
         first = self._evidence[0].parts[part]
@@ -212,10 +215,6 @@ class LossProof:
         tolerance = tolerance_of(self._backend.engine, has_autocast=arguments.bf16 or arguments.fp16)
         is_repeat = self.laws and self._contrasts[0]
         return Tolerance(*(_LATER_TOLERANCE * each for each in tolerance)) if is_repeat else tolerance
-
-
-def refuted(clause: str) -> Refuted:
-    return Refuted(f"{clause}. {loss_kinds.DECLARE}")
 
 
 def changed() -> OtherLoss:

@@ -3,11 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import nn
+
 from dsbatch.data.collating import CollateFn
 from dsbatch.integrations.transformers.backend import TrainerBackend
-from dsbatch.integrations.transformers.known_code import has_code_after_backward, is_causal, trainer_obstacle
+from dsbatch.integrations.transformers.known_code import is_causal, trainer_obstacle
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.loss_proof import LossProof, NotThisStep, OtherLoss, Refuted
+from dsbatch.integrations.transformers.per_call_code import (
+    call_counter,
+    has_work_around_the_step,
+    works_between_substeps,
+)
 from dsbatch.integrations.transformers.samples import (
     OtherBatch,
     RawSamples,
@@ -27,15 +34,16 @@ from dsbatch.policy import loss_kinds
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.state import SizeLimits
 
-_CODE_AFTER_BACKWARD = (
-    "the Trainer's training_step has code after its backward, which would run once for each regrouped "
-    'micro-batch. If that does no harm, declare the loss with loss_kind "sample_mean", "token_mean" or "sum".'
+_PER_CALL = (
+    "{} once for each micro-batch, and so would run more or less often. If that does no harm, declare the "
+    'loss with loss_kind "sample_mean", "token_mean" or "sum".'
 )
 _CANNOT_DROP = (
     "this engine cannot drop a step whose loss turns out to differ. Declare the loss with loss_kind "
     '"sample_mean", "token_mean" or "sum" to regroup without that check.'
 )
 _CANNOT_SPLIT = "the batches cannot be split into their samples, as {}. No loss_kind changes that."
+_RUNNING_STATISTIC = "{} is a running statistic of the micro-batches. " + loss_kinds.APPROXIMATE
 _FIRST_STEP = "The first step runs as loaded, as your code may initialise itself from the first batch."
 _PACKED_ROWS = "their rows are packed documents, which flash attention keeps apart only in a batch of one row"
 _UNEVEN_MEANS = (
@@ -46,7 +54,7 @@ _UNEVEN_MEANS = (
 
 
 class Regrouper:
-    """For each step call `begin`, and then `plan` for each attempt at it. Do so on all ranks."""
+    """For each step call `begin`, then `plan` for each attempt at it, and then `end`. Do so on all ranks."""
 
     def __init__(
         self,
@@ -60,7 +68,8 @@ class Regrouper:
         self.collate_fn, self._length_fn = collate_fn, length_fn
         self.proof, self.notes = LossProof(backend, loss_kind), Notes(backend.ranks.rank)
         self._rope = None if loss_kind == "approximate" else RopeLimit(backend.module)
-        self._is_causal, self._same_sizes = is_causal(backend.module), _may_gather_by_sample(backend.trainer)
+        self._is_causal = is_causal(backend.module)
+        self._has_other_code = _has_other_code(backend.trainer, backend.module)
         self._obstacle = next(filter(None, backend.ranks.gather_objects(self._obstacle_in_code())), None)
         """Why no step can be regrouped, and the way out."""
         self._finding = ""
@@ -71,6 +80,8 @@ class Regrouper:
         self._is_first = True
         self._state_at_first: OwnState | None = None
         self._state_before_passes: OwnState | None = None
+        self._has_moved_once = False
+        """True if state has changed in the first step as a running statistic would. The second step tells."""
         self._keeps_ranks = False
         """True if each rank has state of its own, which a sample's loss may depend on."""
 
@@ -81,11 +92,9 @@ class Regrouper:
         self._prefers_loaded = self._pause.is_on(step)
         self._is_over_a_cap = False
         self._state_before_passes = None
-        if self._state_at_first:
-            self._keeps_ranks = any(
-                self._backend.ranks.gather([self._state_at_first.has_been_initialised()])[0]
-            )
-            self._state_at_first = None
+        if self._has_moved_once:
+            self._prefers_loaded = True
+            self._state_at_first = self._own_state()
         if self._is_first and not self._obstacle:
             # The first step shows the loss of whole batches, and lets lazy initialisations see theirs.
             self._is_over_a_cap = any(self._backend.ranks.gather([any(map(self._exceeds_a_cap, loaded))])[0])
@@ -109,6 +118,11 @@ class Regrouper:
         backend, loaded = self._backend, self._loaded
         if not self._must_stay and not self._prefers_loaded:
             backend.keep_user_state()
+            if self._has_other_code:
+                self.proof.reader.mixing.forget()
+            if not self.proof.laws and self._kind == "auto":
+                finding = Refuted(_PER_CALL.format("your code may take items from an iterator"))
+                vote(backend.ranks, False, finding if backend.has_iterator else None)
             samples = self._samples()
             has_probed = self.proof.update(loaded, samples)
             has_own_state = has_probed and backend.restore(with_user_state=True)
@@ -149,10 +163,23 @@ class Regrouper:
         if obstacle:
             self._must_stay = self._obstacle = obstacle
 
+    def end(self) -> None:
+        """Call it after the step. It looks at what the first steps have done to the model's own state."""
+        state, self._state_at_first = self._state_at_first, None
+        if not state:
+            return
+        own = state.has_been_initialised(), self._kind != "approximate" and state.running_statistic()
+        gathered = self._backend.ranks.gather_objects(own)
+        self._keeps_ranks |= any(is_initialised for is_initialised, _ in gathered)
+        name = next(filter(None, (name for _, name in gathered)), None)
+        if name and self._has_moved_once:
+            self.stop_for(_RUNNING_STATISTIC.format(name))
+        self._has_moved_once = bool(name) and not self._has_moved_once
+
     def check_state(self) -> None:
         """Call it after a regrouped step's passes. It looks only in the steps that were probed."""
         if self._state_before_passes and (name := self._state_before_passes.running_statistic()):
-            raise Refuted(f"{name} is a running statistic of the micro-batches. {loss_kinds.APPROXIMATE}")
+            raise Refuted(_RUNNING_STATISTIC.format(name))
 
     def _own_state(self) -> OwnState:
         module, trainer = self._backend.module, self._backend.trainer
@@ -169,8 +196,12 @@ class Regrouper:
             return f"{obstacle}. {loss_kinds.APPROXIMATE}"
         if self._kind != "auto":
             return None
-        if has_code_after_backward(backend.training_step, backend.trainer):
-            return _CODE_AFTER_BACKWARD
+        if has_work_around_the_step(backend.training_step, backend.trainer):
+            return _PER_CALL.format("the Trainer's training_step has code of its own that runs")
+        if works_between_substeps(backend.trainer):
+            return _PER_CALL.format("a callback's on_substep_end runs")
+        if counter := call_counter(backend.trainer, backend.module):
+            return _PER_CALL.format(f"your code reads `{counter}`, which it increments")
         return None if backend.guard.can_drop else _CANNOT_DROP
 
     def _exceeds_a_cap(self, batch: LoadedBatch) -> bool:
@@ -220,7 +251,7 @@ class Regrouper:
             samples,
             self.proof,
             self._backend.ranks,
-            same_sizes=self._same_sizes,
+            same_sizes=self._has_other_code,
             may_move=may_move,
         )
         if plan.has_uneven_means and any(law.count.kind == "targets" for law in self.proof.laws):
@@ -231,8 +262,11 @@ class Regrouper:
         return [length for batch in self._loaded for length in lengths_of(batch, self._length_fn)]
 
 
-def _may_gather_by_sample(trainer: Any) -> bool:
-    """TRL's DPO trainer gathers a value for each sample, and any other code than the Trainer's own may."""
+def _has_other_code(trainer: Any, model: nn.Module) -> bool:
+    """True unless a micro-batch runs only transformers' own code.
+
+    Other code may gather a value for each sample, as TRL's DPO trainer does, so the ranks need equal sizes.
+    """
     methods = type(trainer).training_step, trainer.compute_loss
     is_stock = all(getattr(each, "__module__", None) == "transformers.trainer" for each in methods)
-    return not is_stock or trainer.compute_loss_func is not None
+    return not is_stock or trainer.compute_loss_func is not None or bool(users_modules(model))

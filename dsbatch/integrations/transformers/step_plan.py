@@ -155,12 +155,8 @@ def _task_of(batch: LoadedBatch) -> int:
     """
     shared = {}
     for key, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
-        if (
-            isinstance(value, torch.Tensor)
-            and value.shape == (batch.count,)
-            and not value.is_floating_point()
-        ):
-            value = value.tolist()
+        if isinstance(value, torch.Tensor) and value.numel() == batch.count and not value.is_floating_point():
+            value = value.flatten().tolist()
         is_target = "label" in key or key.endswith("_positions")
         if isinstance(value, list) and value and isinstance(value[0], int | str) and not is_target:
             shared[key] = value[0] if all(each == value[0] for each in value) else None

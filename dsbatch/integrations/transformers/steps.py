@@ -61,6 +61,7 @@ class TrainerSteps:
             try:
                 plan = regrouper.plan()
                 loss = self._attempt(plan, len(loaded), data_seconds)
+                regrouper.end()
                 return loss, self._record(plan, loaded, loss, data_seconds)
             except DroppedStep as dropped:
                 rank, finding = dropped.rank, dropped.unproven

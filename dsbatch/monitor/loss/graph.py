@@ -5,6 +5,7 @@ finds a term whose value or factor is 0.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ POINTWISE_LOSSES = {
 _IDENTITIES = {
     *("ToCopyBackward0", "CloneBackward0", "AliasBackward0", "ViewBackward0", "UnsafeViewBackward0"),
     *("ReshapeAliasBackward0", "SqueezeBackward0", "SqueezeBackward1", "UnsqueezeBackward0"),
+    "NanToNumBackward0",
     *("PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward"),  # ZeRO 3's hooks.
 }
 _SUMS = {"SumBackward0", "SumBackward1"}
@@ -29,6 +31,7 @@ _MEANS = {"MeanBackward0", "MeanBackward1"}
 _SIGNS = {"AddBackward0": (1, 1), "AddBackward1": (1,), "SubBackward0": (1, -1), "SubBackward1": (1,)}
 _SIGNS |= {"RsubBackward1": (-1,), "NegBackward0": (-1,)}
 """For each addition, the sign of each operand."""
+_SMOOTHING = "MaskedFillBackward0", "NegBackward0", "SumBackward1"
 _REDUCTIONS = "", "mean", "sum"
 """By the number that a loss's node has saved."""
 _DECLARED = "dsbatch loss kind"
@@ -68,7 +71,7 @@ def terms_of(loss: torch.Tensor) -> list[Term]:
     pending = [Term(loss.grad_fn)] if loss.grad_fn else []
     for _ in range(_MOST_STEPS):
         if not pending:
-            return found
+            return _with_known_smoothing(found)
         term = pending.pop()
         if not term.declared_at and (kind := term.node.metadata.get(_DECLARED)):
             term = term._replace(source=kind, declared_at=term.node)
@@ -109,14 +112,14 @@ def _through(term: Term) -> list[Term]:
     edges = [earlier for earlier, _ in node.next_functions]
     inputs = list(filter(None, edges))
     if name in _SIGNS and getattr(node, "_saved_alpha", 1) == 1:
-        if name != "NegBackward0" and math.prod(output_shape(node)) > 1:
+        if name != "NegBackward0" and not _is_one_number(output_shape(node), term):
             return []  # It may broadcast, or be one of a model's many residual connections.
         return [
             term._replace(node=earlier) if sign > 0 else _multiplied(term._replace(node=earlier), -1.0)
             for earlier, sign in zip(edges, _SIGNS[name], strict=False)
             if earlier
         ]
-    if name == "StackBackward0" and math.prod(output_shape(node)) == len(edges):
+    if name == "StackBackward0" and output_shape(node) == (len(edges),):
         return [term._replace(node=earlier) for earlier in inputs]
     if len(inputs) != 1:
         return []
@@ -134,9 +137,35 @@ def _through(term: Term) -> list[Term]:
     if term.declared_at:
         return [earlier]
     operand = _saved(node, "other" if edges[0] else "self")
-    if isinstance(operand, torch.Tensor) and operand.numel() != 1:
+    if isinstance(operand, torch.Tensor) and not _is_one_number(operand.shape, term):
         return []
     return [_multiplied(earlier, operand) if is_product else _divided(earlier, operand)]
+
+
+def _is_one_number(shape: Sequence[int], term: Term) -> bool:
+    """Before a sum or a mean, a vector of one element is a value for each sample of a batch of one."""
+    return not shape if term.reduction else math.prod(shape) == 1
+
+
+def _with_known_smoothing(terms: list[Term]) -> list[Term]:
+    """`cross_entropy` with `label_smoothing` adds a term, over the log-probabilities of its main one."""
+    inputs = [
+        term.node.next_functions[0][0]
+        for term in terms
+        if term.source == KNOWN and term.node.name() in CROSS_ENTROPIES
+    ]
+
+    def is_smoothing(node: Node) -> bool:
+        for name in _SMOOTHING:
+            if node.name() != name:
+                return False
+            node = node.next_functions[0][0]
+        return node in inputs
+
+    return [
+        term._replace(source=KNOWN) if term.source == UNKNOWN and is_smoothing(term.node) else term
+        for term in terms
+    ]
 
 
 def _as_known_loss(term: Term) -> Term:

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import nn
 
 from dsbatch.monitor.loss.graph import (
@@ -51,6 +52,10 @@ class MixingSearch:
             self._found[key] = self._search(terms, rows, tokens)
         return self._found[key]
 
+    def forget(self) -> None:
+        """Search the next graphs again, as code may change an operation and keep the number of nodes."""
+        self._found.clear()
+
     def _search(self, terms: Sequence[Term], rows: int, tokens: int) -> str | None:
         if rows == 1:
             return None
@@ -71,6 +76,8 @@ class MixingSearch:
                 return "the samples of a batch are compared with each other, as by in-batch negatives"
             if _is_loss(node) and node._saved_reduction:
                 return f"a function is applied to a whole batch's {name}"
+            if name == "Index" and _permutes_rows(node, rows):
+                return "the samples of a batch are combined with others, as by mixup"
             if name not in _ALONG_A_DIMENSION or _operation(sources[0]) == "Stack":
                 continue
             shape = input_shape(node)
@@ -83,6 +90,10 @@ class MixingSearch:
                 self._harmless.add(name)
         names = [name for name, is_whole in suspects if is_whole or name not in self._harmless]
         return f"a {names[0]} operation combines the samples of a batch" if names else None
+
+
+def depends_on_the_batch(nodes: Sequence[Node]) -> bool:
+    return any(_reads_the_batch(node, _operation(node)) for node in _inputs_first(nodes))
 
 
 def _inputs_first(starts: Sequence[Node]) -> Iterator[Node]:
@@ -124,6 +135,12 @@ def _is_pairwise(node: Node, rows: int) -> bool:
     """True if the product of two activations has a row for each sample, and columns for all samples."""
     *groups, height, width = output_shape(node)
     return math.prod(groups) == 1 and height in (rows, 2 * rows) and width % rows == 0
+
+
+def _permutes_rows(node: Node, rows: int) -> bool:
+    shape, indices = input_shape(node), [getattr(each, "data", None) for each in node._raw_saved_indices]
+    has_one_list = len(indices) == 1 and getattr(indices[0], "dtype", None) is torch.int64
+    return shape[:1] == (rows,) and shape == output_shape(node) and has_one_list
 
 
 def _dimensions(node: Node, count: int) -> set[int]:

@@ -14,7 +14,7 @@ from dsbatch.data.collating import sequence_of
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.monitor.loss.counts import amount_of, candidate_counts, counted_tensor, label_counts
 from dsbatch.monitor.loss.graph import Number, Term, class_weights_of, declare, input_shape, signed, terms_of
-from dsbatch.monitor.loss.mixing import MixingSearch
+from dsbatch.monitor.loss.mixing import MixingSearch, depends_on_the_batch
 from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.policy.loss_kinds import DECLARED_KINDS
 from dsbatch.policy.loss_laws import KNOWN, UNKNOWN, Count, LossReading, PartReading, Scale
@@ -22,6 +22,7 @@ from dsbatch.policy.loss_laws import KNOWN, UNKNOWN, Count, LossReading, PartRea
 OPAQUE = "opaque"
 """In place of a `loss_kind`: the loss is taken as one part, whose graph says nothing."""
 _FP32_PRECISION = 1e-5
+_DIFFERENCE_PRECISION = 1e-6
 
 
 class RowFactors(NamedTuple):
@@ -101,7 +102,7 @@ class LossReader:
 
     def __init__(self, loss_kind: str) -> None:
         self.kind = loss_kind
-        self._mixing = MixingSearch()
+        self.mixing = MixingSearch()
 
     def read(self, loss: torch.Tensor, batch: Any, samples: int) -> "LossTail":
         if self.kind in (*DECLARED_KINDS, OPAQUE):
@@ -111,7 +112,7 @@ class LossReader:
         if self.kind == "auto" and terms:
             sequence = sequence_of(batch)
             tokens = samples if sequence is None else math.prod(sequence.shape[:2])
-            obstacle = self._mixing.obstacle(loss.grad_fn, terms, samples, tokens)
+            obstacle = self.mixing.obstacle(loss.grad_fn, terms, samples, tokens)
         return LossTail(loss, terms, obstacle)
 
 
@@ -133,7 +134,14 @@ class LossTail:
         """The name of the first term that is neither one of PyTorch's losses nor declared."""
         if not self._cross_entropies and not self._others:
             return "no gradient"
-        return next((term.node.name() for term in self._others if term.source == UNKNOWN), None)
+        return next(
+            (term.node.name().partition("Backward")[0] for term in self._others if term.source == UNKNOWN),
+            None,
+        )
+
+    def others_read_the_batch(self) -> bool:
+        """False if the terms besides the cross-entropies come from the weights alone."""
+        return depends_on_the_batch([term.node for term in self._others])
 
     def weighted(self, weights: Sequence[Weight]) -> torch.Tensor:
         """The loss with each part times its weight. A part of weight 0 adds nothing, even if it is NaN."""
@@ -144,7 +152,7 @@ class LossTail:
         return weighted
 
     def weigh_in_place(self, weights: Sequence[Weight]) -> torch.Tensor:
-        """As `weighted`, but backward must get the loss itself. Returns its new value, in fp32.
+        """As `weighted`, but backward must get the loss itself. Returns its weighted value, in fp32.
 
         At ZeRO 0, DeepSpeed 0.20 divides by the accumulation only if backward starts at an output of the
         model. Another tensor would thus get another gradient than the unmodified job's.
@@ -155,7 +163,6 @@ class LossTail:
         )
         if loss.grad_fn and root_weight != 1:
             loss.grad_fn.register_prehook(partial(_scaled, root_weight))
-        loss.data = value.to(loss.dtype).reshape(loss.shape)  # DeepSpeed's own monitors log it.
         return value.reshape(loss.shape)
 
     def _scale_parts(self, weights: Sequence[Weight]) -> tuple[float, torch.Tensor]:
@@ -206,7 +213,9 @@ class LossTail:
             known = [term.node for term in terms if term.source == KNOWN]
             names = tuple(term.node.name() if term.source == KNOWN else term.source for term in terms)
             weights = [each.flatten() for each in map(class_weights_of, known) if each is not None]
-            value = whole - sum(part.value for part in parts) if parts else whole
+            value = whole - sum(part.value for part in parts)
+            if parts:  # What rounding leaves of the difference is no value.
+                value = torch.where(value.abs() <= _DIFFERENCE_PRECISION * whole.abs(), 0, value)
             scales = _without_nodes(terms) or [Term(None)]
             parts.append(Part(names, scales, value, class_weights=torch.cat(weights) if weights else None))
         return parts

@@ -8,16 +8,15 @@ A job's first step may thus run more than once, and later steps seldom do.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from dsbatch.data.batch_source import StepBatches
-from dsbatch.data.rows import rows_of
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.loss.counts import amount_of
 from dsbatch.monitor.loss.reading import KeptLoss, LossReader, Part
+from dsbatch.monitor.loss.row_probe import ProbeResult, RowProbe, counts_by_graph
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.loss_laws import (
@@ -30,21 +29,21 @@ from dsbatch.policy.loss_laws import (
     Law,
     LossReading,
     PartReading,
-    Split,
     are_equal,
-    laws_by_values,
     laws_that_fit,
+    obstacle_in,
 )
 
 RUNS_TWICE = (
     "The loss is a mean over a number that dsbatch cannot count in a batch, so a step runs twice to get its "
     "weights. A weight_fn, or a job's loss_weight, that returns that number avoids this."
 )
-_UNKNOWN_SUM = (
-    "the loss is a sum of values that dsbatch does not know, and its batches cannot be cut into rows"
-)
+PROBE_FAILS = "the loss fails when dsbatch computes it for a check"
 _MOST_ATTEMPTS = 8
-_PROBES = 6
+_GROWTH = 10
+"""A part that was too small to judge is probed again when it is this many times as large."""
+_PROBE_GROWTH = 4
+"""A loss is probed again after that many times as many steps, as a mask may at first hide nothing."""
 _CLASSES_PER_SAMPLE = 16
 """In-batch negatives have up to about this many classes for each sample of the step's micro-batches."""
 
@@ -64,16 +63,19 @@ class LossWeigher:
     """Make the same calls on all ranks: `prepare`, then `weighted` or `probes`, and then `confirm`."""
 
     def __init__(self, backend: SteppingBackend, loss_kind: str) -> None:
-        self._backend, self._ranks, self._kind = (
-            backend,
-            backend.ranks,
-            "auto" if loss_kind == "as_loaded" else loss_kind,
-        )
+        self._backend, self._ranks = backend, backend.ranks
+        self._kind = "auto" if loss_kind == "as_loaded" else loss_kind
         self._reader = LossReader(self._kind)
         self.obstacle: str | None = None
         """Why the loss depends on the grouping, as a clause. From then on this object has no more use."""
-        self.wants_probe = False
-        """True if the coming attempt is only for `probes`."""
+        self.was_a_sum = False
+        """True if the loss was a sum when its laws were last known."""
+        self._probe: RowProbe | None = None
+        self._telling: dict[tuple[int, ...], int] = {}
+        """The micro-batch that is best to probe, under the sizes of the last attempt's micro-batches."""
+        self._undecided: Sequence[int] = ()
+        self._sizes_probed: list[float] = []
+        """By part, its largest value in the step of the last probe."""
         self._unpredicted_steps = 0
         self._form: Hashable = None
         self._laws: list[Law] = []
@@ -84,7 +86,9 @@ class LossWeigher:
         """The divisors of the step's last attempt by part and micro-batch, under its micro-batches' sizes."""
         self._precision = 0.0
         self._attempts = 0
-        self._was_probed_alone = False
+        self._steps = 0
+        self._next_probe = math.inf
+        """From that step on, a micro-batch of several samples starts another probe."""
 
     @property
     def runs_twice(self) -> bool:
@@ -94,7 +98,7 @@ class LossWeigher:
     @property
     def is_settled(self) -> bool:
         """True if the coming step is unlikely to run again."""
-        return bool(self._laws) and not self.runs_twice
+        return bool(self._laws) and not self.runs_twice and self._steps < self._next_probe
 
     @property
     def counts(self) -> list[Count]:
@@ -108,8 +112,6 @@ class LossWeigher:
         )
         self._counts, self._sample_weights = data.counts, data.weights
         self._kept: dict[int, KeptLoss] = {}
-        self._probed: list[LossReading] = []
-        self._splits: list[Split] = []
         self._amounts = [list(map(float, self._samples)) for _ in self._laws]
         self._weights = [self._sample_weights for _ in self._laws]
         if not self.wants_probe and (self._measured or set(self._predictors) - {SAMPLES, NOTHING}):
@@ -136,42 +138,40 @@ class LossWeigher:
         return float(self._weights[0][number] if is_mean else self._sample_weights[number])
 
     @property
+    def wants_probe(self) -> bool:
+        """True if the coming attempt is only for `probes`."""
+        return self._probe is not None
+
+    @property
     def probed_number(self) -> int:
         """The micro-batch to give to `probes`."""
-        return self._samples.index(max(self._samples))
+        return self._telling.get(self._samples, self._samples.index(max(self._samples)))
 
     def probes(
         self, batch: Any, loss_of: Callable[[Any], torch.Tensor], *, may_cut: bool = True
     ) -> list[Callable[[], None]]:
-        """Calls that compute the loss of some rows of the batch. All ranks get equally many.
+        """Calls that compute the loss of some rows of the batch. All ranks get equally many."""
+        assert self._probe
+        self._probe.may_cut &= may_cut
+        return self._probe.calls(batch, self._counts[self.probed_number], loss_of)
 
-        A batch that cannot or may not be cut is taken whole, and then shows only its graph.
-        """
-        count = self._counts[self.probed_number]
-        rows = list(range(count)) if count > 1 else [0, 0]
-        third = max(1, count // 3)
-        groups = [rows[:third], rows[third:], rows, rows[:1], rows[-1:], [rows[0], rows[-1]]]
-        has_rows = may_cut and rows_of(batch, count, rows[:1]) is not None
-
-        def probe(group: list[int]) -> None:
-            piece, samples = (rows_of(batch, count, group), len(group)) if has_rows else (batch, count)
-            kept = self._reader.read(loss_of(piece), piece, samples).kept
-            self._probed.append(kept.full_reading(piece, samples))
-            if has_rows and len(self._probed) % 3 == 0:
-                self._splits.append(Split(*self._probed[-3:]))
-
-        return [partial(probe, group) for group in groups]
+    def probe_whole_batches(self) -> bool:
+        """Call it when an attempt has failed. True if that was a probe of rows, which is now given up."""
+        if not self._probe or not self._probe.may_cut:
+            return False
+        self._probe = RowProbe(self._reader, may_cut=False)
+        return True
 
     def confirm(self) -> None:
         """Raise `DroppedStep` on all ranks unless the attempt's gradient is the right one."""
-        if self.wants_probe:
-            self.wants_probe = False
-            self._learn_from_probes()
+        if self._probe:
+            self._learn_from(self._probe)
             is_right = False
         else:
             readings = {number: self._reading(number) for number in self._kept if self._samples[number]}
-            is_right = (self._laws and self._are_as_predicted(readings)) or self._learn(readings)
+            is_right = bool(self._laws and self._are_as_predicted(readings)) or self._learn(readings)
         self._attempts = 0 if is_right else self._attempts + 1
+        self._steps += is_right
         if self._attempts > _MOST_ATTEMPTS:
             self.obstacle = "the loss divides by other numbers each time that it runs on the same batches"
         if not is_right:
@@ -189,8 +189,8 @@ class LossWeigher:
     def _are_as_predicted(self, readings: dict[int, LossReading]) -> bool:
         """The quick check: each number of `_constants` must be the same in all the step's micro-batches."""
         is_usual = not any(reading.obstacle for reading in readings.values())
-        is_usual &= not (self._was_probed_alone and max(self._samples) > 1)
-        is_usual &= all(reading.form == self._form or _is_void(reading) for reading in readings.values())
+        is_usual &= not any(map(self._can_tell_more, readings.values()))
+        is_usual &= all(reading.form == self._form or reading.is_void for reading in readings.values())
         precision = max((reading.precision for reading in readings.values()), default=0.0)
         columns = self._constants(readings if is_usual else {})
         is_usual &= all(are_equal(column, precision) for column in columns)
@@ -205,7 +205,7 @@ class LossWeigher:
         """By micro-batch, each term's constant and each part's divisor over its prediction."""
         columns: list[list[float]] = []
         for part, law in enumerate(self._laws):
-            rows = [law.constants_in(reading, part) for reading in readings.values() if not _is_void(reading)]
+            rows = [law.constants_in(reading, part) for reading in readings.values() if not reading.is_void]
             columns += [[row[term] for row in rows if row] for term in range(len(law.trends))]
             if law.count == DIVISOR:
                 divisors = [_divisor_of(reading, part) for reading in readings.values()]
@@ -215,83 +215,93 @@ class LossWeigher:
     def _learn(self, readings: dict[int, LossReading]) -> bool:
         """Decide from all ranks' readings how to go on. True if this attempt can stand."""
         gathered = [each for own in self._ranks.gather_objects(list(readings.values())) for each in own]
-        everyone = [reading for reading in gathered if not _is_void(reading)]
+        everyone = [reading for reading in gathered if not reading.is_void]
         scales = (scale for reading in everyone for part in reading.parts for scale in part.scales)
         if not everyone or not all(math.isfinite(scale.factor) for scale in scales):
             return True  # The loss is 0 or has diverged, whatever its weights.
-        self.obstacle = _obstacle_in(everyone)
+        self.obstacle = obstacle_in(everyone, everyone[0].form)
         self._precision = max(reading.precision for reading in everyone)
-        most_samples = max(reading.parts[0].amounts[SAMPLES] for reading in everyone)
-        is_new = everyone[0].form != self._form or (self._was_probed_alone and most_samples > 1)
+        is_new = everyone[0].form != self._form or any(map(self._can_tell_more, everyone))
         is_by_samples = set(self._predictors) <= {SAMPLES}
         if not self.obstacle and is_new:
-            self._start_with(everyone, most_samples)
+            self._start_with(everyone)
         elif not self.obstacle and not self._laws_hold_in(everyone):
             self.obstacle = loss_kinds.OTHER_SCALES
         if self.obstacle:
-            return self._is_as_loaded and is_by_samples
+            return self._is_as_loaded and is_by_samples and not self.was_a_sum
         parts = range(len(everyone[0].parts))
         if (
             is_new
             and is_by_samples
-            and not self.wants_probe
-            and all(self._is_by_samples(gathered, each) for each in parts)
+            and self._laws
+            and all(self._is_by_samples(gathered, part) for part in parts)
         ):
             return True
-        self._parts = next(
-            (self._kept[number].parts for number, each in readings.items() if not _is_void(each)), ()
-        )
-        by_number = [readings.get(number) for number in range(len(self._samples))]
-        self._measured = {self._samples: [[_divisor_of(each, part) for each in by_number] for part in parts]}
+        self._keep_for_the_replay(readings, parts)
         return False
 
-    def _start_with(self, readings: Sequence[LossReading], most_samples: float) -> None:
-        """Take the laws of a new form from its graph, or ask for a probe where the graph leaves them open."""
-        self._form = readings[0].form
-        self._take([])
-        parts = readings[0].parts
-        self.wants_probe = not all(map(_is_plain, parts)) or (
-            not self._is_as_loaded and all(self._may_have_negatives(reading) for reading in readings)
+    def _keep_for_the_replay(self, readings: dict[int, LossReading], parts: range) -> None:
+        with_a_loss = [number for number, reading in readings.items() if not reading.is_void]
+        self._parts = self._kept[with_a_loss[0]].parts if with_a_loss else ()
+        by_number = [readings.get(number) for number in range(len(self._samples))]
+        self._measured = {self._samples: [[_divisor_of(each, part) for each in by_number] for part in parts]}
+
+        def tells(number: int) -> tuple[bool, float]:
+            return self._samples[number] > 1, _size(readings[number].parts[-1])
+
+        self._telling = {self._samples: max(with_a_loss, key=tells)} if with_a_loss else {}
+
+    def _can_tell_more(self, reading: LossReading) -> bool:
+        """True if a probe is due, or if the last one had a part that was much smaller than it is now."""
+        if self._steps >= self._next_probe and reading.parts[0].amounts[SAMPLES] > 1:
+            return True
+        if not self._undecided or reading.form != self._form:
+            return False
+        noise = 2 * self._backend.loss_tolerance.of_size * sum(map(_size, reading.parts))
+        return any(
+            _size(reading.parts[part]) > max(noise, _GROWTH * self._sizes_probed[part])
+            for part in self._undecided
         )
-        self._was_probed_alone = self.wants_probe and most_samples == 1
-        if not self.wants_probe:
-            fits = (
-                laws_that_fit(readings, number, _counts_by_graph(part)) for number, part in enumerate(parts)
-            )
-            self._take_first(list(fits), loss_kinds.OTHER_SCALES)
 
-    def _learn_from_probes(self) -> None:
-        gathered = self._ranks.gather_objects((self._probed, self._splits))
-        readings = [reading for own, _ in gathered for reading in own if not _is_void(reading)]
-        splits = [split for _, own in gathered for split in own if not any(map(_is_void, split))]
-        if any(0 < len(own) < _PROBES for own, _ in gathered) or not readings:
-            self.obstacle = "the loss fails on some rows of a batch"
-        else:
-            self.obstacle = _obstacle_in(readings) or (
-                loss_kinds.OTHER_FORMS if readings[0].form != self._form else None
-            )
-        if self.obstacle:
+    def _start_with(self, readings: Sequence[LossReading]) -> None:
+        """Take the laws of a new form from its graph, or ask for a probe where the graph leaves them open."""
+        self._form, parts = readings[0].form, readings[0].parts
+        self._take([])
+        self._undecided, self._next_probe = (), math.inf
+        may_have_negatives = not self._is_as_loaded and all(map(self._may_have_negatives, readings))
+        if may_have_negatives or not all(map(_is_plain, parts)):
+            self._probe = RowProbe(self._reader)
+            if all(reading.parts[0].amounts[SAMPLES] == 1 for reading in readings):
+                self._next_probe = 0
+            elif any(scale.source == UNKNOWN for part in parts for scale in part.scales):
+                self._next_probe = _PROBE_GROWTH * max(1, self._steps)
+            self._sizes_probed = [
+                max(_size(each.parts[part]) for each in readings) for part in range(len(parts))
+            ]
             return
-        tolerance = self._backend.loss_tolerance if self._kind == "auto" else None
-        found = []
-        for number, part in enumerate(readings[0].parts):
-            counts = [DIVISOR, *part.label_counts, SAMPLES, NOTHING] if splits else _counts_by_graph(part)
-            found.append(laws_by_values(laws_that_fit(readings, number, counts), splits, number, tolerance))
-        causes = {
-            "token_mean": loss_kinds.NO_LABELS,
-            "auto": loss_kinds.OTHER_VALUES if splits else _UNKNOWN_SUM,
-        }
-        self._take_first(found, causes.get(self._kind, loss_kinds.OTHER_SCALES))
-
-    def _take_first(self, laws_by_part: list[list[Law]], obstacle: str) -> None:
-        if all(laws_by_part):
-            self._take([laws[0] for laws in laws_by_part])
+        fitting = [
+            laws_that_fit(readings, number, counts_by_graph(part)) for number, part in enumerate(parts)
+        ]
+        if all(fitting):
+            self._take([laws[0] for laws in fitting])
         else:
-            self.obstacle = obstacle
+            self.obstacle = loss_kinds.OTHER_SCALES
+
+    def _learn_from(self, probe: RowProbe) -> None:
+        tolerance = self._backend.loss_tolerance if self._kind == "auto" else None
+        result = probe.result(self._ranks, self._form, tolerance)
+        if not result and self.probe_whole_batches():
+            return
+        self._probe = None
+        result = result or ProbeResult(obstacle=PROBE_FAILS)
+        self.obstacle, self._undecided = result.obstacle, result.undecided
+        self._take(list(result.laws))
 
     def _take(self, laws: list[Law]) -> None:
         self._laws = laws
         self._predictors = [SAMPLES if law.count == DIVISOR else law.count for law in laws]
+        if laws:
+            self.was_a_sum = laws[0].count == NOTHING
 
     def _laws_hold_in(self, readings: Sequence[LossReading]) -> bool:
         for part, law in enumerate(self._laws):
@@ -361,15 +371,8 @@ class LossWeigher:
         ]
 
 
-def _is_void(reading: LossReading) -> bool:
-    """True for a loss that is 0 by construction, as `logits.sum() * 0` for a batch with no targets."""
-    return not any(scale.factor for part in reading.parts for scale in part.scales)
-
-
-def _obstacle_in(readings: Sequence[LossReading]) -> str | None:
-    has_other_forms = any(reading.form != readings[0].form for reading in readings)
-    found = next(filter(None, (reading.obstacle for reading in readings)), None)
-    return found or (loss_kinds.OTHER_FORMS if has_other_forms else None)
+def _size(part: PartReading) -> float:
+    return abs(part.value) if math.isfinite(part.value) else 0.0
 
 
 def _is_plain(part: PartReading) -> bool:
@@ -380,20 +383,8 @@ def _is_plain(part: PartReading) -> bool:
     )
 
 
-def _counts_by_graph(part: PartReading) -> list[Count]:
-    """The counts to try where there are no values to compare. An unreadable loss is a mean, by contract."""
-    scale = part.scales[0]
-    if scale.source not in (KNOWN, UNKNOWN):
-        return [*part.label_counts, SAMPLES, NOTHING]
-    if scale.reduction == "mean" or (scale.reduction == "sum" and scale.divisor != 1):
-        return [DIVISOR]
-    if scale.reduction == "sum":
-        return [NOTHING] if scale.source == KNOWN else []
-    return [*part.label_counts, SAMPLES]
-
-
 def _divisor_of(reading: LossReading | None, part: int) -> _Divisor:
-    if reading is None or _is_void(reading):
+    if reading is None or reading.is_void:
         return _Divisor(0.0, False)
     own = reading.parts[part]
     return _Divisor(own.amount(DIVISOR), own.value != 0 and not math.isnan(own.value))
