@@ -49,7 +49,8 @@ def test_the_sizes_change(ran, name):
         asked = [resizes[max(each for each in resizes if each <= number)] for number in range(STEPS)]
         assert [step["micro_batch"] for step in steps] == asked
     assert not any(step["as_loaded"] or step["replays"] for step in steps)
-    assert ["runs twice" in note for note in ran[name]["notes"]] == [True] * (name == "masked in the loss")
+    has_no_count = name in ("masked in the loss", "weights by sample")
+    assert ["runs twice" in note for note in ran[name]["notes"]] == [True] * has_no_count
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.stays])

@@ -47,8 +47,8 @@ def steps_that_can_be_proven(job):
         return []
     if job.loss in NEVER_PROVEN and not is_declared:
         return []
-    has_branches = job.model in ("tower", "adapters", "tasks") and job.stage > 0
-    is_cut_off = job.loss in PROVEN_UNTIL_THE_ONSET or has_branches or job.model == "longrope"
+    has_branches = job.model in ("tower", "adapters") and job.stage > 0
+    is_cut_off = job.loss in PROVEN_UNTIL_THE_ONSET or has_branches or job.model in ("longrope", "tasks")
     return list(range(1, job.onset if is_cut_off or job.collator == "packing" else STEPS))
 
 

@@ -58,7 +58,7 @@ def amount_of(count: Count, batch: Any, samples: int, class_weights: torch.Tenso
     if count.kind == "elements":
         return float(tensor.numel())
     if count.kind == "values":
-        return float(tensor.sum(dtype=torch.float64))
+        return float(tensor.detach().sum(dtype=torch.float64))
     if not count.is_weighted:
         return float((tensor != count.ignored).count_nonzero())
     targets = tensor[tensor != count.ignored].cpu().long()
