@@ -181,6 +181,8 @@ def test_a_counter_of_calls_matters_if_a_pass_reads_it(kind, module, name):
 class CountingSubsteps(transformers.TrainerCallback):
     def on_substep_end(self, args, state, control, **kwargs):
         self.count += 1
+        if self.is_aborted:
+            control.should_training_stop = True
 
 
 class SwitchingTheModel(transformers.TrainerCallback):

@@ -29,7 +29,10 @@ def substep_callbacks(trainer: Any) -> list[Any]:
 
 def works_between_substeps(trainer: Any) -> bool:
     """True if a callback's `on_substep_end` does more than keep records."""
-    bodies = (_body_of(getattr(each.on_substep_end, "__func__", None)) for each in substep_callbacks(trainer))
+    methods = (each.on_substep_end for each in substep_callbacks(trainer))
+    bodies = (
+        _body_of(getattr(each, "__func__", None)) for each in methods if is_unknown_code(each.__module__)
+    )
     return not all(
         body is not None and all(_only_records(each) and _sets_only_its_own(each) for each in body)
         for body in bodies
@@ -81,9 +84,9 @@ def _is_read(node: ast.AST) -> bool:
 
 
 def _sets_only_its_own(statement: ast.stmt) -> bool:
-    """False if it sets an attribute of the model, or of anything else but `self`."""
+    """False if it sets an attribute of the model, or of anything but the callback and the loop's flags."""
     return all(
-        ast.unparse(node.value) == "self"
+        ast.unparse(node.value) in ("self", "control")
         for node in ast.walk(statement)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
     )
