@@ -136,16 +136,24 @@ def timed_rounds(plain: Step, monitored: Step, rounds: int, steps: int) -> list[
 
 
 class _Waits(TorchFunctionMode):
-    """Counts what makes the host wait on CUDA: reading a tensor, and making one on the device from a list."""
+    """Counts what drains a GPU's queue: reading a tensor, and making one on the device from a list.
+
+    A tensor that was copied to the host without blocking is no longer on the device.
+    """
 
     def __init__(self, counts: Counter[str]) -> None:
         super().__init__()
         self._counts = counts
+        self._on_host: list[torch.Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        self._counts["waits"] += name in _READS or (name == "tensor" and "device" in kwargs)
-        return function(*args, **kwargs)
+        reads_device = name in _READS and not any(args[0] is each for each in self._on_host)
+        self._counts["waits"] += reads_device or (name == "tensor" and "device" in kwargs)
+        result = function(*args, **kwargs)
+        if name == "to" and args[1:2] == ("cpu",) and kwargs.get("non_blocking"):
+            self._on_host.append(result)
+        return result
 
 
 class _Operations(TorchDispatchMode):

@@ -32,7 +32,7 @@ class CapturedPass:
 
         Raises if the pass cannot be captured, if a replay differs, or with `is_timed` if that is no faster.
         """
-        named = {f"inner.{name}": each for name, each in module.named_parameters() if each.requires_grad}
+        named = _trained_parameters(module)
         self._parameters, self.is_busy, unhooked = list(named.values()), False, _Unhooked(module)
 
         def eager(given: torch.Tensor, *parameters: torch.Tensor) -> Any:
@@ -61,6 +61,29 @@ class CapturedPass:
     def __call__(self, value: torch.Tensor) -> Any:
         self.is_busy = True
         return self._replay(*_CopyingGradients.apply(self, value, *self._parameters))
+
+
+def eager_in_replay_order(module: nn.Module, value: Any) -> Any:
+    """The module's eager pass, whose parameters get their gradients in the same order as after a replay."""
+    named = _trained_parameters(module)
+    aliases = _GradientsTogether.apply(*named.values()) if named else ()
+    return torch.func.functional_call(_Unhooked(module), dict(zip(named, aliases, strict=True)), (value,))
+
+
+def _trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """By their names in `_Unhooked`."""
+    return {f"inner.{name}": each for name, each in module.named_parameters() if each.requires_grad}
+
+
+class _GradientsTogether(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return gradients
 
 
 class _Unhooked(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dsbatch.errors import one_line
-from dsbatch.monitor.graph_capture import CapturedPass, UnsuitableError
+from dsbatch.monitor.graph_capture import CapturedPass, UnsuitableError, eager_in_replay_order
 
 _Form = tuple[torch.Size, tuple[int, ...], torch.dtype, bool] | None
 """What a graph is specific to. It is None for an input that is not one tensor."""
@@ -22,9 +22,14 @@ def can_capture(device: torch.device) -> bool:
 class GraphedStage:
     """It takes the place of the module's `forward`, which runs eagerly outside `step`."""
 
-    def __init__(self, module: nn.Module, note: Callable[[str], None]) -> None:
-        """`note` is told once for each size why it runs without graphs."""
+    def __init__(self, module: nn.Module, note: Callable[[str], None], *, keeps_order: bool = False) -> None:
+        """`note` is told once for each size why it runs without graphs.
+
+        ZeRO may reduce gradients in the order in which they arrive, and one rank may replay a micro-batch
+        while another runs its own eagerly. With `keeps_order`, both ways give one order.
+        """
         self._module, self._note = module, note
+        self._keeps_order = keeps_order
         self._form: _Form = None
         self._passes: list[CapturedPass] = []
         self._given_up: set[_Form] = set()
@@ -58,9 +63,11 @@ class GraphedStage:
             gc.collect()  # PyTorch keeps the graphs in a class, which is part of a reference cycle.
 
     def __call__(self, value: Any) -> Any:
-        is_training = self._is_active and self._module.training and torch.is_grad_enabled()
-        if is_training and (captured := self._pass_for(value)):
+        is_training = self._module.training and torch.is_grad_enabled()
+        if is_training and self._is_active and (captured := self._pass_for(value)):
             return captured(value)
+        if is_training and self._keeps_order:
+            return eager_in_replay_order(self._module, value)
         return type(self._module).forward(self._module, value)
 
     def _pass_for(self, value: Any) -> CapturedPass | None:

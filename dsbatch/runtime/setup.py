@@ -173,7 +173,9 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     if job.defers_gradients:
         defer_weight_gradients(engine, nn.ModuleList(layers.values()).modules())
     if job.cuda_graphs and graphed_stage.can_capture(current_device()):
-        graphed_stage.GraphedStage(engine.module, _note)
+        reduces_in_backward = engine.zero_optimization_partition_gradients() or engine.zero_overlap_comm()
+        keeps_order = bool(reduces_in_backward and engine.dp_world_size > 1)
+        graphed_stage.GraphedStage(engine.module, _note, keeps_order=keeps_order)
     if job.compile:
         CompiledStage(engine.module, _note)
     clip_all_at_once(engine)

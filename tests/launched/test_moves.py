@@ -142,6 +142,7 @@ def test_buffers_loss_scales_and_schedules_move_too(folder, name):
 def test_cuda_graphs_on_one_stage_leave_the_weights_of_plain_pytorch(folder, zero_stage):
     torch.manual_seed(0)
     assert_plain(one_stage(folder, zero_stage), toys.small(), toys.of_109()[0])
+    assert not any(step["as_loaded"] for step in steps_of(folder / f"ZeRO {zero_stage}"))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only the imitated graphs are counted")

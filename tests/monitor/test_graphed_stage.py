@@ -123,3 +123,18 @@ def test_a_replay_that_gives_nan_is_noticed(monkeypatch):
     with graphs_on_the_cpu(), GraphedStage(graphed, notes.append).step(is_active=True, is_full=True):
         step(graphed, [4])
     assert "differs from the eager pass in its output" in notes[0]
+
+
+def test_gradients_arrive_in_one_order_from_a_replay_and_from_an_eager_pass():
+    graphed, arrived, before = model(), [], Graph.replays
+    for name, parameter in graphed.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
+    stage, orders = GraphedStage(graphed, print, keeps_order=True), []
+    for is_active in (False, True):
+        with graphs_on_the_cpu(), stage.step(is_active=is_active, is_full=True):
+            graphed(torch.randn(4, 6)).sum().backward()
+        orders.append(arrived[:])
+        arrived.clear()
+    assert Graph.replays > before
+    assert orders[0] == orders[1]
+    assert len(orders[0]) >= 6

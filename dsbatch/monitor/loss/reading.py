@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -50,6 +50,19 @@ class Part:
         is_weighted = self.targets is not None and self.class_weights is not None
         return candidate_counts(batch, self.ignored, is_weighted=is_weighted)
 
+    def copied(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> "Part":
+        """The part with a `copy` of each tensor that a reading takes a number from."""
+
+        def copies(numbers: Sequence[Number]) -> tuple[Number, ...]:
+            return tuple(copy(each) if isinstance(each, torch.Tensor) else each for each in numbers)
+
+        scales = [
+            term._replace(factors=copies(term.factors), divisors=copies(term.divisors))
+            for term in self.scales
+        ]
+        class_weights = None if self.class_weights is None else copy(self.class_weights)
+        return replace(self, scales=scales, value=copy(self.value), class_weights=class_weights)
+
     def has_targets_of(self, count: Count, batch: Any) -> bool:
         counted = counted_tensor(count, batch) if count.kind == "targets" else None
         if self.targets is None or counted is None:
@@ -60,11 +73,14 @@ class Part:
 
 @dataclass(frozen=True)
 class KeptLoss:
-    """A micro-batch's loss, with its numbers still on the device."""
+    """A micro-batch's loss, whose numbers may still be on the device."""
 
     parts: Sequence[Part]
     obstacle: str | None
     rounding: float
+
+    def copied(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> "KeptLoss":
+        return replace(self, parts=[part.copied(copy) for part in self.parts])
 
     def reading(
         self, amounts: Sequence[Mapping[Count, float]], batch: Any = None, **fields: Any
@@ -78,7 +94,7 @@ class KeptLoss:
             scales = list(map(_scale_of, part.scales))
             aligned = frozenset(count for count in own if part.has_targets_of(count, batch))
             form = *part.operations, checksum
-            parts.append(PartReading(form, scales, float(part.value), own, labels, aligned, part.classes))
+            parts.append(PartReading(form, scales, _as_float(part.value), own, labels, aligned, part.classes))
         numbers = (
             each for part in self.parts for term in part.scales for each in term.factors + term.divisors
         )
@@ -296,7 +312,14 @@ def _scale_of(term: Term) -> Scale:
 
 
 def _product(numbers: Sequence[Number]) -> float:
-    return math.prod(map(float, numbers), start=1.0)
+    return math.prod(map(_as_float, numbers), start=1.0)
+
+
+def _as_float(number: Number) -> float:
+    """`tolist` reads a tensor on the host directly, where `item` would dispatch an operator."""
+    if isinstance(number, torch.Tensor) and not number.dim():
+        return float(number.tolist())  # type: ignore[arg-type]
+    return float(number)
 
 
 def _precision_of(number: Number) -> float:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dsbatch.data.batch_source import StepBatches
+from dsbatch.device.host_copies import HostCopies
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.loss.counts import amount_of
 from dsbatch.monitor.loss.reading import KeptLoss, LossReader, Part
@@ -66,6 +67,7 @@ class LossWeigher:
         self._backend, self._ranks = backend, backend.ranks
         self._kind = "auto" if loss_kind == "as_loaded" else loss_kind
         self._reader = LossReader(self._kind)
+        self._host_copies = HostCopies(backend.device)
         self.obstacle: str | None = None
         """Why the loss depends on the grouping, as a clause. From then on this object has no more use."""
         self.was_a_sum = False
@@ -127,7 +129,7 @@ class LossWeigher:
     def weighted(self, number: int, loss: torch.Tensor, batch: Any) -> torch.Tensor:
         """The loss of that micro-batch, ready for backward."""
         tail = self._reader.read(loss, batch, self._counts[number])
-        self._kept[number] = tail.kept
+        self._kept[number] = tail.kept.copied(self._host_copies.of)
         if len(tail.kept.parts) == len(self._weights):
             return tail.weighted([float(weights[number]) for weights in self._weights])
         return tail.weighted([self.mean_weight(number)] * len(tail.kept.parts))
@@ -168,6 +170,7 @@ class LossWeigher:
             self._learn_from(self._probe)
             is_right = False
         else:
+            self._host_copies.wait()
             readings = {number: self._reading(number) for number in self._kept if self._samples[number]}
             is_right = bool(self._laws and self._are_as_predicted(readings)) or self._learn(readings)
         self._attempts = 0 if is_right else self._attempts + 1
