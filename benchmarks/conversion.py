@@ -20,7 +20,7 @@ def speed(rounds: int, device: str) -> None:
     import torch
 
     import dsbatch
-    from dsbatch.models.batch_norm import group_batch_norm
+    from dsbatch.models.norm_groups import group_batch_norm
 
     torch.set_num_threads(1)
     plain, images = (

@@ -226,3 +226,9 @@ def _nearest(total: int, micro: int | None, steps: int | None, limit: int | None
         if limit and limit * ranks <= total:  # The nearest per-rank batch may be prime: micro-batch 1.
             found += [Sizes(limit, count, ranks) for count in _nearest_quotients(total, limit * ranks)]
     return list(dict.fromkeys(found))
+
+
+def default_norm_group(sizes: Sizes, most_micro_batch: float = inf) -> int:
+    """The samples that BatchNorm takes its statistics over: the micro-batch that a run starts at."""
+    most = min(sizes.micro_batch, most_micro_batch)
+    return max((size for size in divisors(sizes.per_rank) if size <= most), default=1)

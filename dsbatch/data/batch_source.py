@@ -53,6 +53,9 @@ class BatchSource(Protocol):
     def collated(self, samples: list[Any], number: int) -> Any:
         """That micro-batch of the step. Its random numbers are the same on all of a pipeline's stages."""
 
+    def keep_groups_of(self, size: int) -> None:
+        """Give a rank the same groups of that many samples at any micro-batch. A stream cannot."""
+
     def commit(self) -> None:
         """Advance the data position past the samples that `micro_batches` or `samples` returned last."""
 

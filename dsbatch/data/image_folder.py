@@ -1,5 +1,7 @@
 """A folder of images, with a subfolder for each class."""
 
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +15,7 @@ from dsbatch.errors import UnreadableError, one_line
 _MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 """ImageNet's, which most pretrained models expect."""
 _TEST_FOLDERS = ("val", "valid", "validation", "test")
+_COMPARED_FILES = 64
 
 
 class LabelledImages(Dataset[tuple[torch.Tensor, int]]):
@@ -29,6 +32,14 @@ class LabelledImages(Dataset[tuple[torch.Tensor, int]]):
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def checksum(self) -> int:
+        """Of all labels, and of some files' content. The files may have been moved or renamed."""
+        value = zlib.crc32(ascii([label for _, label in self._samples]).encode())
+        for path, _ in self._samples[:: 1 + len(self) // _COMPARED_FILES]:
+            with suppress(OSError):  # It is reported when training reaches it.
+                value = zlib.crc32(path.read_bytes(), value)
+        return value
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         path, label = self._samples[index]

@@ -1,6 +1,7 @@
 """Images held as bytes, and turned into normalised floats a batch at a time."""
 
 import copy
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,6 +44,9 @@ class Images(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         images, labels = self.batch([index])
         return images[0], labels[0]
+
+    def checksum(self) -> int:
+        return zlib.crc32(np.ascontiguousarray(self._pixels).data, zlib.crc32(self.labels.numpy().data))
 
     def converted_on(self, device: torch.device) -> "Images":
         """The same images, whose batches go to `device` as bytes. The dataset takes no memory there."""

@@ -61,7 +61,8 @@ class IndexedLoader:
         """
         self._drops_last, self._workers, self._is_read_at_once = drops_last, workers, is_read_at_once
         self._order, self._length, self._agree = order, order.length, agree
-        self._data_rank, self._group, self._collate_fn = data_rank, group, collate_fn
+        self._data_rank, self._collate_fn = data_rank, collate_fn
+        self._group = group
         self._position = self._next_position = DataPosition()
         self._agreed_epoch: int | None = None
         self._maker = _BatchMaker(dataset, collate_fn, order.seed)
@@ -124,6 +125,9 @@ class IndexedLoader:
         key = self._order.seed, self.samples_done, self._data_rank, number
         batch = collate_seeded(self._collate_fn, samples, key)
         return pinned(batch) if self._workers.pins else batch
+
+    def keep_groups_of(self, size: int) -> None:
+        self._group, self._stream_is_at = size, None
 
     def commit(self) -> None:
         self._position = self._next_position

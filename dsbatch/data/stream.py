@@ -1,8 +1,7 @@
 """The steps of an iterable dataset."""
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -12,14 +11,20 @@ from torch.utils.data import DataLoader, IterableDataset
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import StepBatches, StepSamples
 from dsbatch.data.collating import CollateFn, collate_seeded, pinned
-from dsbatch.data.fingerprint import fingerprint
+from dsbatch.data.fingerprint import checksum_of, size_of
 from dsbatch.data.packing import packed, unpacked
+from dsbatch.data.randomness import PrivateRandomness, state_checksums
+from dsbatch.data.stream_kind import SAY_WHICH, StreamStart, is_shared
 from dsbatch.data.workers import Workers, from_workers
 from dsbatch.errors import SettingError
+from dsbatch.units import MIB
 
 _WORKER_SAMPLES = 16
 """The workers take turns with this many samples. It is fixed, so that the order is the same at any sizes."""
-_COMPARED_SAMPLES = 4
+_COMPARED_SAMPLES = 1024
+_COMPARED_BYTES = 64 * MIB
+"""The samples that are compared are held until they are trained on, so fewer large ones are."""
+_LEAST_COMPARED_SAMPLES = 16
 
 
 class Ranks(Protocol):
@@ -38,7 +43,7 @@ def is_stream(dataset: Any) -> bool:
 class StreamLoader:
     """A `BatchSource` over each data-parallel rank's own stream. It holds a step's samples until `commit`.
 
-    If all ranks turn out to read the same stream, each keeps its own part of it.
+    If all ranks read the same stream, each keeps its own part of it. Make it on all ranks.
     """
 
     _anchor: Any
@@ -58,9 +63,11 @@ class StreamLoader:
         *,
         seed: int,
         data_rank: int,
-        data_parallel: int,
+        sizes: Sizes,
         drops_last: bool,
+        kind: str | None = None,
     ) -> None:
+        """`kind` is "sharded" or "shared". Without one, the ranks compare their first samples."""
         if workers.count and not isinstance(dataset, IterableDataset):
             raise SettingError("Loader workers can read only an IterableDataset. Leave num_workers at 0.")
         self._dataset, self._collate_fn, self._workers, self._ranks = dataset, collate_fn, workers, ranks
@@ -68,23 +75,26 @@ class StreamLoader:
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         self._has_state = has_state and not workers.count  # With workers, the state is in their processes.
         self.epoch = self.samples_done = 0
-        self._is_shared: bool | None = None if data_parallel > 1 else False
+        data_parallel, self._per_rank = sizes.data_parallel, sizes.per_rank
+        self._is_shared = kind == "shared" and data_parallel > 1
         self._counts = [0] * data_parallel
         """The samples of the current step, by data-parallel rank."""
         self._placeholder: list[Any] = []
         self._start_at(None, 0)
+        if not kind and data_parallel > 1:
+            starts = dict(ranks.gather_objects((data_rank, self._read_the_start())))
+            self._is_shared = is_shared([starts[rank] for rank in sorted(starts)])
 
     def has_step(self, sizes: Sizes) -> bool:
-        if self._is_shared is None:
-            self._is_shared = self._reads_as_the_others(sizes)
-        self._fill(sizes.global_batch if self._is_shared else sizes.per_rank, sizes)
-        own, ends = self._own(sizes), self._held[:1] + self._held[-1:]
-        figures = self._data_rank, len(own), _checksum(own[:1]), self._is_shared and _checksum(ends)
+        with self._randomness.in_use() if self._is_shared else nullcontext():
+            self._fill(sizes.global_batch if self._is_shared else sizes.per_rank)
+        own, ends = self._own(sizes), self._held[:1] + self._held[: sizes.global_batch][-1:]
+        figures = self._data_rank, len(own), checksum_of(own[:1]), self._is_shared and checksum_of(ends)
         *columns, firsts = self._ranks.gather(figures)
         if len(set(firsts)) > 1:
             raise SettingError(
-                "The ranks began with the same stream, which the monitor shards, and now read different "
-                "samples. Give the stream a random generator of its own, with the same seed on every rank."
+                "The ranks were taken to read the same stream, which the monitor shards, and now read "
+                f"different samples. {SAY_WHICH}"
             )
         rows = zip(*columns, strict=True)
         by_rank: dict[float, list[float]] = {}
@@ -129,6 +139,9 @@ class StreamLoader:
         batch = collate_seeded(self._collate_fn, samples, key)
         return pinned(batch) if self._workers.pins else batch
 
+    def keep_groups_of(self, size: int) -> None:
+        assert size == 1
+
     def commit(self) -> None:
         taken = sum(self._counts) if self._is_shared else self._counts[self._data_rank]
         del self._held[:taken]
@@ -163,34 +176,51 @@ class StreamLoader:
                 f"The streams were saved at data-parallel size {len(streams)} with {state['workers']} loader "
                 "workers, and their positions mean nothing at other numbers. Resume with the same."
             )
+        was_shared = self._is_shared if state["is_shared"] is None else state["is_shared"]
+        if was_shared != self._is_shared and len(self._counts) > 1:
+            kind = "shared" if was_shared else "sharded"
+            raise SettingError(
+                f"The saved position is that of a {kind} stream, and this one is not. Give attach "
+                f'stream="{kind}" to go on as before, or start the epoch again from its first sample.'
+            )
         anchor, taken = streams[0 if state["is_shared"] else self._data_rank]
         if anchor is not None and not self._has_state:
             raise SettingError(
                 "The saved position is the stream's own state, and this one has no load_state_dict."
             )
-        self.epoch, self.samples_done, self._is_shared = state["epoch"], state["samples"], state["is_shared"]
-        self._start_at(anchor, taken)
+        is_at_the_start = not self.samples_done and self._reader is not None
+        self.epoch, self.samples_done = state["epoch"], state["samples"]
+        self._is_shared = was_shared
+        if is_at_the_start and not self.epoch and anchor is None:
+            # The stream may not give the compared samples a second time.
+            assert self._reader
+            self._reader, self._held = islice(chain(self._held, self._reader), taken, None), []
+            self._taken = taken
+        else:
+            self._start_at(anchor, taken)
 
     def close(self) -> None:
         self._reader = None
 
     def _start_at(self, anchor: Any, taken: int) -> None:
         self._anchor, self._taken, self._held, self._reader, self._has_ended = anchor, taken, [], None, False
+        self._randomness = PrivateRandomness(hash((self._seed, self.epoch)) % 2**32)
+        """A shared stream draws from it, and so is shuffled alike on all ranks."""
 
     def _own(self, sizes: Sizes) -> list[Any]:
         if self._is_shared:
             return self._held[self._data_rank : sizes.global_batch : sizes.data_parallel]
         return self._held[: sizes.per_rank]
 
-    def _fill(self, count: int, sizes: Sizes) -> None:
+    def _fill(self, count: int) -> None:
         # After an error a generator only says that it has ended, so the next call opens the stream again.
         if (reader := self._reader) is None:
-            reader, self._held = islice(self._open(sizes.per_rank), self._taken, None), []
+            reader, self._held = islice(self._open(), self._taken, None), []
         self._reader = None
         self._held += islice(reader, max(0, count - len(self._held)))
         self._reader, self._has_ended = reader, len(self._held) < count
 
-    def _open(self, per_rank: int) -> Iterator[Any]:
+    def _open(self) -> Iterator[Any]:
         getattr(self._dataset, "set_epoch", int)(self.epoch)
         if self._anchor is not None:
             self._dataset.load_state_dict(self._anchor)
@@ -200,19 +230,22 @@ class StreamLoader:
             self._dataset,
             batch_size=_WORKER_SAMPLES,
             num_workers=workers.count,
-            prefetch_factor=max(workers.prefetch, -(-per_rank // (_WORKER_SAMPLES * workers.count))),
+            prefetch_factor=max(workers.prefetch, -(-self._per_rank // (_WORKER_SAMPLES * workers.count))),
             collate_fn=packed,
             generator=torch.Generator().manual_seed(hash((self._seed, self.epoch)) % 2**32),
         )
         return chain.from_iterable(map(unpacked, from_workers(iter(loader))))
 
-    def _reads_as_the_others(self, sizes: Sizes) -> bool:
-        """True if the first samples differ from each other, and are the same on all ranks."""
-        self._fill(_COMPARED_SAMPLES, sizes)
-        first = self._held[:_COMPARED_SAMPLES]
-        is_telling = len({_checksum([each]) for each in first}) > 1
-        checksums, telling = self._ranks.gather([_checksum(first), is_telling])
-        return len(set(checksums)) == 1 and all(telling)
+    def _read_the_start(self) -> StreamStart:
+        own_states = state_checksums()
+        with self._randomness.in_use():
+            seeded_states = state_checksums()
+            self._fill(_LEAST_COMPARED_SAMPLES)
+            sample_bytes = sum(map(size_of, self._held)) / max(1, len(self._held))
+            self._fill(int(min(_COMPARED_SAMPLES, _COMPARED_BYTES / max(1, sample_bytes))))
+            used = [name for name, state in state_checksums().items() if state != seeded_states[name]]
+        checksums = [checksum_of([sample]) for sample in self._held]
+        return StreamStart(checksums, self._has_ended, {name: own_states[name] for name in used})
 
     def _keep_a_placeholder(self, own: Sequence[Any]) -> None:
         """A rank whose stream has ended must still run forward and backward, on a sample of weight 0."""
@@ -220,12 +253,3 @@ class StreamLoader:
         if not all(self._counts):
             offered = self._ranks.gather_objects(packed(self._placeholder) if own else None)
             self._placeholder = self._placeholder or unpacked(next(filter(None, offered)))
-
-
-def _checksum(samples: Sequence[Any]) -> int:
-    """Samples in which `fingerprint` finds no value, such as images, are compared as pickles."""
-    if checksum := fingerprint([dict(each) if isinstance(each, Mapping) else each for each in samples])[1]:
-        return checksum
-    with suppress(SettingError):
-        return zlib.crc32(b"".join(packed([each]) for each in samples))
-    return 0

@@ -1,15 +1,15 @@
 """Measuring a rank's activations, gradients and optimizer state during its first step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from dsbatch.device.meter import Meter
+from dsbatch.device.saved_tensors import SavedStorages, before_each_backward
 
 
 @dataclass
@@ -27,43 +27,24 @@ def measuring_first_step(
 ) -> Iterator[FirstStepMemory]:
     memory = FirstStepMemory(gradient_bytes=sum(p.nbytes for p in model.parameters() if p.requires_grad))
     device = next(model.parameters()).device
-    state_before = state_bytes(optimizer, device)
-    peaks_before_update = [0]
+    storages = SavedStorages(model)
+    peaks_without_state: list[int] = []
 
-    def count(storage: torch.UntypedStorage) -> None:
-        memory.saved_bytes += storage.nbytes()
+    def count(outputs: Iterable[Any]) -> None:
+        memory.saved_bytes += sum(storage.nbytes() for storage in storages.new_in(outputs))
 
-    hook = None
-    if isinstance(optimizer, torch.optim.Optimizer):
-        hook = optimizer.register_step_pre_hook(lambda *_: peaks_before_update.append(meter.peak_bytes()))
-    try:
-        with observing_saved_tensors(model, count) if counts_saved else nullcontext():
-            yield memory
-    finally:
-        if hook:
-            hook.remove()
-    new_state = state_bytes(optimizer, device) - state_before
-    memory.later_peak_bytes = max(meter.peak_bytes(), peaks_before_update[-1] + new_state)
+    def note_peak(*_: object) -> None:
+        """ZeRO steps the optimizer once for each parameter group, so part of the state may exist by now."""
+        peaks_without_state.append(meter.peak_bytes() - state_bytes(optimizer, device))
 
-
-def observing_saved_tensors(
-    model: nn.Module, observe: Callable[[torch.UntypedStorage], None]
-) -> torch.autograd.graph.saved_tensors_hooks:
-    """A context in which `observe` sees each storage that autograd saves, once, unless it holds weights."""
-    seen = {StorageWeakRef(parameter.untyped_storage()) for parameter in model.parameters()}
-
-    def pack(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, nn.Parameter):
-            # ZeRO 3 frees a gathered weight by replacing the parameter's data. A detached copy would keep it.
-            return tensor
-        if tensor.layout is torch.strided and not isinstance(tensor._base, nn.Parameter):
-            storage = tensor.untyped_storage()
-            if (key := StorageWeakRef(storage)) not in seen:
-                seen.add(key)
-                observe(storage)
-        return tensor.detach()
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with ExitStack() as hooks:
+        if isinstance(optimizer, torch.optim.Optimizer):
+            hooks.enter_context(optimizer.register_step_pre_hook(note_peak))
+        if counts_saved:
+            hooks.enter_context(before_each_backward(count))
+        yield memory
+    with_all_state = max(peaks_without_state, default=0) + state_bytes(optimizer, device)
+    memory.later_peak_bytes = max(meter.peak_bytes(), with_all_state)
 
 
 def state_bytes(optimizer: Any, device: torch.device) -> int:

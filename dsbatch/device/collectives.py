@@ -3,7 +3,7 @@
 import atexit
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, cached_property, lru_cache
@@ -85,6 +85,24 @@ class RankGroup:
             arrived = store.add(f"dsbatch/{key}", 0)
         return bool(arrived == self.size)
 
+    def wait_until(self, is_done: Callable[[], bool], timeout: timedelta) -> None:
+        """Wait for other ranks outside any collective. It raises if one on this machine ends meanwhile."""
+        started_at = time.monotonic()
+        while not is_done():
+            waited_seconds = time.monotonic() - started_at
+            if self._mesh and (rank := self._mesh.lost_peer()) is not None:
+                raise RuntimeError(f"Rank {self.rank} waits for rank {rank}: Connection closed by peer.")
+            if waited_seconds > timeout.total_seconds():
+                raise RuntimeError(f"Rank {self.rank} has waited for {timeout}, and a rank has not answered.")
+            time.sleep(min(1.0, 0.002 + waited_seconds / 10))
+
+    @property
+    def timeout(self) -> timedelta:
+        """That of the group's collectives. The user may have raised it, for work that only one rank does."""
+        backend = self._group._get_backend(self.device)
+        options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)  # Wrapped in debug mode.
+        return getattr(options, "_timeout", LONGEST_WAIT)
+
     @contextmanager
     def together(self, *, may_be_slow: bool = False) -> Iterator[None]:
         """Wait for all ranks to finish the block. If any fails, raise the lowest such rank's error on all.
@@ -93,6 +111,8 @@ class RankGroup:
         `may_be_slow`, the ranks first wait for each other in the rendezvous store, for up to `LONGEST_WAIT`.
         """
         key = f"dsbatch/{self.gather_objects(uuid.uuid4().hex)[0]}" if may_be_slow else None
+        if key:
+            self.gather([0])  # All ranks must open the sockets that `wait_until` watches.
         store, failure = distributed.distributed_c10d._get_default_store(), None
         try:
             yield
@@ -105,7 +125,7 @@ class RankGroup:
         if key:
             if store.add(f"{key}/arrived", 1) == self.size:
                 store.set(f"{key}/done", "1")
-            store.wait([f"{key}/done"], LONGEST_WAIT)
+            self.wait_until(lambda: store.check([f"{key}/done"]), LONGEST_WAIT)
         if first := next(filter(None, self.gather_objects(failure)), None):
             shared = DsbatchError(first[0])
             shared.exit_code = first[1]
@@ -117,11 +137,7 @@ class RankGroup:
             return LocalMesh({}, 0, 0)
         if self.size > MAX_RANKS:
             return None
-        # The user may have raised the timeout, for work that only one rank does between steps.
-        backend = self._group._get_backend(self.device)
-        options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)  # Wrapped in debug mode.
-        timeout = getattr(options, "_timeout", LONGEST_WAIT)
-        return LocalMesh.connect(self.rank, self.gather_objects, timeout.total_seconds())
+        return LocalMesh.connect(self.rank, self.gather_objects, self.timeout.total_seconds())
 
 
 @cache

@@ -4,6 +4,7 @@ The monitor needs two all-gathers in each step. Under NCCL each would make the h
 gloo passes a message through several threads, which takes longer than all the monitor's other work in a step.
 """
 
+import select
 import socket
 import tempfile
 from array import array
@@ -72,6 +73,14 @@ class LocalMesh:
                 f"Rank {self._rank} cannot exchange figures with rank {rank}: {error}"
             ) from error
         return list(map(list, zip(*rows, strict=True)))
+
+    def lost_peer(self) -> int | None:
+        """A rank whose process has ended, and so has closed its socket."""
+        poller = select.poll()
+        for peer in self._peers.values():
+            poller.register(peer, select.POLLHUP)
+        closed = {descriptor for descriptor, _ in poller.poll(0)}
+        return next((rank for rank, peer in self._peers.items() if peer.fileno() in closed), None)
 
 
 def _socket() -> socket.socket:

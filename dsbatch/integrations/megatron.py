@@ -20,9 +20,11 @@ from dsbatch.data.order import EpochOrder
 from dsbatch.data.workers import Workers
 from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
+from dsbatch.models.batch_norm import trains_batch_norm
 from dsbatch.monitor.agreement import check_agreement, check_same_data
 from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder
+from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
 
 TrainStep = Callable[[Any, Sizes], Any]
@@ -92,7 +94,13 @@ def attach_megatron(
     undo.callback(setattr, calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", running)
     backend.resize(sizes)
     feeder = JudgingFeeder(backend, loader, collate_fn) if is_judged else Feeder(backend, loader)
-    return Monitor(feeder, budget, None if output_dir is None else Path(output_dir), cleanup=undo)
+    proof = None
+    if any(backend.ranks.gather([trains_batch_norm(backend.module)])[0]):
+        proof = GradientProof(backend, "as_loaded", (), reads_loss=False)
+        proof.obstacle = "BatchNorm takes its statistics from a micro-batch."
+    return Monitor(
+        feeder, budget, None if output_dir is None else Path(output_dir), proof=proof, cleanup=undo
+    )
 
 
 class _MegatronBackend(SteppingBackend):

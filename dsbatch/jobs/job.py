@@ -35,7 +35,7 @@ class Job:
     output_dir: Path
     data_dir: Path
     weights: Path | None = None
-    batch_norm_group: int | None = None
+    batch_norm_group: int | bool | None = None
     image_size: int = 32
     num_classes: int = 10
     augment: bool = False
@@ -56,7 +56,8 @@ class Job:
     compile: bool = False
     epochs: int | None = None
     max_steps: int | None = None
-    checkpoint_every: int | None = None
+    checkpoint_every: int | bool | None = None
+    """In steps. With None the job saves by the clock, and with False only when it is stopped."""
     seed: int = 0
     monitor: dict[str, Any] | None = None
 
@@ -188,7 +189,7 @@ def job_at_min_world_size(document: Document) -> Job:
     """The job with one rank per stage and placeholder sizes, whatever world size it was written for."""
     config = document.data
     stages = 1 if has_auto_stages(config) else config["dsbatch"].get("stages", 1)
-    sizes = Sizes(config["dsbatch"].get("batch_norm_group", 2), 4 * stages, 1)
+    sizes = Sizes(config["dsbatch"].get("batch_norm_group") or 2, 4 * stages, 1)
     section = config["dsbatch"] | ({"monitor": {}} if "monitor" in config["dsbatch"] else {})  # No budgets.
     return job_for(replace(document, data=config | size_keys(sizes) | {"dsbatch": section}), stages)
 

@@ -18,7 +18,9 @@ CHANNELS_LAST, FUSED = "dsbatch.channels_last", "optimizer.params.fused"
 DEFERRED_GRADIENTS, CUDA_GRAPHS = "dsbatch.deferred_gradients", "dsbatch.cuda_graphs"
 SPEED_OPTIONS = (CHANNELS_LAST, FUSED, DEFERRED_GRADIENTS)
 """The options that `train` may add to a job by itself. They change only the rounding."""
-_KEYS = {"channels_last": CHANNELS_LAST, "checkpointing": "dsbatch.activation_checkpointing", "fused": FUSED}
+CHECKPOINTING = "dsbatch.activation_checkpointing"
+NORM_GROUP = "dsbatch.batch_norm_group"
+_KEYS = {"channels_last": CHANNELS_LAST, "checkpointing": CHECKPOINTING, "fused": FUSED}
 
 
 @dataclass(frozen=True)

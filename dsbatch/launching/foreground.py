@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from signal import SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2
 
+from dsbatch.launching.orphans import ending_with_this_process
+
 
 def run_in_foreground(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Pass signals on to the command, and return its exit status as a shell would."""
@@ -24,7 +26,8 @@ def run_in_foreground(command: Sequence[str], environment: Mapping[str, str]) ->
     process = subprocess.Popen(command, env=environment, close_fds=False)
     for waiting in early:
         process.send_signal(waiting)
-    code = process.wait()
+    with ending_with_this_process(process.pid):
+        code = process.wait()
     return 128 - code if code < 0 else code
 
 

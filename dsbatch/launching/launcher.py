@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import psutil
 
@@ -58,11 +58,11 @@ def launch(
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
-            # Ctrl-C reaches the launcher too, which would print a traceback while it still imports.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_IGN),
+            # Ctrl-C must reach only this process. The launcher would give the ranks just 30 s to save.
+            preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]),
         )
         try:
-            with _forwarding_sigterm(process):
+            with _forwarding_stop_signals(process):
                 exit_code = process.wait()
         finally:
             _kill_tree(process)
@@ -71,31 +71,41 @@ def launch(
 
 
 @contextmanager
-def _forwarding_sigterm(launcher: psutil.Popen) -> Iterator[None]:
-    """Forward SIGTERM to the ranks and wait for them to exit. A second SIGTERM kills them.
+def _forwarding_stop_signals(launcher: psutil.Popen) -> Iterator[None]:
+    """On SIGTERM or Ctrl-C, send the ranks SIGTERM and wait for them to exit. A second signal kills them.
 
     The signal bypasses DeepSpeed's launcher, which would give the ranks only 30 s.
     """
-    was_signalled = False
+    received: list[int] = []
 
     def forward(number: int, _: object) -> None:
-        nonlocal was_signalled
         ranks: list[psutil.Process] = []
         with suppress(psutil.NoSuchProcess):
-            ranks = [] if was_signalled else launcher.children()
+            ranks = [] if received else launcher.children()
             for rank in ranks:
                 rank.terminate()
-        was_signalled = True
+        received.append(number)
         if not ranks:
-            sys.exit(128 + number)
+            _exit_on(number)
 
-    previous_handler = signal.signal(signal.SIGTERM, forward)
+    # A job in the background of a script ignores SIGINT.
+    numbers = [
+        number for number in (signal.SIGTERM, signal.SIGINT) if signal.getsignal(number) != signal.SIG_IGN
+    ]
+    previous_handlers = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous_handler)
-    if was_signalled:
-        sys.exit(128 + signal.SIGTERM)
+        for number, handler in previous_handlers.items():
+            signal.signal(number, handler)
+    if received:
+        _exit_on(received[0])
+
+
+def _exit_on(number: int) -> NoReturn:
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    sys.exit(128 + number)
 
 
 def free_port() -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dsbatch.device.environment import STATUS_VARIABLE, read_status
-from dsbatch.errors import OutOfMemoryError
+from dsbatch.errors import DsbatchError, OutOfMemoryError
 from dsbatch.jobs.job import Job
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
@@ -32,8 +32,14 @@ def supervise(
             except OutOfMemoryError as error:
                 failed, has_started = read_status(status)
                 can_change = job.monitor is not None or job.checkpoint_every
-                if not can_change or failed <= 1 or (max_micro_batch and failed > max_micro_batch):
+                if not can_change or failed <= 1:
                     raise
+                if max_micro_batch and failed > max_micro_batch:
+                    raise DsbatchError(
+                        f"{error.cause} No micro-batch can be smaller than BatchNorm's group of {failed} "
+                        f'samples. "batch_norm_group": {max(2, max_micro_batch)} is the next to try, and '
+                        "changes what is learned."
+                    ) from error
                 cause = error.cause
             max_micro_batch, overwrite = failed // 2, overwrite and not has_started
             limit = [f"--most-micro-batch={max_micro_batch}"]

@@ -52,7 +52,7 @@ def take_profile(job: Document, placement: Placement, lists: Lists, precisions: 
     # Smaller sizes cost little, and let the profile answer for a tighter budget.
     sizes = profile_sizes({*wanted, *halvings(max(wanted))}, _PROFILED_SIZES)
     # The profiler chooses its own layouts, so the job's sizes and stages need not suit this world size.
-    config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group", 2), 1, gpus), 1, None)
+    config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group") or 2, 1, gpus), 1, None)
     job_for(Document(job.name, "", config), gpus)
     with run_task(config, PlanRequest(sizes, list(precisions)), placement) as folder:
         return replace(read_profile(folder / RESULT_FILE), job=job.data)

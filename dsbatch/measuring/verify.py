@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ def verify(job: Job, placement: Placement, steps: int) -> Verification:
     loss_kind = job.loss_kind if job.loss_kind in DECLARED_KINDS else "approximate"
     with run_task(config, VerifyRequest(steps, loss_kind), placement) as folder:
         run = torch.load(folder / "run.pt", weights_only=True)
+        job = replace(job, batch_norm_group=run["batch_norm_group"])
         torch.set_num_threads(run["threads"])  # So that floating-point sums run in the same order.
         plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
         plain.weigh_by([Count(*each) for each in run["counts"]], loss_kind)

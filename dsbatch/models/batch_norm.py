@@ -1,20 +1,22 @@
 """BatchNorm and dropout, whose results depend on the size of a micro-batch."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from dsbatch.overrides import override
-
 
 def has_batch_norm(modules: Iterable[nn.Module]) -> bool:
     return any(isinstance(module, _BatchNorm) for module in modules)
+
+
+def trains_batch_norm(model: nn.Module) -> bool:
+    """False also if a model in training mode holds all its BatchNorm modules on their running statistics."""
+    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+    return any(norm.training or not norm.track_running_stats or not model.training for norm in norms)
 
 
 def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
@@ -28,40 +30,14 @@ def match_statistics(model: nn.Module, dtype: torch.dtype) -> None:
                 buffer.data = buffer.data.to(dtype)
 
 
-def group_batch_norm(model: nn.Module, size: int | None, undo: ExitStack | None = None) -> None:
-    """Have each BatchNorm take its statistics over groups of `size` samples, until `undo` is unwound."""
-    for module in model.modules():
-        if size and isinstance(module, _BatchNorm):
-            override(undo or ExitStack(), module, group_size=size, forward=partial(_in_groups, module))
-
-
-def group_size_of(model: nn.Module) -> int:
-    return max(int(vars(module).get("group_size", 1)) for module in model.modules())
-
-
-def _in_groups(module: Any, batch: torch.Tensor) -> Any:
-    whole = partial(type(module).forward, module)
-    if not module.training or len(batch) <= module.group_size:
-        return whole(batch)
-    outputs = []
-    for group in batch.split(module.group_size):
-        # A group of one sample uses the running statistics, as in evaluation.
-        module.training = len(group) > 1
-        try:
-            outputs.append(whole(group))
-        finally:
-            module.training = True
-    return torch.cat(outputs)
-
-
-def resize_notes(modules: Iterable[nn.Module], group: int | None) -> list[str]:
+def resize_notes(modules: Iterable[nn.Module], group: int | bool | None) -> list[str]:
     """What a resize changes about a model with these modules."""
     modules = list(modules)
     notes = []
-    if has_batch_norm(modules) and not group:
+    if has_batch_norm(modules) and group is False:
         notes.append(
-            "BatchNorm takes its statistics over a micro-batch, so a resize changes the gradients. "
-            '"batch_norm_group" keeps them the same.'
+            'With "batch_norm_group": false, BatchNorm takes its statistics over a micro-batch, so a resize '
+            "changes the gradients."
         )
     if any(isinstance(module, _DropoutNd) and module.p > 0 for module in modules):
         notes.append("Dropout draws different masks after a resize.")

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsbatch.tensors import is_writable
+
 
 def call(model: nn.Module, inputs: Any) -> Any:
     """Call the model, and return its result's `logits` if it has them, or else the result.
@@ -42,7 +44,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     """A context that restores the model's training modes, its buffers and the random state on exit."""
     modes = {module: module.training for module in model.modules()}
     buffers = {module: dict(module._buffers) for module in modes}
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    values = [(buffer, buffer.clone()) for buffer in model.buffers() if is_writable(buffer)]
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     try:
         with torch.random.fork_rng(devices=devices):

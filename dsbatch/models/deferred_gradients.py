@@ -12,7 +12,6 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 
 from dsbatch.planning.optimizer_costs import POOLED_BYTES
 
@@ -88,14 +87,19 @@ class _Deferring(torch.autograd.Function):
         return type(module).forward(module, value)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         [value] = ctx.saved_tensors
-        ctx.owner.keep(ctx.module, value, gradient)
+        # `autograd.grad` must add nothing to a weight, and what `create_graph` records must be whole.
+        is_plain_backward = torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
+        of_weight = None
+        if is_plain_backward:
+            ctx.owner.keep(ctx.module, value, gradient)
+        else:
+            of_weight = _weight_gradient(ctx.module, value, gradient)
         of_input = _input_gradient(ctx.module, value, gradient) if ctx.needs_input_grad[2] else None
         # Asked for the bias's gradient, oneDNN would compute the weight's as well.
         of_bias = gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[4] else None
-        return None, None, of_input, None, of_bias
+        return None, None, of_input, of_weight, of_bias
 
 
 def _add_to_linear(module: _Module, inputs: torch.Tensor, outputs: torch.Tensor) -> None:
@@ -144,15 +148,19 @@ def _is_stock(module: nn.Module) -> TypeGuard[_Module]:
     return type(module) is nn.Linear
 
 
+def _weight_gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> Any:
+    if isinstance(module, nn.Linear):
+        return gradient.T @ value
+    return _convolution_gradient(module, value, gradient, _WEIGHT)
+
+
 def _input_gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> Any:
     if isinstance(module, nn.Linear):
-        return gradient @ module.weight.detach()
+        return gradient @ module.weight
     return _convolution_gradient(module, value, gradient, _INPUT)
 
 
 def _convolution_gradient(module: nn.Conv2d, value: torch.Tensor, gradient: torch.Tensor, of: int) -> Any:
     geometry = module.stride, module.padding, module.dilation, False, [0, 0], module.groups
     wanted = [of == _INPUT, of == _WEIGHT, False]
-    return torch.ops.aten.convolution_backward(
-        gradient, value, module.weight.detach(), None, *geometry, wanted
-    )[of]
+    return torch.ops.aten.convolution_backward(gradient, value, module.weight, None, *geometry, wanted)[of]

@@ -1,6 +1,7 @@
 """Pipeline layers, and their weights under the unsplit model's names."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -15,6 +16,7 @@ from dsbatch.models import wire
 from dsbatch.models.calling import tensors_of
 from dsbatch.models.recomputation import recomputed
 from dsbatch.models.tracing.partition import Program, parameters_of
+from dsbatch.overrides import override
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,16 @@ class Layer(nn.Module):
         for name in self._plan.held_in_eval:
             self.get_submodule(name).training = False
         return self
+
+    @property
+    def is_traced(self) -> bool:
+        return self._plan.is_traced
+
+    def turn_on_checkpointing(self, undo: ExitStack) -> bool:
+        """False if it is on already."""
+        was_off = not self._settings.checkpointing
+        override(undo, self, _settings=replace(self._settings, checkpointing=True))
+        return was_off
 
     def configure(self, settings: Settings) -> None:
         """Call it after the engine has started, as the engine cannot broadcast channels_last weights."""

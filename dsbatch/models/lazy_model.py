@@ -17,9 +17,9 @@ from dsbatch.factories import call_factory
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
 from dsbatch.models import builtin
-from dsbatch.models.batch_norm import group_batch_norm
 from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.libraries import is_library_model
+from dsbatch.models.norm_groups import group_batch_norm
 from dsbatch.models.tracing.convert import as_one_layer, convert
 from dsbatch.models.tracing.trace import UntraceableError
 from dsbatch.models.weights import read_weights
@@ -34,7 +34,7 @@ class LazyModel:
     """The model as one layer, which runs as it was written."""
     seed: int
     settings: Settings
-    batch_norm_group: int | None
+    batch_norm_group: int | bool | None
     weights: dict[str, Any]
     """The starting weights of a built-in model, from the job's `weights` file."""
     obstacle: str | None = None

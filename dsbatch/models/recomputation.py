@@ -16,8 +16,13 @@ def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> 
     def on_a_copy(value: Any) -> Any:  # An in-place operation would spoil the input of the second run.
         return forward(tree_map_only(torch.Tensor, torch.clone, value))
 
+    return recomputed_without_copy(module, on_a_copy, value)
+
+
+def recomputed_without_copy(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
+    """As `recomputed`, for a `forward` that leaves `value` as it is."""
     return checkpoint(
-        on_a_copy, value, use_reentrant=False, context_fn=lambda: (nullcontext(), _SpareBuffers(module))
+        forward, value, use_reentrant=False, context_fn=lambda: (nullcontext(), _SpareBuffers(module))
     )
 
 

@@ -12,7 +12,8 @@ _SAME_DATA = "Give every rank the whole dataset, made with the same seed. dsbatc
 def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         least = 2 if name == "batch_norm_group" else 1
-        if count is not None and (type(count) is not int or count < least):
+        is_off = name == "batch_norm_group" and count is False
+        if count is not None and not is_off and (type(count) is not int or count < least):
             raise SettingError(f"{name} must be a whole number from {least} up.")
 
 

@@ -101,6 +101,8 @@ class StepChecks(NamedTuple):
     """It takes the place of the step's `weights`."""
     is_regrouped: bool = False
     """True if the micro-batches are not the config's, so that the ranks must be kept on one path."""
+    before_update: Callable[[], None] | None = None
+    """All ranks call it after the step's last backward."""
 
 
 NO_CHECKS = StepChecks()
@@ -125,7 +127,10 @@ class SteppingBackend(Backend):
     def resize(self, sizes: Sizes) -> None: ...
 
     def move_cuts(self, cuts: Sequence[int]) -> None:
-        """Move layers between a pipeline's stages, with their weights, buffers and optimizer state."""
+        """Move layers between a pipeline's stages, with their weights, buffers and optimizer state.
+
+        It raises `DroppedStep` on all ranks, and changes nothing, if a stage has no room for them.
+        """
         raise SettingError("This engine's cuts cannot be moved.")
 
     def begin_step(self) -> None:

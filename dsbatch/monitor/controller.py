@@ -29,6 +29,7 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.breakdown import as_record
 from dsbatch.monitor.measurement import StepFigures, StepMeasurer
+from dsbatch.policy.micro_batch import fits
 from dsbatch.policy.state import NEAR_BUDGET, Budgets, Observation, PolicyState, SizeLimits
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.memory_usage import MemoryUsage
@@ -61,7 +62,7 @@ class Controller:
     _is_rebound = _was_trimmed = False
 
     def __init__(self, backend: Backend, budget: Budget | None, limits: SizeLimits) -> None:
-        """With no `budget` it only measures, and the sizes change only through `hold` and `move_near`."""
+        """With no `budget` it only measures, and changes the sizes by itself only after an OOM."""
         if budget:
             budget.check_world_size(backend.ranks.size)
         self._budget = budget
@@ -81,11 +82,12 @@ class Controller:
     def limits(self) -> SizeLimits:
         return self._state.limits
 
-    def rebind(self, backend: Backend) -> None:
+    def rebind(self, backend: Backend, limits: SizeLimits | None = None) -> None:
         """Continue with a rebuilt engine, as after new cuts. The step count is kept; measurements are not."""
         (earlier := self._measurer).abort()
-        self._bind(backend, self.limits)
+        self._bind(backend, limits or self.limits)
         self._measurer.wants_to_stop, self._is_rebound = earlier.wants_to_stop, True
+        self._update_budgets()
         self._clear_cache()
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
 
@@ -109,6 +111,11 @@ class Controller:
         state = self._state
         fitting = state.fitting(self._budgets_at(step)[0]) if state.is_measured else None
         return state.choices(state.current.per_rank), fitting
+
+    def largest_fitting(self, micro_batches: Sequence[int]) -> int | None:
+        """The largest of these that is predicted to fit the configured budget. None if none is measured."""
+        ranks, budgets = self._state.current.ranks, self._budgets.configured
+        return max((size for size in micro_batches if ranks and fits(size, ranks, budgets)), default=None)
 
     def before_step(self, step: int) -> Sizes:
         """Raises `OutOfBudgetError` if no size fits the configured budget."""
@@ -136,7 +143,7 @@ class Controller:
         self._measurer.start(near_bytes, care, data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
-        is_limited = backend.recovers and self._can_shrink()
+        is_limited = self.has_budget and backend.recovers and self._can_shrink()
         backend.memory_limit = meter.limit(self._budgets.configured[own]) if is_limited else nullcontext()
 
     def after_step(

@@ -1,25 +1,34 @@
 """Carrying out the moves of a pipeline's cuts that the policy asks for, between two steps."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.oom import DroppedStep
 from dsbatch.planning.profile import Profile
 from dsbatch.policy.cut_moves import CutMove, CutState
+from dsbatch.policy.pause import Pause
 from dsbatch.records.run import Step
 
 
 class CutMover:
     """Make the same calls on all ranks."""
 
-    def __init__(self, backend: SteppingBackend, controller: Controller, profile: Profile) -> None:
+    def __init__(
+        self, backend: SteppingBackend, controller: Controller, profile: Profile, note: Callable[[str], None]
+    ) -> None:
+        self._note = note
+        self._pause = Pause()
         self._backend, self._controller = backend, controller
         self._state = CutState(profile, backend.cuts or [], backend.sizes)
         self._unrecorded: tuple[str, float] | None = None
         """The message and the seconds of a move that no step's record has yet."""
 
     def wanted_move(self, step: int) -> CutMove | None:
+        if self._pause.is_on(step):
+            return None
         controller = self._controller
         now = self._state.conditions(controller.budgets_at(step))
         if self._state.is_settled(step, now):
@@ -32,8 +41,15 @@ class CutMover:
 
     def move(self, step: int, move: CutMove) -> None:
         backend, controller, started_at = self._backend, self._controller, time.perf_counter()
+        try:
+            backend.move_cuts(move.cuts)
+        except DroppedStep as dropped:
+            self._pause.start(step)
+            self._note(
+                f"The cuts did not move to {move.cuts}, as rank {dropped.rank} had no room for the layers."
+            )
+            return
         self._state = self._state.after(step, move, self._state.conditions(controller.budgets_at(step)))
-        backend.move_cuts(move.cuts)
         sizes = backend.sizes
         backend.resize(
             replace(sizes, micro_batch=move.micro_batch, accumulation=sizes.per_rank // move.micro_batch)

@@ -1,5 +1,6 @@
 """Capturing a module's forward and backward pass as CUDA graphs, and checking a replay against eager mode."""
 
+import pickle
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -152,9 +153,8 @@ def _check_capturable(module: nn.Module, eager: _Pass, arguments: Sequence[torch
 
 
 def _host_random_state(device: torch.device) -> tuple[Any, ...]:
-    _, key, *position = np.random.get_state()
     of_torch = b"" if device.type == "cpu" else torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), np.asarray(key).tobytes(), position, of_torch
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dsbatch.batch import Sizes, solve
+from dsbatch.batch import Sizes, micro_batch_choices, solve
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import on_device
 from dsbatch.errors import OutOfMemoryError, SettingError
@@ -17,14 +17,17 @@ from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
 from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import NO_CHECKS, LrScaler, SteppingBackend
+from dsbatch.monitor.checkpointing_switch import CheckpointingSwitch
 from dsbatch.monitor.cut_mover import CutMover
 from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
+from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.monitor.notes import Notes, ignored_caps
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.partial_trial import PartialTrial
+from dsbatch.monitor.recorder import Recorder
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.profile import Profile
@@ -39,6 +42,7 @@ from dsbatch.records.run_directory import check_holds_no_job
 from dsbatch.records.step_log import StepLog
 
 _STATE_KEYS = "format", "step", "epoch", "micro_batch", "accumulation", "data_parallel", "scheduled_samples"
+_RESUMED = "the run was resumed at other sizes"
 
 
 def check_sizes(sizes: Sizes, backend: SteppingBackend, source: BatchSource) -> None:
@@ -60,6 +64,7 @@ class Monitor:
         *,
         loss_weights: LossWeights | None = None,
         proof: GradientProof | None = None,
+        norms: NormGuard | None = None,
         lr_scaler: LrScaler | None = None,
         limits: SizeLimits | None = None,
         cleanup: ExitStack | None = None,
@@ -71,14 +76,14 @@ class Monitor:
         self._cleanup.callback(source.close)
         self._interruptions = Interruptions(backend.ranks)
         self._loss_weights, self._lr_scaler = loss_weights, lr_scaler
-        self._log: StepLog | None = None
+        self._notes = Notes(backend.ranks.rank)
+        self._recorder = Recorder(self._notes.add)
         if output_dir:
             with backend.ranks.together():
                 if backend.ranks.rank == 0:
                     check_holds_no_job(output_dir)
             self.record_in(output_dir)
         self._proof = proof
-        self._notes = Notes(backend.ranks.rank)
         self._as_loaded: str | None = None
         """Why the config's micro-batch stays."""
         self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
@@ -87,6 +92,12 @@ class Monitor:
         self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
         [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
         self._has_batch_norm = any(uses_batch_norm)
+        self._norms = norms if self._has_batch_norm else None
+        if self._norms and proof:
+            self._norms.install(self._cleanup)
+            proof.obstacle = proof.obstacle or self._norms.obstacle
+        self._checkpointing = CheckpointingSwitch(backend, self._notes.add)
+        self._cleanup.callback(self._checkpointing.turn_off)
         limits = replace(
             limits or SizeLimits(),
             minimum=2 if self._has_batch_norm else 1,  # BatchNorm cannot take statistics from one sample.
@@ -148,8 +159,7 @@ class Monitor:
             with watching(self._backend.ranks.rank, f"in step {self._step}", usual_seconds):
                 if not (record := self._train()):
                     return
-            if self._log:
-                self._log.append(record)
+            self._recorder.append(record)
             self._backend.announce(record)
             self._recent.append(record)
             yield record
@@ -196,6 +206,8 @@ class Monitor:
         if self._as_loaded and (at_config := self._at_config_micro_batch(sizes)) != sizes:
             self._notes.add(self._as_loaded)
             sizes = at_config
+        if self._norms and self._norms.is_default and sizes.micro_batch % self._norms.size:
+            sizes = self._in_whole_groups(sizes, self._norms.size)
         check_sizes(sizes, self._backend, self._source)
         self._apply(self._controller.hold(sizes))
 
@@ -203,7 +215,7 @@ class Monitor:
         """Have rank 0 write `steps.jsonl` there. Raises if another job is using the directory."""
         with self._backend.ranks.together():
             if self._backend.ranks.rank == 0:
-                self._log = self._cleanup.enter_context(closing(StepLog(directory)))
+                self._recorder.log = self._cleanup.enter_context(closing(StepLog(directory)))
 
     def expect(self, predictions: Sequence[Candidate], most_micro_batch: int | None = None) -> None:
         """Start from a plan's predictions, which measured steps overrule, and cap the micro-batch."""
@@ -213,18 +225,24 @@ class Monitor:
         """Name the micro-batch that the user wrote, if the engine was started at another."""
         self._feeder.config_micro_batch = micro_batch
 
+    def raise_on_oom(self) -> None:
+        """Do not replay a step at other sizes, for a caller that must have these."""
+        self._backend.recovers = False
+
     def expect_end(self, steps: int) -> None:
         """Say how many steps the whole run has, so that nothing is tried that the rest cannot repay."""
         self._controller.last_step = steps - 1
 
     def allow_moves(self, profile: Profile) -> None:
         """Let the monitor move the cuts of a job's pipeline, whose layers `profile` describes."""
-        self._mover = CutMover(self._backend, self._controller, profile)
+        self._mover = CutMover(self._backend, self._controller, profile, self._notes.add)
 
     def move_cuts(self, move: CutMove) -> None:
         """Make a move before the next step. It needs `allow_moves`."""
         assert self._mover
         self._mover.move(self._step, move)
+        if self._norms:
+            self._norms.install(self._cleanup)
         self._snapshot = self._snapshot and Snapshot(self._backend.module, self._backend.device)
 
     def request_stop(self) -> None:
@@ -247,6 +265,7 @@ class Monitor:
             **self._source.state_dict(),
             **self._controller.last_sizes.as_dict(),
             "scheduled_samples": self._lr_scaler.samples if self._lr_scaler else 0,
+            "batch_norm_group": self._norms.saved_value if self._norms else None,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -263,20 +282,21 @@ class Monitor:
             self._backend.ranks, {f"The saved {key}": state.get(key) for key in (*_STATE_KEYS, "position")}
         )
         self._source.load_state_dict(state)
+        # A state with no such key is from a release whose BatchNorm had no groups by default.
+        if self._norms and self._norms.adopt(state.get("batch_norm_group", False)):
+            self._keep_groups_of(self._norms.size)
         self._interruptions.forget()
         self._step, controller = state["step"], self._controller
         last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
-        message = "the run was resumed at other sizes"
         if self._lr_scaler:
             self._lr_scaler.samples = state["scheduled_samples"] or self._source.samples_done
         if (
             controller.has_budget and not self._as_loaded
         ):  # The saved micro-batch is known to fit, and the config's is not.
             total = last.global_batch if self._lr_scaler else self.sizes.global_batch
-            self._apply(controller.move_near(total, last.micro_batch, "resume", message))
-        controller.resume(last, message)
-        if self._log:
-            self._log.keep(self._step)
+            self._apply(controller.move_near(total, last.micro_batch, "resume", _RESUMED))
+        controller.resume(last, _RESUMED)
+        self._recorder.keep(self._step)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -286,12 +306,47 @@ class Monitor:
         if sizes != self._backend.sizes:
             self._backend.resize(sizes)
 
+    def _in_whole_groups(self, sizes: Sizes, group: int) -> Sizes:
+        """The sizes nearest to the user's that keep what BatchNorm learns."""
+        self._notes.add(
+            f"The micro-batch stays a multiple of {group}, as BatchNorm takes its statistics over that many "
+            "samples. Give attach a smaller batch_norm_group to allow others."
+        )
+        choices = micro_batch_choices(sizes.per_rank, multiple_of=group) or [sizes.micro_batch]
+        micro_batch = max((size for size in choices if size <= sizes.micro_batch), default=choices[0])
+        return Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel)
+
+    def _keep_groups_of(self, size: int) -> None:
+        sizes, limits = self.sizes, self._controller.limits
+        if sizes.per_rank % size or size > limits.maximum:
+            raise SettingError(
+                f"The saved run took BatchNorm's statistics over groups of {size}, which no micro-batch here "
+                "can hold. Restore the batch sizes, or give batch_norm_group to train with other groups."
+            )
+        per_rank_batches = [each for each in limits.per_rank_batches if each % size == 0]
+        self._source.keep_groups_of(size)
+        self._controller.rebind(
+            self._backend, replace(limits, multiple_of=size, per_rank_batches=per_rank_batches)
+        )
+        self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "resume", _RESUMED))
+
+    def _first_sizes(self) -> Sizes:
+        self._checkpointing.turn_off_if_needless(self._controller, self._step)
+        if self._mover and not self._checkpointing.is_on and (move := self._mover.wanted_move(self._step)):
+            self.move_cuts(move)
+        try:
+            return self._controller.before_step(self._step)
+        except OutOfBudgetError as error:
+            if self._controller.limits.multiple_of == 1:
+                raise
+            self._checkpointing.make_room(self._controller, error, self._recent[-1].peak_bytes)
+        return self._controller.before_step(self._step)
+
     def _train(self) -> Step | None:
         """None if the epoch turns out to have ended."""
         self._keep_config_sizes_if_unproven()
-        if self._mover and (move := self._mover.wanted_move(self._step)):
-            self.move_cuts(move)
-        sizes, started_at = self._controller.before_step(self._step), time.perf_counter()
+        sizes = self._first_sizes()
+        started_at = time.perf_counter()
         if not self._source.has_step(sizes):
             return None
         data_seconds = time.perf_counter() - started_at
@@ -325,7 +380,13 @@ class Monitor:
             raise OutOfBudgetError(f"{cause} {self._as_loaded}")
         if not self._backend.recovers:
             raise OutOfMemoryError(cause)
-        return self._controller.on_oom(rank)
+        try:
+            return self._controller.on_oom(rank)
+        except OutOfBudgetError as error:
+            if self._controller.limits.multiple_of == 1:
+                raise
+            self._checkpointing.make_room(self._controller, error, None)
+        return self.sizes
 
     def _after_finding(self, unproven: Unproven, sizes: Sizes) -> Sizes:
         assert self._proof
@@ -409,6 +470,9 @@ class Monitor:
                     "data", self._proof.prepare, data._replace(batches=batches), is_as_loaded
                 )
                 batches = data.batches
+            if self._norms:
+                self._norms.begin(data.counts)
+                checks = checks._replace(before_update=self._norms.confirm) if checks.is_regrouped else checks
             batches = trial.timed(batches) if trial else batches
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples, checks)

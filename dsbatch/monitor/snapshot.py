@@ -1,57 +1,17 @@
 """A snapshot of what a step changes before its update: the random state and the model's buffers."""
 
-import ctypes
-import random
 from itertools import chain
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
+from dsbatch.monitor.random_state import random_state, set_random_state
+from dsbatch.tensors import is_writable
+from dsbatch.units import MIB
 
-def random_state(device: torch.device) -> dict[str, Any]:
-    """The state of all random generators, in types that `torch.load` accepts with `weights_only`."""
-    state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": _NUMPY_STATE.read()}
-    if device.type == "cuda":
-        state["cuda"] = torch.cuda.get_rng_state(device)
-    return state
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    torch.set_rng_state(state["cpu"].clone())
-    random.setstate(state["python"])
-    name, key, place, has_gauss, gauss = state["numpy"]
-    np.random.set_state((name, key.numpy().astype(np.uint32), place, has_gauss, gauss))
-    if "cuda" in state and device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"].clone(), device)
-
-
-class _NumpyState:
-    """Caches `numpy.random.get_state`, which takes 1% of a short step. Few steps change the state."""
-
-    _BYTES = 625 * 4  # The Mersenne Twister's words, and its position in them.
-
-    def __init__(self) -> None:
-        self._memory = b""
-        self._state: tuple[Any, ...] = ()
-
-    def read(self) -> tuple[Any, ...]:
-        generator = np.random.get_bit_generator()  # type: ignore[attr-defined, unused-ignore]
-        is_usual = type(generator) is np.random.MT19937
-        memory = ctypes.string_at(generator.ctypes.state_address, self._BYTES) if is_usual else b""
-        # A draw from a normal distribution caches a second value for the next call, and that value is stored
-        # outside this memory.
-        if not memory or memory != self._memory or self._state[3]:
-            name, key, *rest = np.random.get_state()
-            self._memory, self._state = (
-                memory,
-                (name, torch.from_numpy(np.asarray(key, dtype=np.int64)), *rest),
-            )
-        return self._state
-
-
-_NUMPY_STATE = _NumpyState()
+_LARGE_BYTES = MIB // 4
+_MUTABLE_TYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64
+"""A large buffer of another type holds quantized weights or a mask."""
 
 
 class Snapshot:
@@ -59,19 +19,36 @@ class Snapshot:
 
     A ResNet18 has 60 buffers, and a copy kernel for each would slow a short step on a GPU. So they are all
     copied at once, as bytes, through views that are reused for as long as the buffers stay the same tensors.
+
+    A large buffer is usually a constant, such as GPTQ's weights, and a copy could double the model's memory.
+    It is copied only once a step has written into it, and to the host for the first step, which shows that.
     """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self._tables, self._device = [module._buffers for module in model.modules()], torch.device(device)
+        self._tables = [module._buffers for module in model.modules()]
+        self._device = torch.device(device)
+        self._takes = 0
+        self._written: set[tuple[int, str]] = set()
+        """The large buffers that have changed, by their table's id and their name."""
+        self._constants: dict[tuple[int, str], _Constant] = {}
         self._find_buffers()
 
     def take(self) -> None:
         self._random = random_state(self._device)
-        if self._identity() != self._known_identity:
+        self._takes += 1
+        reads_values = (
+            self._takes.bit_count() == 1
+        )  # That waits for the device, so it is done ever less often.
+        written = {key for key, constant in self._constants.items() if constant.has_changed(reads_values)}
+        self._written |= written
+        if written or self._identity() != self._known_identity:
             self._find_buffers()
         if self._views:
             torch.cat(self._views, out=self._bytes)
-        self._clones = [data.clone() for data in self._others]
+        self._clones = [(data, data.clone()) for data in self._others]
+        for constant in self._constants.values() if self._takes == 1 else ():
+            if constant.data.dtype in _MUTABLE_TYPES:
+                self._clones.append((constant.data, constant.data.to("cpu", copy=True)))
 
     @torch.no_grad()
     def restore(self) -> None:
@@ -79,14 +56,12 @@ class Snapshot:
         set_random_state(self._random, self._device)
         for view, saved in zip(self._views, self._bytes.split(self._lengths), strict=False):
             view.copy_(saved)
-        for other, saved in zip(self._others, self._clones, strict=True):
-            # No step writes into a sparse or an expanded tensor.
-            if other.layout is torch.strided and 0 not in other.stride():
-                other.copy_(saved)
-        for table, name, buffer, data in self._buffers:  # The step may have replaced or resized it.
+        for data, saved in self._clones:
+            data.data.copy_(saved)  # Through `data`, a constant does not look as if a step had written it.
+        for table, name, buffer, original in self._buffers:  # The step may have replaced or resized it.
             table[name] = buffer
-            if buffer is not None and data is not None and _is_dense(buffer):
-                buffer.data = data
+            if buffer is not None and original is not None and _is_dense(buffer):
+                buffer.data = original
 
     def _identity(self) -> tuple[list[int], list[int], list[int]]:
         """A value that changes when a buffer is added, replaced, or given other data."""
@@ -103,15 +78,49 @@ class Snapshot:
             buffer for _, _, buffer, _ in self._buffers if buffer is not None and _is_dense(buffer)
         ]
         self._known_identity = self._identity()
-        tensors = [data for *_, data in self._buffers if data is not None and data.numel()]
-        self._views = [data.view(-1).view(torch.uint8) for data in tensors if self._is_plain(data)]
-        self._others = [data for data in tensors if not self._is_plain(data)]
+        copied = []
+        earlier, self._constants = self._constants, {}
+        for table, name, _, data in self._buffers:
+            if data is None or not is_writable(data):
+                continue
+            key = id(table), name
+            if data.nbytes < _LARGE_BYTES or key in self._written:
+                copied.append(data)
+            elif key in earlier and earlier[key].data.data_ptr() == data.data_ptr():
+                self._constants[key] = earlier[key]
+            else:
+                self._constants[key] = _Constant(data)
+        self._views = [data.view(-1).view(torch.uint8) for data in copied if self._is_plain(data)]
+        self._others = [data for data in copied if not self._is_plain(data)]
         self._lengths = [len(view) for view in self._views] or [0]
         self._bytes = torch.empty(sum(self._lengths), dtype=torch.uint8, device=self._device)
 
     def _is_plain(self, data: torch.Tensor) -> bool:
         is_in_order = _is_dense(data) and data.is_contiguous() and data.view(-1).stride() == (1,)
         return is_in_order and data.device.type == self._device.type
+
+
+class _Constant:
+    """A large buffer that no step is known to have written into."""
+
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data = data
+        self._version = _version_of(data)
+        self._checksum: int | None = None
+
+    def has_changed(self, reads_values: bool) -> bool:
+        """The version misses what a kernel writes by itself, or code through `.data`."""
+        if _version_of(self.data) != self._version:
+            return True
+        if not reads_values or not _is_dense(self.data):
+            return False
+        words = torch.empty(0, dtype=torch.int32, device=self.data.device).set_(self.data.untyped_storage())
+        earlier, self._checksum = self._checksum, int(words.sum(dtype=torch.int32))
+        return earlier not in (None, self._checksum)
+
+
+def _version_of(data: torch.Tensor) -> int:
+    return 0 if data.is_inference() else data._version
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -15,15 +15,15 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import distributed
 
-from dsbatch.device.collectives import LONGEST_WAIT, RankGroup
-from dsbatch.errors import OutOfMemoryError, is_out_of_memory
+from dsbatch.device.collectives import RankGroup
+from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.monitor.collective_log import Collective, CollectiveLog, Stopped
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 
@@ -86,6 +86,12 @@ class StepGuard:
             self._ranks.barrier()  # Under gloo it also waits for the collectives that are still running.
             self._votes += 1
             raise
+        except BaseException as error:
+            if self._ranks.size > 1:
+                with suppress(Exception):  # The store's host may be the rank that has ended.
+                    _store().set(self._key("error"), f"rank {self._ranks.rank} failed ({one_line(error)})")
+            self._votes += 1
+            raise
         finally:
             with self._lock:
                 self._log, self._used_at = None, time.monotonic()
@@ -137,12 +143,16 @@ class StepGuard:
             store.add(self._key("published"), 1)
 
     def _catch_up(self, log: CollectiveLog, drop: Callable[[], None]) -> None:
-        store, deadline = _store(), time.monotonic() + LONGEST_WAIT.total_seconds()
+        store = _store()
+
+        def have_all_published() -> bool:
+            if store.check([self._key("error")]):
+                cause = store.get(self._key("error")).decode()
+                raise DsbatchError(f"The step cannot be replayed, as {cause}.")
+            return bool(store.add(self._key("published"), 0) == self._ranks.size)
+
         self._publish(log, store)
-        while store.add(self._key("published"), 0) < self._ranks.size:
-            if time.monotonic() > deadline:
-                raise OutOfMemoryError("A rank ran out of memory, and another did not answer.")
-            time.sleep(self._pause_seconds / 5)
+        self._ranks.wait_until(have_all_published, self._ranks.timeout)
         names = sorted(set(store.get(self._key("logs")).decode().split()))
         logs: list[list[Collective]] = [pickle.loads(store.get(self._key(name))) for name in names]
         # This waits only for ranks that have issued fewer collectives, and so are not waiting for this one.

@@ -40,7 +40,6 @@ class TokenController(ShapeController):
     _tokens: TokenState
     _padding: Padding
     _lengths: np.ndarray
-    # The hooks that count them strip a saved weight of its attributes, which TRL's kernels read under ZeRO 3.
     _needs_saved_bytes = False
 
     def regroup(self, lengths: np.ndarray, rules: GroupingRules = NO_RULES) -> Grouping:

@@ -38,7 +38,7 @@ def grid(config: dict[str, Any], gpus: int, lists: Lists, most_halvings: int) ->
         )
     combinations: dict[tuple[int, int, int], None] = {}
     for count, total in product(stages, totals):
-        group = config["dsbatch"].get("batch_norm_group", 1)
+        group = config["dsbatch"].get("batch_norm_group") or 1
         groups = max(1, total * count // gpus // group)
         halved = halvings(groups) if group == 1 else [group * size for size in sorted({1, *halvings(groups)})]
         for micro in lists.micro_batches or halved[-most_halvings:]:

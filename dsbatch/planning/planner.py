@@ -141,7 +141,7 @@ class Planner:
             raise DsbatchError(
                 f"This job cannot have {stages} stages: its ZeRO stage or its model allows only one."
             )
-        if sizes.micro_batch % (group := profile.job["dsbatch"].get("batch_norm_group", 1)):
+        if sizes.micro_batch % (group := profile.job["dsbatch"].get("batch_norm_group") or 1):
             raise DsbatchError(f"The micro-batch must be a multiple of batch_norm_group, {group}.")
         if sizes.micro_batch < profile.least_micro_batch:
             raise DsbatchError(f"BatchNorm needs a micro-batch of {profile.least_micro_batch} or more.")

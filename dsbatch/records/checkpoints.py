@@ -42,6 +42,8 @@ class Manifest:
     """Each file's size in bytes, by its name."""
     checksums: dict[str, int] = field(default_factory=dict)
     """Each file's CRC-32. The manifest's own covers `monitor` and `engine`."""
+    data: dict[str, Any] | None = None
+    """The training set's classes and fingerprint."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from operator import sub
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +58,13 @@ class Step:
 
     @property
     def fullest(self) -> tuple[int, int]:
-        """The peak and the budget of the rank that has the least headroom."""
+        """The peak and the budget of the rank that uses the largest fraction of its budget.
+
+        Headroom would not do: ranks that share a machine's free memory all have the same, but for noise.
+        """
         if not self.peak_bytes or not self.budget_bytes:
             return 0, 0
-        index = _index_of_max(list(map(sub, self.peak_bytes, self.budget_bytes)))
+        index = _index_of_max(self._fractions_of_budget())
         return self.peak_bytes[index], self.budget_bytes[index]
 
     def abridged(self) -> "Step":
@@ -70,7 +72,7 @@ class Step:
         if (size := len(self.peak_bytes)) <= MAX_RECORDED_RANKS:
             return self
         breakdown, spaced = self.split_seconds or {}, MAX_RECORDED_RANKS - 4
-        extremes = [self.peak_bytes, list(map(sub, self.peak_bytes, self.budget_bytes))]
+        extremes: list[list[Any]] = [self.peak_bytes, self._fractions_of_budget()]
         extremes += [breakdown[part] for part in ("data", "compute") if part in breakdown]
         sample = (number * (size - 1) // (spaced - 1) for number in range(spaced))
         ranks = sorted({*sample, *map(_index_of_max, extremes)})
@@ -82,6 +84,11 @@ class Step:
             ranks=ranks,
             world_size=size,
         )
+
+    def _fractions_of_budget(self) -> list[float]:
+        return [
+            peak / max(1, budget) for peak, budget in zip(self.peak_bytes, self.budget_bytes, strict=False)
+        ]
 
 
 def _index_of_max(values: list[Any]) -> int:

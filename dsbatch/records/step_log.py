@@ -27,6 +27,7 @@ class StepLog:
 
     def __init__(self, directory: Path) -> None:
         self._file: BinaryIO | None = None
+        self._intact_bytes = 0
         self._claim, self._path = ExitStack(), directory / STEPS_FILE
         self._output = OutputDirectory(directory, "choose another output_dir")
         self._claim.enter_context(self._output.claimed([STEPS_FILE]))
@@ -40,9 +41,13 @@ class StepLog:
                 if not step.step:
                     self._set_aside()
                 self._file = self._path.open("ab")
-            self._file.write(json.dumps({"format": json_io.FORMAT, **vars(step.abridged())}).encode() + b"\n")
+                self._intact_bytes = self._file.tell()
+            line = json.dumps({"format": json_io.FORMAT, **vars(step.abridged())}).encode() + b"\n"
+            self._file.write(line)
             self._file.flush()
+            self._intact_bytes += len(line)
         except OSError as error:
+            self._drop_partial_line()
             raise cannot_write(self._path, error) from error
 
     def keep(self, steps: int) -> None:
@@ -72,6 +77,13 @@ class StepLog:
         if file:
             with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
                 file.close()
+
+    def _drop_partial_line(self) -> None:
+        """Later steps may be appended once the disk has room again."""
+        if self._file:
+            self._close_file()
+            with suppress(OSError):
+                os.truncate(self._path, self._intact_bytes)
 
     def _has_content(self) -> bool:
         return self._path.exists() and self._path.stat().st_size > 0

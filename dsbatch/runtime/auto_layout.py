@@ -17,6 +17,7 @@ from dsbatch.planning.planner import Planner, profile_sizes
 from dsbatch.planning.profile import Profile
 from dsbatch.records.candidates import Candidate
 from dsbatch.runtime.profiling.quick import profile_parts
+from dsbatch.runtime.profiling.same_gradient import proven_options
 from dsbatch.runtime.setup import PreparedJob
 
 _TIMING_SECONDS = 1.5
@@ -58,7 +59,8 @@ def choose_layout(
         return allowed
 
     def capped(sizes: Sizes) -> Sizes:
-        return sizes if sizes in resizes(sizes) else resizes(sizes)[-1]
+        allowed = resizes(sizes)
+        return next((each for each in allowed[::-1] if each.micro_batch <= sizes.micro_batch), allowed[0])
 
     # One layer leaves no cuts to choose, and profiling it would need a full copy of the model and its
     # optimizer state.
@@ -77,12 +79,10 @@ def choose_layout(
     budgets = [int(amount) for amount in world().gather([own])[0]]
     sizes = profile_sizes({each.micro_batch for listed in options.values() for each in listed}, 3)
     settings = Settings.of(job.config)
-    # On a GPU a short step is bound by Python, and deferring adds to that.
-    if tries_options and current_device().type == "cpu" and is_left_open(job.config, DEFERRED_GRADIENTS):
-        deferring = job.with_options({DEFERRED_GRADIENTS: True})
-        job = deferring if deferring.defers_gradients else job
-    tries_layout = tries_options and prepared.dry_run.has_images and is_left_open(job.config, CHANNELS_LAST)
-    others = [replace(settings, channels_last=True)] * tries_layout
+    proven = proven_options(prepared, _options_to_try(job, prepared)) if tries_options else []
+    if DEFERRED_GRADIENTS in proven:
+        job = job.with_options({DEFERRED_GRADIENTS: True})
+    others = [replace(settings, channels_last=True)] if CHANNELS_LAST in proven else []
     tries_fused = tries_options and settings.is_plain and is_left_open(job.config, FUSED)
     profile = profile_parts(
         job,
@@ -115,6 +115,17 @@ def choose_layout(
     if job.has_auto_stages or too_large:
         start = next(each for each in options[best.stages] if each.micro_batch == best.micro_batch)
     return StartingLayout(job.with_layout(start, cuts), expected if is_monitored else [], profile)
+
+
+def _options_to_try(job: Job, prepared: PreparedJob) -> list[str]:
+    """Those that change how a layer computes its gradients, and that the job leaves open."""
+    options = []
+    # On a GPU a short step is bound by Python, and deferring adds to that.
+    if current_device().type == "cpu" and job.with_options({DEFERRED_GRADIENTS: True}).defers_gradients:
+        options.append(DEFERRED_GRADIENTS)
+    if prepared.dry_run.has_images:
+        options.append(CHANNELS_LAST)
+    return [option for option in options if is_left_open(job.config, option)]
 
 
 def _seconds(candidate: Candidate) -> float:

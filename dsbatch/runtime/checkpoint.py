@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import torch
 from deepspeed import comm
 from torch import distributed
-from torch.utils._pytree import tree_leaves
 
+from dsbatch.data.identity import difference
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, SettingError, UnreadableError, one_line
 from dsbatch.files import cannot_write
@@ -18,11 +18,13 @@ from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.state import EngineState, shape_of
 from dsbatch.jobs.document import dotted, lookup
 from dsbatch.jobs.job import Job
+from dsbatch.models.calling import tensors_of
 from dsbatch.models.layers import unsplit_state
 from dsbatch.monitor.loop import Monitor
-from dsbatch.monitor.snapshot import random_state, set_random_state
+from dsbatch.monitor.random_state import random_state, set_random_state
 from dsbatch.records import checkpoints
 from dsbatch.records.checkpoints import Checkpoint, Manifest
+from dsbatch.tensors import assign, bytes_of
 from dsbatch.terminal import say
 from dsbatch.units import MIB
 
@@ -63,7 +65,14 @@ def check_same_job(job: Job, saved: Manifest) -> None:
             )
 
 
-def save(job: Job, engine: Any, monitor: Monitor) -> None:
+def check_same_data(job: Job, saved: Manifest, data: dict[str, Any]) -> None:
+    if saved.data and (other := difference(saved.data, data)):
+        raise DsbatchError(
+            f"{job.output_dir} has a checkpoint that was trained on {other}. {_OR_FROM_SCRATCH}"
+        )
+
+
+def save(job: Job, engine: Any, monitor: Monitor, data: dict[str, Any]) -> None:
     """Write a checkpoint. Call it on all ranks, between steps."""
     rank, state, tensors = distributed.get_rank(), EngineState(engine), unsplit_state(engine.module)
     with world().together():
@@ -77,7 +86,7 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
         entry = state.read(tensor) if isinstance(tensor, torch.Tensor) else None
         if entry and is_first_data_rank:
             shard[name] = entry
-            held_bytes += sum(leaf.nbytes for leaf in tree_leaves(entry) if isinstance(leaf, torch.Tensor))
+            held_bytes += sum(map(bytes_of, tensors_of(entry)))
         if shard and (held_bytes > _SHARD_BYTES or number == len(tensors)):
             writer.write(f"state-{rank}-{len(writer.sizes)}.pt", shard)
             shard, held_bytes = {}, 0
@@ -99,7 +108,7 @@ def save(job: Job, engine: Any, monitor: Monitor) -> None:
                 about = job.config, distributed.get_world_size(), cuts_of(engine)
                 progress = monitor.state_dict(), state.counters
                 checkpoints.commit(
-                    job.output_dir, Manifest(monitor.steps_done, *about, *progress, files, checksums)
+                    job.output_dir, Manifest(monitor.steps_done, *about, *progress, files, checksums, data)
                 )
     except DsbatchError:
         if rank == 0:
@@ -136,7 +145,7 @@ def load(job: Job, checkpoint: Checkpoint, engine: Any, monitor: Monitor) -> Non
     if own:
         for name, buffer in engine.module.named_buffers():
             if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
-                buffer.copy_(own["buffers"][name])
+                assign(buffer, own["buffers"][name])
         set_random_state(own["random"], engine.device)
     else:  # Reseed, so that dropout does not repeat the masks of the run's first steps.
         torch.manual_seed(hash((job.seed, saved.step, distributed.get_rank())) % 2**32)

@@ -15,6 +15,7 @@ from dsbatch.device.cluster import local_rank
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
+from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import LossFn
 from dsbatch.integrations.deepspeed.clipping import clip_all_at_once
 from dsbatch.integrations.deepspeed.deferring import defer_weight_gradients
@@ -31,6 +32,7 @@ from dsbatch.models.lazy_model import LazyModel
 from dsbatch.models.losses import loss_of
 from dsbatch.models.specs import specs_of
 from dsbatch.monitor import graphed_stage
+from dsbatch.monitor.loop import Monitor
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.cuts import check_cuts, check_stages
 from dsbatch.terminal import say
@@ -141,6 +143,21 @@ class JobEngine:
     """What a resize changes about this model."""
     weight_fn: Callable[[Any], Any] | None = None
     collate_fn: CollateFn | None = None
+    batch_norm_group: int | bool | None = None
+
+    def attach(self, dataset: Any, **options: Any) -> Monitor:
+        """With no `memory_budget` among the options, the sizes and BatchNorm stay as the job has them."""
+        is_monitored = options.get("memory_budget") is not None
+        own: dict[str, Any] = {
+            "loss_fn": self.loss_fn,
+            "weight_fn": self.weight_fn,
+            "collate_fn": self.collate_fn,
+            "batch_norm_group": self.batch_norm_group if is_monitored else self.batch_norm_group or False,
+        }
+        monitor = attach(self.engine, dataset, **own | options)
+        if not is_monitored and not options.get("length_fn"):
+            monitor.raise_on_oom()
+        return monitor
 
 
 def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> JobEngine:
@@ -185,7 +202,13 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
     torch.manual_seed(job.seed + distributed.get_rank())
     make_meter(current_device()).release()
     functions = prepared.batches.weight_fn, prepared.batches.collate_fn
-    return JobEngine(engine, lambda engine, batch: loss(engine(batch[0]), batch[1]), notes, *functions)
+    return JobEngine(
+        engine,
+        lambda engine, batch: loss(engine(batch[0]), batch[1]),
+        notes,
+        *functions,
+        job.batch_norm_group,
+    )
 
 
 def _note(text: str) -> None:

@@ -41,6 +41,9 @@ def as_rank() -> Iterator[None]:
     # Python's own SIGINT handler runs only after a collective returns, which never happens if a peer has
     # died.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(
+        signal.SIG_UNBLOCK, [signal.SIGINT]
+    )  # dsbatch's commands block it in the launcher.
     threading.Thread(target=_follow_starters, daemon=True).start()
     try:
         yield

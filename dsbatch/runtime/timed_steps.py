@@ -9,7 +9,6 @@ from typing import Any
 from dsbatch.batch import Sizes
 from dsbatch.data.batches import ReadyMade, full_steps
 from dsbatch.errors import DsbatchError
-from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import Step
@@ -28,14 +27,7 @@ def timed_steps(
     backend_for(built.engine, built.loss_fn).resize(sizes)
     one_epoch = full_steps(dataset, (warm_up + steps) * sizes.global_batch, 0)
     collate_fn = None if isinstance(dataset, ReadyMade) else built.collate_fn
-    with attach(
-        built.engine,
-        one_epoch,
-        loss_fn=built.loss_fn,
-        weight_fn=built.weight_fn,
-        collate_fn=collate_fn,
-        **loader_options,
-    ) as monitor:
+    with built.attach(one_epoch, collate_fn=collate_fn, **loader_options) as monitor:
         monitor.time_every_step()
         taken = take_steps(monitor, warm_up + steps + _MOST_SKIPPED_STEPS)
         real = list(islice((step for step in taken if not step.skipped), warm_up + steps))

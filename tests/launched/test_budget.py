@@ -68,7 +68,7 @@ def test_the_best_launches_and_is_not_replaced_unasked(sweep, cli):
     best = sweep[0] / "out/best.json"
     result = cli("train", "--config", best, "--gpus", 2, "--json", env=environment(2))
     assert json.loads(result.stdout)["steps"] == 1
-    assert steps_of(sweep[0] / "run")[0]["micro_batch"] == 64
+    assert steps_of(sweep[0] / "out/run")[0]["micro_batch"] == 64
     again = cli("train", "--config", best, "--gpus", 2, env=environment(2))
     assert again.returncode == 1 and "--overwrite" in again.stderr
     other = cli("sweep", "--config", "demo", "--gpus", 2, "-o", best.parent, env=environment(2))

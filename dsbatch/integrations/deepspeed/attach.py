@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from dsbatch.data.fingerprint import fingerprint
 from dsbatch.data.loader import IndexedLoader
 from dsbatch.data.order import EpochOrder
 from dsbatch.data.stream import StreamLoader, is_stream
+from dsbatch.data.stream_kind import check_stream_kind
 from dsbatch.data.workers import Workers
 from dsbatch.device.attention import avoid_cudnn_attention
 from dsbatch.device.collectives import RankGroup
@@ -29,14 +31,13 @@ from dsbatch.integrations.deepspeed.backends import LossFn, PipelineBackend, bac
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.elasticity import Elasticity
-from dsbatch.jobs.rules import UNSCALED_FP16
-from dsbatch.models.batch_norm import group_batch_norm, group_size_of
 from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
 from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
 from dsbatch.monitor.loss_weights import LossWeights
+from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
 from dsbatch.policy.state import SizeLimits
 
@@ -58,7 +59,7 @@ def attach(
     memory_budget: Any = None,
     global_batch: Sequence[int] | None = None,
     lr_scaling: str = "sqrt",
-    batch_norm_group: int | None = None,
+    batch_norm_group: int | bool | None = None,
     scheduler: Any = None,
     length_fn: Callable[[Any], Any] | None = None,
     max_tokens: int | None = None,
@@ -66,6 +67,7 @@ def attach(
     sampler: Any = None,
     drop_last: bool = False,
     loss_kind: str = "auto",
+    stream: str | None = None,
 ) -> Monitor:
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
@@ -79,15 +81,20 @@ def attach(
         mode: "hold" keeps the global batch. "elastic" moves it inside `global_batch`, which is (low, high),
             and scales the learning rate by `lr_scaling`: "sqrt", "linear" or "none".
         memory_budget: a size, a fraction or a schedule, or a list of these by rank. With none, sizes change
-            only by hand. With a `length_fn` the default is "90%".
+            only by hand or after an OOM. With a `length_fn` the default is "90%".
         batch_norm_group: BatchNorm takes its statistics over groups of this many samples, at any micro-batch.
+            The default is the config's micro-batch, and False leaves BatchNorm to each micro-batch.
         scheduler: a learning-rate scheduler that is not the engine's own. It is stepped after each update.
+            False says that your own loop steps it.
         length_fn: a sample's length. With it, each step's samples are regrouped under a token budget.
         max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
         sampler: gives the order of the whole epoch, the same on every rank.
         loss_kind: "sample_mean", "token_mean" or "sum" declares a loss that dsbatch cannot read.
             "approximate" changes the sizes whatever the loss, and "as_loaded" never does.
+        stream: "sharded" if each data-parallel rank reads other samples, or "shared" if all read the same.
+            It is needed only where the first samples leave that open.
     """
+    check_stream_kind(stream)
     check_loss_kind(loss_kind)
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
@@ -116,11 +123,24 @@ def attach(
         "max_micro_batch": max_micro_batch,
         "drop_last": bool(drop_last),
         "loss_kind": loss_kind,
+        "stream": stream,
         **{name: "given" if function else None for name, function in functions.items()},
         "The sampler's length": order and order.length,
     }
     check_agreement(ranks, settings)
-    group = batch_norm_group or int(max(ranks.gather([group_size_of(engine.module)])[0]))
+    most = min(
+        max_micro_batch or math.inf, elasticity.high // sizes.data_parallel if elasticity else math.inf
+    )
+    pads = any(ranks.gather([can_pad(collate_fn)])[0])
+    hindrances = {
+        "the samples come from a stream": streams,
+        "length_fn regroups the samples": length_fn,
+        "collate_fn may pad a sample to the others in its micro-batch, and batch_norm_group is not set": pads,
+    }
+    hindrance = next((cause for cause, is_there in hindrances.items() if is_there), None)
+    turns_groups_off = batch_norm_group is None and loss_kind == "approximate" and hindrance
+    norms = NormGuard(backend, False if turns_groups_off else batch_norm_group, most, hindrance)
+    group = norms.size
     for is_wrong, message in (
         (max_tokens and not length_fn, "max_tokens needs a length_fn, which gives a sample's tokens."),
         (length_fn and elasticity, 'Steps are regrouped by length_fn only in mode "hold". Drop one of them.'),
@@ -132,14 +152,11 @@ def attach(
             weight_fn and loss_kind in DECLARED_KINDS,
             f'A weight_fn already says how a batch counts. Leave out either it or loss_kind "{loss_kind}".',
         ),
+        (stream and not streams, "stream is for an iterable dataset. The monitor shards any other itself."),
         (streams and sampler is not None, "A stream has its own order, and takes no sampler."),
     ):
         if is_wrong:
             raise SettingError(message)
-    if backend.leaves_fp16_unscaled and ranks.rank == 0:
-        warnings.warn(
-            f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.", stacklevel=2
-        )
 
     workers, shapes_vary = (
         Workers(num_workers, prefetch_factor, pin_memory),
@@ -157,7 +174,7 @@ def attach(
         source = IndexedLoader(dataset, collate_fn, order, workers, **options)
     else:
         source = StreamLoader(
-            dataset, collate_fn, workers, ranks, seed=seed, data_parallel=sizes.data_parallel, **options
+            dataset, collate_fn, workers, ranks, seed=seed, sizes=sizes, kind=stream, **options
         )
     check_sizes(sizes, backend, source)
     feeder = Feeder(backend, source)
@@ -166,7 +183,7 @@ def attach(
         feeder = RegroupingFeeder(backend, source, length_fn, replicas)
     elif is_judged:
         feeder = JudgingFeeder(backend, source, collate_fn)
-    feeder.checks_batches = any(ranks.gather([can_pad(collate_fn)])[0])
+    feeder.checks_batches = pads
     if loss_kind != "approximate":
         feeder.rope = RopeLimit(engine.module)
     limits = SizeLimits(
@@ -182,8 +199,7 @@ def attach(
     undo = ExitStack()
     with ExitStack() as on_failure:
         on_failure.push(undo)
-        group_batch_norm(engine.module, batch_norm_group, undo)
-        backend.prepare(undo, shapes_vary=shapes_vary, recovers=budget is not None)
+        backend.prepare(undo, shapes_vary=shapes_vary, recovers=True)
         if length_fn:
             avoid_cudnn_attention(undo, backend.device)
         monitor = Monitor(
@@ -192,6 +208,7 @@ def attach(
             None if output_dir is None else Path(output_dir),
             loss_weights=LossWeights(weight_fn, backend) if weight_fn else None,
             proof=GradientProof(backend, loss_kind, users_code, reads_loss=not weight_fn),
+            norms=norms,
             lr_scaler=lr_scaler,
             limits=limits,
             cleanup=undo,
@@ -212,7 +229,13 @@ def _warn_inside_a_trainer() -> None:
 
 def _unless_the_engines(scheduler: Any, engine: Any) -> Any:
     inner = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it.
-    if scheduler is None or inner is engine.lr_scheduler:
+    if scheduler is None and _has_schedule_outside_accelerates_engine(engine):
+        raise SettingError(
+            "The optimizer has a learning-rate scheduler that accelerate has not given to the engine, so "
+            "nothing would step it. Pass it to attach as scheduler=, or pass scheduler=False if your own "
+            "loop steps it."
+        )
+    if scheduler is None or scheduler is False or inner is engine.lr_scheduler:
         return None
     if isinstance(inner, ReduceLROnPlateau) or not callable(getattr(scheduler, "step", None)):
         raise SettingError(
@@ -220,3 +243,11 @@ def _unless_the_engines(scheduler: Any, engine: Any) -> Any:
             "Leave it out, and step it in your own loop."
         )
     return scheduler
+
+
+def _has_schedule_outside_accelerates_engine(engine: Any) -> bool:
+    """Each of PyTorch's schedulers leaves an `initial_lr` in its optimizer."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    is_accelerates = bool(getattr(state, "_shared_state", None))
+    groups = engine.basic_optimizer.param_groups
+    return is_accelerates and engine.lr_scheduler is None and any("initial_lr" in group for group in groups)

@@ -25,7 +25,6 @@ from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
-from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend, Weigher
 from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loss_weights import weighted_loss
@@ -68,10 +67,6 @@ class DeepSpeedBackend(SteppingBackend):
     @property
     def lr(self) -> float:
         return float(self.engine.get_lr()[0])
-
-    @property
-    def leaves_fp16_unscaled(self) -> bool:
-        return has_unscaled_fp16(self.engine._config._param_dict)
 
     def resize(self, sizes: Sizes) -> None:
         self._drop_unfinished_accumulation()
@@ -258,6 +253,8 @@ class EngineBackend(DeepSpeedBackend):
             self._guard.run(passes)
         else:
             passes()
+        if checks.before_update:
+            self.timer.run("idle", checks.before_update)
         if weigher:
             self.timer.run("idle", weigher.confirm)
         if reduces_last:
@@ -410,6 +407,8 @@ class PipelineBackend(DeepSpeedBackend):
             stages, checksums = self.ranks.gather([engine.stage_id, used])
             if len(set(zip(stages, checksums, strict=True))) > len(set(stages)):
                 raise DroppedStep(0, Unproven(f"{OTHER_PATH}. {SAME_PATH}"))
+        if checks.before_update:
+            checks.before_update()
         if checks.weigher:
             checks.weigher.confirm()
         reduce(engine)

@@ -9,9 +9,11 @@ from torch import nn
 
 from dsbatch.errors import SettingError
 from dsbatch.jobs.document import lookup
+from dsbatch.jobs.rules import UNSCALED_FP16, has_unscaled_fp16
 
 OLDEST = (0, 19, 3)
 """Before this version, a pipeline divided its gradients by the accumulation twice."""
+_LAST_UNSCALED_FP16 = (0, 20, 4)
 
 # The attributes that this package reads, assigns or replaces. Assigning to one that DeepSpeed has renamed
 # would fail silently.
@@ -40,6 +42,7 @@ def check_engine(engine: Any) -> None:
             f"DeepSpeed {deepspeed.__version__} differs from what dsbatch expects ({missing}), "
             "so install a version from 0.19.3 to 0.20.4, or upgrade dsbatch."
         )
+    check_fp16(engine._config._param_dict)
     if engine.data_parallel_group is None:
         raise SettingError(
             "dsbatch does not support Ulysses sequence parallelism, whose mpu has no data-parallel group and "
@@ -61,6 +64,12 @@ def check_engine(engine: Any) -> None:
         raise SettingError(
             "The engine has no optimizer, so give deepspeed.initialize one, or name one in the config."
         )
+
+
+def check_fp16(config: dict[str, Any], *, is_asked_for: bool = False) -> None:
+    """`is_asked_for` is as for `has_unscaled_fp16`."""
+    if has_unscaled_fp16(config, is_asked_for=is_asked_for) and (_version() or OLDEST) <= _LAST_UNSCALED_FP16:
+        raise SettingError(f"{UNSCALED_FP16} Use ZeRO stage 1, which makes the same update, or bf16.")
 
 
 def can_drop_a_step(engine: Any) -> bool:
@@ -87,9 +96,13 @@ def can_drop_a_step(engine: Any) -> bool:
     )
 
 
+def _version() -> tuple[int, ...] | None:
+    numbers = deepspeed.__version__.partition("+")[0].split(".")[:3]
+    return tuple(map(int, numbers)) if all(map(str.isdigit, numbers)) else None
+
+
 def _missing_internals(engine: Any) -> str | None:
-    version = deepspeed.__version__.partition("+")[0].split(".")[:3]
-    if all(map(str.isdigit, version)) and tuple(map(int, version)) < OLDEST:
+    if (_version() or OLDEST) < OLDEST:
         return "it is too old"
     names = _OF_ANY_ENGINE.split() + _OF_A_PIPELINE.split() * isinstance(engine, PipelineEngine)
     missing = [name for name in names if not hasattr(engine, name)]

@@ -12,6 +12,7 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import lookup
+from dsbatch.tensors import assign
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _OF_THE_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -63,7 +64,7 @@ class EngineState:
     @torch.no_grad()
     def write(self, tensor: torch.Tensor, entry: dict[str, Any]) -> None:
         with zero.GatheredParameters([tensor], modifier_rank=0):
-            tensor.copy_(entry["value"])
+            assign(tensor, entry["value"])
         if not (shard := self._shards.get(id(tensor))):
             return
         _write_shard(shard, shard.master, entry["value"])

@@ -9,14 +9,19 @@ from torch import distributed
 
 from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.models.layers import unsplit_state
+from dsbatch.tensors import is_writable
 
 
+@torch.no_grad()
 def broadcast_buffers(engine: Any) -> None:
     """Give every data-parallel rank the buffers of the first, whose running statistics are the ones saved."""
     group = engine.data_parallel_group
     if engine.dp_world_size > 1:
-        for buffer in engine.module.buffers():
-            comm.broadcast(buffer, comm.get_global_rank(group, 0), group=group)
+        for buffer in filter(is_writable, engine.module.buffers()):
+            in_one_piece = buffer.contiguous()
+            as_bytes = in_one_piece.flatten().view(torch.uint8)  # NCCL does not know every type.
+            comm.broadcast(as_bytes, comm.get_global_rank(group, 0), group=group)
+            buffer.copy_(in_one_piece)
 
 
 def gather_state_dict(engine: Any) -> dict[str, Any]:
@@ -36,26 +41,32 @@ def collect_state(engine: Any, state: Mapping[str, Any]) -> dict[str, Any]:
             with zero.GatheredParameters([value]):  # Does nothing below ZeRO 3.
                 if is_first_data_rank:
                     dtype = torch.float32 if value.dtype in (torch.float16, torch.bfloat16) else value.dtype
-                    own[name] = value.detach().to("cpu", dtype, copy=True).contiguous()
+                    own[name] = value.detach().to("cpu", dtype, copy=True)
+                    own[name] = own[name].contiguous() if _is_sent(value) else own[name]
         elif is_first_data_rank:
             own[name] = value
 
     # Tensors go one at a time, as the whole model need not fit on one device.
-    outline = {name: v.to("meta") if isinstance(v, torch.Tensor) else v for name, v in own.items()}
+    outline = {name: v.to("meta") if _is_sent(v) else v for name, v in own.items()}
     outlines = world().gather_objects(outline)
     if rank > 0:
         for value in own.values():
-            if isinstance(value, torch.Tensor):
+            if _is_sent(value):
                 distributed.send(value.to(engine.device), 0)
         return {}
     for sender, outline in enumerate(outlines[1:], start=1):
         for name, value in outline.items():
-            if isinstance(value, torch.Tensor):
+            if _is_sent(value):
                 value = torch.empty_like(value, device=engine.device)
                 distributed.recv(value, sender)
                 value = value.cpu()
             own[name] = value
     return own
+
+
+def _is_sent(value: Any) -> bool:
+    """Any other value, a sparse tensor too, is pickled."""
+    return isinstance(value, torch.Tensor) and value.layout is torch.strided
 
 
 def has_finite_weights(engine: Any) -> bool:

@@ -31,6 +31,7 @@ from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
+from dsbatch.monitor.recorder import Recorder
 from dsbatch.monitor.watchdog import watching
 from dsbatch.overrides import override
 from dsbatch.policy.loss_kinds import check_loss_kind
@@ -160,7 +161,6 @@ class TrainerMonitor:
     def _reset(self) -> None:
         self._claim.close()
         self._steps: TrainerSteps | None = None
-        self._log: StepLog | None = None
         self._collate_fn: CollateFn | None = None
         self._loaded: list[LoadedBatch] = []
         self._carried: list[tuple[Any, Carried | None]] = []
@@ -208,8 +208,7 @@ class TrainerMonitor:
         usual_seconds = self._recent[-1].seconds if self._recent else 0
         with watching(trainer.args.process_index, f"in step {trainer.state.global_step}", usual_seconds):
             loss, record = self._steps.take(loaded, data_seconds)
-        if self._log:
-            self._log.append(record)
+        self._recorder.append(record)
         self._recent.append(record)
         self._replays += record.replays
         return loss
@@ -222,14 +221,15 @@ class TrainerMonitor:
             ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
         )
         self._claim.close()
-        with ranks.together():
-            if ranks.rank == 0:
-                check_holds_no_job(self.output_dir)
-                self._log = self._claim.enter_context(closing(StepLog(self.output_dir)))
-                self._log.keep(self._trainer.state.global_step)
         steps = TrainerSteps(
             backend, self._budget, limits, self._collate_fn, self._length_fn, self._loss_kind
         )
+        self._recorder = Recorder(steps.notes.add)
+        if ranks.rank == 0:
+            with self._recorder.noting_failure():
+                check_holds_no_job(self.output_dir)
+                self._recorder.log = self._claim.enter_context(closing(StepLog(self.output_dir)))
+            self._recorder.keep(self._trainer.state.global_step)
         self._recent.clear()
         self._notes, self._replays = steps.notes, 0
         return steps

@@ -5,6 +5,7 @@ from typing import Any
 import transformers
 
 from dsbatch.errors import SettingError
+from dsbatch.integrations.deepspeed.compat import check_fp16
 from dsbatch.jobs.document import lookup
 
 OLDEST = (4, 57)
@@ -28,6 +29,12 @@ def check_trainer(trainer: Any) -> None:
             "dsbatch monitors a Trainer only under DeepSpeed, so give the Trainer a config as its "
             '`deepspeed` argument, for example with "zero_optimization": {"stage": 0} in place of DDP.'
         )
+    check_fp16(_config_of(trainer), is_asked_for=trainer.accelerator.mixed_precision == "fp16")
+
+
+def _config_of(trainer: Any) -> dict[str, Any]:
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    return plugin.deepspeed_config if plugin else {}
 
 
 def _untested_feature(trainer: Any) -> str | None:
@@ -37,8 +44,7 @@ def _untested_feature(trainer: Any) -> str | None:
             return f"TRL's {kind.__name__}, as it is tested only with the SFT, DPO and reward trainers"
     arguments, accelerator = trainer.args, trainer.accelerator
     parallel = getattr(accelerator, "parallelism_config", None)
-    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
-    config = plugin.deepspeed_config if plugin else {}
+    config = _config_of(trainer)
     sequence = [getattr(parallel, name, 1) for name in ("sp_size", "cp_size")]
     sequence += [getattr(arguments, name, 1) for name in _SEQUENCE_ARGUMENTS]
     sequence += [config.get("sequence_parallel_size")]

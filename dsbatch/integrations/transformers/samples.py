@@ -19,8 +19,8 @@ from dsbatch.integrations.transformers.digests import NO_DIGEST, digests_of
 from dsbatch.integrations.transformers.loading import LoadedBatch, row_count, token_length
 from dsbatch.monitor.batch_dependence import has_packed_rows
 from dsbatch.monitor.oom import Unproven
+from dsbatch.monitor.random_state import random_state, set_random_state
 from dsbatch.monitor.sample_exchange import as_length
-from dsbatch.monitor.snapshot import random_state, set_random_state
 from dsbatch.monitor.user_state import UserState
 
 _CPU = torch.device("cpu")

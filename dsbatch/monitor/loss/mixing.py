@@ -36,6 +36,8 @@ class MixingSearch:
     """It searches a graph only if none with as many nodes has been searched at that micro-batch."""
 
     def __init__(self) -> None:
+        self.has_grouped_norms = True
+        """False if the model has no BatchNorm module, so that no batch normalisation can be in groups."""
         self._last_number = 0
         self._found: dict[tuple[int, int], str | None] = {}
         self._harmless: set[str] = set()
@@ -76,6 +78,8 @@ class MixingSearch:
                 return "the samples of a batch are compared with each other, as by in-batch negatives"
             if _is_loss(node) and node._saved_reduction:
                 return f"a function is applied to a whole batch's {name}"
+            if "BatchNorm" in name and not self.has_grouped_norms and _takes_batch_statistics(node):
+                return "a batch normalisation outside any BatchNorm module combines the samples of a batch"
             if name == "Index" and _permutes_rows(node, rows):
                 return "the samples of a batch are combined with others, as by mixup"
             if name not in _ALONG_A_DIMENSION or _operation(sources[0]) == "Stack":
@@ -129,6 +133,11 @@ def _reads_the_batch(node: Node, name: str) -> bool:
     if name in _LAYERS:
         return not all(earlier for earlier, _ in node.next_functions)
     return name.startswith("Embedding") or hasattr(node, "_forward_cls")  # A function with its own backward.
+
+
+def _takes_batch_statistics(node: Node) -> bool:
+    """Instance normalisation uses the same operation, on a batch of one."""
+    return bool(getattr(node, "_saved_training", False)) and output_shape(node)[0] > 1
 
 
 def _is_pairwise(node: Node, rows: int) -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from dsbatch.data.batch_source import StepBatches
 from dsbatch.device.host_copies import HostCopies
+from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.loss.counts import amount_of
 from dsbatch.monitor.loss.reading import KeptLoss, LossReader, Part
@@ -67,6 +68,7 @@ class LossWeigher:
         self._backend, self._ranks = backend, backend.ranks
         self._kind = "auto" if loss_kind == "as_loaded" else loss_kind
         self._reader = LossReader(self._kind)
+        self._reader.mixing.has_grouped_norms = has_batch_norm(backend.module.modules())
         self._host_copies = HostCopies(backend.device)
         self.obstacle: str | None = None
         """Why the loss depends on the grouping, as a clause. From then on this object has no more use."""

@@ -11,9 +11,10 @@ import torch
 from torch import distributed
 from torch.utils._pytree import tree_map_only
 
-from dsbatch.device.activations import observing_saved_tensors, state_bytes
+from dsbatch.device.activations import state_bytes
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
+from dsbatch.device.saved_tensors import SavedStorages
 from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import DTYPES
@@ -26,6 +27,7 @@ from dsbatch.models.lazy_model import LazyModel
 from dsbatch.monitor.oom import raises_oom
 from dsbatch.planning.profile import Passes, Weights
 from dsbatch.runtime.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
+from dsbatch.tensors import bytes_of
 
 _STRIDE = 4
 _MAX_ROUNDS = 9
@@ -152,7 +154,7 @@ class LayerProfiler:
         return self._lazy_model.build(index, as_copy=True).to(self._device).train()
 
     def _weights(self, layer: Layer, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> Weights:
-        all_bytes = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
+        all_bytes = sum(map(bytes_of, (*layer.parameters(), *layer.buffers())))
         if not (trainable := [parameter for parameter in layer.parameters() if parameter.requires_grad]):
             return Weights(all_bytes, 0, 0, 0.0, 0, 0.0)
         gradients = [torch.full_like(parameter, 1e-3) for parameter in trainable]
@@ -224,11 +226,8 @@ class LayerProfiler:
 
         def run() -> None:
             nonlocal held_bytes, output_bytes
-            saved: dict[int, int] = {}
-            with observing_saved_tensors(
-                layer, lambda storage: saved.update({storage.data_ptr(): storage.nbytes()})
-            ):
-                outputs = tensors_of(layer(value))
+            outputs = tensors_of(layer(value))
+            saved = {storage.data_ptr(): storage.nbytes() for storage in SavedStorages(layer).new_in(outputs)}
             held = {
                 storage.data_ptr(): storage.nbytes() for storage in (t.untyped_storage() for t in outputs)
             }

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import distributed
 
+from dsbatch.data.identity import describe_data
 from dsbatch.device.environment import report_start
 from dsbatch.device.machine import describe_machine
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
-from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import backend_for
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.weights import broadcast_buffers, gather_state_dict
@@ -30,10 +30,12 @@ from dsbatch.runtime import checkpoint
 from dsbatch.runtime.auto_layout import StartingLayout, choose_layout
 from dsbatch.runtime.divergence import DivergenceGuard
 from dsbatch.runtime.evaluate import accuracy
+from dsbatch.runtime.norm_group import for_restart, with_norm_group
 from dsbatch.runtime.progress import showing_progress
+from dsbatch.runtime.saving import Saver
 from dsbatch.runtime.setup import JobEngine, PreparedJob, build_engine, prepare
 from dsbatch.runtime.shared_folder import rank_without
-from dsbatch.runtime.sigterm import handling_sigterm
+from dsbatch.runtime.stop_signals import stopping_on_signals
 from dsbatch.runtime.timed_steps import take_steps
 from dsbatch.terminal import say
 from dsbatch.units import counted
@@ -50,8 +52,15 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         saved = None if overwrite else checkpoint.newest_intact(given.output_dir)
         if saved:
             checkpoint.check_same_job(given, saved.manifest)
-        prepared = prepare(given)
+        prepared = prepare(given, for_any_layout=bool(most_micro_batch))
+        data = world().gather_objects(describe_data(prepared.train_set))[0]
+        if saved:
+            checkpoint.check_same_data(given, saved.manifest, data)
         start = _as_saved(given, saved.manifest) if saved else given
+        manifest = saved.manifest if saved else None
+        start, prepared = with_norm_group(start, prepared, manifest, is_restart=bool(most_micro_batch))
+        if most_micro_batch:
+            start, most_micro_batch = for_restart(start, prepared, most_micro_batch)
         first_step = saved.manifest.step if saved else 0
         layout = choose_layout(start, prepared, first_step, most_micro_batch, tries_options=not saved)
         job = layout.job
@@ -61,16 +70,19 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         monitor.record_in(job.output_dir)
         if saved:
             checkpoint.load(job, saved, built.engine, monitor)
-        with handling_sigterm(monitor.request_stop):
+        guard = DivergenceGuard(built.engine, job.output_dir)
+        saver = Saver(job, built.engine, monitor, data, guard)
+        with stopping_on_signals(monitor.request_stop):
             with world().together():
                 if distributed.get_rank() == 0:
                     is_restart = most_micro_batch is not None and not saved
                     start_run(OutputDirectory(job.output_dir), replaces=overwrite or is_restart)
                     report_start()
                     _introduce(job, given, monitor, built.notes)
-            is_done = _take_all_steps(job, built.engine, monitor)
+            if is_done := _take_all_steps(job, monitor, guard, saver):
+                _save_all(job, built, saver)
         if is_done:
-            _finish(job, given, built, monitor, prepared.test_set)
+            _finish(job, given, built, monitor, prepared.test_set, saver.notes)
         elif distributed.get_rank() == 0:
             say(f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.", "bold")
 
@@ -80,12 +92,8 @@ def monitor_of(
 ) -> Monitor:
     job = layout.job
     settings = (job.monitor or {}) | {"memory_budget": job.memory_budget}
-    monitor = attach(
-        built.engine,
+    monitor = built.attach(
         prepared.steps_data(job),
-        loss_fn=built.loss_fn,
-        weight_fn=built.weight_fn,
-        collate_fn=built.collate_fn,
         length_fn=prepared.batches.length_fn,
         seed=job.seed,
         **{key: value for key, value in settings.items() if key != "move_cuts"},
@@ -97,9 +105,10 @@ def monitor_of(
     return monitor
 
 
-def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: Any) -> None:
+def _finish(
+    job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: Any, notes: list[str]
+) -> None:
     broadcast_buffers(built.engine)
-    _save_model(job, built)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
     score = (
         accuracy(backend_for(built.engine, built.loss_fn), test_set, built.collate_fn)
@@ -116,7 +125,7 @@ def _finish(job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: 
                 "stages": job.stages,
                 "cuts": cuts_of(built.engine),
                 "options": added_options(job.config, given.config),
-                "notes": built.notes + monitor.summary()["notes"],
+                "notes": built.notes + monitor.summary()["notes"] + notes,
                 "job": given.config,
                 "machine": describe_machine(world()),
             }
@@ -136,7 +145,7 @@ def _check_output_is_shared(job: Job, has_checkpoint: bool) -> None:
     if job.checkpoint_every or has_checkpoint:
         raise DsbatchError(f"{cause}, so checkpoints cannot work. {fix}")
     if distributed.get_rank() == 0:
-        say(f"warning: {cause}, so this run could not be resumed after a SIGTERM. {fix}", "yellow")
+        say(f"warning: {cause}, so this run will have no checkpoint to resume from. {fix}", "yellow")
 
 
 def _as_saved(job: Job, saved: Manifest) -> Job:
@@ -152,36 +161,26 @@ def _as_saved(job: Job, saved: Manifest) -> Job:
     return job
 
 
-def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
-    """Train, and return True if the run finished, or False if a SIGTERM stopped it."""
-    saved_at, guard = monitor.steps_done, DivergenceGuard(engine, job.output_dir)
+def _take_all_steps(job: Job, monitor: Monitor, guard: DivergenceGuard, saver: Saver) -> bool:
+    """Train, and return True if the run finished, or False if a signal stopped it."""
 
     def total() -> int:
         limits = (job.epochs and monitor.steps_until(job.epochs), job.max_steps)
         return min(limit for limit in limits if limit is not None)
 
-    def save() -> None:
-        nonlocal saved_at
-        if saved_at != monitor.steps_done:
-            guard.check_weights(monitor.steps_done)
-            checkpoint.save(job, engine, monitor)
-            saved_at = monitor.steps_done
-
     try:
         with showing_progress(total, enabled=distributed.get_rank() == 0) as show:
             while monitor.steps_done < total():
                 if monitor.is_stopping:
-                    save()
+                    saver.save()
                     return False
                 monitor.expect_end(total())
                 [step] = take_steps(monitor, 1)
                 show(step)
                 guard.observe(step)
-                is_due = job.checkpoint_every and monitor.steps_done % job.checkpoint_every == 0
-                if is_due and not guard.is_suspect:
-                    save()
+                saver.after_step()
     except OutOfBudgetError:  # It is raised on all ranks, in the state after the last complete step.
-        save()
+        saver.save_if_possible()
         raise
     guard.check_end(monitor.steps_done)
     if guard.count and distributed.get_rank() == 0:
@@ -189,9 +188,18 @@ def _take_all_steps(job: Job, engine: Any, monitor: Monitor) -> bool:
             f"warning: The loss was not finite in {counted(guard.count, 'step')}. The weights are finite.",
             "yellow",
         )
-    if job.checkpoint_every:
-        save()
     return True
+
+
+def _save_all(job: Job, built: JobEngine, saver: Saver) -> None:
+    """The model comes first, as the disk may have room for only one of the two."""
+    try:
+        _save_model(job, built)
+    except DsbatchError:
+        if job.checkpoint_every is not False:
+            saver.save_if_possible()
+        raise
+    saver.save_unless_off()
 
 
 def _save_model(job: Job, built: JobEngine) -> None:
@@ -213,6 +221,8 @@ def _introduce(job: Job, given: Job, monitor: Monitor, notes: list[str]) -> None
     if options := added_options(job.config, given.config):
         say(f"Options added for speed: {describe_options(options)}.")
     say(str(monitor.sizes))
+    if job.batch_norm_group and not given.batch_norm_group:
+        say(f"BatchNorm takes its statistics over groups of {job.batch_norm_group}, at any micro-batch.")
     if monitor.steps_done:
         say(f"Resuming from the checkpoint at step {monitor.steps_done}.")
     for warning in job.warnings:

@@ -9,7 +9,6 @@ from torch import distributed
 
 from dsbatch.batch import micro_batch_choices
 from dsbatch.data.batches import full_steps
-from dsbatch.integrations.deepspeed.attach import attach
 from dsbatch.integrations.deepspeed.backends import clipping_off
 from dsbatch.integrations.deepspeed.state import EngineState
 from dsbatch.jobs.job import Job
@@ -17,6 +16,7 @@ from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.layers import layers_of
 from dsbatch.models.precision import use_exact_fp32
 from dsbatch.runtime.auto_layout import choose_layout
+from dsbatch.runtime.norm_group import with_norm_group
 from dsbatch.runtime.setup import build_engine, prepare
 from dsbatch.runtime.tasks.requests import VerifyRequest
 from dsbatch.runtime.timed_steps import take_steps
@@ -24,23 +24,15 @@ from dsbatch.runtime.timed_steps import take_steps
 
 def run(job: Job, request: VerifyRequest, folder: Path) -> None:
     """Writes `weights-STEP-RANK.pt` from each stage, and `run.pt`."""
-    prepared, steps = prepare(job), request.steps
+    job, prepared = with_norm_group(job, prepare(job))
+    steps = request.steps
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
     engine, rank = built.engine, distributed.get_rank()
     zero_rates(engine.module)
     use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
-    monitor = attach(
-        engine,
-        dataset,
-        loss_fn=built.loss_fn,
-        weight_fn=built.weight_fn,
-        collate_fn=built.collate_fn,
-        shuffle=False,
-        seed=job.seed,
-        loss_kind=request.loss_kind,
-    )
+    monitor = built.attach(dataset, shuffle=False, seed=job.seed, loss_kind=request.loss_kind)
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 
     def save(done: int) -> None:
@@ -64,6 +56,7 @@ def run(job: Job, request: VerifyRequest, folder: Path) -> None:
     if rank == 0:
         about = {
             "cuts": job.cuts or [],
+            "batch_norm_group": job.batch_norm_group,
             "threads": torch.get_num_threads(),
             "clipping": engine.gradient_clipping(),
             "counts": list(map(tuple, monitor.loss_counts)),

@@ -1,4 +1,4 @@
-"""Handling SIGTERM as a request to save and stop, which all ranks act on between the same two steps."""
+"""SIGTERM and Ctrl-C as requests to save and stop, which all ranks act on between the same two steps."""
 
 import os
 import signal
@@ -16,16 +16,25 @@ _PEER_GRACE_SECONDS = 2  # For the launcher to see which rank ended first.
 
 
 @contextmanager
-def handling_sigterm(request_stop: Callable[[], None]) -> Iterator[None]:
-    """Call `request_stop` on a SIGTERM. Enter it on all ranks."""
+def stopping_on_signals(request_stop: Callable[[], None]) -> Iterator[None]:
+    """Call `request_stop` on a SIGTERM or the first SIGINT. Enter it on all ranks."""
+
+    def on_interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        request_stop()
+
     done = threading.Event()
     threading.Thread(target=_end_with, args=(_local_peers(), done), daemon=True).start()
-    usual = signal.signal(signal.SIGTERM, lambda *_: request_stop())
+    usual = {
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: request_stop()),
+        signal.SIGINT: signal.signal(signal.SIGINT, on_interrupt),
+    }
     try:
         yield
     finally:
         done.set()
-        signal.signal(signal.SIGTERM, usual)
+        for number, handler in usual.items():
+            signal.signal(number, handler)
 
 
 def _local_peers() -> list[psutil.Process]:

@@ -1,0 +1,104 @@
+"""BatchNorm over groups of a fixed number of samples, which gives the same result at any micro-batch."""
+
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dsbatch.overrides import override
+
+_LEAST_FOLDED_GROUPS = 4
+_MOST_FOLDED_VALUES = {"cpu": 2**13, "cuda": 2**20}
+"""In a group up to this size, a call of the kernel costs more than copying the group does."""
+
+
+class NormGroups:
+    """The setting that a model's BatchNorm modules share, and what they have met."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        """With 1, the modules run as they were written."""
+        self.micro_batches: Collection[int] | None = None
+        """The step's sample counts, if known. Only an input with that many rows is taken for the batch."""
+        self.is_missed = False
+        """True once a module has taken its statistics from an input that it could not group."""
+
+    def install(self, model: nn.Module, undo: ExitStack) -> None:
+        for module in model.modules():
+            if isinstance(module, _BatchNorm):
+                whole = getattr(module.forward, "whole", module.forward)
+                override(undo, module, forward=_GroupedForward(module, whole, self))
+
+
+def group_batch_norm(model: nn.Module, size: int | None) -> None:
+    if size:
+        NormGroups(size).install(model, ExitStack())
+
+
+class _GroupedForward:
+    def __init__(self, module: _BatchNorm, whole: Callable[..., Any], groups: NormGroups) -> None:
+        self.whole = whole
+        self._module = module
+        self._groups = groups
+        is_stock = getattr(whole, "__func__", None) is _BatchNorm.forward
+        self._is_stock = is_stock and module.momentum is not None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, groups = self._module, self._groups
+        if not module.training and (module.track_running_stats or not torch.is_grad_enabled()):
+            return self.whole(*args, **kwargs)
+        is_one_tensor = len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
+        is_batch = is_one_tensor and (groups.micro_batches is None or len(args[0]) in groups.micro_batches)
+        if not is_batch or groups.size == 1:
+            groups.is_missed = True
+            return self.whole(*args, **kwargs)
+        [batch] = args
+        if len(batch) <= groups.size:
+            return self.whole(batch)
+        if self._is_stock and module.training and len(batch) % groups.size == 0:
+            return _in_equal_groups(module, batch, groups.size)
+        return torch.cat([self._one_group(group) for group in batch.split(groups.size)])
+
+    def _one_group(self, group: torch.Tensor) -> Any:
+        """A group of one sample uses the running statistics, as in evaluation."""
+        was_training = self._module.training
+        self._module.training = was_training and len(group) > 1
+        try:
+            return self.whole(group)
+        finally:
+            self._module.training = was_training
+
+
+def _in_equal_groups(module: Any, batch: torch.Tensor, size: int) -> torch.Tensor:
+    count = len(batch) // size
+    mean, variance = (module.running_mean, module.running_var) if module.track_running_stats else (None, None)
+    if module.track_running_stats:
+        module.num_batches_tracked.add_(count)
+    is_small = batch.numel() // count <= _MOST_FOLDED_VALUES.get(batch.device.type, 0)
+    if count >= _LEAST_FOLDED_GROUPS and is_small and module.affine and module.track_running_stats:
+        return _folded(module, batch, count)
+    tensors = module.weight, module.bias, mean, variance
+    settings = True, module.momentum, module.eps, torch.backends.cudnn.enabled
+    return torch.cat([torch.batch_norm(group, *tensors, *settings) for group in batch.split(size)])
+
+
+def _folded(module: Any, batch: torch.Tensor, count: int) -> torch.Tensor:
+    """All groups in one call of the kernel, in which each group has channels of its own."""
+    samples, channels = batch.shape[:2]
+    by_group = batch.reshape(count, samples // count, channels, -1)
+    columns = by_group.permute(1, 3, 0, 2).reshape(-1, count * channels)
+    weight, bias = (each.expand(count, -1).flatten() for each in (module.weight, module.bias))
+    mean, variance = (module.running_mean.new_zeros(count * channels) for _ in range(2))
+    # At a momentum of 1, the kernel returns each group's own statistics.
+    normalised = torch.batch_norm(columns, weight, bias, mean, variance, True, 1.0, module.eps, False)
+    keep = 1 - module.momentum
+    shares = module.momentum * keep ** torch.arange(count - 1, -1, -1, device=batch.device)
+    for running, own in ((module.running_mean, mean), (module.running_var, variance)):
+        running.data.addmv_(own.view(count, channels).T, shares.to(own.dtype), beta=keep**count)
+    by_position = normalised.view(samples // count, -1, count, channels)
+    if batch.dim() > 2 and batch.stride(1) == 1:  # It is channels_last, and stays so.
+        return by_position.permute(2, 0, 1, 3).reshape(samples, *batch.shape[2:], channels).movedim(-1, 1)
+    return by_position.permute(2, 0, 3, 1).contiguous().view(batch.shape)
