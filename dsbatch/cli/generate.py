@@ -12,15 +12,16 @@ from dsbatch.cli import fit, options
 from dsbatch.cli.generate_fit import MemoryLimit
 from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
-from dsbatch.files import write_atomically
+from dsbatch.files import is_within, write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.generating import Generated, Origin, new_config, resized_config
 from dsbatch.jobs.kinds.generating import GeneratedJob, resized_job
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.recognition import open_job
+from dsbatch.jobs.kinds.replacing import check_replaceable
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import is_script, read_template, read_text
+from dsbatch.jobs.reading import is_script, read_template
 from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.records.ownership import check_export
 from dsbatch.reports.resize import print_changes, print_resize, print_warnings
@@ -108,7 +109,7 @@ def generate(
     limit = MemoryLimit(budget, given, layout)
     target = Path(base) if base and in_place else output
     if output:
-        _check_output(output, hostfile)
+        check_export(output, [hostfile])
     name = base or (template if template and is_script(template) else None)
     start = (
         open_job(name, options.pairs("--env", env)) if name else read_template(template) if template else None
@@ -146,7 +147,7 @@ def generate(
         facts["megatron_flags"] = new_flags(replace(layout, **layout.splits(made.document.data)), made.sizes)
         if not as_json:
             print(*facts["megatron_flags"], flush=True)
-    _write_output(made.document.text, made.document.encoding, target, None, as_json=as_json)
+    _write_output(made.document, target, base, as_json=as_json)
     if as_json:
         facts["trainer_flags"] = str(TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)).split()
         options.print_json({"ok": True, **made.sizes.as_dict(), **facts, "config": made.document.data})
@@ -204,7 +205,7 @@ def _finish(
     target: Path | None,
     json_facts: dict[str, Any] | None,
 ) -> None:
-    _write_output(edited.text, edited.encoding, target, Path(base.name), as_json=json_facts is not None)
+    _write_output(edited, target, base.name, as_json=json_facts is not None)
     if json_facts is not None:
         options.print_json({"ok": True, **after, "before": before, "warnings": warnings, **json_facts})
         return
@@ -227,24 +228,16 @@ def _say_written(
         say(f"Wrote {target}.", stderr=stderr)
 
 
-def _check_output(output: Path, hostfile: str | None) -> None:
-    """`-o` may replace an earlier config or script, as that is what it writes, but no other kind of file."""
-    check_export(output, [hostfile])
-    if output.is_file():
-        try:
-            read_text(str(output), "")
-        except UnreadableError as error:
-            raise UnreadableError(
-                f"{output} is not a config or a script, so -o does not replace it. Choose another path."
-            ) from error
-
-
-def _write_output(text: str, encoding: str, target: Path | None, like: Path | None, *, as_json: bool) -> None:
+def _write_output(
+    edited: "Document | LaunchScript", target: Path | None, base: str | None, *, as_json: bool
+) -> None:
     if target:
-        write_atomically(target, text.encode(encoding), like)
+        if not base or not is_within(Path(base), target):
+            check_replaceable(target, edited)
+        write_atomically(target, edited.to_bytes(), Path(base) if base else None)
     elif not as_json and sys.stdout.isatty():
-        shown = text.replace("\r\n", "\n").expandtabs(4).rstrip()
+        shown = edited.text.replace("\r\n", "\n").expandtabs(4).rstrip()
         console().print(plain(shown), soft_wrap=True)  # So that the terminal runs no escape sequence in it.
     elif not as_json:
-        sys.stdout.buffer.write(text.encode(encoding))
+        sys.stdout.buffer.write(edited.to_bytes())
         sys.stdout.flush()

@@ -196,10 +196,12 @@ def plan(
                 work.write(claimed)
 
     summary = SweepReport(output or profile or Path(), work.candidates, work.about)
+    warnings = summary.batch_advice(taken.gpus)
     if as_json:
-        print_json(summary.as_dict())
+        print_json({**summary.as_dict(), "warnings": warnings})
     else:
         show(summary)
+        print_warnings(warnings, stderr=False)
         if summary.choices:
             best = output and f"The fastest is ready to launch: {output / BEST_FILE}"
             say(best or "Add -o DIR to get the fastest as a job file.")

@@ -1,7 +1,7 @@
 """`dsbatch plan` for a Hugging Face job."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ from dsbatch.cli.report import show
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.fit.job import FitJob
+from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.launching.devices import Device
 from dsbatch.measuring.fit import Estimator
 from dsbatch.measuring.fit_confirmation import confirmed, one_device
@@ -39,7 +40,7 @@ def plan_fit(
 ) -> NoReturn:
     placement = one_device(device) if confirm else None
     estimator = Estimator(job, budget, progress)
-    fit = estimator.estimate(micro_batches)
+    fit = _estimate(estimator, micro_batches)
     if placement:
         fit = confirmed(fit, estimator, confirm, placement, progress)
     report = FitReport(output.path if output else Path(), fit)
@@ -56,6 +57,17 @@ def plan_fit(
         if flags:
             say(f"With the Hugging Face Trainer, pass {flags}", "bold")
     raise Exit(0 if fit.recommended else 1)
+
+
+def _estimate(estimator: Estimator, micro_batches: Sequence[int]) -> Fit:
+    """A contrastive job keeps its micro-batch, unless the user lists others."""
+    source, own = estimator.job.source, estimator.job.sizes.micro_batch
+    if micro_batches or not isinstance(source, ToolJob) or not (negatives := source.negatives):
+        return estimator.estimate(micro_batches)
+    fit = estimator.estimate([own])
+    note = f"{negatives.explanation} So only micro-batch {own} is tried, as any other would change its loss."
+    candidates = [candidate for candidate in fit.candidates if candidate.micro_batch == own]
+    return Fit(replace(fit.summary, notes=[*fit.summary.notes, note]), candidates).with_front()
 
 
 def _write(job: FitJob, fit: Fit, output: OutputDirectory) -> tuple[Path | None, list[str]]:

@@ -26,6 +26,7 @@ from dsbatch.planning.grid import Lists, grid
 from dsbatch.records.candidates import read_candidates
 from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE
 from dsbatch.records.ownership import OutputDirectory
+from dsbatch.reports.resize import print_warnings
 from dsbatch.reports.sweep import SweepReport, describe, figures
 from dsbatch.terminal import say
 
@@ -56,10 +57,12 @@ def sweep(
         _measure(Sweep(job, placement, claimed, steps, asked), overwrite)
 
     summary = SweepReport.of(output, *read_candidates(output))
+    warnings = summary.batch_advice(gpus)
     if as_json:
-        print_json(summary.as_dict())
+        print_json({**summary.as_dict(), "warnings": warnings})
     else:
         show(summary)
+        print_warnings(warnings, stderr=False)
         if summary.choices:
             say(f"The fastest is ready to launch: {output / BEST_FILE}")
     raise Exit(0 if summary.choices else 1)

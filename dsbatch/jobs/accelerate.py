@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import Document, KeyPath, dotted, lookup
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.layout import count
@@ -81,6 +82,23 @@ def path_of_flag(flag: str) -> KeyPath:
 def processes(document: Document) -> int | None:
     """The world size that accelerate would launch, if the file is accelerate's and gives one."""
     return count(document.data.get("num_processes")) if root_of(document) else None
+
+
+def world_size_changes(document: Document, gpus: int) -> dict[KeyPath, int]:
+    """The keys that make accelerate launch `gpus` ranks. A job on several machines keeps their size."""
+    old = processes(document)
+    if old is None or old == gpus:
+        return {}
+    changes: dict[KeyPath, int] = {("num_processes",): gpus}
+    if (machines := count(document.data.get("num_machines")) or 1) > 1:
+        per_machine = max(1, old // machines)
+        if gpus > per_machine and gpus % per_machine:
+            raise DsbatchError(
+                f"{document.name}:{document.line(('num_machines',))}: {gpus} ranks do not fill machines of "
+                f"{per_machine}. Set num_machines and num_processes first, and add --from-gpus {old}."
+            )
+        changes["num_machines",] = max(1, gpus // per_machine)
+    return changes
 
 
 def linked_file(document: Document) -> str | None:

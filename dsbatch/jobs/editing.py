@@ -3,11 +3,11 @@
 import copy
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Span, dotted, lookup
+from dsbatch.jobs.document import Document, KeyPath, Span, dotted, lookup, texts
 from dsbatch.jobs.reading import parse
 
 
@@ -19,6 +19,7 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
             path, given = path[:-1], {path[-1]: given}
         if type(section.get(path[-1])) is type(given) and section[path[-1]] == given:
             continue  # The value is already right, so keep its spelling, such as 1e3.
+        check_not_interpolated(document, path, values)
         section[path[-1]], value = given, json.dumps(given)
         span = document.spans.get(path)
         try:
@@ -33,6 +34,18 @@ def with_values(document: Document, values: Mapping[KeyPath, Any]) -> Document:
             )
         document = edited
     return document
+
+
+def check_not_interpolated(document: Document, path: KeyPath, edited: Collection[KeyPath]) -> None:
+    """Raise if a key that is not `edited` takes its value from `path`, as with OmegaConf's `${key}`."""
+    reference = re.compile(rf"(\$\{{|oc\.select:) *[\w.]{{0,200}}(?<!\w){re.escape(path[-1])} *[}},]")
+    for other, text in texts(document.data) if document.syntax == "yaml" else ():
+        is_same_setting = other in edited or other[-1] == path[-1]
+        if not is_same_setting and other[-1] != "run_name" and reference.search(text):
+            raise DsbatchError(
+                f"{document.name}:{document.line(other)}: {dotted(other)} is derived from {dotted(path)}, "
+                "and would change with it. Write out the value that you want there first."
+            )
 
 
 def _replace(document: Document, span: Span, value: str) -> str:

@@ -89,22 +89,31 @@ def resized_config(
     if root := accelerate.root_of(base):  # The only size that accelerate reads here is the accumulation.
         own = {ACCUMULATION_KEY, *base.data[root[0]]}
         values = {path: size for path, size in values.items() if path[0] in own}
-    document = with_values(base, {(*root, *path): size for path, size in values.items()})
+    values = {(*root, *path): size for path, size in values.items()}
+    document = with_values(base, values | accelerate.world_size_changes(base, parallel["gpus"]))
 
     flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
     warnings = _remaining_warnings(document, base, layout, flags, tolerated)
     warnings += _world_size_warnings(base.name, before, asked)
-    warnings += batch_change(config, before, sizes)
-    if accelerate.processes(base) not in (None, layout.gpus):
-        warnings.append(f"num_processes is left as it is. Launch with --num_processes {layout.gpus}.")
+    warnings += batch_change(config, before.get("global_batch"), sizes.global_batch)
     return Generated(document, sizes, before, warnings, is_for_trainer)
 
 
-def batch_change(config: dict[str, Any], before: dict[str, int], sizes: Sizes) -> list[str]:
-    if (old := before.get("global_batch", sizes.global_batch)) == sizes.global_batch:
+def batch_change(config: dict[str, Any], old: int | None, new: int) -> list[str]:
+    """The advice on the learning rate of `config`, if the global batch changes."""
+    if not old or old == new:
         return []
-    advice = _learning_rate_advice(config, sizes.global_batch / old)
-    return [f"The global batch changes from {old} to {sizes.global_batch}. To match it, {advice}."]
+    advice = _learning_rate_advice(config, new / old)
+    return [f"The global batch changes from {old} to {new}. To match it, {advice}."]
+
+
+def world_size_error(launched: int, place: str, gpus: int, old_gpus: int | None) -> DsbatchError:
+    """For a world size that `generate` cannot write, and that would change the global batch."""
+    return DsbatchError(
+        f"{place}: This launches {counted(launched, 'rank')}, which cannot be changed from here. Sizes for "
+        f"{gpus} would then give another global batch, so nothing is written. Make the launch use "
+        f"{counted(gpus, 'rank')} first, and run this again with --from-gpus {old_gpus or launched}."
+    )
 
 
 def _sizes_before(config: dict[str, Any], layout: Layout, origin: Origin) -> dict[str, int]:

@@ -8,7 +8,7 @@ from dsbatch.jobs.findings import GPUS, Finding
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO
 from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.generating import rewritten
+from dsbatch.jobs.megatron.generating import check_world_size, global_batch_warnings, rewritten, sizes_before
 from dsbatch.jobs.megatron.rules import layout_errors
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.sizes import SIZE_NAMES
@@ -22,7 +22,10 @@ _BATCH_NAMES = {MICRO, GLOBAL, *SIZE_NAMES}
 
 def script_at(script: Script, gpus: int, candidate: Candidate) -> tuple[Script, list[str]]:
     """The edited script, and warnings for the user. Raises `DsbatchError` if it cannot be edited."""
-    return rewritten(script, gpus, split_of(candidate, script.arguments), sizes_in(candidate))
+    own, sizes = script.arguments, sizes_in(candidate)
+    edited, warnings = rewritten(script, gpus, split_of(candidate, own), sizes, is_new_run=True)
+    check_world_size(edited, gpus, sizes, own)
+    return edited, warnings + global_batch_warnings(own, sizes)
 
 
 def without_failing(script: Script, gpus: int, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -32,7 +35,11 @@ def without_failing(script: Script, gpus: int, candidates: Sequence[Candidate]) 
     """
     by_split: dict[tuple[int | None, ...], list[Finding]] = {}
     reasons = {}
+    before = sizes_before(script.arguments)
     for each in by_preference([each for each in candidates if each.is_within_budget]):
+        if script.negatives and (change := script.negatives.change(before, sizes_in(each))):
+            reasons[id(each)] = change
+            continue
         errors = layout_errors(script.arguments.changed({**flags_of(each, script.arguments), GPUS: gpus}))
         if not errors:
             split = each.tensor_parallel, each.stages, each.context_parallel, each.global_batch

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import repeat
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
+from dsbatch.files import is_within
 from dsbatch.records.json_io import build, damaged, encode, parse, read_text
 from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE
 from dsbatch.records.ownership import OutputDirectory, write_record
@@ -95,8 +96,19 @@ class Candidate:
         return {key: value for key, value in values.items() if key != "error" or value}
 
 
-def write_best(output: OutputDirectory, job: Mapping[str, Any] | None) -> None:
+def write_best(output: OutputDirectory, job: dict[str, Any] | None) -> None:
+    if job:
+        section = job["dsbatch"]
+        job = job | {
+            "dsbatch": section | {"output_dir": own_output_dir(section.get("output_dir"), output.path)}
+        }
     output.write(BEST_FILE, encode(job) if job else None)
+
+
+def own_output_dir(original: str | None, results: Path) -> str:
+    """A folder among the `results` for the best job's run. It does not hold the `original` job's."""
+    folders = (results.absolute() / ("run" if number == 1 else f"run-{number}") for number in count(1))
+    return str(next(folder for folder in folders if not original or not is_within(Path(original), folder)))
 
 
 def write_candidates(directory: Path, candidates: Sequence[Candidate], about: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The Pareto summary of a sweep or a plan."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +9,11 @@ from typing import Any, TypeVar
 
 from rich.console import RenderableType
 
+from dsbatch.batch import SizeError
 from dsbatch.jobs.document import lookup
+from dsbatch.jobs.generating import batch_change
 from dsbatch.jobs.settings import describe_options
+from dsbatch.planning.grid import own_global_batch
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.records.candidates import Candidate, notes_of
 from dsbatch.reports.plot import PlotPoint, scatter
@@ -104,6 +108,13 @@ class SweepReport:
         if self.choices and (gap := self.choices["fastest"].cut_gap or 0) >= 0.005:
             notes.append(f"Not all cuts were simulated. None can beat the fastest by more than {gap:.0%}.")
         return notes
+
+    def batch_advice(self, gpus: int) -> list[str]:
+        """The advice on the learning rate, if the fastest has another global batch than the job on `gpus`."""
+        with suppress(SizeError, KeyError):
+            job = self.about["job"]
+            return batch_change(job, own_global_batch(job, gpus), self.choices["fastest"].global_batch)
+        return []
 
     @property
     def title(self) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 
 from dsbatch.errors import UnreadableError, nearest_word
 from dsbatch.files import is_within
+from dsbatch.jobs.scripts.launcher import program_index
+from dsbatch.jobs.shell.text import Mark, Text
 
 PLACEHOLDERS = ("config", "micro_batch", "accumulation", "global_batch", "trial_dir")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w.-]+)\}")
@@ -50,6 +52,19 @@ class Command:
             return None
         _, sign, value = self.words[index].partition("=")
         return value if sign else "".join(self.words[index + 1 : index + 2])
+
+    def flags(self) -> dict[str, str]:
+        """Each flag's value, by its name without dashes. It is "true" for a flag that has none."""
+        names = (word.partition("=")[0] for word in self.words if word.startswith("--"))
+        values = {name[2:]: self.value(name) or "" for name in names}
+        return {
+            name: value if value and not value.startswith("--") else "true" for name, value in values.items()
+        }
+
+    def program(self) -> str:
+        """The Python file or module that the command runs, or else its first word."""
+        index = program_index([Text.of(word, Mark("", 0)) for word in self.words])
+        return self.words[index or 0]
 
     def with_flag(self, flag: str, value: Any) -> "Command":
         words, index = list(self.words), self._index_of(flag)

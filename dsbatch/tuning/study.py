@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,6 +26,8 @@ from dsbatch.tuning.targets.base import Setup, Target
 from dsbatch.tuning.varying import placeholder_values, setup_of
 
 DEFAULT_TRIALS = 20
+_TRIAL_OUTPUT = "scratch"
+"""The folder for what a trial saves, which is deleted when the trial ends."""
 _LOCK_SECONDS = 15
 """A study that was just killed may still be stopping its trial."""
 
@@ -51,7 +54,7 @@ class Study:
     @contextmanager
     def opened(self, *, overwrite: bool) -> Iterator[None]:
         """Lock the directory, and load the trials that it already has."""
-        self._setup(self.space.own, is_trial=True)
+        self._trial_setup(self.space.own, self.directory.absolute() / "trial-0")
         results = [CANDIDATES_FILE, self._best_file.name, *self._output.trial_folders()]
         words = (word.rpartition("=")[2] for word in self.target.request.command.words)
         inputs = [str(self.target.path), *filter(os.path.lexists, words)]
@@ -91,11 +94,14 @@ class Study:
             self._write()
 
     def _launch(self, point: Point, number: int, kind: str) -> Candidate:
-        setup, folder = self._setup(point, is_trial=True), self.directory.absolute() / f"{kind}-{number}"
+        folder = self.directory.absolute() / f"{kind}-{number}"
+        setup = self._trial_setup(point, folder)
         self._output.remove(folder.name)
         self._output.adopt(folder.name)
         write_atomically(log := folder / "log.txt", b"")
         with ExitStack() as stack:
+            (folder / _TRIAL_OUTPUT).mkdir()
+            stack.callback(shutil.rmtree, folder / _TRIAL_OUTPUT, ignore_errors=True)
             config = self.target.path
             if setup.content is not None:
                 config = folder / f"{config.stem}{self.target.suffix}"
@@ -109,6 +115,7 @@ class Study:
             variables = {
                 name: value for name, value in self.target.request.environment.items() if name.isidentifier()
             }
+            variables = {"WANDB_MODE": "disabled"} | variables  # A trial must not log into the real run.
             if self.metric.name == "trainer" and self.unit != WHOLE_RUN:
                 variables = with_hook(os.environ | variables, is_trial=True)
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
@@ -145,6 +152,10 @@ class Study:
 
     def _setup(self, point: Point, *, is_trial: bool) -> Setup:
         return setup_of(self.target, self.space.axes, point, is_trial=is_trial)
+
+    def _trial_setup(self, point: Point, folder: Path) -> Setup:
+        placeholders = placeholder_values(self.target, self.space.axes, point)
+        return self.target.writing_to(self._setup(point, is_trial=True), placeholders, folder / _TRIAL_OUTPUT)
 
     def _words(self, point: Point, setup: Setup, config: Path, folder: Path) -> list[str]:
         placeholders = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
@@ -222,7 +233,9 @@ class Study:
             if is_confirmed(best, self._reruns) is False:
                 best = own_if_usable(self.trials) or best
             about["best_trial"] = best.trial
-            setup = self._setup(point := _point(best), is_trial=False)
+            point = _point(best)
+            setup = self.target.as_best(self._setup(point, is_trial=False), self.directory)
+            about["notes"] = [*self.target.notes, *self.target.batch_advice(setup.sizes)]
             content = self.target.whole_file(point, setup)
             config = self.target.path if setup.content is None else self._best_file
             about["best"] = content and self._best_file.name

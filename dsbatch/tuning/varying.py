@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -84,7 +84,11 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
         raise UnreadableError(f"--vary gives over {_MAX_COMBINATIONS:,} combinations. Shorten the lists.")
     target.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
 
-    exclusion = _fp16_exclusion(target, axes, own)
+    is_unscaled = _fp16_exclusion(target, axes, own)
+    changes_loss = _negatives_exclusion(target, axes, lists)
+
+    def exclusion(point: Point) -> str | None:
+        return is_unscaled(point) or changes_loss(point)
 
     def validate(point: Point) -> None:
         if cause := exclusion(point):
@@ -135,6 +139,31 @@ def _fp16_exclusion(target: Target, axes: Sequence[Axis], own: Point) -> Callabl
         target.notes.append(f"{UNSCALED_FP16} Use ZeRO stage 1 or bf16, or add --vary zero_stage.")
         return lambda _: None
     return lambda point: UNSCALED_FP16 if is_unscaled(point) else None
+
+
+def _negatives_exclusion(
+    target: Target, axes: Sequence[Axis], lists: Mapping[str, list[int]]
+) -> Callable[[Point], str | None]:
+    """A function that excludes points that change a contrastive loss, unless the user has listed them."""
+    if not (negatives := target.negatives()):
+        return lambda _: None
+    lead = negatives.explanation
+    if lists["micro_batch"]:
+        target.notes.append(f"{lead} So each of the listed micro-batches trains with another loss.")
+        return lambda _: None
+    if not axes and not lists["global_batch"]:
+        raise DsbatchError(
+            f"{lead} So any other micro-batch would change its loss. Tune other settings with --vary, or "
+            "list the sizes that you accept with --micro-batches."
+        )
+    target.notes.append(f"{lead} So only the sizes that keep its loss are tried.")
+
+    def change(point: Point) -> str | None:
+        with suppress(DsbatchError):  # Such a point is not valid, which `setup` will say.
+            return negatives.change(target.own.as_dict(), setup_of(target, axes, point, is_trial=False).sizes)
+        return None
+
+    return change
 
 
 def _parsed(text: str) -> tuple[str, str, list[Any]]:

@@ -43,3 +43,12 @@ def test_sizes_that_cannot_be_met_leave_the_file_alone(cli, write):
 )
 def test_flags_that_cannot_be_read(cli, arguments):
     assert cli("generate", *arguments.split()).returncode == 2
+
+
+def test_o_keeps_a_hand_written_config_and_replaces_an_earlier_output(cli, write):
+    file = write(FILE)
+    result = cli("generate", "--gpus", 2, "--global-batch", 64, "-o", file)
+    assert (result.returncode, file.read_bytes()) == (2, FILE.encode()) and "--base" in result.stderr
+    for gpus in (2, 4):
+        assert cli("generate", "--gpus", gpus, "--template", "zero2", "-o", "new.json").returncode == 0
+        assert cli("generate", "--gpus", gpus, "--base", file, "-o", file).returncode == 0

@@ -123,3 +123,21 @@ def test_a_damaged_profile_is_refused(tmp_path, path, value):
     file.write_text(json.dumps(content))
     with pytest.raises(UnreadableError, match=r"profile\.json"):
         read_profile(file)
+
+
+def test_the_best_job_has_its_own_output_dir(plan, tmp_path):
+    assert "learning rate" not in plan("--gpus", 2, "-o", "out").stdout
+    assert job_for(read_job(str(tmp_path / "out/best.json")), 2).output_dir == tmp_path / "out/run"
+
+
+def test_another_global_batch_gets_the_advice_of_generate(plan, cli, write):
+    write(made_up().job)
+    flags = "--gpus", 2, "--json"
+    advice = json.loads(cli("generate", "--base", "job.json", "--global-batch", 512, *flags).stdout)[
+        "warnings"
+    ]
+    assert json.loads(plan("--global-batches", 512, *flags).stdout)["warnings"] == advice[-1:]
+    assert "learning rate" in advice[-1]
+
+    script = "plan", "--config", "megatron-gpt", "--memory", "80GiB", "--global-batches", 512, "-o", "out"
+    assert "from 0.00012 to 0.00024" in json.loads(cli(*script, "--json").stdout)["warnings"][0]

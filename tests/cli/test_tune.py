@@ -148,3 +148,40 @@ def test_fp16_at_zero_0_is_never_the_best_though_it_is_the_users_own(cli, write,
     assert "Trial 0 is excluded" in result.stdout and "barely learns" in " ".join(result.stdout.split())
     assert [each["options"] for each in trials(tmp_path)] == [{}, *[{"zero_optimization.stage": 1}] * 2]
     assert json.loads((tmp_path / "out/best.json").read_text())["zero_optimization"] == {"stage": 1}
+
+
+def test_trials_save_elsewhere_and_the_best_script_where_the_user_does(cli, write, tmp_path):
+    text = SCRIPT.replace("$LENGTH", "16 --save real/mbs$MBS")
+    write(text, "run.sh")
+    write("", "beside.sh")
+    assert cli("tune", "run.sh", "-o", "out", "--micro-batches", 2, "--", "bash", "run.sh").returncode == 0
+    folders = [
+        str(tmp_path / "out" / name / "scratch") for name in ("trial-0", "trial-1", "again-0", "again-1")
+    ]
+    assert [each["rest"] for each in launches(tmp_path)] == [["--save", folder] for folder in folders]
+    assert (tmp_path / "out/best.sh").read_text() == text.replace("MBS=1", "MBS=2")
+    assert not list(tmp_path.glob("out/*/scratch"))
+
+
+def test_a_job_of_dsbatch_train_has_its_own_output_dir_in_each_trial_and_as_the_best(cli, write, tmp_path):
+    section = {"model": "resnet18", "dataset": "mnist", "output_dir": "out/run"}
+    write({"train_batch_size": 64, "train_micro_batch_size_per_gpu": 2, "dsbatch": section})
+    assert cli(*TUNE, "--trials", 1, *RUN).returncode == 0
+    for name, folder in (("trial-0/job.json", "out/trial-0/scratch"), ("best.json", "out/run-2")):
+        written = json.loads((tmp_path / "out" / name).read_text())
+        assert written["dsbatch"]["output_dir"] == str(tmp_path / folder)
+
+
+def test_a_contrastive_job_keeps_its_micro_batch_unless_others_are_listed(cli, tmp_path):
+    run = [*RUN, "--negatives_cross_device"]
+    refused = cli(*TUNE, *run)
+    assert refused.returncode == 1 and "in-batch negatives" in refused.stderr
+    assert cli(*TUNE, "--vary", "zero_stage=0,1", *run).returncode == 0
+    assert [each["micro_batch"] for each in trials(tmp_path)] == [2, 2]
+    assert "another loss" in cli(*TUNE, "--overwrite", "--micro-batches", 4, *run).stderr.replace("\n", " ")
+
+
+def test_a_best_with_another_global_batch_gets_advice_on_the_learning_rate(cli):
+    metric = ["--metric", r"\(ms\): (\S+)", "--maximize", "--micro-batches", 2, "--global-batches", 128]
+    found = json.loads(cli(*TUNE, *metric, "--json", *RUN, "--ends").stdout)
+    assert "from 64 to 128. To match it, multiply the learning rate by 2" in found["notes"][0]

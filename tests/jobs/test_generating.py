@@ -136,10 +136,16 @@ def test_an_error_of_check_is_refused_and_a_warning_is_passed_on():
         resized({G: 8, "zero_optimization": {"stage": 2}}, 2, pp=2)
 
 
-def test_in_accelerates_config_only_the_accumulation_changes():
-    text = "deepspeed_config:\n  gradient_accumulation_steps: 6  # ours\n  zero_stage: 2\nnum_processes: 8\n"
-    made = resized_config(
-        parse("a.yaml", text, "utf-8", "yaml"), Layout(6), {}, Origin(None, TrainerFlags(4))
-    )
-    assert made.document.text == text.replace("6", "8")
-    assert "--num_processes 6" in made.warnings[-1]
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("num_processes: 8", "num_processes: 6"),
+        ("num_processes: 8\nnum_machines: 4", "num_processes: 6\nnum_machines: 3"),
+    ],
+)
+def test_in_accelerates_config_the_accumulation_and_the_world_size_change(old, new):
+    text = "deepspeed_config:\n  gradient_accumulation_steps: 6  # ours\n  zero_stage: 2\n"
+    base = parse("a.yaml", text + old, "utf-8", "yaml")
+    made = resized_config(base, Layout(6), {}, Origin(None, TrainerFlags(4)))
+    assert made.document.text == text.replace("6", "8") + new
+    assert not made.warnings

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.document import Document, KeyPath
-from dsbatch.jobs.editing import with_values
+from dsbatch.jobs.editing import check_not_interpolated, with_values
 from dsbatch.jobs.findings import GPUS, Setting
-from dsbatch.jobs.generating import batch_change, completed, with_learning_rates
+from dsbatch.jobs.generating import batch_change, completed, with_learning_rates, world_size_error
 from dsbatch.jobs.kinds.checking import check_job, given_by, size_findings, why_unknown
 from dsbatch.jobs.kinds.job import ToolJob, job_of_document
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options
 from dsbatch.jobs.kinds.tools.base import Tool
 from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.negatives import keeping_the_loss
 from dsbatch.jobs.sizes import SIZE_NAMES, size_keys, stated_sizes
 from dsbatch.jobs.values import UnknownError
 from dsbatch.units import counted
@@ -44,6 +45,10 @@ def resized_job(
         try:
             wanted = completed(asked, before, {}, data_parallel(gpus, **tool.splits(new)))
             sizes, changes = _chosen(tool, old, new, wanted)
+            kept, of_loss = keeping_the_loss(job.negatives, before, sizes, asked)
+            if kept != sizes:
+                exact = {"micro_batch": kept.micro_batch, "accumulation": kept.accumulation}
+                sizes, changes = _chosen(tool, old, new, exact)
         except SizeError as error:
             raise with_learning_rates(error, job.name, rate, before, asked) from error
     except UnknownError as error:
@@ -55,13 +60,14 @@ def resized_job(
     changes |= {key: size for key, size in given.items() if key != GPUS and job.options.value(key) != size}
     edited, of_edit = _written(job, changes, replace(sizes, data_parallel=gpus), old.gpus, per_node)
 
+    _check_world_size(edited, gpus, sizes, old.gpus)
     verdict = check_job(edited, Layout(gpus))
     if verdict.errors:
         lines = (f"{mark.file}:{mark.line}: {each.message}" for each, mark in verdict.errors)
         raise DsbatchError("\n".join([f"With {sizes}, the job would fail, so nothing is written.", *lines]))
     if verdict.sizes != sizes:
         raise DsbatchError(f"{job.name} cannot be edited to run with {sizes}. Set those sizes by hand.")
-    warnings += of_edit + batch_change(rate, before, sizes)
+    warnings += of_edit + of_loss + batch_change(rate, before.get("global_batch"), sizes.global_batch)
     if "global_batch" not in before | asked:
         warnings.append(
             f"{job.name} holds only per-GPU sizes, so its global batch depends on the world size. "
@@ -72,6 +78,24 @@ def resized_job(
     )
     warnings += (f"{mark.file}:{mark.line}: {each.message}" for each, mark in remaining)
     return GeneratedJob(edited, sizes, before, warnings)
+
+
+def _check_world_size(edited: ToolJob, gpus: int, sizes: Sizes, old_gpus: int | None) -> None:
+    """Raise if the job still launches another world size, at which it has another global batch."""
+    launched = None
+    if edited.world_key:
+        mark, key = edited.options.mark_of((GPUS,)), edited.world_key.rpartition(".")[2]
+        launched = edited.options.size(GPUS), f"{mark.file}:{mark.line}: {key}"
+    elif not isinstance(edited.source, Document):
+        from dsbatch.jobs.scripts.launched_size import launched_size
+
+        launched = launched_size(edited.source)
+    if not launched or launched[0] == gpus:
+        return
+    with suppress(SizeError, UnknownError):
+        if edited.tool.sizes(edited.options.changed({GPUS: launched[0]})).global_batch == sizes.global_batch:
+            return
+    raise world_size_error(*launched, gpus, old_gpus)
 
 
 def _sizes_before(job: ToolJob, old: Options, asked: dict[str, int]) -> dict[str, int]:
@@ -141,7 +165,7 @@ def _written(
     warnings = []
     if job.world_key and job.options.gpus != gpus:
         mark = job.options.mark_of((GPUS,))
-        if mark.file == job.name:
+        if mark.file == job.name and not job.world_key.startswith(f"{ACCELERATE}."):
             changes = changes | {job.world_key: gpus}
         else:
             key = job.world_key.rpartition(".")[2]
@@ -160,6 +184,9 @@ def _written(
     flags = {key.replace("_", "-"): value for key, value in changes.items()}
     if job.settings and flags.keys() - source.flags.keys():
         raise _settings_file_error(job.name, job.settings.name, on_all_ranks, old_gpus, changes)
+    if job.settings:
+        for key in changes:
+            check_not_interpolated(job.settings, tuple(key.split(".")), ())
     script, of_script = resized(source, None if job.world_key else gpus, flags, keys, per_node)
     return job_of_script(script), warnings + of_script
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dsbatch.errors import UnreadableError
@@ -11,6 +12,7 @@ from dsbatch.jobs.kinds.linked import Links
 from dsbatch.jobs.kinds.options import ACCELERATE, Options, as_size, options_of
 from dsbatch.jobs.kinds.tools import TOOLS
 from dsbatch.jobs.kinds.tools.base import Tool
+from dsbatch.jobs.negatives import Negatives, negatives_of
 
 if TYPE_CHECKING:
     from dsbatch.jobs.kinds.tool_script import ToolScript
@@ -33,6 +35,12 @@ class ToolJob:
     @property
     def name(self) -> str:
         return self.source.name
+
+    @property
+    def negatives(self) -> Negatives | None:
+        options = self.options
+        settings = {key: options.data[key] for key in options.own_keys()}
+        return negatives_of(settings, options.program, options.environment, Path(self.name).parent)
 
     def with_flags(self, sizes: Mapping[str, int | None]) -> "ToolJob":
         """The job with the Trainer's flags from dsbatch's command line, which override its own settings."""

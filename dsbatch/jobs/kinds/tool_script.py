@@ -28,6 +28,7 @@ class ToolScript(LaunchScript):
     global_batch_flags = tuple(
         flag_of(key) for tool in TOOLS for key in tool.batch_keys.get("global_batch", ())
     )
+    resized_flags = tuple(flag_of(key) for tool in TOOLS for key in tool.resized_keys)
     config_flag = "deepspeed"
 
     @classmethod

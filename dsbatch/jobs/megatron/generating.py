@@ -8,7 +8,7 @@ from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import KeyPath
 from dsbatch.jobs.findings import GPUS, Finding, Setting
-from dsbatch.jobs.generating import batch_change, completed, with_learning_rates
+from dsbatch.jobs.generating import batch_change, completed, with_learning_rates, world_size_error
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, SCHEDULE, TP, Arguments
 from dsbatch.jobs.megatron.checking import check_script, given_by, model_findings
@@ -16,10 +16,12 @@ from dsbatch.jobs.megatron.offers import findings_of
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.rules.batches import global_batch_of
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.negatives import keeping_the_loss
+from dsbatch.jobs.scripts.launched_size import launched_size
 from dsbatch.jobs.scripts.resizing import resized
 from dsbatch.jobs.shell.text import Mark
 from dsbatch.jobs.sizes import size_keys
-from dsbatch.jobs.values import UnknownError
+from dsbatch.jobs.values import UnknownError, size_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,6 @@ def resized_script(
     old = script.arguments.changed({GPUS: from_gpus} if from_gpus else {})
     given = given_by(layout, old)
     arguments, before = old.changed(given), sizes_before(old)
-    rate = {"optimizer": {"params": {"lr": _learning_rate(old)}}}
     try:
         for flag, name in ((MICRO, "micro_batch"), (GLOBAL, "global_batch")):
             if name not in asked and flag in old.values:
@@ -56,9 +57,11 @@ def resized_script(
     except UnknownError as error:
         raise unknown_size(script, error) from error
     except SizeError as error:
-        raise with_learning_rates(error, script.name, rate, before, asked) from error
+        raise with_learning_rates(error, script.name, _learning_rate(old), before, asked) from error
+    sizes, of_loss = keeping_the_loss(script.negatives, before, sizes, asked)
     gpus, splits = arguments.number(GPUS), {flag: size for flag, size in given.items() if flag != GPUS}
     edited, warnings = rewritten(script, gpus, splits, sizes, per_node=per_node)
+    check_world_size(edited, gpus, sizes, old)
     for finding, mark in check_script(edited, Layout(gpus)).findings:
         if finding.level == "error":
             raise _refusal(finding, mark)
@@ -66,10 +69,7 @@ def resized_script(
     warnings += sorted(finding.message for finding in unchecked)
     if script.fork.resize_warning and old.values.get(GPUS) != (str(gpus),):
         warnings.append(script.fork.resize_warning)
-    warnings += batch_change(rate, before, sizes)
-    if old.values.get("train-iters") and before.get("global_batch", sizes.global_batch) != sizes.global_batch:
-        flag = script.spelled("train-iters")
-        warnings.append(f"{flag} counts steps, so the run now sees another number of samples.")
+    warnings += of_loss + global_batch_warnings(old, sizes)
     after = {name: size for name, size in arguments.parallel.items() if name != "gpus"}
     return GeneratedScript(edited, sizes, before, sizes.as_dict() | after, warnings)
 
@@ -82,8 +82,12 @@ def rewritten(
     keys: Mapping[KeyPath, int] | None = None,
     *,
     per_node: int | None = None,
+    is_new_run: bool = False,
 ) -> tuple[Script, list[str]]:
-    """The script with this world size, these sizes and other settings, and warnings for the user."""
+    """The script with this world size, these sizes and other settings, and warnings for the user.
+
+    The checkpoint folder of a new run may be named after its sizes. Any other run would lose its checkpoints.
+    """
     own = script.arguments.values
     flags = {
         flag: value
@@ -94,13 +98,39 @@ def rewritten(
     if layout_errors(wanted := script.arguments.changed({**flags, GPUS: gpus})):
         raise _first_error(script, wanted)
     in_json = {(key,): size for key, size in size_keys(sizes).items()} | {**(keys or {})}
-    edited, warnings = resized(script, gpus, _as_written(script, flags), in_json, per_node)
+    following = _checkpoint_flags(script) if is_new_run else []
+    edited, warnings = resized(script, gpus, _as_written(script, flags), in_json, per_node, following)
     findings = check_script(edited, Layout(gpus)).findings
     return edited, warnings + [
         f"{mark.file}:{mark.line}: {each.message}"
         for each, mark in findings
         if each.level != "note" and each.path != (GPUS,)
     ]
+
+
+def _checkpoint_flags(script: Script) -> list[str]:
+    """The flags that name the run's own checkpoints, and not those that it starts from."""
+    paths = {name: script.flags[name].value.chars for name in ("save", "load") if name in script.flags}
+    return ["output-dir", *(name for name, path in paths.items() if path == paths.get("save"))]
+
+
+def check_world_size(edited: Script, gpus: int, sizes: Sizes, old: Arguments) -> None:
+    """Raise if the script still launches another world size, at which it has another global batch."""
+    if not (launched := launched_size(edited)) or launched[0] == gpus:
+        return
+    if sizes_before(edited.arguments.changed({GPUS: launched[0]})).get("global_batch") != sizes.global_batch:
+        old_gpus = size_of(old.word(GPUS)) if old.values.get(GPUS) else None
+        raise world_size_error(*launched, gpus, old_gpus)
+
+
+def global_batch_warnings(old: Arguments, sizes: Sizes) -> list[str]:
+    """What the user must know if `sizes` have another global batch than the flags."""
+    warnings = batch_change(_learning_rate(old), sizes_before(old).get("global_batch"), sizes.global_batch)
+    if warnings and old.values.get("train-iters"):
+        warnings.append(
+            f"{old.fork.spelled('train-iters')} counts steps, so the run now sees another number of samples."
+        )
+    return warnings
 
 
 def _as_written(script: Script, flags: Mapping[str, Setting]) -> dict[str, Setting]:
@@ -198,7 +228,8 @@ def _with_working_fix(error: SizeError, arguments: Arguments, wanted: dict[str, 
     return error
 
 
-def _learning_rate(arguments: Arguments) -> float | None:
+def _learning_rate(arguments: Arguments) -> dict[str, object]:
+    """The learning rate, at the place that it has in a DeepSpeed config."""
     with suppress(UnknownError, ValueError):
-        return float(arguments.word("lr"))
-    return None
+        return {"optimizer": {"params": {"lr": float(arguments.word("lr"))}}}
+    return {}

@@ -3,13 +3,26 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, NUMBERS, PATTERNS, Arguments
+from dsbatch.jobs.megatron.arguments import (
+    CP,
+    EXPERT_TP,
+    GLOBAL,
+    MICRO,
+    NUMBERS,
+    PATTERNS,
+    PP,
+    SEQUENCE_PARALLEL,
+    TP,
+    Arguments,
+)
 from dsbatch.jobs.megatron.forks.base import MEGATRON, Fork, Values
 from dsbatch.jobs.megatron.forks.slime import Slime
 from dsbatch.jobs.megatron.forks.swift import SwiftExport, SwiftMegatron
 from dsbatch.jobs.megatron.forks.wrapper import Wrapper
+from dsbatch.jobs.negatives import Negatives, negatives_of
 from dsbatch.jobs.scripts import script
 from dsbatch.jobs.scripts.launcher import Way, program_index
 from dsbatch.jobs.scripts.script import ShellScript, interpret, mentions, script_text
@@ -37,6 +50,11 @@ _MAX_PATTERN_CHARS = 2000
 class Script(script.LaunchScript):
     size_flags = tuple(dict.fromkeys((MICRO, GLOBAL, *NUMBERS)))
     global_batch_flags = (GLOBAL,)
+    resized_flags = (MICRO, GLOBAL, TP, PP, CP, "ds-sequence-parallel-size")
+    following_flags = (
+        *("eval-micro-batch-size", "eval-global-batch-size", "gradient-accumulation-steps"),
+        *(EXPERT_TP, SEQUENCE_PARALLEL, "no-pipeline-parallel", "data-parallel-size"),
+    )
     config_flag = "deepspeed-config"
 
     def __post_init__(self) -> None:
@@ -102,6 +120,15 @@ class Script(script.LaunchScript):
             hidden = self.fork.defaults.keys() - self.given.keys()
             values = {name: words for name, words in values.items() if name not in hidden}
         return Arguments(values, self.is_open, self.fork)
+
+    @cached_property
+    def negatives(self) -> Negatives | None:
+        settings = {
+            name: "unknown" if words is None else " ".join(words) or True
+            for name, words in self.given.items()
+        }
+        environment = {name: text.chars for name, text in self.launches[-1].environment.items()}
+        return negatives_of(settings, self.program, environment, Path(self.name).parent)
 
     def mark_of(self, name: str) -> Mark:
         return super().mark_of(self.fork.own_names.get(name, name))

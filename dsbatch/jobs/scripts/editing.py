@@ -1,14 +1,15 @@
 """Change a script's values where they are defined, and verify each edit by parsing the script again."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Generic, NamedTuple
 
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.document import KeyPath
-from dsbatch.jobs.findings import GPUS, Setting
+from dsbatch.jobs.findings import Setting
+from dsbatch.jobs.scripts.effects import check_only_changes
 from dsbatch.jobs.scripts.embedded import configs_of
 from dsbatch.jobs.scripts.guards import guard_at
 from dsbatch.jobs.scripts.script import AnyScript, LaunchScript
@@ -52,21 +53,30 @@ class Rereader(Generic[AnyScript]):
         return edited
 
 
-def with_settings(script: AnyScript, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]) -> AnyScript:
+def with_settings(
+    script: AnyScript,
+    flags: Mapping[str, Setting],
+    keys: Mapping[KeyPath, int],
+    *,
+    original: AnyScript | None = None,
+    following: Collection[str] = (),
+) -> AnyScript:
     """The script with these flags, and with `keys` set wherever its DeepSpeed JSON already has them.
 
-    Raises if an edit would also change a size that was not asked for.
+    Raises if any other value would differ from the `original`'s, which is by default the script itself.
+    Only the `following` flags may.
     """
     for flag, value in flags.items():
         if not _PLAIN.fullmatch(flag) or not _PLAIN.fullmatch(str(value)):
             raise DsbatchError(
                 f"--{flag} {value} would need quotes in a script. Use letters, digits and .,:/+-"
             )
+    intended = {*flags, *(path[-1] for path in keys), *script.following_flags, *following}
     failure, reread = None, Rereader(script)
     for follows_formulas in (True, False):
         try:
             edited = _edited(script, flags, keys, follows_formulas, reread)
-            _check_others(script, edited, flags)
+            check_only_changes(original or script, edited, intended)
             return edited
         except DsbatchError as error:
             failure = error
@@ -243,17 +253,6 @@ def _insertions(script: LaunchScript, edit: PendingEdit) -> Iterator[str]:
         if not indent.strip() and ending:
             yield f"{text[:offset]}{word}{ending[0]}{indent}{text[offset:]}"
         yield f"{text[:offset]}{word} {text[offset:]}"
-
-
-def _check_others(before: LaunchScript, after: LaunchScript, asked: Mapping[str, Setting]) -> None:
-    for name in dependent_flags(before, after, asked):
-        is_ours = name == GPUS or name.startswith("eval-") or name == "expert-tensor-parallel-size"
-        if name in before.size_flags and not is_ours:
-            mark = before.mark_of(name)
-            raise DsbatchError(
-                f"{mark.file}:{mark.line}: --{name} is derived from a size that would change. "
-                "Write it as a number first."
-            )
 
 
 def _cannot_edit_error(

@@ -1,11 +1,12 @@
 """Write a world size and flags into a script, and say what else changes with them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import KeyPath
 from dsbatch.jobs.findings import GPUS, Setting
 from dsbatch.jobs.scripts.editing import dependent_flags, with_settings
+from dsbatch.jobs.scripts.effects import is_world_size
 from dsbatch.jobs.scripts.script import AnyScript
 from dsbatch.jobs.scripts.world_editing import with_world_size
 
@@ -16,13 +17,14 @@ def resized(
     flags: Mapping[str, Setting],
     keys: Mapping[KeyPath, int],
     per_node: int | None = None,
+    following: Collection[str] = (),
 ) -> tuple[AnyScript, list[str]]:
     """The edited script, and warnings for the user. `keys` are set wherever its DeepSpeed JSON has them.
 
-    With `gpus` None, the launcher's options are left alone.
+    With `gpus` None, the launcher's options are left alone. The `following` flags may change with the sizes.
     """
     moved, warnings = with_world_size(script, gpus, per_node) if gpus else (script, [])
-    edited = with_settings(moved, flags, keys)
+    edited = with_settings(moved, flags, keys, original=script, following=following)
     if edited.world.total.chars not in (moved.world.total.chars, str(gpus)):
         mark = script.mark_of(GPUS)
         raise DsbatchError(
@@ -36,12 +38,6 @@ def resized(
             warnings.append(
                 f"Only the default of {edited.spelled(name)} is changed, and ${default} overrides it."
             )
-    launchers = {name for name in changed if _is_of_world_size(edited, name)}
-    if others := [edited.spelled(name) for name in changed if name not in (*flags, *launchers)]:
+    if others := [edited.spelled(name) for name in changed if name not in flags and not is_world_size(name)]:
         warnings.append(f"These flags are built from the sizes, and change with them: {', '.join(others)}.")
     return edited, warnings
-
-
-def _is_of_world_size(script: AnyScript, name: str) -> bool:
-    ends = {text.marks[-1] for _, text in (*script.world.factors, *script.world.echoes)}
-    return name == GPUS or (name in script.flags and bool(ends & {*script.flags[name].value.marks[-1:]}))

@@ -6,9 +6,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.findings import GPUS
@@ -17,12 +17,20 @@ from dsbatch.jobs.scripts.flags import Flag, flags_of
 from dsbatch.jobs.scripts.launcher import Way, WorldSize, program_index, world_size_of
 from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.flow import Flow
-from dsbatch.jobs.shell.state import Call
+from dsbatch.jobs.shell.state import Call, State
 from dsbatch.jobs.shell.text import Mark, Text, either
 from dsbatch.jobs.shell.trace import ScriptTrace
 
 _MAX_LAUNCHES = 64
 AnyScript = TypeVar("AnyScript", bound="LaunchScript")
+
+
+class Started(NamedTuple):
+    """Any program that a script starts, whether or not it is a launch."""
+
+    call: Call
+    stdin: Text | None
+    exported: Mapping[str, Text]
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,19 @@ class ShellScript:
     encoding: str
     environment: Mapping[str, str]
     trace: ScriptTrace = field(repr=False)
+    state: State = field(repr=False)
+    """The variables and the written files at the script's end."""
 
     @property
     def calls(self) -> list[Call]:
         return [call for call in self.trace.calls if not _is_stray(call)]
+
+    @cached_property
+    def started(self) -> list[Started]:
+        """Every program that the script starts. This takes another reading, which only an edit needs."""
+        started: list[Started] = []
+        interpret(self.name, self.text, self.environment, self.trace.is_launch, started=started)
+        return started
 
     @property
     def stray_flag_lines(self) -> list[Call]:
@@ -69,8 +86,12 @@ class LaunchScript(ShellScript, ABC):
     world: WorldSize = field(repr=False)
 
     size_flags: ClassVar[Sequence[str]]
-    """The flags that an edit of another must not change. A new flag goes beside the first that is given."""
+    """The flags that hold a size. A new flag goes beside the first that is given."""
     global_batch_flags: ClassVar[Sequence[str]]
+    resized_flags: ClassVar[Sequence[str]]
+    """The flags that `generate` may write."""
+    following_flags: ClassVar[Sequence[str]] = ()
+    """The flags that may change with the sizes, where the script derives them from those."""
     config_flag: ClassVar[str]
     """The flag that names the DeepSpeed JSON."""
 
@@ -112,10 +133,9 @@ class LaunchScript(ShellScript, ABC):
         total = reduce(lambda a, b: either(a, b, budget.mark, budget.spend), (each.total for each in worlds))
         others = (part for each in worlds for part in (*each.factors * (each is not worlds[0]), *each.echoes))
         flags = found.given | {GPUS: Flag(Text.of(GPUS, launches[0].mark), [total])}
-        return cls(
-            *(reading.name, reading.text, reading.encoding, reading.environment, reading.trace),
-            *(launches, flags, found.unknown_words, replace(worlds[0], total=total, echoes=tuple(others))),
-        )
+        world = replace(worlds[0], total=total, echoes=tuple(others))
+        read = reading.name, reading.text, reading.encoding, reading.environment, reading.trace, reading.state
+        return cls(*read, launches, flags, found.unknown_words, world)
 
     def with_text(self: AnyScript, text: str, budget: WorkBudget) -> AnyScript | None:
         return self.of(
@@ -179,14 +199,23 @@ def interpret(
     is_launch: Callable[[Call], bool],
     encoding: str = "utf-8",
     budget: WorkBudget | None = None,
+    started: list[Started] | None = None,
 ) -> ShellScript:
+    """Read a script. Each program that it starts is added to `started`, if that is given."""
     budget = budget or WorkBudget(Mark(name, 1))
-    trace = ScriptTrace(lambda call: is_launch(call) or _is_stray(call), budget)
+
+    def is_kept(call: Call) -> bool:
+        if started is not None:
+            started.append(Started(call, flow.stdin, flow.variables.environment()))
+        return is_launch(call) or _is_stray(call)
+
+    trace = ScriptTrace(is_kept, budget)
+    flow = Flow(trace)
     # The cycle collector would scan the mark of every character again and again, for a quarter of the time.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        Flow(trace).commands.start(name, text, environment)
+        flow.commands.start(name, text, environment)
     except RecursionError as error:
         raise budget.limit_error() from error
     finally:
@@ -195,7 +224,7 @@ def interpret(
         if was_collecting:
             gc.enable()
     trace.is_launch = is_launch
-    return ShellScript(name, text, encoding, environment, trace)
+    return ShellScript(name, text, encoding, environment, trace, flow.state)
 
 
 def program_of(call: Call) -> str:

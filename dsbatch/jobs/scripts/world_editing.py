@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from dsbatch.batch import divisors
-from dsbatch.jobs.findings import GPUS
-from dsbatch.jobs.scripts.editing import Rereader, dependent_flags, inputs_of_formula, spans_of, spliced
+from dsbatch.jobs.scripts.editing import Rereader, inputs_of_formula, spans_of, spliced
 from dsbatch.jobs.scripts.guards import guard_at
 from dsbatch.jobs.scripts.launcher import Part, Role, count_of
 from dsbatch.jobs.scripts.script import AnyScript, LaunchScript
@@ -31,13 +30,7 @@ def with_world_size(script: AnyScript, gpus: int, per_node: int | None = None) -
         wanted = _wanted_value(role, text, old, new)
         if wanted and len(_parts(edited)) == len(_parts(script)):
             edited = _with_part(edited, index, wanted, reread)
-    changed = {*dependent_flags(script, edited, {})} - {
-        GPUS,
-        *script.global_batch_flags,
-        *script.size_flags[:1],
-    }
-    is_safe = all("accumulation" in name or name not in script.size_flags for name in changed)
-    if size_of(edited.world.total.chars) != gpus or not is_safe:
+    if size_of(edited.world.total.chars) != gpus:
         return script, [_advice(script, old, new)]
     return edited, list(dict.fromkeys(_warnings(script, edited, old, new)))
 

@@ -47,15 +47,23 @@ class BestJob:
             if self._zero_values and accelerate.root_of(source):
                 raise DsbatchError(f"dsbatch changes only the sizes in accelerate's config, {source.name}.")
             edited = with_values(source, self._zero_values)
-            made = resized_config(edited, Layout(self.job.gpus), self._asked, Origin())
+            made = resized_config(edited, Layout(self.job.gpus), self._asked, self._origin(source))
             content, warnings = made.document.to_bytes(), made.warnings
         else:
-            resized = resized_job(
-                self._with_settings(source), Layout(self.job.gpus), self._asked, self.job.gpus
-            )
+            old_gpus = source.options.gpus or self.job.gpus
+            resized = resized_job(self._with_settings(source), Layout(self.job.gpus), self._asked, old_gpus)
             content, warnings = resized.job.source.to_bytes(), resized.warnings
         self.output.write(best_name(source.name), content, like=Path(source.name))
         return warnings
+
+    def _origin(self, config: Document) -> Origin:
+        """Only accelerate's config says what world size it was written for."""
+        sizes = self.job.sizes
+        return (
+            Origin(flags=TrainerFlags(sizes.micro_batch, sizes.accumulation))
+            if accelerate.processes(config)
+            else Origin()
+        )
 
     @property
     def _asked(self) -> dict[str, int]:

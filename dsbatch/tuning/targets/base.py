@@ -1,14 +1,18 @@
 """The interface between a study and the file that it tunes."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes
+from dsbatch.jobs.generating import batch_change
 from dsbatch.jobs.layout import Layout
+from dsbatch.jobs.negatives import Negatives, negatives_of
 from dsbatch.tuning.command import Command
+from dsbatch.tuning.outputs import command_writing_to
 from dsbatch.tuning.space import Axis, Point
 
 
@@ -66,6 +70,23 @@ class Target(ABC):
 
         `placeholders` holds the settings that are passed through the command's placeholders.
         """
+
+    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
+        """A trial's setup, with `folder` in place of the real run's checkpoint and log folders."""
+        return replace(setup, command=command_writing_to(setup.command, folder))
+
+    def as_best(self, setup: Setup, results: Path) -> Setup:
+        """The setup that the study hands to the user. `results` is the study's directory."""
+        return setup
+
+    def batch_advice(self, sizes: Sizes) -> list[str]:
+        """The advice on the learning rate, if `sizes` have another global batch than the user's."""
+        return batch_change({}, self.own.global_batch, sizes.global_batch)
+
+    def negatives(self) -> Negatives | None:
+        command = self.request.command
+        environment = {**os.environ, **self.request.environment}
+        return negatives_of(command.flags(), command.program(), environment, Path())
 
     def without_ineffective_settings(self, point: Point) -> Point:
         return point

@@ -2,20 +2,22 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from dsbatch.batch import data_parallel, divisors, solve
+from dsbatch.batch import Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs import accelerate
 from dsbatch.jobs.checking import check
-from dsbatch.jobs.document import Document, lookup
+from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
-from dsbatch.jobs.generating import Origin, resized_config
+from dsbatch.jobs.generating import Origin, batch_change, resized_config
 from dsbatch.jobs.layout import Layout, count, stated_parallel_sizes
-from dsbatch.jobs.reading import read_document
+from dsbatch.jobs.reading import parse, read_document
 from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
 from dsbatch.jobs.trainer import TrainerFlags, auto_paths
+from dsbatch.records.candidates import own_output_dir
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
@@ -24,6 +26,11 @@ from dsbatch.tuning.targets.trainer_ranks import config_layout, training_layout
 _FLAGS = {"micro_batch": "--per_device_train_batch_size", "accumulation": "--gradient_accumulation_steps"}
 _ZERO = "zero_optimization"
 _BUCKETS = (5_000_000, 50_000_000, 500_000_000)
+_OUTPUT_PATHS = (
+    ("tensorboard", "output_path"),
+    ("csv_monitor", "output_path"),
+    ("flops_profiler", "output_file"),
+)
 _LOGGING = {("steps_per_print",): 1, ("log_level",): "info"}
 """Without these settings, DeepSpeed logs neither its throughput nor its batch sizes."""
 
@@ -149,6 +156,28 @@ class DeepSpeedConfig(Target):
         if is_trial and self.metric == "deepspeed":
             document = self._with(document, _LOGGING)
         return Setup(sizes, parallel["pp"], parallel["tp"], document.to_bytes(), command)
+
+    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
+        values: dict[KeyPath, Any] = {
+            path: str(folder / path[0]) for path in _OUTPUT_PATHS if lookup(self._config, path[0], "enabled")
+        }
+        if "dsbatch" in self._config:
+            values["dsbatch", "output_dir"] = str(folder)
+        return self._edited(super().writing_to(setup, placeholders, folder), values)
+
+    def as_best(self, setup: Setup, results: Path) -> Setup:
+        if "dsbatch" not in self._config:
+            return setup
+        folder = own_output_dir(lookup(self._config, "dsbatch", "output_dir"), results)
+        return self._edited(setup, {("dsbatch", "output_dir"): folder})
+
+    def batch_advice(self, sizes: Sizes) -> list[str]:
+        return batch_change(self._config, self.own.global_batch, sizes.global_batch)
+
+    def _edited(self, setup: Setup, values: Mapping[KeyPath, Any]) -> Setup:
+        own = self._document
+        document = parse(own.name, (setup.content or b"").decode(own.encoding), own.encoding, own.syntax)
+        return replace(setup, content=self._with(document, values).to_bytes())
 
     def _with(self, document: Document, values: Mapping[Any, Any]) -> Document:
         root = accelerate.root_of(document)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes, divisors, solve
@@ -13,15 +14,17 @@ from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import PP, RAMP, SCHEDULE, SEQUENCE, TP, Arguments
 from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.generating import batch_flags, rewritten, unknown_size
+from dsbatch.jobs.megatron.generating import batch_flags, global_batch_warnings, rewritten, unknown_size
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script, parse_script, read_script
+from dsbatch.jobs.negatives import Negatives
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.jobs.scripts.editing import with_settings
 from dsbatch.jobs.scripts.embedded import configs_of
 from dsbatch.jobs.values import UnknownError, size_of
 from dsbatch.planning.megatron_layouts import max_tensor_parallel
 from dsbatch.planning.transformer_memory import Transformer
+from dsbatch.tuning.outputs import script_writing_to
 from dsbatch.tuning.space import Axis, Point
 from dsbatch.tuning.targets.base import Request, Setup, Target
 
@@ -54,8 +57,6 @@ class MegatronScript(Target):
             self.own = sizes_of(self._arguments)
         except UnknownError as error:
             raise unknown_size(script, error) from error
-        if self._arguments.values.get("save") is not None or "save" in script.flags:
-            self.notes.append("The script has --save, so a trial may write a checkpoint there.")
 
     def axes(self, role: str) -> list[Axis]:
         given = self._arguments
@@ -135,11 +136,26 @@ class MegatronScript(Target):
         script = parse_script(
             own.name, own.text, self._environment({**placeholders, **sizes.as_dict()}), own.encoding
         )
-        script = rewritten(script, gpus, settings, sizes, keys)[0]
+        script = rewritten(script, gpus, settings, sizes, keys, is_new_run=True)[0]
         for finding in check_script(script, Layout(gpus)).errors:
             raise DsbatchError(finding.message)
         content = (self._with_frequent_logging(script) if is_trial else script).to_bytes()
         return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command)
+
+    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
+        own = self._script
+        environment = self._environment({**placeholders, **setup.sizes.as_dict(), "trial_dir": folder.parent})
+        script = parse_script(
+            own.name, (setup.content or b"").decode(own.encoding), environment, own.encoding
+        )
+        content = script_writing_to(script, folder).to_bytes()
+        return replace(super().writing_to(setup, placeholders, folder), content=content)
+
+    def batch_advice(self, sizes: Sizes) -> list[str]:
+        return global_batch_warnings(self._arguments, sizes)
+
+    def negatives(self) -> Negatives | None:
+        return self._script.negatives
 
     def _at(self, point: Point) -> Arguments:
         return self._arguments.changed(dict(point.settings))

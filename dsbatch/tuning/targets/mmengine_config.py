@@ -1,14 +1,19 @@
 """An MMEngine config, which is passed on as it is. The changes go through `--cfg-options`."""
 
 import copy
+import os
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes, solve
 from dsbatch.errors import DsbatchError, UnreadableError, one_line
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.layout import count
+from dsbatch.jobs.negatives import Negatives, negatives_of
 from dsbatch.jobs.reading import read_document, read_text
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY
 from dsbatch.tuning.command import Command, as_argument
@@ -67,6 +72,22 @@ class MMEngineConfig(Target):
         added += [f"{key}={as_argument(value)}" for key, value in options.items()]
         words = (*command.words[: self._end], *added, *command.words[self._end :])
         return Setup(sizes, self._parallel["pp"], self._parallel["tp"], None, Command(words))
+
+    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
+        setup = super().writing_to(setup, placeholders, folder)
+        words = list(setup.command.words)
+        if _FLAG not in words:
+            words.append(_FLAG)
+        start = words.index(_FLAG) + 1
+        end = start + len(list(takewhile(lambda word: not word.startswith("-"), words[start:])))
+        # MMEngine drops the spaces in a value, and the folders above the current one may have some.
+        words.insert(end, f'work_dir="{os.path.relpath(folder)}"')
+        return replace(setup, command=Command(tuple(words)))
+
+    def negatives(self) -> Negatives | None:
+        model = str(lookup(self._config and self._config.to_dict(), "model"))
+        losses = " ".join(re.findall(r"\w+(?:Loss|Head)\b", model))
+        return negatives_of({"loss": losses}, "", {}, Path()) or super().negatives()
 
     def whole_file(self, point: Point, setup: Setup) -> bytes | None:
         if self._config is None:

@@ -61,7 +61,41 @@ def test_nothing_is_written(write, text, gpus, from_gpus, message):
         resized(text, gpus, from_gpus)
 
 
-def test_a_world_size_in_another_file_is_named(write):
-    write("distributed_type: MULTI_GPU\nnum_processes: 8", "a.yaml")
-    (warning,) = resized(f"accelerate launch --config_file a.yaml a.py {FLAGS}", 4).warnings
-    assert warning == "a.yaml:2: The sizes are for 4 ranks: set num_processes to 4."
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        (f"accelerate launch --config_file a.yaml a.py {FLAGS}", "a.yaml:2"),
+        (f"{TRL}{SIZES}accelerate_config: a.yaml", "a.yaml:2"),
+        (f"{TRL}{SIZES}accelerate_config: zero2", "job.yaml:5"),
+        (f"deepspeed --hostfile hosts a.py {FLAGS}", "hosts"),
+        (f"source gpus.sh\ntorchrun --nproc_per_node $N a.py {FLAGS}", "gpus.sh:1"),
+    ],
+)
+def test_a_world_size_in_another_file_must_be_changed_first(write, text, place):
+    def write_files(gpus):
+        write(f"distributed_type: MULTI_GPU\nnum_processes: {gpus}", "a.yaml")
+        write(f"a slots={gpus}", "hosts")
+        write(f"N={gpus}", "gpus.sh")
+
+    write_files(8)
+    with pytest.raises(DsbatchError, match=f"{place}.* launches 8 ranks.* --from-gpus 8"):
+        resized(text, 4, from_gpus=8)
+    write_files(4)
+    made = resized(text.replace("zero2", "a.yaml"), 4, from_gpus=8)
+    assert (made.sizes.global_batch, made.sizes.accumulation) == (64, 8)
+
+
+def test_more_ranks_than_the_launcher_can_be_given_are_refused():
+    with pytest.raises(DsbatchError, match="launches 8 ranks"):
+        resized(f"torchrun --nproc_per_node 8 a.py {FLAGS}", 32)
+
+
+@pytest.mark.parametrize(
+    "reference", [f"${{{STEPS}}}", f"${{.{STEPS}}}", f"\"${{eval:'2 * ${{{STEPS}}}'}}\""]
+)
+def test_a_key_that_another_interpolates_is_not_changed(write, reference):
+    text = f"{LLAMA_FACTORY}{SIZES}save_steps: {reference}\n"
+    write(text, "sft.yaml")
+    for job in (text, f"NPROC_PER_NODE=8 llamafactory-cli train sft.yaml {STEPS}=4"):
+        with pytest.raises(DsbatchError, match=f"yaml:5: save_steps is derived from {STEPS}"):
+            resized(job, 4, from_gpus=8)

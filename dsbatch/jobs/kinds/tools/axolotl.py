@@ -33,6 +33,7 @@ class Axolotl(Trainer):
         "cp": ("context_parallel_size", "sequence_parallel_degree"),
     }
     other_sizes = (_PER_RANK, _SHARD, _REPLICATE, _EXPERT, _GROUP, _GENERATION_BATCH)
+    dependent_keys = (_SHARD, _REPLICATE)
     world_keys = ("ray_num_workers",)
 
     def claims(self, options: Options) -> bool:

@@ -31,6 +31,8 @@ class Tool:
     """The keys of `pp`, `tp` and `cp`, which the world size is divided by."""
     other_sizes: ClassVar[tuple[str, ...]] = ()
     """The other keys that the tool's rules read, and that must be whole numbers."""
+    dependent_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that `dependent_changes` may give."""
     world_keys: ClassVar[tuple[str, ...]] = ()
     """The keys by which a settings file gives the world size."""
     converts_text: ClassVar[bool] = True
@@ -72,6 +74,12 @@ class Tool:
     @property
     def size_keys(self) -> tuple[str, ...]:
         groups = (*self.batch_keys.values(), *self.split_keys.values(), self.other_sizes)
+        return tuple(key for keys in groups for key in keys)
+
+    @property
+    def resized_keys(self) -> tuple[str, ...]:
+        """The keys that `generate` may write."""
+        groups = (*self.batch_keys.values(), *self.split_keys.values(), self.dependent_keys, self.world_keys)
         return tuple(key for keys in groups for key in keys)
 
     def splits(self, options: Options) -> dict[str, int]:

@@ -37,6 +37,7 @@ class Trainer(Tool):
     defaults: ClassVar[Mapping[str, int]] = {"micro_batch": 8, "accumulation": 1}
     split_keys: ClassVar[Mapping[str, tuple[str, ...]]] = {"tp": (AUTOTP,), "cp": (_MESH["sp"],)}
     other_sizes: ClassVar[tuple[str, ...]] = grpo.KEYS
+    dependent_keys: ClassVar[tuple[str, ...]] = (grpo.STEPS, grpo.EVAL_BATCH)
     world_keys: ClassVar[tuple[str, ...]] = ("num_processes",)
     default_eval_batch: ClassVar[int] = 8
 
