@@ -20,6 +20,7 @@ from dsbatch.cli.options import (
 )
 from dsbatch.cli.report import show
 from dsbatch.jobs.job import read_job
+from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.measuring.sweep import DEFAULT_HALVINGS, Sweep
 from dsbatch.planning.grid import Lists, grid
@@ -58,6 +59,9 @@ def sweep(
 
     summary = SweepReport.of(output, *read_candidates(output))
     warnings = summary.batch_advice(gpus)
+    implied = ImpliedGroup.of(job.data)
+    if implied and summary.choices and (change := implied.change_at(summary.choices["fastest"].micro_batch)):
+        warnings.append(change)
     if as_json:
         print_json({**summary.as_dict(), "warnings": warnings})
     else:

@@ -9,6 +9,7 @@ from dsbatch.jobs.config_offers import deleting, gpu_counts, nearest_first, resi
 from dsbatch.jobs.document import KeyPath, dotted, lookup
 from dsbatch.jobs.findings import GPUS, Finding, Offer
 from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, stated_parallel_sizes
+from dsbatch.jobs.norm_group import GROUP_KEY
 from dsbatch.jobs.sizes import (
     ACCUMULATION_KEY,
     GLOBAL_KEY,
@@ -22,7 +23,6 @@ from dsbatch.units import counted
 
 STAGES_KEY = ("dsbatch", "stages")
 CUTS_KEY = ("dsbatch", "cuts")
-_GROUP_KEY = ("dsbatch", "batch_norm_group")
 _MAX_BUBBLE = 1 / 3
 _GOOD_BUBBLE = 1 / 5
 
@@ -116,15 +116,15 @@ def _fitting_gpus(config: dict[str, Any], gpus: int, error: SizeError) -> list[i
 
 
 def _group_findings(config: dict[str, Any], sizes: Sizes, flags: TrainerFlags | None) -> Iterator[Finding]:
-    group = count(lookup(config, *_GROUP_KEY))
+    group = count(lookup(config, *GROUP_KEY))
     if group and sizes.micro_batch % group:
         cause = f"Micro-batch {sizes.micro_batch} is not a multiple of dsbatch.batch_norm_group, {group}."
         multiples = (size for size in divisors(_searched(sizes)) if size % group == 0)
         nearest = nearest_first(multiples, sizes.micro_batch)[:1]
         offers = tuple(_resplit(config, sizes, size, flags) for size in nearest)
         groups = nearest_first((size for size in divisors(sizes.micro_batch) if size > 1), group)
-        offers += setting(_GROUP_KEY, *groups) or deleting(_GROUP_KEY)
-        yield Finding("error", _GROUP_KEY, cause, "", offers=offers)
+        offers += setting(GROUP_KEY, *groups) or deleting(GROUP_KEY)
+        yield Finding("error", GROUP_KEY, cause, "", offers=offers)
 
 
 def bubble_findings(
@@ -140,7 +140,7 @@ def bubble_findings(
         f"the pipeline bubble is {bubble:.0%} of the step time."
     )
     path = (ACCUMULATION_KEY,) if ACCUMULATION_KEY in config else first_size_key(config)
-    group = count(lookup(config, *_GROUP_KEY)) or 1
+    group = count(lookup(config, *GROUP_KEY)) or 1
     better = [
         steps
         for steps in divisors(_searched(sizes))

@@ -16,6 +16,7 @@ from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.hjson_syntax import parse_hjson
 from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, stated_parallel_sizes
+from dsbatch.jobs.norm_group import GROUP_KEY, ImpliedGroup
 from dsbatch.jobs.sizes import (
     ACCUMULATION_KEY,
     GLOBAL_KEY,
@@ -75,17 +76,24 @@ def resized_config(
     part = accelerate.deepspeed_part(base)
     config, parallel = part.data, layout.resolved(part.data)
     before = _sizes_before(config, layout, replace(origin, gpus=origin.gpus or accelerate.processes(base)))
+    implied = ImpliedGroup.of(config, before.get("micro_batch"))
+    group = implied.size if implied and implied.is_certain else count(lookup(config, *GROUP_KEY))
     try:
         wanted = completed(asked, before, config, data_parallel(**parallel))
-        sizes = _in_whole_groups(solve(**parallel, **wanted), wanted, config)
+        sizes = _in_whole_groups(solve(**parallel, **wanted), wanted, group)
     except SizeError as error:
         raise with_learning_rates(error, base.name, config, before, asked) from error
+
+    is_named = asked.keys() & {"micro_batch", "max_micro_batch"}
+    if implied and not is_named and (refusal := implied.refusal_at(sizes.micro_batch)):
+        raise DsbatchError(f"{base.name}: {refusal}")
 
     is_for_trainer = any(config.get(key) == "auto" for key in SIZE_NAMES)
     written = _keys_to_write(config, sizes, resolve_auto=resolve_auto)
     values = {(key,): size for key, size in written.items()} | _parallel_sizes_to_write(
         config, parallel, sizes
     )
+    values |= implied.values_at(sizes.micro_batch) if implied else {}
     if root := accelerate.root_of(base):  # The only size that accelerate reads here is the accumulation.
         own = {ACCUMULATION_KEY, *base.data[root[0]]}
         values = {path: size for path, size in values.items() if path[0] in own}
@@ -96,6 +104,8 @@ def resized_config(
     warnings = _remaining_warnings(document, base, layout, flags, tolerated)
     warnings += _world_size_warnings(base.name, before, asked)
     warnings += batch_change(config, before.get("global_batch"), sizes.global_batch)
+    if implied and (change := implied.change_at(sizes.micro_batch)):
+        warnings.append(change)
     return Generated(document, sizes, before, warnings, is_for_trainer)
 
 
@@ -169,9 +179,8 @@ def completed(
     return {"global_batch": total, "max_micro_batch": before.get("micro_batch", implied)}
 
 
-def _in_whole_groups(sizes: Sizes, wanted: dict[str, int], config: dict[str, Any]) -> Sizes:
-    """Where the micro-batch is open, lower it to a multiple of `dsbatch.batch_norm_group`."""
-    group = count(lookup(config, "dsbatch", "batch_norm_group"))
+def _in_whole_groups(sizes: Sizes, wanted: dict[str, int], group: int | None) -> Sizes:
+    """Where the micro-batch is open, lower it to a multiple of BatchNorm's group."""
     if not group or "global_batch" not in wanted or wanted.keys() & {"micro_batch", "accumulation"}:
         return sizes
     choices = micro_batch_choices(sizes.per_rank, maximum=sizes.micro_batch, multiple_of=group)

@@ -10,8 +10,9 @@ from typing import Any
 
 from dsbatch.batch import data_parallel, solve
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.document import Document
+from dsbatch.jobs.document import Document, dotted
 from dsbatch.jobs.job import job_for
+from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.jobs.settings import with_layout, with_options
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.tasks import run_task
@@ -19,12 +20,20 @@ from dsbatch.records.candidates import Candidate
 from dsbatch.runtime.tasks.requests import RESULT_FILE, SweepRequest
 
 
-def config_of(config: dict[str, Any], candidate: Candidate, gpus: int) -> dict[str, Any]:
-    """The job's config with the candidate's sizes, stages, cuts and options."""
+def config_of(
+    config: dict[str, Any], candidate: Candidate, gpus: int, has_batch_norm: bool | None = None
+) -> dict[str, Any]:
+    """The job's config with the candidate's sizes, stages, cuts and options, and BatchNorm's old groups."""
     sizes = solve(
         gpus, pp=candidate.stages, global_batch=candidate.global_batch, micro_batch=candidate.micro_batch
     )
-    return with_options(with_layout(config, sizes, candidate.stages, candidate.cuts), candidate.options)
+    implied = ImpliedGroup.of(config, has_batch_norm=has_batch_norm)
+    group = (
+        {dotted(key): size for key, size in implied.values_at(sizes.micro_batch).items()} if implied else {}
+    )
+    return with_options(
+        with_layout(config, sizes, candidate.stages, candidate.cuts), group | candidate.options
+    )
 
 
 def measure(

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dsbatch.batch import Sizes, data_parallel, divisors, solve
+from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.budget import Budget
 from dsbatch.jobs.document import Document, lookup
 from dsbatch.jobs.job import job_for
+from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.jobs.rules import obstacle_to_graphs
-from dsbatch.jobs.settings import CUDA_GRAPHS, with_layout
+from dsbatch.jobs.settings import CUDA_GRAPHS, NORM_GROUP, with_layout, with_options
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.tasks import run_task
 from dsbatch.measuring.candidates import config_of, measure
@@ -82,7 +83,23 @@ class Plan:
         asked = combinations(profile.job, self.gpus, lists, profile.most_stages)
         if not lists.micro_batches:
             asked = [each for each in asked if each.micro_batch >= profile.least_micro_batch] or asked
+            asked = self._keeping_groups(asked, lists)
         self.candidates = Planner(profile, self._budgets).plan(asked, precisions)
+
+    def _keeping_groups(self, asked: list[Candidate], lists: Lists) -> list[Candidate]:
+        """The combinations whose micro-batch keeps what the job's BatchNorm learns."""
+        job = self.profile.job
+        if not (implied := ImpliedGroup.of(job, has_batch_norm=self._has_batch_norm)):
+            return asked
+        try:
+            grouped = with_options(job, {NORM_GROUP: implied.size})
+            return combinations(grouped, self.gpus, lists, self.profile.most_stages)
+        except SizeError:
+            raise DsbatchError(implied.refusal_at(max(each.micro_batch for each in asked))) from None
+
+    @property
+    def _has_batch_norm(self) -> bool:
+        return self.profile.least_micro_batch > 1
 
     def confirm(
         self, count: int, placement: Placement, steps: int, *, tries_graphs: bool = False
@@ -128,8 +145,18 @@ class Plan:
             "machine": profile.machine,
             "profiled_gpus": profile.gpus,
             "profiled_micro_batches": profile.micro_batches,
-            "notes": profile.notes,
+            "notes": profile.notes + self._notes_on_groups(),
         }
+
+    def _notes_on_groups(self) -> list[str]:
+        implied = ImpliedGroup.of(self.profile.job, has_batch_norm=self._has_batch_norm)
+        if not implied or not (choices := choose(self.candidates)):
+            return []
+        return [
+            implied.change_at(choices.fastest.micro_batch)
+            or f"BatchNorm keeps its groups of {implied.size}. A smaller dsbatch.batch_norm_group allows "
+            "smaller micro-batches, and changes what the job learns."
+        ]
 
     def write(self, output: OutputDirectory) -> None:
         choices = choose(self.candidates)
@@ -137,7 +164,7 @@ class Plan:
         write_candidates(output.path, self.candidates, self.about)
 
     def _job(self, candidate: Candidate) -> dict[str, Any]:
-        config = config_of(self.profile.job, candidate, self.gpus)
+        config = config_of(self.profile.job, candidate, self.gpus, self._has_batch_norm)
         section = config["dsbatch"]
         if self.memory and "monitor" in section:
             section["monitor"]["memory_budget"] = list(self.memory) if self.memory[1:] else self.memory[0]

@@ -99,6 +99,6 @@ def _folded(module: Any, batch: torch.Tensor, count: int) -> torch.Tensor:
     for running, own in ((module.running_mean, mean), (module.running_var, variance)):
         running.data.addmv_(own.view(count, channels).T, shares.to(own.dtype), beta=keep**count)
     by_position = normalised.view(samples // count, -1, count, channels)
-    if batch.dim() > 2 and batch.stride(1) == 1:  # It is channels_last, and stays so.
+    if batch.dim() > 3 and batch.movedim(1, -1).is_contiguous():  # It is channels_last, and stays so.
         return by_position.permute(2, 0, 1, 3).reshape(samples, *batch.shape[2:], channels).movedim(-1, 1)
     return by_position.permute(2, 0, 3, 1).contiguous().view(batch.shape)

@@ -27,8 +27,8 @@ from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.monitor.notes import Notes, ignored_caps
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.partial_trial import PartialTrial
-from dsbatch.monitor.recorder import Recorder
 from dsbatch.monitor.snapshot import Snapshot
+from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.profile import Profile
 from dsbatch.policy.cut_moves import CutMove
@@ -77,7 +77,7 @@ class Monitor:
         self._interruptions = Interruptions(backend.ranks)
         self._loss_weights, self._lr_scaler = loss_weights, lr_scaler
         self._notes = Notes(backend.ranks.rank)
-        self._recorder = Recorder(self._notes.add)
+        self._recorder = StepRecorder(self._notes.add)
         if output_dir:
             with backend.ranks.together():
                 if backend.ranks.rank == 0:

@@ -85,10 +85,12 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
     target.request.command.check_spelling([*found, *(axis.role for axis in axes if axis.role)])
 
     is_unscaled = _fp16_exclusion(target, axes, own)
+    group = None if lists["micro_batch"] else target.implied_group()
     changes_loss = _negatives_exclusion(target, axes, lists)
 
     def exclusion(point: Point) -> str | None:
-        return is_unscaled(point) or changes_loss(point)
+        changes_groups = group.refusal_at(point.micro_batch) if group else None
+        return is_unscaled(point) or changes_loss(point) or changes_groups
 
     def validate(point: Point) -> None:
         if cause := exclusion(point):

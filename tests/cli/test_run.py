@@ -1,10 +1,13 @@
 """`dsbatch run` as a wrapper. tests/launched/test_run.py has real Trainers."""
 
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 PYTHON = "--", sys.executable, "-c"
@@ -33,6 +36,22 @@ def test_a_signal_is_passed_on(number):
         run.stdout.readline()
         run.send_signal(number)
         assert run.wait(30) == 9
+
+
+def test_the_command_and_its_children_end_when_dsbatch_is_killed():
+    code = (
+        "import subprocess, sys; sys.stdin.readline(); subprocess.run(['sh', '-c', 'echo; exec sleep 600'])"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-m", "dsbatch", "run", *PYTHON, code], stdin=-1, stdout=-1
+    ) as run:
+        while len(psutil.Process(run.pid).children()) < 2:  # The command, and the process that watches.
+            time.sleep(0.05)
+        run.stdin.close()
+        run.stdout.readline()
+        run.kill()
+        assert select.select([run.stdout], [], [], 60)[0]
+        assert run.stdout.read() == b""  # It closes only when all of them have ended.
 
 
 def test_a_killed_command_gives_a_shells_status(cli):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -49,16 +50,20 @@ def wait_until(condition, seconds):
         ("dsbatch", os.kill, signal.SIGKILL),
         ("dsbatch", os.kill, signal.SIGTERM),
         ("deepspeed", os.kill, signal.SIGTERM),
+        ("deepspeed", os.killpg, signal.SIGINT),
     ],
 )
-def test_no_rank_outlives_a_signal(write, tmp_path, starter, send, number):
+def test_no_rank_outlives_a_signal_and_all_but_a_kill_leave_a_checkpoint(
+    write, tmp_path, starter, send, number
+):
     file = write(job(tmp_path, stages=2, epochs=10**6))
     command = [sys.executable, "-m", "dsbatch", "train", "--gpus", "2", "--config", file]
     if starter == "deepspeed":
         command = deepspeed_command(2, TRAIN, "--config", file)
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
     with (tmp_path / "log").open("w") as log:
         process = subprocess.Popen(
-            command, env=environment(2), stdout=log, stderr=log, start_new_session=True
+            command, env=environment(2), stdout=log, stderr=log, start_new_session=True, preexec_fn=hear
         )
     try:
         steps = tmp_path / "steps.jsonl"
@@ -68,6 +73,7 @@ def test_no_rank_outlives_a_signal(write, tmp_path, starter, send, number):
         send(process.pid, number)
         assert process.wait(timeout=30) != 0
         wait_until(lambda: not any(map(is_alive, tree)), 30)
+        assert number == signal.SIGKILL or checkpoints.listed(tmp_path), (tmp_path / "log").read_text()
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)

@@ -200,3 +200,42 @@ def of_109():
 
 def of_2048():
     return _digits(2048)
+
+
+def other_109():
+    """As many samples as `of_109` has, and other ones."""
+    train, test = _digits(110)
+    return TensorDataset(*train[:109]), test
+
+
+def changeable():
+    return other_109() if os.environ.get("TOY_DATA_HAS_CHANGED") else of_109()
+
+
+class Stateful(nn.Module):
+    keep_whole = True
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mixing", torch.eye(16).to_sparse())
+        self.register_buffer("scale", torch.ones(1).expand(16))
+
+    def forward(self, value):
+        return torch.sparse.mm(self.mixing, value.T).T * self.scale
+
+
+def with_odd_buffers():
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), Stateful(), nn.Linear(16, 16), nn.Linear(16, 10))
+
+
+def hungry():
+    """With BatchNorm. It saves 8 MiB a sample in each of six layers, unless those are recomputed."""
+    blocks = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), Hungry()) for _ in range(6)]
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), *blocks, nn.Linear(16, 10))
+
+
+class Hungry(nn.Module):
+    keep_whole = True
+
+    def forward(self, value):
+        return Holding.apply(Holding.apply(value))

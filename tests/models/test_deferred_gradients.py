@@ -80,3 +80,21 @@ def test_a_convolution_with_one_output_pixel_has_autograds_gradient(image, geome
         assert deferred.compute()
         torch.testing.assert_close(layer.weight.grad, plain.weight.grad)
         assert layer.weight.grad.stride() == layer.weight.stride()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [(lambda: nn.Linear(16, 16), (2, 16)), (lambda: nn.Conv2d(8, 8, 3, padding=1), (2, 8, 2, 2))],
+)
+def test_a_gradient_that_forward_takes_adds_nothing_to_the_weights(make, shape, create_graph):
+    def gradients(is_deferred):
+        torch.manual_seed(0)
+        layer, value, deferred = make(), torch.randn(shape, requires_grad=True), DeferredGradients(lambda: 1)
+        deferred.install([layer] if is_deferred else [])
+        [slope] = torch.autograd.grad(layer(value).square().sum(), value, create_graph=create_graph)
+        layer(value * (1 + slope)).tanh().sum().backward()
+        assert deferred.compute() == is_deferred
+        return layer.weight.grad, layer.bias.grad, value.grad
+
+    torch.testing.assert_close(gradients(True), gradients(False))

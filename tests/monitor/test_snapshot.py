@@ -1,8 +1,10 @@
 import random
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
+from torch.profiler import profile
 
 from dsbatch.monitor.snapshot import Snapshot
 
@@ -53,3 +55,47 @@ def test_buffers_of_any_form_come_back_however_a_step_changed_them():
             snapshot.restore()
             torch.testing.assert_close(dict(model.named_buffers()), expected, rtol=0, atol=0)
         step(size)
+
+
+def test_a_large_constant_is_not_copied():
+    model = nn.Module()
+    model.register_buffer("qweight", torch.zeros(2**22, dtype=torch.int32))
+    model.register_buffer("table", torch.zeros(2**20))
+    snapshot, copied_bytes = Snapshot(model, "cpu"), []
+    for _ in range(3):
+        with profile(profile_memory=True) as profiler:
+            snapshot.take()
+        copied_bytes.append(sum(max(0, event.self_cpu_memory_usage) for event in profiler.events()))
+        snapshot.restore()
+    assert copied_bytes[0] < model.table.nbytes + 2**16
+    assert max(copied_bytes[1:]) < 2**16
+
+
+@pytest.mark.parametrize("first_write", [0, 5])
+@pytest.mark.parametrize("write", [lambda queue: queue.add_(1), lambda queue: queue.data.add_(1)])
+def test_a_large_buffer_that_steps_write_comes_back(write, first_write):
+    model = nn.Module()
+    model.register_buffer("queue", torch.rand(2**18))
+    snapshot = Snapshot(model, "cpu")
+    for step in range(10):
+        snapshot.take()
+        before = model.queue.clone()
+        if step >= first_write:
+            write(model.queue)
+        if step in (0, 9):
+            snapshot.restore()
+            assert torch.equal(model.queue, before)
+
+
+@pytest.mark.parametrize("kind", [np.random.PCG64, np.random.Philox])
+def test_numpys_other_generators_come_back(kind):
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(kind(0))
+    try:
+        snapshot = Snapshot(nn.Module(), "cpu")
+        snapshot.take()
+        drawn = np.random.rand(3)
+        snapshot.restore()
+        assert (np.random.rand(3) == drawn).all()
+    finally:
+        np.random.set_bit_generator(usual)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -80,3 +81,10 @@ def test_a_write_keeps_the_link_and_the_mode(tmp_path):
     write_atomically(tmp_path / "link", b"new")
     assert (tmp_path / "link").is_symlink()
     assert ((tmp_path / "file").read_text(), (tmp_path / "file").stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_the_fullest_rank_is_not_chosen_by_noise_in_the_free_memory(tmp_path):
+    (tmp_path / "steps.jsonl").write_text(STEP)
+    [step] = read_steps(tmp_path)
+    assert replace(step, peak_bytes=[884, 1790], budget_bytes=[5884, 6791]).fullest == (1790, 6791)
+    assert replace(step, peak_bytes=[884, 1790], budget_bytes=[900, 6791]).fullest == (884, 900)

@@ -31,7 +31,7 @@ from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
-from dsbatch.monitor.recorder import Recorder
+from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.watchdog import watching
 from dsbatch.overrides import override
 from dsbatch.policy.loss_kinds import check_loss_kind
@@ -224,7 +224,7 @@ class TrainerMonitor:
         steps = TrainerSteps(
             backend, self._budget, limits, self._collate_fn, self._length_fn, self._loss_kind
         )
-        self._recorder = Recorder(steps.notes.add)
+        self._recorder = StepRecorder(steps.notes.add)
         if ranks.rank == 0:
             with self._recorder.noting_failure():
                 check_holds_no_job(self.output_dir)

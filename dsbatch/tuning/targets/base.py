@@ -11,6 +11,7 @@ from dsbatch.batch import Sizes
 from dsbatch.jobs.generating import batch_change
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.negatives import Negatives, negatives_of
+from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.tuning.command import Command
 from dsbatch.tuning.outputs import command_writing_to
 from dsbatch.tuning.space import Axis, Point
@@ -82,6 +83,9 @@ class Target(ABC):
     def batch_advice(self, sizes: Sizes) -> list[str]:
         """The advice on the learning rate, if `sizes` have another global batch than the user's."""
         return batch_change({}, self.own.global_batch, sizes.global_batch)
+
+    def implied_group(self) -> ImpliedGroup | None:
+        return None
 
     def negatives(self) -> Negatives | None:
         command = self.request.command

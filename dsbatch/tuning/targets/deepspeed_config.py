@@ -13,6 +13,7 @@ from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.generating import Origin, batch_change, resized_config
 from dsbatch.jobs.layout import Layout, count, stated_parallel_sizes
+from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.jobs.reading import parse, read_document
 from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
@@ -163,6 +164,7 @@ class DeepSpeedConfig(Target):
         }
         if "dsbatch" in self._config:
             values["dsbatch", "output_dir"] = str(folder)
+            values["dsbatch", "checkpoint_every"] = False
         return self._edited(super().writing_to(setup, placeholders, folder), values)
 
     def as_best(self, setup: Setup, results: Path) -> Setup:
@@ -172,7 +174,13 @@ class DeepSpeedConfig(Target):
         return self._edited(setup, {("dsbatch", "output_dir"): folder})
 
     def batch_advice(self, sizes: Sizes) -> list[str]:
-        return batch_change(self._config, self.own.global_batch, sizes.global_batch)
+        advice = batch_change(self._config, self.own.global_batch, sizes.global_batch)
+        implied = self.implied_group()
+        change = implied and implied.change_at(sizes.micro_batch)
+        return [*advice, change] if change else advice
+
+    def implied_group(self) -> ImpliedGroup | None:
+        return ImpliedGroup.of(self._config, self.own.micro_batch)
 
     def _edited(self, setup: Setup, values: Mapping[KeyPath, Any]) -> Setup:
         own = self._document

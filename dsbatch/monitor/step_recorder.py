@@ -8,7 +8,7 @@ from dsbatch.records.run import Step
 from dsbatch.records.step_log import StepLog
 
 
-class Recorder:
+class StepRecorder:
     """It writes nothing until it is given a log, as only rank 0 is."""
 
     def __init__(self, note: Callable[[str], None]) -> None:

@@ -1,0 +1,55 @@
+"""Checkpointing that is turned on in a model of any shape saves memory, and changes no result."""
+
+import copy
+from contextlib import ExitStack
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from dsbatch.device.saved_tensors import SavedStorages
+from dsbatch.models.checkpointing import turn_on_checkpointing
+
+
+def flat():
+    layers = [
+        each for _ in range(8) for each in (nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(True))
+    ]
+    return nn.Sequential(*layers[:-1], nn.Dropout(), nn.Flatten())
+
+
+class Listed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(flat()[:6] for _ in range(5))
+
+    def forward(self, value):
+        for block in self.blocks:
+            value = value + block(value)
+        return value
+
+
+@pytest.mark.parametrize("make", [torchvision.models.resnet18, flat, Listed])
+def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
+    torch.manual_seed(0)
+    plain, images = make(), torch.randn(4, 3, 32, 32)
+    recomputing = copy.deepcopy(plain)
+
+    def run(model):
+        torch.manual_seed(1)
+        loss = model(images).square().mean()
+        saved_bytes = sum(storage.nbytes() for storage in SavedStorages(model).new_in([loss]))
+        loss.backward()
+        return saved_bytes, [each.grad for each in model.parameters()], list(model.buffers())
+
+    with ExitStack() as undo:
+        assert turn_on_checkpointing(recomputing, undo)
+        (fewer_bytes, *found), (saved_bytes, *expected) = run(recomputing), run(plain)
+    torch.testing.assert_close(found, expected)
+    assert 0 < fewer_bytes < 0.7 * saved_bytes
+    assert not any("forward" in vars(module) for module in recomputing.modules())
+
+
+def test_a_model_with_no_blocks_says_so():
+    assert not turn_on_checkpointing(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), ExitStack())
