@@ -36,7 +36,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "/": _quotient,
     "%": lambda a, b: a - b * _quotient(a, b),
-    "**": lambda a, b: a ** min(b, 64),
+    "**": lambda a, b: a ** (b if b < 64 else 64 + b % 2),
 }
 
 
@@ -53,11 +53,14 @@ def calculate(
         return calculation.result()
     except (ValueError, ArithmeticError, IndexError):
         unknown = calculation.as_text(None)
-        for groups in re.findall(
-            rf"\b({_NAME})\s*(?:[-+*/%]?=(?!=)|\+\+|--)|(?:\+\+|--)({_NAME})", formula.chars
-        ):
-            write("".join(groups), unknown)
+        for name in assigned_names(formula.chars):
+            write(name, unknown)
         return unknown
+
+
+def assigned_names(formula: str) -> list[str]:
+    pattern = rf"\b({_NAME})\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*({_NAME})"
+    return ["".join(groups) for groups in re.findall(pattern, formula)]
 
 
 class _Calculation:

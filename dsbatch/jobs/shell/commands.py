@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,13 @@ from tree_sitter import Node
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.reading import MAX_BYTES, read_text
 from dsbatch.jobs.shell import conditions, parameters, slurm, tools
-from dsbatch.jobs.shell.assignments import Assigner
+from dsbatch.jobs.shell.arithmetic import assigned_names
+from dsbatch.jobs.shell.assignments import DECLARERS, Assigner
 from dsbatch.jobs.shell.budget import COPIED_PER_UNIT, WorkBudget
 from dsbatch.jobs.shell.interpreter import Interpreter
-from dsbatch.jobs.shell.state import ARGUMENTS, Call, State, Truth
-from dsbatch.jobs.shell.syntax import MAX_CHARS, Source, marked
+from dsbatch.jobs.shell.state import ARGUMENTS, Call, Function, State, Truth
+from dsbatch.jobs.shell.syntax import MAX_CHARS, marked
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined
-from dsbatch.jobs.shell.words import Kind
 
 _SHELLS = {"bash", "sh", "zsh", "sbatch"}
 _PRINTERS = {"echo", "printf", "cat", "tee", "sed", "dirname", "basename", "realpath", "readlink", "grep"}
@@ -29,7 +30,6 @@ _TRUE, _UNKNOWN = Truth(True), Truth(None)
 class Commands:
     def __init__(self, flow: Interpreter) -> None:
         self._flow, self._assigner = flow, Assigner(flow)
-        self._functions: dict[str, tuple[Source, Node] | None] = {}
         self._wrappers: list[Text] = []
         self._folder = Path()
 
@@ -44,7 +44,7 @@ class Commands:
         match node.type:
             case "function_definition":
                 name = flow.source.raw(node.named_children[0]).chars
-                self._functions[name] = flow.source, node.children_by_field_name("body")[0]
+                flow.state.functions[name] = ((flow.source, node.children_by_field_name("body")[0]),)
             case "redirected_statement":
                 body = next(iter(node.children_by_field_name("body")), None)
                 return self._redirected(body, [each for each in node.named_children if each != body])
@@ -63,7 +63,7 @@ class Commands:
         flow = self._flow
         flow.budget.spend(sum(30 + 3 * each.child_count for each in (body, *redirects) if each))
         if body and body.type in ("list", "pipeline"):
-            *earlier, last = (child for child in body.named_children if child.type != "comment")
+            *earlier, last = body.named_children
             final = partial(self._redirected, last, redirects)
             if body.type == "list":
                 return flow.chain(flow.run(earlier[0]), body, final)
@@ -84,6 +84,9 @@ class Commands:
             symbol = next((child.type for child in redirect.children if not child.is_named), "")
             if redirect.type == "heredoc_redirect":
                 flow.stdin = self._heredoc(redirect)
+            elif redirect.type == "herestring_redirect":
+                flow.stdin = None
+                self._forget_assigned(flow.source.raw(redirect), flow.source.mark(redirect))
             elif redirect.type == "file_redirect" and (
                 destinations := redirect.children_by_field_name("destination")
             ):
@@ -96,7 +99,13 @@ class Commands:
                         symbol.endswith(">>"),
                     )
         flow.state.output = Text()
-        truth = _TRUE if not body else self.run(body, extra) if body.type == "command" else flow.run(body)
+        truth = (
+            _TRUE
+            if not body
+            else self.run(body, extra)
+            if extra and body.type == "command"
+            else flow.run(body)
+        )
         made, flow.stdin, flow.state.output = flow.state.output, stdin, output
         if target:
             self._write(target, made, appends=appends)
@@ -115,46 +124,70 @@ class Commands:
         return text if is_quoted else flow.words.whole(text, "<<")
 
     def _command(self, node: Node, extra: Sequence[Node]) -> Truth:
-        flow, state = self._flow, self._flow.state
-        raws: list[Text] = []
-        end = -1
-        for part in (*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *extra):
-            is_same_word = end >= 0 and re.fullmatch(
-                r"(\\\n)*", flow.source.text.chars[end : part.start_byte]
-            )
-            raws.append((raws.pop() if is_same_word else Text()) + flow.source.raw(part))
-            flow.budget.spend(15 + len(raws[-1]) // COPIED_PER_UNIT)
-            end = part.end_byte
-        words = [word for raw in raws for word in flow.words.fields(raw)]
-        assignments = [each for each in node.children if each.type == "variable_assignment"]
-        before = state.copy() if assignments else state
-        prefixes = [self._assigner.assign(each) for each in assignments]
+        flow, mark = self._flow, self._flow.source.mark(node)
+        parts = (*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *extra)
+        flow.budget.spend(15 * len(parts))
+        fields = [field for part in parts for field in flow.words.grouped(flow.source.raw(part), splits=True)]
+        words = [joined(text for text, _ in field) for field in fields]
+        assignments = [child for child in node.children if child.type == "variable_assignment"]
+        for child in node.children:
+            if child.type == "herestring_redirect":
+                self._forget_assigned(flow.source.raw(child), mark)
         if not words:
-            return _TRUE
-        flow.state.exported |= set(prefixes)
+            for assignment in assignments:
+                self._assigner.run(assignment)
+            return _UNKNOWN
         first = next((index for index, word in enumerate(words) if word.chars not in _PREFIXES), -1)
-        truth = self._dispatch(words[first:], flow.source.mark(node))
-        for name in prefixes:
-            flow.state.variables.pop(name, None)
-            flow.state.variables |= {name: before.variables[name]} if name in before.variables else {}
-        flow.state.exported -= set(prefixes) - before.exported
+        name = words[first].chars
+        if name in ("test", "[") and name not in flow.state.functions:
+            operands = fields[first + 1 : -1 if name == "[" else None]
+            return conditions.test(operands, flow.state, is_double=False)
+        shadowed = self._assigner.assign_for_command(assignments)
+        flow.variables.prefixes.append(shadowed)
+        truth = self._dispatch(words[first:], mark)
+        flow.variables.restore(flow.variables.prefixes.pop())
+        # `A=1 export A` keeps the value, and so does `A=1 $B` if B is empty.
+        if name in DECLARERS or not "".join(word.chars for word in words).strip(GAP):
+            for variable in shadowed:
+                flow.variables.forget(variable, parameters.UNSUPPORTED, mark)
+                flow.variables.add_attributes(variable, ["x?"])
         return truth
+
+    def _forget_assigned(self, raw: Text, mark: Mark) -> None:
+        """For a word that is not expanded: the variables that `${A:=1}` or `$((A++))` in it may set."""
+        self._flow.budget.spend(4 * len(raw))
+        names = assigned_names(raw.chars) if re.search(r"\$(\(\(|\[)", raw.chars) else []
+        for name in (*names, *re.findall(r"\$\{(\w+):?=", raw.chars)):
+            self._flow.variables.forget(name, parameters.UNSUPPORTED, mark)
+
+    def _call(self, definitions: Sequence[Function], arguments: list[Text], mark: Mark) -> Truth:
+        flow, (source, body), *others = self._flow, *definitions
+        if others:
+            first = partial(self._call, definitions[:1], arguments, mark)
+            return flow.either(first, partial(self._call, others, arguments, mark), mark)
+        loop_depth, flow.loop_depth = flow.loop_depth, 0
+        with (
+            flow.variables.function_scope(mark),
+            flow.variables.arguments(arguments),
+            flow.catching("return"),
+        ):
+            truth = flow.run_in(source, [body])
+        flow.loop_depth = loop_depth
+        return truth if truth.value is None else _UNKNOWN
 
     def _dispatch(self, words: list[Text], mark: Mark) -> Truth:
         flow, state, name, rest = self._flow, self._flow.state, words[0].chars, words[1:]
         flow.budget.spend(100 + 10 * len(words))
-        if function := self._functions.get(name):
-            with self._assigner.scope(rest), flow.catching("return"):
-                truth = flow.run_in(function[0], [function[1]])
-            return truth if truth.value is None else _UNKNOWN
+        if definitions := state.functions.get(name):
+            return self._call(definitions, rest, mark)
         match name:
             case ":" | "true" | "false":
                 return Truth(name != "false", words[0].default)
-            case "exit" | "return" | "break" | "continue":
+            case "exit" | "return":
                 state.ended = name
-            case "test" | "[":
-                fields = [[(word, Kind.QUOTED)] for word in (rest[:-1] if name == "[" else rest)]
-                return conditions.test(fields, state, is_double=False)
+            case "break" | "continue":
+                levels = int(rest[0].chars) if rest and re.fullmatch("[1-9]", rest[0].chars) else 1
+                state.ended = "break " * (min(levels, flow.loop_depth) - 1) + name
             case "eval":
                 if (text := joined(rest, " ")) and len(text.gaps) == len(text):
                     flow.trace.unread.append(mark)
@@ -198,7 +231,7 @@ class Commands:
             return _UNKNOWN
         outer, unparsed = flow.state.variables["BASH_SOURCE"], len(flow.trace.unparsed)
         flow.state.variables["BASH_SOURCE"] = (Text.of(str(Path(text.marks[0].file).absolute()), mark),)
-        with self._assigner.scope(words[1:] or None), flow.catching("return"):
+        with flow.variables.arguments(words[1:]) if words[1:] else nullcontext(), flow.catching("return"):
             flow.run_text(text)
         flow.state.variables["BASH_SOURCE"] = outer
         if flow.trace.unparsed[unparsed:]:
@@ -217,6 +250,7 @@ class Commands:
             is_code = shell < index and re.fullmatch("-[a-z]*c|--wrap", names[index - 1])
             if is_code or re.search(r"\.py\s+--", word.chars):
                 script = word.replaced("^--wrap=", Text())
+                arguments = words[index + 2 :] if is_code else []
             elif (not index or shell < index) and re.search(r"\.(sh|slurm|sbatch)$", word.chars):
                 script, arguments = self.read(word), words[index + 1 :]
                 flow.budget.spend(len(arguments) // COPIED_PER_UNIT)
@@ -229,10 +263,13 @@ class Commands:
                 flow.budget.spend_on(call.words, each=60)  # For reading its flags later.
                 flow.budget.spend(200 + len(state.files))
                 flow.trace.calls.append(
-                    replace(call, environment=self._environment(), files=dict(state.files))
+                    replace(call, environment=flow.variables.environment(), files=dict(state.files))
                 )
             return
-        environment = self._environment()
+        environment = flow.variables.environment()
+        for word in words[:index]:  # As after `env`.
+            if assignment := re.match(r"([A-Za-z_]\w*)=", word.chars):
+                environment[assignment[1]] = word[assignment.end() :]
         if "sbatch" in names[:index]:
             options = [*slurm.directives(script, flow.budget), *words[:index]]
             environment |= slurm.environment(options, environment)
@@ -240,17 +277,14 @@ class Commands:
         flow.in_subshell(partial(self._run_script, script, script.marks[0].file, environment, arguments))
         self._wrappers = outer
 
-    def _environment(self) -> dict[str, Text]:
-        state = self._flow.state
-        state.budget.spend(4 * len(state.exported))
-        return {name: value[0] for name in state.exported if (value := state.variables.get(name))}
-
     def _run_script(
         self, text: Text, name: str, environment: Mapping[str, Text], arguments: list[Text] | None
     ) -> Truth:
         path = Text.of(str(Path(name).absolute()), Mark(name, 1))
         variables = {key: (value,) for key, value in {**environment, "0": path, "BASH_SOURCE": path}.items()}
-        self._flow.state = State(self._flow.budget, {**variables}, set(environment), self._flow.state.files)
+        exported, outer = dict.fromkeys(environment, frozenset("x")), self._flow.state
+        self._flow.state = State(self._flow.budget, {**variables}, exported, outer.functions, outer.files)
+        self._flow.variables.locals = []
         if arguments is not None:
             self._flow.state.variables[ARGUMENTS] = tuple(arguments)
         return self._flow.run_text(text)

@@ -5,7 +5,7 @@ import re
 
 from dsbatch.jobs.shell.arithmetic import whole_number
 from dsbatch.jobs.shell.budget import WorkBudget
-from dsbatch.jobs.shell.parameters import matcher
+from dsbatch.jobs.shell.parameters import is_supported, matcher
 from dsbatch.jobs.shell.state import State, Truth
 from dsbatch.jobs.shell.text import Text, joined
 from dsbatch.jobs.shell.words import Kind, Segment, as_pattern
@@ -18,6 +18,8 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
     state.budget.spend(3 * sum(map(len, fields)))
     state.budget.spend_on(words, each=10)
     symbols, depth, top_level = [word.chars for word in words], 0, {}
+    if is_double and any(map(_has_attached_operator, fields)):
+        return unknown_truth(joined(words))
     for index, symbol in enumerate(symbols):
         depth += (symbol == "(") - (symbol == ")")
         if not depth and 0 < index < len(symbols) - 1:
@@ -46,8 +48,11 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
             return _is_non_empty(words[1])
         case ["-z", _]:
             return _is_non_empty(words[1]).negated()
-        case ["-v", name] if words[1].is_known:
-            return Truth(bool(state.variables[name])) if name in state.variables else Truth(False, name)
+        case ["-v", name] if name.isidentifier():
+            if name not in state.variables:
+                return Truth(False, name)
+            first = state.value(name)[:1]
+            return Truth(bool(first)) if joined(first).is_known else unknown_truth(first[0])
         case [_, "=" | "==" | "!=", _]:
             pattern = as_pattern(fields[2]) if is_double else words[2]
             truth = matches(words[0], pattern, state.budget, is_pattern=is_double)
@@ -61,11 +66,11 @@ def test(fields: list[list[Segment]], state: State, *, is_double: bool) -> Truth
 
 def matches(word: Text, pattern: Text, budget: WorkBudget, *, is_pattern: bool = True) -> Truth:
     budget.spend_on([word, pattern], each=10)
-    if not word or not pattern:
-        return _is_non_empty(word + pattern).negated() if pattern.chars != "*" else Truth(is_pattern)
-    if is_pattern and pattern.chars == "*":
+    if is_pattern and set(pattern.chars) == {"*"}:
         return Truth(True)
-    if not (word + pattern).is_known or (is_pattern and "(" in pattern.chars):
+    if not word or not pattern:
+        return _is_non_empty(word + pattern).negated()
+    if not (word + pattern).is_known or (is_pattern and not is_supported(pattern)):
         return unknown_truth(word + pattern)
     is_glob = is_pattern and re.search(r"[*?\[]", pattern.chars)
     is_equal = matcher(pattern.chars, budget)(word.chars) if is_glob else word.chars == pattern.chars
@@ -83,6 +88,12 @@ def combined(first: Truth, second: Truth, decisive: bool) -> Truth:
 
 def unknown_truth(text: Text) -> Truth:
     return Truth(None, doubt=next(iter(text.gaps), None))
+
+
+def _has_attached_operator(field: list[Segment]) -> bool:
+    """True for `(a` or `a&&b`, which are several words inside `[[ ... ]]`."""
+    bare = "".join(text.chars if kind is Kind.BARE else "_" for text, kind in field)
+    return bare not in ("(", ")", "&&", "||") and bool(re.search("[()&|<>]", bare))
 
 
 def _is_non_empty(word: Text) -> Truth:

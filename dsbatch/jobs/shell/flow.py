@@ -9,17 +9,20 @@ from functools import partial, reduce
 from tree_sitter import Node
 
 from dsbatch.jobs.shell import conditions
+from dsbatch.jobs.shell.arithmetic import assigned_names
 from dsbatch.jobs.shell.budget import COPIED_PER_UNIT
 from dsbatch.jobs.shell.commands import Commands
 from dsbatch.jobs.shell.interpreter import Branch
-from dsbatch.jobs.shell.state import ARGUMENTS, State, Truth, merged
+from dsbatch.jobs.shell.state import ARGUMENTS, OPTIONS, State, Truth, merged
 from dsbatch.jobs.shell.syntax import Source, syntax_errors
 from dsbatch.jobs.shell.text import Gap, Mark, Text, joined
 from dsbatch.jobs.shell.trace import ScriptTrace
+from dsbatch.jobs.shell.variables import Variables
 from dsbatch.jobs.shell.words import Expander
 
 _TRUE = Truth(True)
 _MAX_ITERATIONS = 32
+_IN_LOOP = "it changes in a loop"
 
 
 class Flow:
@@ -28,6 +31,8 @@ class Flow:
         self.state, self.words = State(self.budget), Expander(self)
         self.source = Source(Text(), self.budget)
         self.stdin: Text | None = None
+        self.variables = Variables(self, self.words)
+        self.loop_depth = 0
         self.commands = Commands(self)
         self._early_exits: dict[str, list[tuple[State, Mark]]] = defaultdict(list)
 
@@ -58,12 +63,18 @@ class Flow:
             )
         return output
 
+    def set_scalar(self, name: str, text: Text, mark: Mark) -> None:
+        self.variables.set_scalar(name, text, mark)
+
     def in_subshell(self, branch: Branch) -> Text:
         """Run `branch` in a subshell and return its output. Only its file writes outlast the subshell."""
         outer, self.state = self.state, self.state.copy()
         self.state.output = Text()
+        scopes, loop_depth = self.variables.locals, self.loop_depth
+        self.loop_depth = 0
         with self.catching("return"), self.catching("break"), self.catching("continue"):
             branch()
+        self.variables.locals, self.loop_depth = scopes, loop_depth
         inner, self.state = self.state, outer
         outer.files = inner.files
         return inner.output or Text()
@@ -73,12 +84,28 @@ class Flow:
         """At the end of the block, merge in the branches that left it by `return`, `break` or `continue`."""
         outer, self._early_exits[ending] = self._early_exits[ending], []
         yield
-        if self.state.ended == ending:
-            self.state.ended = ""
-        for state, doubt in self._early_exits[ending]:
-            state.ended = ""
-            self.state = merged(state, self.state, doubt)
-        self._early_exits[ending] = outer
+        exits, self._early_exits[ending] = self._early_exits[ending], outer
+        for state in (self.state, *(state for state, _ in exits)):
+            first, _, rest = state.ended.partition(" ")
+            if first == ending:
+                state.ended = rest
+        for state, doubt in exits:
+            self._merge(state, self.state, doubt)
+
+    def either(self, first: Branch, second: Branch, doubt: Mark) -> Truth:
+        """Run two branches, of which the script would take one."""
+        before = self.state.copy()
+        first_truth, first_state, self.state = first(), self.state, before
+        second_truth = second()
+        self._merge(first_state, self.state, doubt)
+        return first_truth if first_truth.value is second_truth.value else Truth(None)
+
+    def _merge(self, first: State, second: State, doubt: Mark) -> None:
+        for state in (first, second):
+            if state.ended not in ("", "exit"):
+                self.budget.spend(state.size)  # For the memory of a copy that is kept.
+                self._early_exits[state.ended.partition(" ")[0]].append((state.copy(), doubt))
+        self.state = merged(first, second, doubt)
 
     def run(self, node: Node) -> Truth:
         self.budget.mark = mark = self.source.mark(node)
@@ -91,10 +118,9 @@ class Flow:
                 value = self.words.whole(self.source.raw(children[0]))
                 return self._case(value, [child for child in children if child.type == "case_item"], node)
             case "list":
-                sides = [child for child in children if child.type != "comment"]
-                return self.chain(self.run(sides[0]), node, partial(self.run, sides[-1]))
+                return self.chain(self.run(children[0]), node, partial(self.run, children[-1]))
             case "pipeline":
-                return self.pipe([partial(self.run, child) for child in children if child.type != "comment"])
+                return self.pipe([partial(self.run, child) for child in children])
             case "negated_command":
                 return self._all(children).negated()
             case "subshell":
@@ -102,18 +128,18 @@ class Flow:
                 self.state.emit(output)
                 return Truth(None)
             case "for_statement" | "while_statement" | "c_style_for_statement":
+                self.loop_depth += 1
                 with self.catching("break"):
                     self._loop(node, mark)
+                self.loop_depth -= 1
                 return Truth(None)
-            case "compound_statement" | "test_command" if self.source.raw(node).chars.startswith("(("):
+            case "command" if self.source.text.chars.startswith("((", node.start_byte):
                 return self._is_nonzero(self.source.raw(node))
             case "compound_statement" | "do_group" | "variable_assignments":
                 return self._all(children)
             case "test_command":
-                raw = self.source.raw(node)
-                width = 2 if raw.chars.startswith("[[") else 1
-                fields = self.words.grouped(raw[width:-width], splits=width == 1)
-                return conditions.test(fields, self.state, is_double=width == 2)
+                fields = self.words.grouped(self.source.raw(node)[2:-2], splits=False)
+                return conditions.test(fields, self.state, is_double=True)
         return self.commands.run(node)
 
     def chain(self, truth: Truth, node: Node, second: Branch) -> Truth:
@@ -136,22 +162,19 @@ class Flow:
         self.budget.spend(len(nodes))
         truth = _TRUE
         for node in nodes:
-            if node.is_named and node.type != "comment" and not self.state.ended:
+            if not node.is_named or self.state.ended:
+                continue
+            if self.source.is_in_background(node):
+                truth = self.pipe([partial(self.run, node)])
+            else:
                 truth = self.run(node)
         return truth
 
     def _branch(self, truth: Truth, if_true: Branch, if_false: Branch, node: Node) -> Truth:
-        before, calls, mark = self.state.copy(), len(self.trace.calls), self.source.mark(node)
+        mark = self.source.mark(node)
         if truth.value is None:
-            doubt = mark._replace(gap=truth.doubt.gap if truth.doubt else None)
-            first_truth, first, self.state = if_true(), self.state, before
-            second_truth, second = if_false(), self.state
-            for state in (first, second):
-                if state.ended not in ("", "exit"):
-                    self.budget.spend(state.size)  # For the memory of a copy that is kept.
-                    self._early_exits[state.ended].append((state.copy(), doubt))
-            self.state = merged(first, second, doubt)
-            return first_truth if first_truth.value is second_truth.value else Truth(None)
+            return self.either(if_true, if_false, mark._replace(gap=truth.doubt.gap if truth.doubt else None))
+        before, calls = self.state.copy(), len(self.trace.calls)
         taken, other = (if_true, if_false) if truth.value else (if_false, if_true)
         result = taken()
         if self.state.ended == "exit" and not self.trace.has_launched(calls):
@@ -227,6 +250,7 @@ class Flow:
                 return self._all(body)
 
         truth = Truth(None)
+        changing: list[str] = []
         if node.type == "for_statement":
             name, raws = self.source.raw(node.named_children[0]).chars, node.children_by_field_name("value")
             items = [word for raw in raws for word in self.words.fields(self.source.raw(raw))]
@@ -237,10 +261,11 @@ class Flow:
             if whole.is_known and len(items) <= _MAX_ITERATIONS and not re.search(r"[*?\[{]", whole.chars):
                 for item in items:
                     if not self.state.ended:
-                        self.state.variables[name] = (item,)
+                        self.set_scalar(name, item, mark)
                         iteration()
                 return None
-            self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
+            self.variables.forget(name, _IN_LOOP, mark)
+            changing = [name]
         elif node.type == "while_statement":
             for _ in range(_MAX_ITERATIONS):
                 truth = self._all(node.children_by_field_name("condition"))
@@ -253,12 +278,21 @@ class Flow:
         else:
             header = self.source.text.chars[node.start_byte : body[0].start_byte]
             self.budget.spend(4 * len(header))
-            for name in re.findall(r"\b(\w+)\s*=(?!=)", header):
-                self.state.variables[name] = (Text.unknown(Gap("opaque", "it changes in a loop"), mark),)
-        # The iteration count is unknown: repeat until an iteration makes no more variables unknown.
+            changing = assigned_names(header)
+            for name in changing:
+                self.variables.forget(name, _IN_LOOP, mark)
+
+        def unknown_iteration() -> Truth:
+            for name in changing:
+                self.variables.forget(name, _IN_LOOP, mark)
+            return iteration()
+
+        # The iteration count is unknown: repeat until an iteration changes no more of what is known.
         known = None
-        while not self.state.ended and known != (known := self._known_names()):
-            self._branch(Truth(None, doubt=truth.doubt), iteration, lambda: _TRUE, node)
+        while not self.state.ended and known != (
+            known := (self._known_names(), self.state.attributes_of(OPTIONS))
+        ):
+            self._branch(Truth(None, doubt=truth.doubt), unknown_iteration, lambda: _TRUE, node)
         return None
 
     def _known_names(self) -> set[str]:

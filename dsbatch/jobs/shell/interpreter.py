@@ -9,8 +9,9 @@ from tree_sitter import Node
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.state import State, Truth
 from dsbatch.jobs.shell.syntax import Source
-from dsbatch.jobs.shell.text import Text
+from dsbatch.jobs.shell.text import Mark, Text
 from dsbatch.jobs.shell.trace import ScriptTrace
+from dsbatch.jobs.shell.variables import Variables
 from dsbatch.jobs.shell.words import Expander
 
 Branch = Callable[[], Truth]
@@ -24,6 +25,8 @@ class Interpreter(Protocol):
     stdin: Text | None
     trace: ScriptTrace
     words: Expander
+    variables: Variables
+    loop_depth: int
 
     def run(self, node: Node) -> Truth: ...
 
@@ -34,6 +37,8 @@ class Interpreter(Protocol):
     def in_subshell(self, branch: Branch) -> Text: ...
 
     def catching(self, ending: str) -> AbstractContextManager[None]: ...
+
+    def either(self, first: Branch, second: Branch, doubt: Mark) -> Truth: ...
 
     def chain(self, truth: Truth, node: Node, second: Branch) -> Truth: ...
 

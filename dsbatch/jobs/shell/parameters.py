@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from dsbatch.jobs.shell.budget import WorkBudget
-from dsbatch.jobs.shell.state import ARGUMENTS, State, Value
-from dsbatch.jobs.shell.text import Gap, Mark, Text, joined, one_of
+from dsbatch.jobs.shell.state import ARGUMENTS, DEFAULT_IFS, State, Value
+from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text, joined, one_of
 
+UNSUPPORTED = "it uses syntax that dsbatch does not interpret"
 _MAX_MATCH_CHARS = 1000
 """The length in characters above which a value is not matched against a pattern."""
 
@@ -42,21 +43,44 @@ def read(state: State, name: str, mark: Mark, index: str = "") -> Value:
         return (_length(state.value(ARGUMENTS), mark),)
     if name.isdigit() and arguments is not None:
         return _item(state.value(ARGUMENTS), int(name[:9]) - 1, mark)
-    if f"{name}[{index}]" in variables:
-        return state.value(f"{name}[{index}]")
+    key = None if index in ("@", "*") else item_key(state, name, index or "0")
+    if f"{name}[{key}]" in variables:
+        return state.value(f"{name}[{key}]")
     if name not in variables:
+        if name == "IFS":
+            return (Text.of(DEFAULT_IFS, mark),)
         if name in ("?", "$", "!", "-", "RANDOM", "PWD", "HOME", "HOSTNAME", "USER"):
             return (Text.unknown(Gap("opaque", f"it comes from ${name}", name), mark),)
         where = "an argument" if name.isdigit() or name == ARGUMENTS else "which the script does not set"
         return (Text.unknown(Gap("outside", f"it comes from ${name}, {where}", name), mark),)
     if index in ("@", "*"):
         return state.value(name)
-    number = joined(state.value(index)).chars if index.isidentifier() else index or "0"
-    return (
-        _item(state.value(name), int(number), mark)
-        if re.fullmatch("[0-9]{1,9}", number)
-        else _unsupported(mark)
-    )
+    if key is None or "A" in state.attributes_of(name):
+        return unsupported(mark)
+    return _item(state.value(name), int(key), mark)
+
+
+def item_key(state: State, name: str, index: str) -> str | None:
+    """The subscript that `index` stands for in an array, or None if it is unknown."""
+    attributes = state.attributes_of(name)
+    if "A" in attributes:
+        return None if GAP in index else index
+    number = joined(state.value(index)[:1]).chars if index.isidentifier() else index
+    return number if re.fullmatch("0|[1-9][0-9]{0,8}", number) and "A?" not in attributes else None
+
+
+def has_known_length(value: Value) -> bool:
+    """False if an item has an unknown part, which may expand to several items or none."""
+    return all(item.is_known or item.outside for item in value)
+
+
+def is_supported(pattern: Text) -> bool:
+    """True if `fnmatch` reads the pattern as bash does."""
+    return pattern.is_known and not re.search(r"[(\\]|\[[\^:=.]", pattern.chars)
+
+
+def unsupported(mark: Mark) -> Value:
+    return (Text.unknown(Gap("opaque", UNSUPPORTED), mark),)
 
 
 def changed(
@@ -81,11 +105,12 @@ def changed(
             return (Text(text.chars.lower() if rest.chars == ",," else text.chars.upper(), text.marks),)
         if match := re.match("##?|%%?", rest.chars):
             pattern = pattern_of(rest[match.end() :])
-            if pattern.is_known and len(text) <= _MAX_MATCH_CHARS:
+            if is_supported(pattern) and len(text) <= _MAX_MATCH_CHARS:
                 return (_trimmed(text, match[0], matcher(pattern.chars, state.budget)),)
         if match := re.fullmatch(r"/(/?)([\w ,.=-]+)(?:/|$)([^&]*)", rest.chars):
             new = expand(rest[match.start(3) :])
-            return (substituted(text, match[2], new, 0 if match[1] else 1, state.budget),)
+            if not re.search(r"[&\\]", new.chars):
+                return (substituted(text, match[2], new, 0 if match[1] else 1, state.budget),)
     return (one_of([text, rest], mark),)
 
 
@@ -123,14 +148,11 @@ def _trimmed(text: Text, symbol: str, matches: Callable[[str], bool]) -> Text:
 
 def _item(value: Value, index: int, mark: Mark) -> Value:
     """The array item at `index`. It is unknown after an unknown item, which may expand to several or none."""
-    gaps = [item for item in value[:index] if not item.is_known and len(item) == 1 and not item.outside]
-    return (maybe(Text(), gaps[0]),) if gaps else value[index : index + 1]
+    if has_known_length(value[:index]):
+        return value[index : index + 1]
+    return (maybe(Text(), joined(value[:index])),)
 
 
 def _length(value: Value, mark: Mark) -> Text:
     text = joined(value)
     return Text.of(str(len(value)), mark) if text.is_known else maybe(Text(), text)
-
-
-def _unsupported(mark: Mark) -> Value:
-    return (Text.unknown(Gap("opaque", "it uses syntax that dsbatch does not interpret"), mark),)

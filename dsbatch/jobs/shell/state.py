@@ -4,13 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tree_sitter import Node
+
 from dsbatch.jobs.shell.budget import COPIED_PER_UNIT, WorkBudget
-from dsbatch.jobs.shell.text import Gap, Mark, Text, either, joined, one_of
+from dsbatch.jobs.shell.syntax import Source
+from dsbatch.jobs.shell.text import Gap, Mark, Text, either, one_of
 
 Value = tuple[Text, ...]
 """A variable's value, as an array. A scalar has one item, and a variable that was unset has none."""
 ARGUMENTS = "@"
 """The name of the variable that holds the positional arguments, if they are known."""
+Attributes = frozenset[str]
+"""The letters of `declare`, such as `x` for exported. `x?` is one that only some branches set."""
+OPTIONS = "-"
+"""The name whose attributes every assigned variable gets, as after `set -a`."""
+DEFAULT_IFS = " \t\n"
+Function = tuple[Source, Node]
 
 
 class Truth(NamedTuple):
@@ -28,23 +37,50 @@ class Truth(NamedTuple):
 class State:
     budget: WorkBudget
     variables: dict[str, Value] = field(default_factory=dict)
-    exported: set[str] = field(default_factory=set)
+    attributes: dict[str, Attributes] = field(default_factory=dict)
+    functions: dict[str, tuple[Function, ...]] = field(default_factory=dict)
+    """A function has several definitions if branches gave it different ones."""
     files: dict[str, Text] = field(default_factory=dict)
     """The contents of the files that the script has written, by the `key` of their paths."""
     output: Text | None = None
     """The standard output so far. None if nothing captures it."""
     ended: str = ""
-    """The `exit`, `return`, `break` or `continue` that skips what follows."""
+    """The `exit`, `return`, `break` or `continue` that skips what follows.
+
+    `continue 2` is `break continue`: one word for each loop that it leaves.
+    """
 
     @property
     def size(self) -> int:
-        return len(self.variables) + len(self.exported) + len(self.files)
+        return len(self.variables) + len(self.attributes) + len(self.functions) + len(self.files)
+
+    @property
+    def exported(self) -> list[str]:
+        """The names of the variables that are exported in any branch."""
+        self.budget.spend(len(self.attributes))
+        names = (name for name, letters in self.attributes.items() if "x" in letters or "x?" in letters)
+        return [name for name in names if name.isidentifier() or name.isdigit()]
+
+    @property
+    def separators(self) -> str:
+        """The value of IFS."""
+        value = self.variables.get("IFS")
+        return value[0].chars if value else DEFAULT_IFS
 
     def copy(self) -> "State":
         self.budget.spend(20 + self.size // 8)
         return State(
-            self.budget, dict(self.variables), set(self.exported), dict(self.files), self.output, self.ended
+            self.budget,
+            dict(self.variables),
+            dict(self.attributes),
+            dict(self.functions),
+            dict(self.files),
+            self.output,
+            self.ended,
         )
+
+    def attributes_of(self, name: str) -> Attributes:
+        return self.attributes.get(name, frozenset())
 
     def emit(self, text: Text) -> None:
         if self.output is not None:
@@ -93,12 +129,20 @@ def merged(first: State, second: State, doubt: Mark) -> State:
     output = first.output
     if output is not None and second.output is not None:
         output = either(output, second.output, doubt, budget.spend)
-    return State(budget, variables, first.exported | second.exported, files, output)
+    attributes = first.attributes | second.attributes
+    for name, _ in first.attributes.items() ^ second.attributes.items():
+        a, b = first.attributes_of(name), second.attributes_of(name)
+        attributes[name] = (a & b) | {f"{letter[0]}?" for letter in a ^ b}
+    functions = first.functions | second.functions
+    for name in first.functions.keys() & second.functions.keys():
+        budget.spend(len(both := first.functions[name] + second.functions[name]))
+        functions[name] = tuple(dict.fromkeys(both))
+    return State(budget, variables, attributes, functions, files, output)
 
 
 def _either_value(first: Value, second: Value, doubt: Mark, budget: WorkBudget) -> Value:
-    if len(first) <= 1 >= len(second):
-        return (either(joined(first), joined(second), doubt, budget.spend),)
+    if len(first) == len(second) == 1:
+        return (either(first[0], second[0], doubt, budget.spend),)
     budget.spend_on(first + second, each=10)
     head = tail = 0
     shorter = min(len(first), len(second))

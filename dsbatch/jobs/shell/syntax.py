@@ -14,23 +14,17 @@ from tree_sitter import Language, Node, Parser
 
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.shell.budget import UNITS_PER_SECOND, WorkBudget
+from dsbatch.jobs.shell.outline import outline
 from dsbatch.jobs.shell.text import GAP, Gap, Mark, Text
 
 MAX_CHARS = 256 * 1024
 # As in `DATA=<path to your data>`. A redirection from one file and to another has a space before its `>`.
 _PLACEHOLDER = re.compile(r"(?<![<\w])<[A-Za-z][^<>\n|&$]{0,200}(?<![ \d])>(?: \(e\.g\.[^\n]{0,500}\))?")
 _IRREGULAR = re.compile(rf"(?P<blank>{_PLACEHOLDER.pattern})|\A\ufeff|\r?\n|\r|\Z")
+_AMPERSAND = re.compile(rb"[ \t]*&(?![&>])")
 _MAX_UNTRIED_BYTES = 4096
 _MAX_PARSE_SECONDS = 0.4
 _USUAL_SECONDS_PER_BYTE = 0.6e-6
-_WORDS = {
-    "string",
-    "expansion",
-    "arithmetic_expansion",
-    "command_substitution",
-    "heredoc_body",
-    "test_command",
-}
 
 
 def marked(name: str, content: str, budget: WorkBudget) -> Text:
@@ -65,8 +59,11 @@ class Source:
     def __init__(self, text: Text, budget: WorkBudget) -> None:
         # The newlines end a line continuation at the end of the text.
         self.text = text + Text.of("\n\n", text.marks[-1] if text else Mark("", 0))
-        # One byte for each character, so that the tree's offsets are the text's.
-        self.root = _parsed(re.sub(r"[^\x01-\x7f]", ".", self.text.chars).encode(), budget)
+        self._outline = outline(self.text.chars, budget)
+        self.root = _parsed(self._outline, budget)
+
+    def is_in_background(self, statement: Node) -> bool:
+        return bool(_AMPERSAND.match(self._outline, statement.end_byte))
 
     def raw(self, node: Node) -> Text:
         return self.text[node.start_byte : node.end_byte]
@@ -76,10 +73,10 @@ class Source:
 
 
 def syntax_errors(node: Node) -> Iterator[Node]:
-    """The nodes that tree-sitter could not parse. Errors inside a word are skipped: `words` parses those."""
+    """The nodes that tree-sitter could not parse."""
     if node.is_error or node.is_missing:
         yield node
-    elif node.has_error and node.type not in _WORDS:
+    elif node.has_error:
         for child in node.children:
             yield from syntax_errors(child)
 

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable
+from itertools import takewhile
 
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.parameters import substituted
@@ -19,7 +20,7 @@ def output(
     options = [word.chars for word in words if word.chars.startswith("-")]
     operands = [word for word in words if not word.chars.startswith("-")]
     if name == "echo":
-        given = [word.chars for word in words[:1] if re.fullmatch("-[ne]+", word.chars)]
+        given = list(takewhile(re.compile("-[neE]+").fullmatch, (word.chars for word in words)))
         text = joined(words[len(given) :], " ")
         if "e" in "".join(given) and "\\" in text.chars:
             return None
@@ -37,7 +38,9 @@ def output(
         and options in ([], ["-f"], ["-e"], ["--"])
     ):
         return Text.of(posixpath.normpath(path.chars), mark) if path.is_known else path
-    if name in ("dirname", "basename") and path.is_known:
+    if name in ("dirname", "basename") and path.is_known and options in ([], ["--"]):
+        if not re.match("/?[^/]", path.chars):  # posixpath differs on "", "/" and "//a".
+            return None
         return Text.of(getattr(posixpath, name)(path.chars.rstrip("/")) or ".", mark)
     return None
 

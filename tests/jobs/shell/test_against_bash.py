@@ -29,6 +29,18 @@ FORMS = {
     "continued": ("M=4", "-a \\\n  -m $M \\\n  2>&1 | cat"),
     "eval": ('M=4; C="python pretrain_gpt.py --micro-batch-size \\$M"; M=8; eval $C; exit', ""),
     "bash -c": ("export C='pretrain_gpt.py --micro-batch-size 2'; bash -c 'python $C -g 4'; exit", ""),
+    "path": ("B=small; C=sft; X=a/$B/$C/d; export Y=$B/$C/$B-$C.json; Z+=$B/$C/d", "$X $Y $Z"),
+    "two assignments": ("A=1 B=2", "$A $B"),
+    "redirected assignment": ("A=$(echo 4) 2>/dev/null", "$A"),
+    "declared together": ("A=1; export A=2 B=$A", "$A $B"),
+    "integer": ("declare -i N=4; N+=2; declare -i M; M=N*2", "$N $M"),
+    "items": ("A=(1 2 3); i=1; A[i]=4; A[2]+=0; A[3]=5; A=8", '"${A[@]}"'),
+    "associative": ("declare -A T; k=b; T[a]=1; T[$k]=2", "${T[a]} ${T[b]}"),
+    "separators": ("IFS=$'\\n\\t'; A='a b'; B=(c d); C=$(IFS=,; echo \"${B[*]}\")", "$A $C"),
+    "outer loop": ("for i in 1 2; do for j in 3 4; do break 2; done; done", "$i $j"),
+    "background": ("A=1; A=2 & wait", "$A"),
+    "declared in a sourced file": ("echo 'declare M=4' > s.sh; M=1; . ./s.sh", "$M"),
+    "case in a substitution": ("A=$(case a in a) echo 4;; esac # it's 4\n)", "$A"),
     "sourced": ("cat > s.sh <<'E'\nM=$((N + 1))\nE\nN=5; source ./s.sh", "$M"),
 }
 
@@ -75,6 +87,9 @@ def test_arithmetic_is_right_or_unknown(bash, formula):
         "M=$((SLURM_NNODES * 2))",
         "M=4; if [ -f fast ]; then M=8; fi",
         "M=4; read M",
+        "M=4; f() { [ -f fast ] && local M; M=8; }; f",
+        "M=4; declare -n R=M; R=8",
+        "if [ -f fast ]; then f() { M=8; }; else f() { M=4; }; fi; f",
         "M=4; for f in *.txt; do M=$((M + 1)); done",
         "case $(hostname) in a) M=1;; *) M=2;; esac",
     ],
@@ -83,6 +98,16 @@ def test_what_only_a_run_would_tell_is_unknown(setting):
     script = parse_script("run.sh", f"#!/bin/bash\n{setting}{LAUNCH}--micro-batch-size $M", {})
     assert script.arguments.values["micro-batch-size"] is None
     assert script.flags["micro-batch-size"].mark.line == 2
+
+
+def test_a_job_file_whose_path_has_two_variables(cli, write, tmp_path):
+    (tmp_path / "jobs/small/sft").mkdir(parents=True)
+    settings = "model_name_or_path: m\nper_device_train_batch_size: 4\ngradient_accumulation_steps: 2\n"
+    write(settings, "jobs/small/sft/job.yaml")
+    launch = "accelerate launch --num_processes 8 train.py --config $JOB"
+    write(f"SIZE=small\nKIND=sft\nJOB=jobs/$SIZE/$KIND/job.yaml\n{launch}\n", "run.sh")
+    result = cli("check", "run.sh")
+    assert result.returncode == 0 and "global batch 64" in result.stdout
 
 
 def test_nothing_is_run(tmp_path):
