@@ -13,11 +13,15 @@ _UNITS = {"": 1, "b": 1} | {
 
 
 def parse_bytes(text: str) -> int | None:
-    """The bytes in a size such as `1.5GiB` or `900 MB`, or None if it is not one."""
+    """The bytes in a size such as `1.5GiB` or `900 MB`, or None if it is not one.
+
+    A number without a unit is in bytes. Below 1 MiB it is refused, as its unit is surely missing.
+    """
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower(), re.ASCII)
     if not match or match[2] not in _UNITS:
         return None
-    return int(float(match[1]) * _UNITS[match[2]])
+    size = int(float(match[1]) * _UNITS[match[2]])
+    return size if match[2] or size >= MIB else None
 
 
 def format_bytes(amount: float) -> str:

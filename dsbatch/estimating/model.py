@@ -1,7 +1,6 @@
 """Build a workload's model from its config.json alone, and a batch for it."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,20 +8,21 @@ import transformers
 from torch import Tensor
 
 from dsbatch.errors import UnreadableError, one_line
+from dsbatch.jobs.fit.model_sizes import check_model_sizes
 from dsbatch.jobs.fit.workload import Lora, Workload
 
-MAX_LAYERS = 256
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 
 
 def load_config(workload: Workload, *, is_cached: bool) -> Any:
     try:
         content = transformers.PretrainedConfig.get_config_dict(workload.model, local_files_only=is_cached)[0]
-        if max(_layer_counts(content), default=0) > MAX_LAYERS:
-            raise ValueError(f"it has more than {MAX_LAYERS} layers, the limit for an estimate")
+        check_model_sizes(workload.model, content)
         config = transformers.AutoConfig.from_pretrained(
             workload.model, trust_remote_code=workload.trusts_remote_code, local_files_only=is_cached
         )
+    except UnreadableError:
+        raise
     except Exception as error:  # The Hub's client raises many kinds, and so do the classes of configs.
         if "trust_remote_code" in str(error):
             raise UnreadableError(
@@ -39,14 +39,6 @@ def load_config(workload: Workload, *, is_cached: bool) -> Any:
     # A config.json may name kernels on the Hub here, which would be remote code.
     config._attn_implementation = config._experts_implementation = None
     return config
-
-
-def _layer_counts(content: dict[str, Any]) -> Iterator[int]:
-    for key, value in content.items():
-        if isinstance(value, dict):
-            yield from _layer_counts(value)
-        elif type(value) is int and key.endswith(("layer", "layers", "depth")):
-            yield value
 
 
 def head_of(config: Any) -> str:

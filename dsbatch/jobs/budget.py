@@ -92,6 +92,8 @@ def _is_entry(entry: Any) -> bool:
 
 def _amount(value: Any) -> _Amount:
     size = None
+    if (bare := re.fullmatch(r"\s*(\d{1,7}(\.\d+)?)\s*", str(value))) and 0 < float(bare[1]) < MIB:
+        raise BudgetError(f"The memory budget {bare[1]} has no unit. {_with_unit(float(bare[1]))}")
     if isinstance(value, str):
         if fraction := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", value):
             if not 0 < float(fraction[1]) <= 100:
@@ -105,3 +107,10 @@ def _amount(value: Any) -> _Amount:
     if size is None or size < 1:
         raise BudgetError(f"The memory budget {value!r} is not an amount of memory. {_FORMS}")
     return _Amount(size_bytes=size)
+
+
+def _with_unit(number: float) -> str:
+    percent = 100 * number if number <= 1 else number
+    if percent <= 100:
+        return f'Write "{number:g}GiB" for a size, or "{percent:g}%" for a fraction of the device\'s memory.'
+    return f'Write "{number:.10g}MiB" or "{number:.10g}GiB".'

@@ -11,6 +11,8 @@ from dsbatch.errors import UnreadableError
 
 MAX_DEPTH = 32
 MAX_VALUES = 10_000
+MAX_DIGITS = 100
+"""A longer number could overflow a float, or take long to convert."""
 
 KeyPath = tuple[str, ...]
 
@@ -83,6 +85,13 @@ def past_limits(depth: int, values: int) -> str | None:
     if values > MAX_VALUES:
         return f"It holds more than {MAX_VALUES:,} values, the limit for a config. Is it the right file?"
     return None
+
+
+def long_number_error(place: str) -> UnreadableError:
+    return UnreadableError(
+        f"{place}: This number has more than {MAX_DIGITS} digits, the limit for a config. "
+        "Shorten it, or put it in quotes if it is text."
+    )
 
 
 def not_a_config(name: str) -> UnreadableError:

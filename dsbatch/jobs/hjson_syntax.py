@@ -7,7 +7,15 @@ from hjson import HjsonDecodeError, HjsonDecoder
 from hjson.decoder import JSONArray, JSONObject, getNext, make_scanner
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Span, not_a_config, past_limits
+from dsbatch.jobs.document import (
+    MAX_DIGITS,
+    Document,
+    KeyPath,
+    Span,
+    long_number_error,
+    not_a_config,
+    past_limits,
+)
 
 _Scan = Callable[[str, int], tuple[Any, int]]
 
@@ -94,4 +102,6 @@ def _plain(value: Any, path: KeyPath, document: Document) -> Any:
         return dict(_pairs(value, path, document))
     if isinstance(value, list):
         return [_plain(item, (*path, str(index)), document) for index, item in enumerate(value)]
+    if type(value) is int and abs(value) >= 10**MAX_DIGITS:
+        raise long_number_error(f"{document.name}:{document.line(path)}")
     return value

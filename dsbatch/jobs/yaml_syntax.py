@@ -8,9 +8,25 @@ from typing import Any
 import yaml
 
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.document import Document, KeyPath, Span, not_a_config, past_limits
+from dsbatch.jobs.document import (
+    MAX_DIGITS,
+    Document,
+    KeyPath,
+    Span,
+    long_number_error,
+    not_a_config,
+    past_limits,
+)
+from dsbatch.units import MIB
 
-_CORE_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float")}
+_MAX_CHARS = 2 * MIB
+"""The limit on all keys and values together, with an alias counted each time that it is used."""
+_CORE_TAGS = {
+    "tag:yaml.org,2002:null": "null",
+    "tag:yaml.org,2002:bool": "true or false",
+    "tag:yaml.org,2002:int": "a whole number",
+    "tag:yaml.org,2002:float": "a number",
+}
 _MERGE_TAG = "tag:yaml.org,2002:merge"
 
 
@@ -18,6 +34,7 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, name: str, text: str) -> None:
         super().__init__(text)
         self._file, self._depth, self._nodes = name, 0, count()
+        self._chars = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
@@ -30,6 +47,41 @@ class _Loader(yaml.SafeLoader):
             node.start_mark, node.end_mark = event.start_mark, event.end_mark
         self._depth -= 1
         return node
+
+    def only_document(self) -> yaml.Node | None:
+        root = self.get_node() if self.check_node() else None
+        if self.check_node():
+            line = self.peek_event().start_mark.line + 1  # type: ignore[no-untyped-call]
+            raise UnreadableError(
+                f"{self._file}:{line}: A second YAML document starts here, and a job's settings must be one. "
+                "Delete this line, or give each document a file of its own."
+            )
+        return root
+
+    def value_of(self, node: yaml.ScalarNode) -> Any:
+        if node.tag not in _CORE_TAGS:
+            return node.value
+        if len(node.value) > MAX_DIGITS:
+            raise long_number_error(self.place(node))
+        try:
+            value = self.construct_object(node)
+        except (ValueError, LookupError) as error:
+            raise UnreadableError(
+                f"{self.place(node)}: {node.value!r} is not {_CORE_TAGS[node.tag]}, which YAML takes it for. "
+                "Correct the value, or write it in quotes and without a tag."
+            ) from error
+        return int(value) if type(value) is float and value.is_integer() and abs(value) < 1e10 else value
+
+    def count_text(self, node: yaml.Node) -> None:
+        self._chars += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._chars > _MAX_CHARS:
+            raise UnreadableError(
+                f"{self._file}: Its aliases expand to more than 2 MiB of text, the limit for a config. "
+                "Is it the right file?"
+            )
+
+    def place(self, node: yaml.Node) -> str:
+        return f"{self._file}:{node.start_mark.line + 1}"
 
 
 # YAML 1.1 reads 5e8 as text. YAML 1.2, OmegaConf and JSON read a number, which is what is meant.
@@ -45,9 +97,9 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
     def plain(node: yaml.Node, path: KeyPath, *, records_positions: bool) -> Any:
         if cause := past_limits(len(path), next(values)):  # Aliases can make a small file vast.
             raise UnreadableError(f"{name}: {cause}")
+        loader.count_text(node)
         if isinstance(node, yaml.ScalarNode):
-            value = loader.construct_object(node) if node.tag in _CORE_TAGS else node.value
-            return int(value) if type(value) is float and value.is_integer() and abs(value) < 1e10 else value
+            return loader.value_of(node)
         records_positions = records_positions and text[node.start_mark.index] != "*"
         if isinstance(node, yaml.SequenceNode):
             return [
@@ -57,10 +109,15 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
         inherited: dict[str, Any] = {}
         own = {}
         for key, item in node.value:
+            loader.count_text(key)
             here = (*path, str(key.value) if isinstance(key, yaml.ScalarNode) else "?")
             if key.tag == _MERGE_TAG:
                 for parent in item.value if isinstance(item, yaml.SequenceNode) else [item]:
-                    inherited = dict(plain(parent, here, records_positions=False)) | inherited
+                    if not isinstance(parent, yaml.MappingNode):
+                        raise UnreadableError(
+                            f"{loader.place(key)}: << merges only sections. Give it the alias of a section."
+                        )
+                    inherited = plain(parent, here, records_positions=False) | inherited
                 continue
             if records_positions:
                 if here in document.spans:
@@ -71,9 +128,9 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
 
     try:
         loader = _Loader(name, text)
-        root = loader.get_single_node()
+        root = loader.only_document()
         data = plain(root, (), records_positions=True) if root else None
-    except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or " ".join(str(error).split())[:200]
         raise UnreadableError(

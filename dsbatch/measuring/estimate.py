@@ -9,10 +9,11 @@ from typing import Any
 from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.findings import GPUS, Setting
-from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, TP, Arguments
+from dsbatch.jobs.megatron.arguments import GLOBAL, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.jobs.megatron.generating import unknown_size
 from dsbatch.jobs.megatron.known_flags import check_assumed
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
+from dsbatch.jobs.megatron.rules.model_sizes import impossible_sizes
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.jobs.scripts.embedded import configs_of, inputs_of
@@ -22,7 +23,7 @@ from dsbatch.planning.context_sizes import context_sizes, why_fixed
 from dsbatch.planning.grid import MAX_GPUS, Lists
 from dsbatch.planning.megatron_layouts import layouts, recommended
 from dsbatch.planning.memory_savings import savings
-from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, vocabulary
+from dsbatch.planning.transformer_memory import GPT2_VOCABULARY, MAX_LAYERS, vocabulary
 from dsbatch.planning.uncounted_flags import uncounted
 from dsbatch.records.candidates import Candidate, write_candidates
 from dsbatch.records.names import best_name
@@ -63,6 +64,7 @@ def estimate(
     """
     check_assumed(assumed, script)
     arguments = Arguments(script.arguments.values).changed({**assumed, **({GPUS: gpus} if gpus else {})})
+    _check_model(script, arguments)
     is_cp_assumed = arguments.cp_flag in assumed
     try:
         if (gpus := arguments.number(GPUS)) > MAX_GPUS:
@@ -95,6 +97,17 @@ def estimate(
         found = without_failing(script, gpus, found)
     about = {"kind": "estimate", "script": script.name, "gpus": gpus, "notes": notes}
     return Estimate(script, found, about | {"uncounted_flags": [*others.raising], "savings": advice})
+
+
+def _check_model(script: Script, arguments: Arguments) -> None:
+    for finding in impossible_sizes(arguments):
+        raise DsbatchError(f"{script.name}:{script.mark_of(finding.path[0]).line}: {finding.message}")
+    with suppress(UnknownError):
+        if (layers := arguments.number(LAYERS)) > MAX_LAYERS:
+            raise DsbatchError(
+                f"{script.name}:{script.mark_of(LAYERS).line}: --{LAYERS} is {layers:,}, and a plan is for "
+                f"at most {MAX_LAYERS:,} layers. Measure the job with `dsbatch tune`."
+            )
 
 
 def zero_stage_of(script: Script) -> int:

@@ -34,7 +34,7 @@ def test_text_from_a_file_is_neither_markup_nor_an_escape(cli, write):
 
 def test_deep_asks_deepspeed_itself(cli, write):
     write(GOOD | {"gradient_accumulation_steps": "auto", "gradient_clipping": "auto"}, "good")
-    write(GOOD | {"communication_data_type": "fp7"}, "subtle")
+    write(GOOD | {"gradient_allreduce_op": "median"}, "subtle")
     assert cli("check", "subtle", "--gpus", 4).returncode == 0
     result = cli("check", "good", "subtle", "--gpus", 4, "--deep", "--json")
     good, subtle = (each["findings"][-1] for each in json.loads(result.stdout)["files"])

@@ -12,6 +12,7 @@ from dsbatch.jobs import accelerate
 from dsbatch.jobs.checking import check, check_content
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.findings import Placed
+from dsbatch.jobs.fit.model_sizes import check_local_model
 from dsbatch.jobs.fit.tools import reader_of
 from dsbatch.jobs.fit.workload import Caveat, Given, Workload
 from dsbatch.jobs.kinds.checking import check_job
@@ -63,6 +64,7 @@ def fit_job(
             f"The memory of {source.name} depends on the model and on the longest sample's tokens, "
             f"which the file does not both give. Add {' and '.join(missing)}."
         )
+    check_local_model(workload.model)
     is_overridden = isinstance(source, ToolJob) and any(
         getattr(job.workload, name) != getattr(workload, name)
         for name in ("lora", "checkpointing", "attention")

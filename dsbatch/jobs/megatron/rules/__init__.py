@@ -10,7 +10,7 @@ from dsbatch.batch import SizeError
 from dsbatch.jobs.findings import Finding
 from dsbatch.jobs.megatron.arguments import Arguments
 from dsbatch.jobs.megatron.forks.base import Rule
-from dsbatch.jobs.megatron.rules import batches, experts, layers, pipeline, ranks, recomputation
+from dsbatch.jobs.megatron.rules import batches, experts, layers, model_sizes, pipeline, ranks, recomputation
 from dsbatch.jobs.megatron.rules.batches import sizes_of
 from dsbatch.jobs.values import UnknownError
 
@@ -22,7 +22,7 @@ LAYOUT_RULES: tuple[Rule, ...] = (
 )
 """The rules that depend on the world size, a parallel size or a batch size."""
 MODEL_RULES: tuple[Rule, ...] = (
-    *(*layers.MODEL_RULES, *pipeline.MODEL_RULES),
+    *(model_sizes.impossible_sizes, *layers.MODEL_RULES, *pipeline.MODEL_RULES),
     *(*recomputation.MODEL_RULES, *experts.MODEL_RULES),
 )
 """The rules that a job meets or breaks on any layout."""
