@@ -20,7 +20,12 @@ from dsbatch.measuring.diagnose import diagnose
 from dsbatch.runtime.entry import joined
 
 ROUNDS, STEPS = 3, 3
-COMMON = ["dsbatch.dataset=synthetic", "dsbatch.monitor=null", "dsbatch.stages=1"]
+COMMON = [
+    "dsbatch.dataset=synthetic",
+    "dsbatch.monitor=null",
+    "dsbatch.stages=1",
+    "dsbatch.batch_norm_group=false",
+]
 
 
 def sized(total: int, size: int, *more: str) -> list[str]:

@@ -26,7 +26,10 @@ def run() -> None:
     config = {"train_batch_size": 32, "optimizer": {"type": "AdamW"}}
     engine = start_engine(lambda: CutPipeline(layers, [3], loss_fn=nn.CrossEntropyLoss()), config)
     monitor = attach(
-        engine, TensorDataset(torch.randn(1000, 3, 32, 32), torch.arange(1000) % 10), memory_budget="90%"
+        engine,
+        TensorDataset(torch.randn(1000, 3, 32, 32), torch.arange(1000) % 10),
+        memory_budget="90%",
+        batch_norm_group=False,
     )
     peaks, resizes, sizes = [], 0, cycle(SIZES)
     while len(peaks) < STEPS:

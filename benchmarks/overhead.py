@@ -33,13 +33,14 @@ def compare(pairs: int, output_dir: str) -> None:
     overrides = [
         "dsbatch.dataset=synthetic",
         "dsbatch.augment=true",
+        "dsbatch.batch_norm_group=false",
         f"dsbatch.cuts=[{CUT}]",
         "optimizer.params.fused=false",
     ]
     job = job_for(read_job("resnet18-mnist", overrides), 2)
     prepared = prepare(job)
     dataset, engine = prepared.train_set, build_engine(job, prepared).engine
-    monitor = attach(engine, dataset, memory_budget="90%", output_dir=output_dir)
+    monitor = attach(engine, dataset, memory_budget="90%", output_dir=output_dir, batch_norm_group=False)
     monitor.resize(micro_batch=MICRO_BATCH)  # It still measures, decides and records, but tries no others.
     steps = take_steps(monitor, WARM_UP + pairs)
 

@@ -28,14 +28,13 @@ def compare(config: dict, sizes: list[int], rounds: int) -> None:
     import plain_deepspeed
     from torch import distributed
 
-    from dsbatch import attach
     from dsbatch.runtime.setup import build_engine, prepare
     from dsbatch.runtime.timed_steps import take_steps
 
     job = job_for(Document("the pick", "", config), 2)
     prepared, total = prepare(job), job.sizes.global_batch
     whole_steps = [prepared.train_set[index] for index in range(4 * total)]
-    steps = take_steps(attach(build_engine(job, prepared).engine, whole_steps), WARM_UP + rounds)
+    steps = take_steps(build_engine(job, prepared).attach(whole_steps), WARM_UP + rounds)
     turns = {"the pick": lambda: next(steps)}
     for size in sizes:
         engine = plain_deepspeed.start(size, name=job.model, global_batch=total)

@@ -80,7 +80,9 @@ def main() -> None:
     parser.add_argument("--device", type=Device, default=Device.AUTO)
     arguments = parser.parse_args()
     study, placement = STUDIES[arguments.model], place_ranks(GPUS, arguments.device)
-    job = read_job(study.template, ["dsbatch.dataset=synthetic", *arguments.set])
+    job = read_job(
+        study.template, ["dsbatch.dataset=synthetic", "dsbatch.batch_norm_group=false", *arguments.set]
+    )
     asked = [
         each
         for each in grid(job.data, GPUS, study.lists, 0)

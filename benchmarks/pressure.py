@@ -20,6 +20,7 @@ from dsbatch.records.step_log import read_steps
 from dsbatch.units import MIB
 
 JOB = ["dsbatch.dataset=synthetic", "dsbatch.epochs=null", "dsbatch.monitor=null", "dsbatch.cuts=[8]"]
+JOB += ["dsbatch.batch_norm_group=false", "dsbatch.checkpoint_every=false"]
 
 
 class Case(NamedTuple):

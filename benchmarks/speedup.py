@@ -30,6 +30,7 @@ def monitored(placement: Placement, folder: Path) -> float:
         "train_micro_batch_size_per_gpu=8",
         "dsbatch.dataset=synthetic",
         "dsbatch.epochs=null",
+        "dsbatch.checkpoint_every=false",
         f"dsbatch.max_steps={SETTLING_STEPS + TIMED_STEPS}",
         f"dsbatch.output_dir={folder}",
     ]

@@ -109,6 +109,7 @@ class Runner:
         if not read_summary(folder):
             cuts = cuts_by_parameters(model) if cuts == "parameters" else cuts
             section = {"model": model, "dataset": f"benchmarks.study.data:{DATASETS[pair[1]]}", "epochs": 1}
+            section |= {"batch_norm_group": False, "checkpoint_every": False}
             section |= {
                 "data_dir": str(self.data_dir),
                 "output_dir": str(folder),

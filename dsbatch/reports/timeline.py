@@ -13,7 +13,7 @@ _LISTED_STEPS = 8
 
 
 class TimelinePoint(NamedTuple):
-    """A step, with the memory of the rank that has the least headroom."""
+    """A step, with the memory of the rank that uses the largest fraction of its budget."""
 
     step: int
     micro_batch: int

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.console import Group
 from rich.live import Live
@@ -55,11 +55,15 @@ def showing_progress(total: Callable[[], int], *, enabled: bool) -> Iterator[Cal
             else:
                 out.print(f"step {step.step} of {total_steps}: {learning}; {memory}", soft_wrap=True)
 
+    def show_if_possible(step: Step) -> None:
+        with suppress(OSError):  # The log's disk may be full, which is no reason to stop training.
+            show(step)
+
     if out.is_interactive:
         live.start()
         out.show_cursor(True)  # A launcher ends a rank by signal, which would leave the cursor hidden.
     try:
-        yield show
+        yield show_if_possible
     finally:
         live.stop()
 

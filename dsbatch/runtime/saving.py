@@ -1,6 +1,7 @@
 """When a job saves a checkpoint, and what it does if it cannot."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from dsbatch.errors import DsbatchError, one_line
@@ -55,7 +56,8 @@ class Saver:
             cause = str(error) if isinstance(error, DsbatchError) else f"{one_line(error)}."
             note = f"A checkpoint was skipped. {cause}"
             if world().rank == 0:
-                say(f"Note: {note}", "yellow")
+                with suppress(OSError):  # The log may be on the disk that is full.
+                    say(f"Note: {note}", "yellow")
             if note not in self.notes:
                 self.notes.append(note)
         self._tried_at = time.monotonic()
