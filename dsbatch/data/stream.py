@@ -1,5 +1,6 @@
 """The steps of an iterable dataset."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
@@ -237,6 +238,20 @@ class StreamLoader:
         return chain.from_iterable(map(unpacked, from_workers(iter(loader))))
 
     def _read_the_start(self) -> StreamStart:
+        """The samples are held for training, unless the dataset can go back to its start."""
+        if not self._has_state:
+            return self._fill_and_describe()
+        dataset, state = self._dataset, copy.deepcopy(self._dataset.state_dict())
+        self._dataset = copy.copy(dataset)
+        try:
+            return self._fill_and_describe()
+        finally:
+            self._dataset = dataset
+            self._start_at(None, 0)
+            if checksum_of([dataset.state_dict()]) != checksum_of([state]):  # The copy shares some state.
+                dataset.load_state_dict(state)
+
+    def _fill_and_describe(self) -> StreamStart:
         own_states = state_checksums()
         with self._randomness.in_use():
             seeded_states = state_checksums()

@@ -41,7 +41,9 @@ def is_shared(starts: Sequence[StreamStart]) -> bool:
             raise _unsure("it draws from a global random generator, whose state differs between the ranks")
         return True
     if any(_overlap(first, other) for other in starts[1:]) or (starts[2:] and _overlap(*starts[-2:])):
-        raise _unsure("ranks have read some of the same samples")
+        if len({tuple(start.checksums[: _CHANCE_SAMPLES + 1]) for start in starts}) == 1:
+            raise _unsure("they began with the same samples, and now read different ones")
+        raise _unsure("they have read some of the same samples")
     return False
 
 

@@ -34,10 +34,10 @@ def resize_notes(modules: Iterable[nn.Module], group: int | bool | None) -> list
     """What a resize changes about a model with these modules."""
     modules = list(modules)
     notes = []
-    if has_batch_norm(modules) and group is False:
+    if has_batch_norm(modules) and not group:
         notes.append(
-            'With "batch_norm_group": false, BatchNorm takes its statistics over a micro-batch, so a resize '
-            "changes the gradients."
+            "BatchNorm takes its statistics over a micro-batch, so another size changes the gradients. "
+            'A number for "batch_norm_group" keeps them the same.'
         )
     if any(isinstance(module, _DropoutNd) and module.p > 0 for module in modules):
         notes.append("Dropout draws different masks after a resize.")

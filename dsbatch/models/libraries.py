@@ -8,6 +8,7 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError, did_you_mean, one_line
 from dsbatch.factories import is_function
+from dsbatch.jobs.fit.model_sizes import check_model_sizes
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 
@@ -44,6 +45,7 @@ def _of_timm(timm: Any, name: str, num_classes: int, image_size: int) -> Any:
 
 
 def _of_hugging_face(transformers: Any, name: str, num_classes: int, image_size: int) -> Any:
+    check_model_sizes(name, transformers.PretrainedConfig.get_config_dict(name)[0])
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     head = _head(transformers, config)
     options: dict[str, Any] = {"dtype": "float32", "attn_implementation": None, "trust_remote_code": False}

@@ -41,13 +41,14 @@ def with_norm_group(
     return job, replace(prepared, lazy_model=replace(prepared.lazy_model, batch_norm_group=group))
 
 
-def for_restart(job: Job, prepared: PreparedJob, most_micro_batch: int) -> tuple[Job, int]:
+def for_restart(job: Job, prepared: PreparedJob, most_micro_batch: int) -> tuple[Job, PreparedJob, int]:
     """The job and its cap. If BatchNorm rules out a micro-batch that small, checkpointing is turned on."""
     is_trained = has_batch_norm(module for module in prepared.lazy_model.modules() if module.training)
     least = job.batch_norm_group or (job.sizes.micro_batch if job.batch_norm_group is None else 1)
     if not is_trained or least <= most_micro_batch:
-        return job, most_micro_batch
-    return job.with_options({CHECKPOINTING: True, CUDA_GRAPHS: False}), least
+        return job, prepared, most_micro_batch
+    job = job.with_options({CHECKPOINTING: True, CUDA_GRAPHS: False})
+    return job, prepared if prepared.as_layers else replace(prepared, as_layers=True).again(job), least
 
 
 def _saved_group(saved: Manifest) -> int | bool | None:

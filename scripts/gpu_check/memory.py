@@ -73,7 +73,7 @@ def _monitored(
     def loss_fn(engine: Any, batch: Any) -> torch.Tensor:
         return cross_entropy(engine(batch[0]), batch[1])
 
-    yield engine, dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget=budget)
+    yield engine, dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget=budget, batch_norm_group=2)
     stop_engine(engine)
     make_meter(current_device()).release()
 

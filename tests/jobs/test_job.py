@@ -67,7 +67,7 @@ def test_max_steps_alone_spans_epochs():
         ('dsbatch.epochs="2"', "Drop the quotes"),
         ("zero_optimization.stage=2", "cannot run on a pipeline"),
         ("gradient_clipping=auto", "gradient_clipping"),
-        ("train_batch_size=100", "Nearest that work"),
+        ("train_batch_size=100", "Set train_batch_size to 96"),
         ("optimizer=null", "has no optimizer.type"),
         ("dsbatch.compile=true", "compiles one shape, and dsbatch.monitor"),
     ],

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import time
-import warnings
 from functools import partial
 
 import deepspeed
@@ -130,13 +129,10 @@ def overflowing(kind):
         )
 
     engine, loss_fn = started()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        monitor = dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget="90%")
+    monitor = dsbatch.attach(engine, toys.of_97()[0], loss_fn=loss_fn, memory_budget="90%")
     steps, skipped = run(engine, monitor, 14)["steps"], engine.skipped_steps
     timed = timed_steps(JobEngine(*started(), []), toys.of_97()[0], dsbatch.Sizes(4, 2, 2), 2, 1)
-    said = [str(warning.message) for warning in caught]
-    return {"steps": steps, "skipped": skipped, "warnings": said, "timed": list(map(vars, timed))}
+    return {"steps": steps, "skipped": skipped, "timed": list(map(vars, timed))}
 
 
 def evaluated_between_steps():
@@ -183,7 +179,8 @@ if RANKS == 2:
     results |= {("hopeless", kind): hopeless(kind) for kind in ("pipeline", "zero 1")}
     results |= {"searching": searching(), "resumed": resumed(), "pressed": pressed(), "refused": refused()}
     results |= {("gathered", budget): gathered_weights(budget) for budget in (None, "90%")}
-    results |= {("overflowing", kind): overflowing(kind) for kind in ("zero 0", "zero 2")}
+    results["overflowing", "zero 2"] = overflowing("zero 2")
+    results["overflowing", "zero 0"] = refusal(lambda: overflowing("zero 0"))
     results["evaluated"] = evaluated_between_steps()
     results |= mishaps.results()
 for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:

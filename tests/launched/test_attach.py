@@ -106,9 +106,8 @@ def test_a_step_that_overflowed_is_marked_and_teaches_nothing(ran):
     assert [step["skipped"] for step in result["timed"]] == [False, False] and result["timed"][0]["step"] > 5
 
 
-def test_attach_warns_of_fp16_at_zero_0(ran):
-    assert any("barely learns" in warning for warning in ran["overflowing", "zero 0"]["warnings"])
-    assert not any("barely learns" in warning for warning in ran["overflowing", "zero 2"]["warnings"])
+def test_attach_refuses_fp16_at_zero_0(ran):
+    assert "barely learns" in str(ran["overflowing", "zero 0"])
 
 
 def test_an_evaluation_at_other_shapes_between_a_pipelines_steps_changes_nothing(ran):

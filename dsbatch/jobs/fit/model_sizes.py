@@ -44,7 +44,7 @@ def check_model_sizes(model: str, content: dict[str, Any], section: KeyPath = ()
         elif type(value) in (int, float) and (fault := _fault(key, value)):
             raise UnreadableError(
                 f"The config.json of {model} has {dotted((*section, key))} {shown(value)}, {fault}. "
-                "Correct that value, or give --model another model."
+                "Correct that value, or name another model."
             )
 
 
@@ -53,7 +53,7 @@ def _fault(key: str, value: float) -> str | None:
     if not allowed or allowed.lowest <= value <= allowed.highest:
         return None
     if value > allowed.highest:
-        return f"and more than {allowed.highest:,} {allowed.unit} is past the limit for an estimate"
+        return f"and more than {allowed.highest:,} {allowed.unit} is past dsbatch's limit"
     return f"and no model has that number of {allowed.unit}"
 
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch.nn import functional
@@ -54,7 +54,7 @@ class Part:
         """The part with a `copy` of each tensor that a reading takes a number from."""
 
         def copies(numbers: Sequence[Number]) -> tuple[Number, ...]:
-            return tuple(copy(each) if isinstance(each, torch.Tensor) else each for each in numbers)
+            return tuple(copy(each) if _is_computed(each) else float(each) for each in numbers)
 
         scales = [
             term._replace(factors=copies(term.factors), divisors=copies(term.divisors))
@@ -320,6 +320,13 @@ def _as_float(number: Number) -> float:
     if isinstance(number, torch.Tensor) and not number.dim():
         return float(number.tolist())  # type: ignore[arg-type]
     return float(number)
+
+
+def _is_computed(number: Number) -> TypeGuard[torch.Tensor]:
+    """False for a Python number, which autograd saves as a tensor that not every operator takes."""
+    if not isinstance(number, torch.Tensor):
+        return False
+    return not (number.is_cpu and number.dtype in (torch.float64, torch.int64))
 
 
 def _precision_of(number: Number) -> float:

@@ -68,7 +68,8 @@ class LossWeigher:
         self._backend, self._ranks = backend, backend.ranks
         self._kind = "auto" if loss_kind == "as_loaded" else loss_kind
         self._reader = LossReader(self._kind)
-        self._reader.mixing.has_grouped_norms = has_batch_norm(backend.module.modules())
+        [has_norms] = self._ranks.gather([has_batch_norm(backend.module.modules())])
+        self._reader.mixing.has_grouped_norms = any(has_norms)
         self._host_copies = HostCopies(backend.device)
         self.obstacle: str | None = None
         """Why the loss depends on the grouping, as a clause. From then on this object has no more use."""

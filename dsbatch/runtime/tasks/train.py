@@ -52,7 +52,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         saved = None if overwrite else checkpoint.newest_intact(given.output_dir)
         if saved:
             checkpoint.check_same_job(given, saved.manifest)
-        prepared = prepare(given, for_any_layout=bool(most_micro_batch))
+        prepared = prepare(given)
         data = world().gather_objects(describe_data(prepared.train_set))[0]
         if saved:
             checkpoint.check_same_data(given, saved.manifest, data)
@@ -60,7 +60,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
         manifest = saved.manifest if saved else None
         start, prepared = with_norm_group(start, prepared, manifest, is_restart=bool(most_micro_batch))
         if most_micro_batch:
-            start, most_micro_batch = for_restart(start, prepared, most_micro_batch)
+            start, prepared, most_micro_batch = for_restart(start, prepared, most_micro_batch)
         first_step = saved.manifest.step if saved else 0
         layout = choose_layout(start, prepared, first_step, most_micro_batch, tries_options=not saved)
         job = layout.job
