@@ -35,7 +35,7 @@ def is_shared(starts: Sequence[StreamStart]) -> bool:
     """`starts` is by data-parallel rank. It raises where they leave the answer open."""
     first = starts[0]
     if all(start.checksums == first.checksums for start in starts):
-        if len(set(first.checksums)) == 1:
+        if len(set(first.checksums)) == 1 and not first.has_ended:
             raise _unsure("its first samples are all alike")
         if any(start.random_states != first.random_states for start in starts):
             raise _unsure("it draws from a global random generator, whose state differs between the ranks")

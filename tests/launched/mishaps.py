@@ -111,7 +111,7 @@ def pipeline_handed_back():
     def attributes():
         owners = [engine, *engine.module.parameters(), *engine.module.modules()]
         names = ["dynamic_shape", "_allocate_or_extend_buffers", "micro_batches", "micro_batch_size"]
-        names += ["model_parallel", "group_size"]
+        names += ["model_parallel", "forward"]
         return [[str(vars(owner).get(name)) for name in names] for owner in owners]
 
     engine, _ = start("pipeline", list(toys.normalised()), nn.CrossEntropyLoss())

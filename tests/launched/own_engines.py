@@ -63,7 +63,7 @@ def recovered(kind, rank, phase, step, varies):
         layers += [nn.Linear(8, 8), nn.Dropout(), hogs[2], nn.Linear(8, 10)]
         engine, loss_fn = start(kind, layers, nn.functional.cross_entropy)
         dataset = list(toys.of_97()[0]) if varies else toys.of_97()[0]
-        monitor = dsbatch.attach(engine, dataset, loss_fn=loss_fn, memory_budget="90%")
+        monitor = dsbatch.attach(engine, dataset, loss_fn=loss_fn, memory_budget="90%", batch_norm_group=2)
         monitor.resize(micro_batch=4)
         run(engine, monitor, step)
         for hog in hogs if fails and rank == RANK else ():

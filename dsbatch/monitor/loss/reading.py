@@ -54,7 +54,7 @@ class Part:
         """The part with a `copy` of each tensor that a reading takes a number from."""
 
         def copies(numbers: Sequence[Number]) -> tuple[Number, ...]:
-            return tuple(copy(each) if _is_computed(each) else float(each) for each in numbers)
+            return tuple(copy(each) if _is_computed(each) else each for each in numbers)
 
         scales = [
             term._replace(factors=copies(term.factors), divisors=copies(term.divisors))
@@ -323,7 +323,7 @@ def _as_float(number: Number) -> float:
 
 
 def _is_computed(number: Number) -> TypeGuard[torch.Tensor]:
-    """False for a Python number, which autograd saves as a tensor that not every operator takes."""
+    """False for a Python number, which autograd saves as a tensor that no operator takes under a mode."""
     if not isinstance(number, torch.Tensor):
         return False
     return not (number.is_cpu and number.dtype in (torch.float64, torch.int64))
