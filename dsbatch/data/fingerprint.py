@@ -4,6 +4,7 @@ import pickle
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from hashlib import blake2b
 from typing import Any
 
@@ -45,6 +46,8 @@ def size_of(sample: Any) -> int:
 
 def leaves_of(value: Any) -> Iterator[Any]:
     """A list of plain numbers, such as token ids, is one leaf."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, Mapping):
         value = list(value.values())
     if not isinstance(value, list | tuple) or (value and all(type(item) in (int, float) for item in value)):

@@ -1,13 +1,14 @@
 """A description of a training set, by which a resumed run knows that it has the data of its checkpoint."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 from dsbatch.data.fingerprint import checksum_of, leaves_of
 from dsbatch.data.image_folder import LabelledImages
@@ -17,10 +18,12 @@ from dsbatch.data.randomness import seeded_randomness
 _SAMPLES = 16
 _MOST_OTHER_SAMPLES = 2
 """A rare augmentation from a generator of the dataset's own may change that many."""
+_SPREADS = 4
+_MOST_VALUES = 2**18
 _FLOAT_TOLERANCE = 1e-3
 """Another machine or library may round a sample's floats differently. It is relative to their norm."""
 _Figure = list[float] | None
-"""A number that stands for one part of a sample, and its tolerance. None if that part is random."""
+"""A number that stands for one part of a sample, and its tolerance. None if it cannot be compared."""
 
 
 def describe_data(dataset: Any) -> dict[str, Any]:
@@ -34,14 +37,16 @@ def describe_data(dataset: Any) -> dict[str, Any]:
         return {"classes": names, "checksum": dataset.checksum()}
     indices = sorted({number * (len(dataset) - 1) // (_SAMPLES - 1) for number in range(_SAMPLES)})
     first, second = ([_figures_of(dataset, index) for index in indices] for _ in range(2))
-    random_parts = {
-        part
-        for figures, again in zip(first, second, strict=True)
-        for part, pair in enumerate(zip(figures, again, strict=False))
-        if pair[0] != pair[1]
-    }
-    samples = [[None if part in random_parts else figure for part, figure in enumerate(row)] for row in first]
-    return {"classes": names, "samples": samples}
+    spreads: dict[int, float] = defaultdict(float)
+    for figures, again in zip(first, second, strict=True):
+        for part, (one, other) in enumerate(zip(figures, again, strict=False)):
+            if one != other:
+                spreads[part] = max(
+                    spreads[part], abs(one[0] - other[0]) if one and other and one[1] else math.inf
+                )
+    samples = [[_widened(figure, spreads[part]) for part, figure in enumerate(row)] for row in first]
+    tensors = dataset.tensors if type(dataset) is TensorDataset else ()
+    return {"classes": names, "samples": samples, "tensors": [_figure_of(_thinned(each)) for each in tensors]}
 
 
 def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
@@ -51,6 +56,7 @@ def difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     pairs = list(zip(saved.get("samples", ()), now.get("samples", ()), strict=False))
     others = sum(not all(map(_match, *pair)) for pair in pairs)
     has_other_samples = others > min(_MOST_OTHER_SAMPLES, len(pairs) // 4)
+    has_other_samples |= not all(map(_match, saved.get("tensors", ()), now.get("tensors", ())))
     return "other samples" if has_other_samples or saved.get("checksum") != now.get("checksum") else None
 
 
@@ -70,6 +76,16 @@ def _figure_of(leaf: Any) -> _Figure:
     weights = torch.arange(len(values), dtype=torch.float64).square().cos()
     figure = [float(values @ weights), _FLOAT_TOLERANCE * float(values.norm())]
     return figure if all(map(math.isfinite, figure)) else None
+
+
+def _widened(figure: _Figure, spread: float) -> _Figure:
+    """`spread` is the most that this part of any sample has differed by between two reads."""
+    return [figure[0], figure[1] + _SPREADS * spread] if figure and math.isfinite(spread) else None
+
+
+def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced samples of a large tensor, and all of a small one, such as the labels."""
+    return tensor[:: 1 + tensor.numel() // _MOST_VALUES] if tensor.layout is torch.strided else torch.zeros(1)
 
 
 def _is_data(leaf: Any) -> bool:

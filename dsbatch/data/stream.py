@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import chain, islice
 from typing import Any, Protocol
 
@@ -12,17 +12,16 @@ from torch.utils.data import DataLoader, IterableDataset
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import StepBatches, StepSamples
 from dsbatch.data.collating import CollateFn, collate_seeded, pinned
-from dsbatch.data.fingerprint import checksum_of, size_of
+from dsbatch.data.fingerprint import checksum_of, leaves_of, size_of
 from dsbatch.data.packing import packed, unpacked
 from dsbatch.data.randomness import PrivateRandomness, state_checksums
-from dsbatch.data.stream_kind import SAY_WHICH, StreamStart, is_shared
+from dsbatch.data.stream_kind import COMPARED_SAMPLES, SAY_WHICH, StreamStart, is_shared
 from dsbatch.data.workers import Workers, from_workers
 from dsbatch.errors import SettingError
 from dsbatch.units import MIB
 
 _WORKER_SAMPLES = 16
 """The workers take turns with this many samples. It is fixed, so that the order is the same at any sizes."""
-_COMPARED_SAMPLES = 1024
 _COMPARED_BYTES = 64 * MIB
 """The samples that are compared are held until they are trained on, so fewer large ones are."""
 _LEAST_COMPARED_SAMPLES = 16
@@ -82,12 +81,15 @@ class StreamLoader:
         """The samples of the current step, by data-parallel rank."""
         self._placeholder: list[Any] = []
         self._start_at(None, 0)
-        if not kind and data_parallel > 1:
-            starts = dict(ranks.gather_objects((data_rank, self._read_the_start())))
-            self._is_shared = is_shared([starts[rank] for rank in sorted(starts)])
+        self._is_known = bool(kind) or data_parallel == 1
+        # The start of a stream with a state is read only if no saved state says what kind it is.
+        if not self._is_known and not self._has_state:
+            self._compare_starts()
 
     def has_step(self, sizes: Sizes) -> bool:
-        with self._randomness.in_use() if self._is_shared else nullcontext():
+        if not self._is_known:
+            self._compare_starts()
+        with self._randomness.in_use() if self._is_shared or self._keeps_randomness else nullcontext():
             self._fill(sizes.global_batch if self._is_shared else sizes.per_rank)
         own, ends = self._own(sizes), self._held[:1] + self._held[: sizes.global_batch][-1:]
         figures = self._data_rank, len(own), checksum_of(own[:1]), self._is_shared and checksum_of(ends)
@@ -162,7 +164,7 @@ class StreamLoader:
         return {
             "epoch": self.epoch,
             "samples": self.samples_done,
-            "is_shared": self._is_shared,
+            "is_shared": self._is_shared if self._is_known else None,
             "workers": self._workers.count,
             "streams": [list(positions[rank]) for rank in sorted(positions)],
         }
@@ -178,7 +180,7 @@ class StreamLoader:
                 "workers, and their positions mean nothing at other numbers. Resume with the same."
             )
         was_shared = self._is_shared if state["is_shared"] is None else state["is_shared"]
-        if was_shared != self._is_shared and len(self._counts) > 1:
+        if self._is_known and was_shared != self._is_shared and len(self._counts) > 1:
             kind = "shared" if was_shared else "sharded"
             raise SettingError(
                 f"The saved position is that of a {kind} stream, and this one is not. Give attach "
@@ -192,6 +194,7 @@ class StreamLoader:
         is_at_the_start = not self.samples_done and self._reader is not None
         self.epoch, self.samples_done = state["epoch"], state["samples"]
         self._is_shared = was_shared
+        self._is_known |= state["is_shared"] is not None
         if is_at_the_start and not self.epoch and anchor is None:
             # The stream may not give the compared samples a second time.
             assert self._reader
@@ -207,6 +210,8 @@ class StreamLoader:
         self._anchor, self._taken, self._held, self._reader, self._has_ended = anchor, taken, [], None, False
         self._randomness = PrivateRandomness(hash((self._seed, self.epoch)) % 2**32)
         """A shared stream draws from it, and so is shuffled alike on all ranks."""
+        self._keeps_randomness = False
+        """True if another stream has begun to draw from it, and may have seeded it."""
 
     def _own(self, sizes: Sizes) -> list[Any]:
         if self._is_shared:
@@ -237,30 +242,38 @@ class StreamLoader:
         )
         return chain.from_iterable(map(unpacked, from_workers(iter(loader))))
 
-    def _read_the_start(self) -> StreamStart:
+    def _compare_starts(self) -> None:
         """The samples are held for training, unless the dataset can go back to its start."""
-        if not self._has_state:
-            return self._fill_and_describe()
-        dataset, state = self._dataset, copy.deepcopy(self._dataset.state_dict())
-        self._dataset = copy.copy(dataset)
-        try:
-            return self._fill_and_describe()
-        finally:
-            self._dataset = dataset
+        state = None
+        if self._has_state:
+            with suppress(TypeError):  # Some libraries' `state_dict` needs arguments.
+                state = copy.deepcopy(self._dataset.state_dict())
+        own = self._read_the_start()
+        self._keeps_randomness = bool(own.random_states)
+        if state is not None:
             self._start_at(None, 0)
-            if checksum_of([dataset.state_dict()]) != checksum_of([state]):  # The copy shares some state.
-                dataset.load_state_dict(state)
+            self._dataset.load_state_dict(state)
+        starts = dict(self._ranks.gather_objects((self._data_rank, own)))
+        self._is_shared = is_shared([starts[rank] for rank in sorted(starts)])
+        self._is_known = True
 
-    def _fill_and_describe(self) -> StreamStart:
+    def _read_the_start(self) -> StreamStart:
         own_states = state_checksums()
         with self._randomness.in_use():
             seeded_states = state_checksums()
             self._fill(_LEAST_COMPARED_SAMPLES)
             sample_bytes = sum(map(size_of, self._held)) / max(1, len(self._held))
-            self._fill(int(min(_COMPARED_SAMPLES, _COMPARED_BYTES / max(1, sample_bytes))))
+            self._fill(int(min(COMPARED_SAMPLES, _COMPARED_BYTES / max(1, sample_bytes))))
             used = [name for name, state in state_checksums().items() if state != seeded_states[name]]
-        checksums = [checksum_of([sample]) for sample in self._held]
-        return StreamStart(checksums, self._has_ended, {name: own_states[name] for name in used})
+        parts = zip(
+            *([checksum_of([leaf]) for leaf in leaves_of(sample)] for sample in self._held), strict=False
+        )
+        return StreamStart(
+            [checksum_of([sample]) for sample in self._held],
+            self._has_ended,
+            {name: own_states[name] for name in used},
+            frozenset(hash(part) for part in parts if len(set(part)) > 1),
+        )
 
     def _keep_a_placeholder(self, own: Sequence[Any]) -> None:
         """A rank whose stream has ended must still run forward and backward, on a sample of weight 0."""

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from dsbatch.errors import SettingError
 
+COMPARED_SAMPLES = 1024
 STREAM_KINDS = ("sharded", "shared")
 SAY_WHICH = (
     'Give attach stream="sharded" if each rank reads other samples, or stream="shared" if all ranks read '
     "the same ones. A shared stream must not seed its shuffling by the rank."
 )
+_CHANCE_LENGTH = 32
+"""In shards of up to that many samples, the labels may be the same by chance."""
 _CHANCE_FACTOR = 3
 _CHANCE_SAMPLES = 2
 """Shards may share a few samples, and several times as many as repeat within one of them."""
@@ -24,6 +27,8 @@ class StreamStart(NamedTuple):
     has_ended: bool
     random_states: dict[str, int]
     """For each global generator that the stream drew from, a checksum of this rank's own state."""
+    varying_parts: frozenset[int] = frozenset()
+    """For each part of a sample that is not constant, such as the label, a checksum of all its values."""
 
 
 def check_stream_kind(kind: str | None) -> None:
@@ -44,6 +49,12 @@ def is_shared(starts: Sequence[StreamStart]) -> bool:
         if len({tuple(start.checksums[: _CHANCE_SAMPLES + 1]) for start in starts}) == 1:
             raise _unsure("they began with the same samples, and now read different ones")
         raise _unsure("they have read some of the same samples")
+    if len(first.checksums) > _CHANCE_LENGTH and all(
+        first.varying_parts & each.varying_parts for each in starts
+    ):
+        raise _unsure("a part of their samples, such as the label, is the same in the same order")
+    if not any(start.has_ended or len(start.checksums) >= COMPARED_SAMPLES for start in starts):
+        raise _unsure("its samples are too large to compare enough of them")
     return False
 
 

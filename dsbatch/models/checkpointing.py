@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from dsbatch.models.layers import Layer
-from dsbatch.models.recomputation import recomputed, recomputed_without_copy
+from dsbatch.models.recomputation import recomputed_from_a_copy
 from dsbatch.overrides import override
 
 _LEAST_BLOCK_MODULES = 3
@@ -61,26 +60,21 @@ def _checkpoint_sequence(sequence: Any, most_modules: int, undo: ExitStack) -> b
 
 def _run_segments(segments: Sequence[nn.Sequential], split: set[nn.Module], value: Any) -> Any:
     for segment in segments:
-        if segment in split or not _can_recompute(value):
-            value = segment(value)
-        elif getattr(segment[0], "inplace", False):
-            value = recomputed(segment, segment, value)
-        else:
-            value = recomputed_without_copy(segment, segment, value)
+        is_plain = segment in split or not _can_recompute([value])
+        value = segment(value) if is_plain else recomputed_from_a_copy(segment, segment, value)
     return value
 
 
 def _run_block(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    first = next(module for module in block.modules() if _size(module) == 1 and module is not block)
-    if getattr(first, "inplace", False) or not _can_recompute((args, kwargs)):
+    if not _can_recompute([*args, *kwargs.values()]):
         return forward(*args, **kwargs)
-    return recomputed_without_copy(block, lambda given: forward(*given[0], **given[1]), (args, kwargs))
+    return recomputed_from_a_copy(block, lambda given: forward(*given[0], **given[1]), (args, kwargs))
 
 
-def _can_recompute(value: Any) -> bool:
-    """Any other object among the inputs, such as a cache, could be changed twice."""
+def _can_recompute(arguments: list[Any]) -> bool:
+    """Any other argument, such as a cache or DenseNet's list of features, may change before backward."""
     plain_types = torch.Tensor, int, float, str, type(None)
-    return torch.is_grad_enabled() and all(isinstance(leaf, plain_types) for leaf in tree_leaves(value))
+    return torch.is_grad_enabled() and all(isinstance(argument, plain_types) for argument in arguments)
 
 
 def _size(module: nn.Module) -> int:

@@ -1,6 +1,6 @@
 """BatchNorm over groups of a fixed number of samples, which gives the same result at any micro-batch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,16 +26,23 @@ class NormGroups:
         self.is_missed = False
         """True once a module has taken its statistics from an input that it could not group."""
 
-    def install(self, model: nn.Module, undo: ExitStack) -> None:
-        for module in model.modules():
-            if isinstance(module, _BatchNorm):
-                whole = getattr(module.forward, "whole", module.forward)
-                override(undo, module, forward=_GroupedForward(module, whole, self))
+    def forwards_for(self, model: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
+        """For each BatchNorm module, the `forward` that runs it in groups."""
+        return {
+            module: _GroupedForward(module, getattr(module.forward, "whole", module.forward), self)
+            for module in model.modules()
+            if isinstance(module, _BatchNorm)
+        }
+
+
+def install(forwards: Mapping[nn.Module, Callable[..., Any]], undo: ExitStack) -> None:
+    for module, forward in forwards.items():
+        override(undo, module, forward=forward)
 
 
 def group_batch_norm(model: nn.Module, size: int | None) -> None:
     if size:
-        NormGroups(size).install(model, ExitStack())
+        install(NormGroups(size).forwards_for(model), ExitStack())
 
 
 class _GroupedForward:
@@ -43,8 +50,7 @@ class _GroupedForward:
         self.whole = whole
         self._module = module
         self._groups = groups
-        is_stock = getattr(whole, "__func__", None) is _BatchNorm.forward
-        self._is_stock = is_stock and module.momentum is not None
+        self._is_stock = getattr(whole, "__func__", None) is _BatchNorm.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, groups = self._module, self._groups
@@ -58,7 +64,12 @@ class _GroupedForward:
         [batch] = args
         if len(batch) <= groups.size:
             return self.whole(batch)
-        if self._is_stock and module.training and len(batch) % groups.size == 0:
+        if (
+            self._is_stock
+            and module.training
+            and module.momentum is not None
+            and len(batch) % groups.size == 0
+        ):
             return _in_equal_groups(module, batch, groups.size)
         return torch.cat([self._one_group(group) for group in batch.split(groups.size)])
 

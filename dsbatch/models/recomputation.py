@@ -1,12 +1,14 @@
 """Activation checkpointing that does not change a model's results or running statistics."""
 
+import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 
@@ -14,29 +16,68 @@ def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> 
     """Run `forward(value)` so that it saves only `value`, and is recomputed during backward."""
 
     def on_a_copy(value: Any) -> Any:  # An in-place operation would spoil the input of the second run.
-        return forward(tree_map_only(torch.Tensor, torch.clone, value))
+        return forward(_cloned(value))
 
-    return recomputed_without_copy(module, on_a_copy, value)
-
-
-def recomputed_without_copy(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
-    """As `recomputed`, for a `forward` that leaves `value` as it is."""
-    return checkpoint(
-        forward, value, use_reentrant=False, context_fn=lambda: (nullcontext(), _SpareBuffers(module))
-    )
+    return _checkpoint(module, on_a_copy, value)
 
 
-class _SpareBuffers:
-    """Gives recomputation copies of the buffers, so that BatchNorm does not update its statistics twice."""
+def recomputed_from_a_copy(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
+    """As `recomputed`, where the caller may change `value` later, or rely on `forward` changing it."""
+    first_inputs = [value]
+    learns = tree_map(lambda leaf: getattr(leaf, "requires_grad", False), value)
+
+    def as_at_first(leaf: Any, has_gradient: bool) -> Any:
+        return leaf.detach().requires_grad_(has_gradient).clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    def run(kept: Any) -> Any:
+        return forward(first_inputs.pop() if first_inputs else tree_map(as_at_first, kept, learns))
+
+    return _checkpoint(module, run, _cloned(tree_map_only(torch.Tensor, torch.Tensor.detach, value)))
+
+
+def _checkpoint(module: nn.Module, run: Callable[[Any], Any], value: Any) -> Any:
+    replay = _AsBeforeForward(module)
+    return checkpoint(run, value, use_reentrant=False, context_fn=lambda: (nullcontext(), replay))
+
+
+def _cloned(value: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, value)
+
+
+class _AsBeforeForward:
+    """Gives recomputation the state that forward began with, and drops what recomputation does to it.
+
+    That is the buffers, so that BatchNorm does not update its statistics twice, and the random generators
+    that `checkpoint` itself does not restore.
+    """
+
+    _MOST_EARLY_VALUES = 2**16
+    """A larger buffer is copied only for recomputation, as a copy for each pass would cost too much."""
 
     def __init__(self, module: nn.Module) -> None:
         self._owners = [each for each in module.modules() if each._buffers]
+        self._buffers = [
+            tree_map_only(torch.Tensor, self._early_copy, dict(owner._buffers)) for owner in self._owners
+        ]
+        self._random = _host_random_state()
 
     def __enter__(self) -> None:
-        self._real = [dict(owner._buffers) for owner in self._owners]
-        for owner, real in zip(self._owners, self._real, strict=True):
-            owner._buffers.update(tree_map_only(torch.Tensor, torch.clone, real))
+        self._real_buffers = [dict(owner._buffers) for owner in self._owners]
+        self._real_random = _host_random_state()
+        self._set([_cloned(buffers) for buffers in self._buffers], self._random)
 
     def __exit__(self, *_: object) -> None:
-        for owner, real in zip(self._owners, self._real, strict=True):
-            owner._buffers.update(real)
+        self._set(self._real_buffers, self._real_random)
+
+    def _early_copy(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer.clone() if buffer.numel() <= self._MOST_EARLY_VALUES else buffer
+
+    def _set(self, buffers: list[dict[str, Any]], random_state: tuple[Any, Any]) -> None:
+        for owner, by_name in zip(self._owners, buffers, strict=True):
+            owner._buffers.update(by_name)
+        random.setstate(random_state[0])
+        np.random.set_state(random_state[1])
+
+
+def _host_random_state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)

@@ -94,7 +94,7 @@ class Monitor:
         self._has_batch_norm = any(uses_batch_norm)
         self._norms = norms if self._has_batch_norm else None
         if self._norms and proof:
-            self._norms.install(self._cleanup)
+            self._norms.find_modules(self._cleanup)
             proof.obstacle = proof.obstacle or self._norms.obstacle
         self._checkpointing = CheckpointingSwitch(backend, self._notes.add)
         self._cleanup.callback(self._checkpointing.turn_off)
@@ -242,7 +242,7 @@ class Monitor:
         assert self._mover
         self._mover.move(self._step, move)
         if self._norms:
-            self._norms.install(self._cleanup)
+            self._norms.find_modules(self._cleanup)
         self._snapshot = self._snapshot and Snapshot(self._backend.module, self._backend.device)
 
     def request_stop(self) -> None:
@@ -455,6 +455,7 @@ class Monitor:
         with (
             self._lr_scaler.step(sizes.global_batch, data.samples) if self._lr_scaler else nullcontext(),
             lone_samples_on_running_statistics(backend.module) if may_have_lone_samples else nullcontext(),
+            self._norms.step(data.counts) if self._norms else nullcontext(),
         ):
             self._controller.start_step(data_seconds)
             batches, weights = data.batches, data.weights if is_uneven else None
@@ -470,9 +471,8 @@ class Monitor:
                     "data", self._proof.prepare, data._replace(batches=batches), is_as_loaded
                 )
                 batches = data.batches
-            if self._norms:
-                self._norms.begin(data.counts)
-                checks = checks._replace(before_update=self._norms.confirm) if checks.is_regrouped else checks
+            if self._norms and checks.is_regrouped:
+                checks = checks._replace(before_update=self._norms.confirm)
             batches = trial.timed(batches) if trial else batches
             moved = (on_device(each, backend.device, backend.dtype) for each in batches)
             loss = backend.step(backend.timer.each("data", moved), weights, data.samples, checks)

@@ -1,13 +1,14 @@
 """Keeping what BatchNorm learns the same at any micro-batch, or else keeping the config's micro-batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 from torch import nn
 
 from dsbatch.batch import default_norm_group
 from dsbatch.models.batch_norm import has_batch_norm, trains_batch_norm
-from dsbatch.models.norm_groups import NormGroups
+from dsbatch.models.norm_groups import NormGroups, install
 from dsbatch.monitor.backend import Backend
 from dsbatch.monitor.oom import DroppedStep, Unproven
 
@@ -50,6 +51,7 @@ class NormGuard:
         has_default = self.is_default and self.has_trained_norm and not hindrance
         self._groups = NormGroups(size if has_default else asked or 1)
         self._groups.micro_batches = {backend.sizes.micro_batch}
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
 
     @property
     def size(self) -> int:
@@ -75,14 +77,21 @@ class NormGuard:
         self._groups.size = saved_value or 1
         return True
 
-    def install(self, undo: ExitStack) -> None:
-        """Call it again when the rank has got other layers."""
+    def find_modules(self, undo: ExitStack) -> None:
+        """Call it again after a move. A group that the user has set holds until `undo` is unwound."""
         if not self.is_off and not self._hindrance:
-            self._groups.install(self._backend.module, undo)
+            self._forwards = self._groups.forwards_for(self._backend.module)
+        if not self.is_default:
+            install(self._forwards, undo)
 
-    def begin(self, micro_batches: Sequence[int]) -> None:
+    def step(self, micro_batches: Sequence[int]) -> ExitStack:
+        """A context for one step. Outside it a default group leaves the model as it was, for an export."""
         self._groups.micro_batches = set(micro_batches)
         self._groups.is_missed = False
+        undo = ExitStack()
+        if self.is_default and not self.is_off:
+            install(self._forwards, undo)
+        return undo
 
     def confirm(self) -> None:
         """Raise `DroppedStep` on all ranks if a BatchNorm could not group its input."""

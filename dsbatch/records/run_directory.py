@@ -39,8 +39,14 @@ def check_run_directory(job: _Job, *, overwrite: bool) -> None:
         )
     if overwrite or not (directory / SUMMARY_FILE).exists():
         return
-    if not saved or not job.runs_longer_than((read_summary(directory) or {}).get("job") or {}):
+    summary = read_summary(directory) or {}
+    if not saved or not job.runs_longer_than(summary.get("job") or {}):
         raise DsbatchError(f"{directory} holds a finished run. Replace it with --overwrite, or {_FIX}.")
+    if isinstance(steps := summary.get("steps"), int) and checkpoints.step_of(saved[0]) < steps:
+        raise DsbatchError(
+            f"The run in {directory} finished at step {steps}, and its last checkpoint is {saved[0].name}. "
+            f"To train on, give its {MODEL_FILE} as dsbatch.weights, and {_FIX}."
+        )
 
 
 def start_run(output: OutputDirectory, *, replaces: bool) -> None:

@@ -48,7 +48,7 @@ class Saver:
             self.save_if_possible()
 
     def save_if_possible(self) -> None:
-        if not self._has_progress():
+        if not self.has_progress():
             return
         try:
             self._write()
@@ -63,10 +63,10 @@ class Saver:
         self._tried_at = time.monotonic()
 
     def save(self) -> None:
-        if self._has_progress():
+        if self.has_progress():
             self._write()
 
-    def _has_progress(self) -> bool:
+    def has_progress(self) -> bool:
         """It raises if the weights are not finite, so that the last finite checkpoints stay."""
         if self._saved_step == self._monitor.steps_done:
             return False

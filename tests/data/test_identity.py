@@ -63,6 +63,8 @@ def test_the_same_data_resumes(make):
         lambda run: Subset(tensors(0), range(run * 50, run * 50 + 50)),
         lambda run: TensorDataset(tensors(0).tensors[0], tensors(run).tensors[1]),
         lambda run: Augmented(tensors(run), random.Random(run).random),
+        lambda run: Augmented(tensors(0, 1 + 50 * run), random.Random(run).random),
+        lambda run: TensorDataset(tensors(0).tensors[0], (torch.arange(100) == 3) * run),
     ],
 )
 def test_other_data_of_the_same_length_does_not(make):

@@ -26,7 +26,7 @@ def with_duplicates(seed):
         (starts(range(64), range(64)), True),
         (starts([0] * 40 + [1], [0] * 40 + [1]), True),
         (starts(range(9), range(9), states=[{"torch": 1}] * 2), True),
-        (starts(range(0, 64, 2), range(1, 64, 2)), False),
+        (starts(range(0, 2048, 2), range(1, 2048, 2)), False),
         (starts([0, 1, 2, 3, *range(10, 30)], [0, 1, 2, 3, *range(30, 50)], has_ended=True), False),
         (starts(with_duplicates(0), with_duplicates(1)), False),
         (starts(range(5), [], has_ended=True), False),
@@ -43,8 +43,10 @@ def test_streams_that_are_clear(found, expected):
         starts(range(64), range(64), states=[{"python": 1}, {"python": 2}]),
         starts([0, 0, 1, 1, 2], [2, 1, 0, 1, 0], has_ended=True),
         starts(drawn(100_000, 0), drawn(100_000, 1)),
+        starts(range(100), range(100, 200)),
+        [StreamStart(drawn(10**9, rank), False, {}, frozenset({rank, 7})) for rank in range(2)],
     ],
-    ids=["all alike", "global shuffle", "a small stream in other orders", "a large stream in other orders"],
+    ids=["all alike", "global shuffle", "other orders", "a long one", "large samples", "the same labels"],
 )
 def test_streams_that_are_not_clear_are_refused(found):
     with pytest.raises(SettingError, match='stream="sharded"'):

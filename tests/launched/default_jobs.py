@@ -6,7 +6,7 @@ import sys
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 from dsbatch.runtime.entry import joined
 
@@ -97,6 +97,15 @@ with joined():
         checkpoint, "save_tensors", lambda *given: fail(OSError(28, "No space"))() or write(*given)
     )
     train("full disk", full, max_steps=2)
+
+    def stopping(monitor, _):
+        monitor.request_stop()
+
+    train("stale", after_step=stopping, max_steps=4)
+    for steps in (4, 6):
+        train("stale", max_steps=steps, checkpoint_every=False)
+    no_checkpoint = patch.object(checkpoint, "EngineState", Mock(side_effect=DsbatchError("It is on NVMe.")))
+    train("weights only", no_checkpoint, after_step=stopping, max_steps=4)
 
     train("other data", max_steps=2, dataset=f"{TOYS}:changeable")
     changed = patch.dict(os.environ, TOY_DATA_HAS_CHANGED="1")

@@ -155,6 +155,22 @@ with joined():
     results["declared"] = times_trained(Stream(range(96), random.shuffle), stream="shared")
     results["alike at first"] = times_trained(Stream([0] * 7 + list(range(89))))
 
+    def seeding_itself():
+        random.seed(RANK)
+        for _ in range(1100):
+            yield torch.full((8,), random.random()), 0
+
+    random.seed(0)
+    engine, drawn = engine_of(nn.Linear(8, 8), 200, train_batch_size=400), set()
+
+    def noting(engine, batch):
+        drawn.update(batch[0][:, 0].tolist())
+        return loss_fn(engine, batch)
+
+    with dsbatch.attach(engine, seeding_itself(), loss_fn=noting) as monitor:
+        list(monitor.epoch())
+    results["seeding itself"] = len(set().union(*world().gather_objects(drawn)))
+
     half = engine_of(nn.Linear(8, 8), fp16={"enabled": True})
     results["fp16"] = refusal(lambda: dsbatch.attach(half, DATA, loss_fn=loss_fn))
 

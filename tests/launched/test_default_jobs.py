@@ -78,6 +78,16 @@ def test_a_default_save_that_fails_costs_a_note(folder):
     assert_plain(folder / "full disk", toys.small, toys.of_109)
 
 
+def test_a_finished_model_is_not_given_up_for_an_older_checkpoint(folder, errors):
+    assert "finished at step 4, and its last checkpoint is step-2" in errors["stale"]
+    assert_plain(folder / "stale", toys.small, toys.of_109)
+
+
+def test_a_stop_that_cannot_save_a_checkpoint_saves_the_weights(folder, errors):
+    assert "NVMe" in errors["weights only"]
+    assert_plain(folder / "weights only", toys.small, toys.of_109)
+
+
 def test_other_data_of_the_same_length_leaves_the_run_alone(folder, errors):
     assert "trained on other samples" in errors["other data"]
     assert (saved_steps(folder / "other data"), summary_of(folder / "other data")["steps"]) == ([2], 2)
@@ -94,4 +104,4 @@ def test_a_move_that_runs_out_of_memory_costs_a_note(folder):
 
 
 def test_no_other_job_fails(errors):
-    assert errors.keys() <= {"too tight", "other data"}
+    assert errors.keys() <= {"too tight", "other data", "stale", "weights only"}

@@ -51,6 +51,7 @@ def test_a_stream_is_trained_once_or_refused(ran):
     assert 'stream="shared"' in ran["global shuffle"]
     assert 'stream="shared"' in ran["own shuffle"]
     assert (ran["declared"], ran["alike at first"]) == ((1, 96), (1, 89))
+    assert ran["seeding itself"] == 2 * 1100
 
 
 def test_unscaled_fp16_is_refused(ran):

@@ -3,6 +3,7 @@
 import copy
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -30,7 +31,36 @@ class Listed(nn.Module):
         return value
 
 
-@pytest.mark.parametrize("make", [torchvision.models.resnet18, flat, Listed])
+class Awkward(nn.Module):
+    """It changes its input, draws from numpy, and reads a buffer that its forward pass updates."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = flat()[:6]
+        self.last = nn.utils.parametrizations.spectral_norm(nn.Conv2d(3, 3, 1))
+
+    def forward(self, value):
+        value *= 2
+        return self.last(self.inner[:3](value + 1)) * np.random.rand() + self.inner[3:](value + 1)
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Awkward() for _ in range(50))
+
+    def forward(self, value):
+        value = value.clone()
+        for block in self.blocks[:3]:
+            value += block(value)
+        return value
+
+
+def dense():
+    return torchvision.models.DenseNet(4, (6, 6), 8, num_classes=3)
+
+
+@pytest.mark.parametrize("make", [torchvision.models.resnet18, flat, Listed, InPlace, dense])
 def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
     torch.manual_seed(0)
     plain, images = make(), torch.randn(4, 3, 32, 32)
@@ -38,6 +68,7 @@ def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
 
     def run(model):
         torch.manual_seed(1)
+        np.random.seed(1)
         loss = model(images).square().mean()
         saved_bytes = sum(storage.nbytes() for storage in SavedStorages(model).new_in([loss]))
         loss.backward()
@@ -47,7 +78,7 @@ def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
         assert turn_on_checkpointing(recomputing, undo)
         (fewer_bytes, *found), (saved_bytes, *expected) = run(recomputing), run(plain)
     torch.testing.assert_close(found, expected)
-    assert 0 < fewer_bytes < 0.7 * saved_bytes
+    assert 0 < fewer_bytes < (1 if make is dense else 0.7) * saved_bytes  # DenseNet's layers take a list.
     assert not any("forward" in vars(module) for module in recomputing.modules())
 
 

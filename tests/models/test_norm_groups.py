@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from dsbatch.models.norm_groups import NormGroups, group_batch_norm
+from dsbatch.models.norm_groups import NormGroups, group_batch_norm, install
 
 NORMS = {
     "features": (lambda: nn.BatchNorm1d(6), (6,)),
@@ -64,7 +64,7 @@ def test_an_input_that_is_not_the_batch_runs_whole_and_is_reported(norm, argumen
     expected, groups = copy.deepcopy(norm)(*arguments), NormGroups(4)
     groups.micro_batches = {8}
     with ExitStack() as undo:
-        groups.install(norm, undo)
+        install(groups.forwards_for(norm), undo)
         assert torch.equal(norm(*arguments), expected)
     assert groups.is_missed
     assert "forward" not in vars(norm)

@@ -1,6 +1,6 @@
 """Training a job, as every rank runs it."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import distributed
@@ -81,6 +81,8 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
                     _introduce(job, given, monitor, built.notes)
             if is_done := _take_all_steps(job, monitor, guard, saver):
                 _save_all(job, built, saver)
+            else:
+                _save_at_a_stop(job, built, saver)
         if is_done:
             _finish(job, given, built, monitor, prepared.test_set, saver.notes)
         elif distributed.get_rank() == 0:
@@ -172,7 +174,6 @@ def _take_all_steps(job: Job, monitor: Monitor, guard: DivergenceGuard, saver: S
         with showing_progress(total, enabled=distributed.get_rank() == 0) as show:
             while monitor.steps_done < total():
                 if monitor.is_stopping:
-                    saver.save()
                     return False
                 monitor.expect_end(total())
                 [step] = take_steps(monitor, 1)
@@ -200,6 +201,18 @@ def _save_all(job: Job, built: JobEngine, saver: Saver) -> None:
             saver.save_if_possible()
         raise
     saver.save_unless_off()
+
+
+def _save_at_a_stop(job: Job, built: JobEngine, saver: Saver) -> None:
+    """Where a checkpoint cannot be made, as with NVMe offload, the weights alone may still be saved."""
+    if not saver.has_progress():
+        return
+    try:
+        saver.save()
+    except DsbatchError:
+        with suppress(DsbatchError):
+            _save_model(job, built)
+        raise
 
 
 def _save_model(job: Job, built: JobEngine) -> None:
