@@ -4,7 +4,7 @@ Accumulation adds no negatives. So other sizes change such a loss, even where th
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.reading import read_text
+from dsbatch.jobs.scripts.folders import first_file
 
 Scope = Literal["one rank", "all ranks", "unknown"]
 
@@ -108,9 +109,16 @@ def keeping_the_loss(
 
 
 def negatives_of(
-    settings: Mapping[str, Any], program: str, environment: Mapping[str, str], folder: Path
+    settings: Mapping[str, Any],
+    program: str,
+    environment: Mapping[str, str],
+    folder: Path,
+    launch_folders: Sequence[Path] = (),
 ) -> Negatives | None:
-    """What a job's flags or keys, and its program, show of in-batch negatives. `folder` is the job's."""
+    """What a job's flags or keys, and its program, show of in-batch negatives.
+
+    `folder` is the job's. If a script changes folder, its program is looked for in `launch_folders` instead.
+    """
     values = dict(_flattened(settings))
     if gathering := next(filter(_GATHERS.search, values), None):
         scopes: dict[str, Scope] = {"true": "all ranks", "1": "all ranks", "false": "one rank"}
@@ -121,7 +129,7 @@ def negatives_of(
         return None
     if match := re.search(r"FlagEmbedding[./](finetune[./]embedder|baai_general_embedding|BGE_M3)", program):
         return Negatives(match[0], "one rank")
-    if found := _of_code(program, folder):
+    if found := _of_code(program, folder, launch_folders):
         return found
     for key, value in values.items():
         if _KEYS.search(key) and value not in _OFF:
@@ -151,9 +159,13 @@ def _of_swift(loss: str, environment: Mapping[str, str]) -> Negatives | None:
     return Negatives("task_type embedding", "one rank" if loss == "online_contrastive" else "unknown")
 
 
-def _of_code(program: str, folder: Path) -> Negatives | None:
+def _of_code(program: str, folder: Path, launch_folders: Sequence[Path]) -> Negatives | None:
     name = program.partition(" ")[0]
-    for path in (Path(name), folder / name) if name.endswith(".py") else ():
+    paths = [Path(name), folder / name]
+    if launch_folders:
+        found = first_file(launch_folders, name)
+        paths = [Path(found)] if found else []
+    for path in paths if name.endswith(".py") else ():
         with suppress(UnreadableError, OSError, ValueError):
             code = read_text(str(path), "")[0] if path.is_file() else ""
             if match := _LOSS_IN_CODE.search(code):

@@ -40,7 +40,8 @@ class ToolJob:
     def negatives(self) -> Negatives | None:
         options = self.options
         settings = {key: options.data[key] for key in options.own_keys()}
-        return negatives_of(settings, options.program, options.environment, Path(self.name).parent)
+        folders = () if isinstance(self.source, Document) else self.source.launch_folders
+        return negatives_of(settings, options.program, options.environment, Path(self.name).parent, folders)
 
     def with_flags(self, sizes: Mapping[str, int | None]) -> "ToolJob":
         """The job with the Trainer's flags from dsbatch's command line, which override its own settings."""

@@ -1,7 +1,6 @@
 """Follow a job to the DeepSpeed and accelerate files that it names."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, marks_of
 from dsbatch.jobs.kinds.tools.base import Tool
 from dsbatch.jobs.kinds.tools.shared_values import with_precision
 from dsbatch.jobs.reading import read_document
+from dsbatch.jobs.scripts.folders import first_file, start_folders
 from dsbatch.jobs.shell.text import Mark
 from dsbatch.jobs.spelling import spelling_findings
 
@@ -27,6 +27,8 @@ class Links:
     findings: list[Placed] = field(default_factory=list)
     inputs: set[str] = field(default_factory=set)
     has_config: bool = False
+    launch_folders: Sequence[Path] = ()
+    """Where a script has changed to when its launch runs."""
 
     def followed(self, options: Options, launcher: Options | None = None) -> Options:
         """`options` with the content of its files. `launcher` holds the flags of `accelerate launch`."""
@@ -50,9 +52,11 @@ class Links:
 
     def read(self, name: str, mark: Mark, what: str) -> Document | None:
         """The file of this name, or None with a finding that says why it could not be read."""
-        if not (path := self._found(name)):
+        if not (path := first_file(self.launch_folders or start_folders(self.job_name), name)):
             cause = f"{what} {name[:200]} was not found, so it is not checked."
             fix = "Run dsbatch in the folder that the job is launched from."
+            if self.launch_folders:
+                fix = f"The script changes to {self.launch_folders[0]} before the launch."
             self.findings.append((Finding("warning", (), cause, fix), mark))
             return None
         self.inputs.add(path)
@@ -81,14 +85,6 @@ class Links:
         return options.with_section(
             DEEPSPEED, config, {path: mark_of(path) for path in ((), *document.spans)}
         )
-
-    def _found(self, name: str) -> str | None:
-        """Tools resolve a path in the working directory, which is often a folder above the job."""
-        here = Path(self.job_name).parent
-        with suppress(OSError, ValueError):
-            folders = (Path(), here, *here.parents, *here.absolute().parents)
-            return next((str(folder / name) for folder in folders if (folder / name).is_file()), None)
-        return None
 
     def _with_named_config(self, options: Options, name: str, mark: Mark) -> Options:
         if (preset := self.tool.preset(DEEPSPEED, name)) is not None:

@@ -45,7 +45,12 @@ def job_of_script(script: ToolScript) -> ToolJob:
     if len(named) > 1:
         raise UnreadableError(f"{script.name} launches jobs of several tools. Give a script with one.")
     tool, start = named.pop(), ToolScript.program_start(call) or 0
-    links = Links(tool or Trainer(), script.name, inputs=set(script.trace.files_read))
+    links = Links(
+        tool or Trainer(),
+        script.name,
+        inputs=set(script.trace.files_read),
+        launch_folders=script.launch_folders,
+    )
     options = replace(
         _of_flags({name: flag for name, flag in script.flags.items() if name != GPUS}, call.mark),
         gpus=size_of(script.world.total.chars),

@@ -7,6 +7,7 @@ from pathlib import Path
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.document import Document, KeyPath
 from dsbatch.jobs.hjson_syntax import parse_hjson
+from dsbatch.jobs.scripts.folders import first_file
 from dsbatch.jobs.scripts.script import LaunchScript
 from dsbatch.jobs.shell.budget import WorkBudget
 from dsbatch.jobs.shell.commands import path_key, read_beside
@@ -43,7 +44,7 @@ def configs_of(script: LaunchScript) -> list[Embedded]:
     for name, text in files.items() if not texts else ():
         is_near = basename in (None, posixpath.basename(name))
         texts += [text] if is_near and any(key in text.chars for key in SIZE_NAMES) else []
-    if not texts and (saved := read_beside(Path(script.name).parent, path, WorkBudget(flag.mark))):
+    if not texts and (saved := _saved(script, path, WorkBudget(flag.mark))):
         texts = [saved]
     if len(texts) > _MAX_CONFIGS or sum(map(len, texts)) > _MAX_CHARS:
         mark = script.launches[-1].mark
@@ -53,6 +54,13 @@ def configs_of(script: LaunchScript) -> list[Embedded]:
             "Check the JSON by itself, and the script with a shorter one."
         )
     return [Embedded(text, _parsed(text)) for text in texts if text]
+
+
+def _saved(script: LaunchScript, path: Text, budget: WorkBudget) -> Text | None:
+    if not (path.is_known and script.launch_folders):
+        return read_beside(Path(script.name).parent, path, budget)
+    found = first_file(script.launch_folders, path.chars)
+    return read_beside(Path(), Text.of(found, budget.mark), budget) if found else None
 
 
 def _parsed(text: Text) -> Document | None:

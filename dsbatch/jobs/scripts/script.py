@@ -14,6 +14,7 @@ from dsbatch.errors import UnreadableError
 from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.reading import read_text, script_templates
 from dsbatch.jobs.scripts.flags import Flag, flags_of
+from dsbatch.jobs.scripts.folders import changed_folders
 from dsbatch.jobs.scripts.launcher import Way, WorldSize, program_index, world_size_of
 from dsbatch.jobs.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.jobs.shell.flow import Flow
@@ -145,6 +146,10 @@ class LaunchScript(ShellScript, ABC):
     @property
     def program(self) -> str:
         return program_of(self.launches[0])
+
+    @cached_property
+    def launch_folders(self) -> list[Path]:
+        return changed_folders(self.name, self.launches[-1].folder)
 
     @property
     def is_open(self) -> bool:

@@ -12,7 +12,7 @@ from tree_sitter import Node
 
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs.reading import MAX_BYTES, read_text
-from dsbatch.jobs.shell import conditions, parameters, slurm, tools
+from dsbatch.jobs.shell import conditions, folders, parameters, slurm, tools
 from dsbatch.jobs.shell.arithmetic import assigned_names
 from dsbatch.jobs.shell.assignments import DECLARERS, Assigner
 from dsbatch.jobs.shell.budget import COPIED_PER_UNIT, WorkBudget
@@ -180,6 +180,8 @@ class Commands:
         flow.budget.spend(100 + 10 * len(words))
         if definitions := state.functions.get(name):
             return self._call(definitions, rest, mark)
+        if name in ("cd", "pushd", "popd"):
+            folders.change(state, name, rest, mark)
         match name:
             case ":" | "true" | "false":
                 return Truth(name != "false", words[0].default)
@@ -262,6 +264,7 @@ class Commands:
             if flow.trace.is_launch(call := Call([*self._wrappers, *words], mark, {}, {})):
                 flow.budget.spend_on(call.words, each=60)  # For reading its flags later.
                 flow.budget.spend(200 + len(state.files))
+                call = replace(call, folder=folders.current(state))
                 flow.trace.calls.append(
                     replace(call, environment=flow.variables.environment(), files=dict(state.files))
                 )
@@ -284,6 +287,8 @@ class Commands:
         variables = {key: (value,) for key, value in {**environment, "0": path, "BASH_SOURCE": path}.items()}
         exported, outer = dict.fromkeys(environment, frozenset("x")), self._flow.state
         self._flow.state = State(self._flow.budget, {**variables}, exported, outer.functions, outer.files)
+        folder = outer.scalar(folders.STACK) or Text.of(".", Mark(name, 1))
+        self._flow.state.variables[folders.STACK] = (folder,)
         self._flow.variables.locals = []
         if arguments is not None:
             self._flow.state.variables[ARGUMENTS] = tuple(arguments)

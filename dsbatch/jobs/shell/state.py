@@ -105,6 +105,8 @@ class Call:
     mark: Mark
     environment: Mapping[str, Text]
     files: Mapping[str, Text]
+    folder: str | None = None
+    """The folder that it runs in, absolute or relative to where the script starts. None if unknown."""
 
 
 def merged(first: State, second: State, doubt: Mark) -> State:
