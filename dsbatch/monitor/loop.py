@@ -349,11 +349,11 @@ class Monitor:
         started_at = time.perf_counter()
         if not self._source.has_step(sizes):
             return None
-        data_seconds = time.perf_counter() - started_at
         if self._snapshot:  # A stream may have drawn random numbers, which a replay must not take back.
             self._snapshot.take()
         if self._proof:
             self._proof.before_step()
+        data_seconds = time.perf_counter() - started_at
         while True:
             try:
                 return self._attempt(sizes, data_seconds)

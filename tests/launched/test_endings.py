@@ -24,7 +24,7 @@ from tests.launched.harness import ROOT, TRAIN, deepspeed, deepspeed_command, en
             {"model": "vgg11", "dataset": "synthetic", "image_size": 28},
             "fails on samples of shape 3 × 28 × 28",
         ),
-        ({"extra": {"optimizer": {"type": "SGD", "params": {"lr": -0.1}}}}, "Invalid learning rate"),
+        ({"extra": {"optimizer": {"type": "SGD", "params": {"lr": 0.1, "nesterov": True}}}}, "Nesterov"),
     ],
     ids=["file", "model", "deepspeed"],
 )
