@@ -29,7 +29,7 @@ def speed(rounds: int, device: str) -> None:
     )
     specs = dsbatch.layer_specs(plain, images)
     models = {"plain": plain, "converted": torch.nn.Sequential(*(spec.build() for spec in specs))}
-    for size in (16, 4):
+    for size in (16, 8, 4):
         group_batch_norm(models.setdefault(f"groups of {size}", copy.deepcopy(plain)), size)
     times: dict[str, list[float]] = {name: [] for name in models}
     for number in range(WARM_UP + rounds):

@@ -10,10 +10,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from dsbatch.overrides import override
 
-_LEAST_FOLDED_GROUPS = 4
-_MOST_FOLDED_VALUES = {"cpu": 2**13, "cuda": 2**20}
-"""In a group up to this size, a call of the kernel costs more than copying the group does."""
-
 
 class NormGroups:
     """The setting that a model's BatchNorm modules share, and what they have met."""
@@ -84,32 +80,10 @@ class _GroupedForward:
 
 
 def _in_equal_groups(module: Any, batch: torch.Tensor, size: int) -> torch.Tensor:
-    count = len(batch) // size
+    """One call of the kernel for each group. Folding the groups into channels costs more, in copies."""
     mean, variance = (module.running_mean, module.running_var) if module.track_running_stats else (None, None)
     if module.track_running_stats:
-        module.num_batches_tracked.add_(count)
-    is_small = batch.numel() // count <= _MOST_FOLDED_VALUES.get(batch.device.type, 0)
-    if count >= _LEAST_FOLDED_GROUPS and is_small and module.affine and module.track_running_stats:
-        return _folded(module, batch, count)
+        module.num_batches_tracked.add_(len(batch) // size)
     tensors = module.weight, module.bias, mean, variance
     settings = True, module.momentum, module.eps, torch.backends.cudnn.enabled
     return torch.cat([torch.batch_norm(group, *tensors, *settings) for group in batch.split(size)])
-
-
-def _folded(module: Any, batch: torch.Tensor, count: int) -> torch.Tensor:
-    """All groups in one call of the kernel, in which each group has channels of its own."""
-    samples, channels = batch.shape[:2]
-    by_group = batch.reshape(count, samples // count, channels, -1)
-    columns = by_group.permute(1, 3, 0, 2).reshape(-1, count * channels)
-    weight, bias = (each.expand(count, -1).flatten() for each in (module.weight, module.bias))
-    mean, variance = (module.running_mean.new_zeros(count * channels) for _ in range(2))
-    # At a momentum of 1, the kernel returns each group's own statistics.
-    normalised = torch.batch_norm(columns, weight, bias, mean, variance, True, 1.0, module.eps, False)
-    keep = 1 - module.momentum
-    shares = module.momentum * keep ** torch.arange(count - 1, -1, -1, device=batch.device)
-    for running, own in ((module.running_mean, mean), (module.running_var, variance)):
-        running.data.addmv_(own.view(count, channels).T, shares.to(own.dtype), beta=keep**count)
-    by_position = normalised.view(samples // count, -1, count, channels)
-    if batch.dim() > 3 and batch.movedim(1, -1).is_contiguous():  # It is channels_last, and stays so.
-        return by_position.permute(2, 0, 1, 3).reshape(samples, *batch.shape[2:], channels).movedim(-1, 1)
-    return by_position.permute(2, 0, 3, 1).contiguous().view(batch.shape)
