@@ -16,7 +16,9 @@ from dsbatch.runtime.tasks.train import monitor_of
 
 def started(model: str, overrides: Sequence[str] = (), ranks: int = 2) -> tuple[Monitor, StartingLayout]:
     """The model's template on random images, started as `dsbatch train` starts it."""
-    job = job_for(read_job(f"{model}-mnist", ["dsbatch.dataset=synthetic", *overrides]), ranks)
+    # The plain runs that it is compared with have no BatchNorm groups.
+    settings = ["dsbatch.dataset=synthetic", "dsbatch.batch_norm_group=false", *overrides]
+    job = job_for(read_job(f"{model}-mnist", settings), ranks)
     prepared = prepare(job)
     layout = choose_layout(job, prepared, tries_options=True)
     return monitor_of(layout, build_engine(layout.job, prepared), prepared), layout

@@ -17,14 +17,11 @@ from scripts.gpu_check.result import Result
 
 _TARGET = 2.3
 
-_NO_GROUPS = "dsbatch.batch_norm_group=false"
-"""The plain runs that these are compared with have none."""
-
 
 def main_job(device: str, folder: Path) -> Result:
     total, rounds, steps = (256, 12, 16) if device == "cuda" else (4, 1, 1)
     sizes = [f"train_batch_size={total}", f"train_micro_batch_size_per_gpu={total}", "dsbatch.stages=1"]
-    monitor, _ = started("resnet18", [*sizes, _NO_GROUPS, "dsbatch.cuda_graphs=true"], ranks=1)
+    monitor, _ = started("resnet18", [*sizes, "dsbatch.cuda_graphs=true"], ranks=1)
     with monitor:
         list(take_steps(monitor, 2 * steps))
         turns = {"dsbatch": lambda: list(take_steps(monitor, steps))}
@@ -51,7 +48,7 @@ def same_losses(device: str, folder: Path) -> Result:
     job += ["gradient_clipping=0", "dsbatch.monitor=null"]
     losses, notes = [], io.StringIO()
     for value in ("false", "true"):
-        monitor, _ = started("resnet18", [*job, _NO_GROUPS, f"dsbatch.cuda_graphs={value}"], ranks=1)
+        monitor, _ = started("resnet18", [*job, f"dsbatch.cuda_graphs={value}"], ranks=1)
         with monitor, redirect_stderr(notes):
             losses.append(torch.tensor([step.loss or torch.nan for step in take_steps(monitor, steps)]))
     difference = float((losses[1] / losses[0] - 1).abs().max())
