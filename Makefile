@@ -7,9 +7,9 @@ READY := .venv/.ready
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
-# With no GPU, or with ARGS="--device cpu", it runs a short form on CPU ranks.
+# With no GPU, or with ARGS="--device cpu", it runs at a small size on CPU ranks.
 gpu-check: $(READY)
-	@$(BIN)/python -m scripts.gpu_check $(ARGS)
+	@$(BIN)/dsbatch gpu-check $(ARGS)
 
 test: $(READY) .venv/oldest
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder

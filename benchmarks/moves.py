@@ -20,8 +20,9 @@ MOVES, ENDS = 50, ([4], [8])
 
 
 def from_cut_1(rounds: int) -> None:
-    from in_turn import ratio, report, seconds_in_turn, started
+    from in_turn import ratio, report
 
+    from dsbatch.gpu_check.in_turn import seconds_in_turn, started
     from dsbatch.jobs.settings import added_options
     from dsbatch.runtime.timed_steps import take_steps
 
@@ -44,8 +45,9 @@ def from_cut_1(rounds: int) -> None:
 
 
 def back_and_forth() -> None:
-    from in_turn import report, started
+    from in_turn import report
 
+    from dsbatch.gpu_check.in_turn import started
     from dsbatch.policy.cut_moves import CutMove
     from dsbatch.runtime.timed_steps import take_steps
 

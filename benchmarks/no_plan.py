@@ -17,8 +17,9 @@ from dsbatch.runtime.entry import joined
 
 def compare(arguments: argparse.Namespace) -> None:
     import plain_deepspeed
-    from in_turn import ratio, report, seconds_in_turn, started
+    from in_turn import ratio, report
 
+    from dsbatch.gpu_check.in_turn import seconds_in_turn, started
     from dsbatch.jobs.settings import added_options
     from dsbatch.runtime.timed_steps import take_steps
 

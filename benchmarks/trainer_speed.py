@@ -24,8 +24,9 @@ import torch
 import transformers
 
 import dsbatch
-from benchmarks.text_speed import GLOBAL_BATCH, SMALL, collate, text
+from benchmarks.text_speed import SMALL
 from dsbatch.errors import one_line
+from dsbatch.gpu_check.uneven_text import GLOBAL_BATCH, collate, text
 from dsbatch.integrations.deepspeed.startup import join_ranks
 from dsbatch.launching.launcher import free_port
 from dsbatch.units import MIB

@@ -27,6 +27,7 @@ COMMANDS = (
     "verify",
     "diagnose",
     "report",
+    "gpu_check",
     "templates",
     "schema",
 )
@@ -54,7 +55,8 @@ def main() -> None:
     # Turn SIGTERM into an exception, so that launched processes are stopped as the stack unwinds.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     # Import only the requested command: importing the others would slow `check` by a tenth of a second.
-    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+    requested = [name for name in COMMANDS if sys.argv[1:2] == [name.replace("_", "-")]]
+    for name in requested or COMMANDS:
         app.command()(getattr(import_module(f"dsbatch.cli.{name}"), name))
     try:
         try:

@@ -1,30 +1,74 @@
-"""`make gpu-check` in its short form on CPU ranks, so that it still works when it meets a GPU."""
+"""`dsbatch gpu-check` at its small size on CPU ranks, so that it still works when it meets a GPU."""
 
 import json
 import subprocess
 import sys
 
+import pytest
+
+from dsbatch.gpu_check import running
+from dsbatch.gpu_check.checks import CHECKS, Check
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.result import CheckResult
 from dsbatch.launching.devices import Device
-from scripts.gpu_check import __main__ as gpu_check
-from scripts.gpu_check.checks import CHECKS, Check
-from tests.launched.harness import ROOT
 
 
 def test_every_check_runs_and_none_fails(tmp_path):
-    command = [sys.executable, "-m", "scripts.gpu_check", "--device", "cpu", "-o", tmp_path / "report.json"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1200)
-    report = json.loads((tmp_path / "report.json").read_text())
+    command = [sys.executable, "-m", "dsbatch", "gpu-check", "--device", "cpu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
+    report = json.loads((tmp_path / "runs/gpu-check.json").read_text())
     assert (result.returncode, report["ok"]) == (0, True), report["checks"]
     assert [row["name"] for row in report["checks"]] == [check.name for check in CHECKS]
-    assert [row["name"] for row in report["checks"] if row["status"] == "skipped"] == [
-        "the allocator's limit"
-    ]
-    assert report["machine"]["device"] == "cpu" and "nothing about a GPU" in result.stdout
+    skipped = [row["name"] for row in report["checks"] if row["status"] == "skipped"]
+    assert skipped == ["the allocator's limit"]
+    assert report["small"] and report["machine"]["device"] == "cpu"
+    assert "nothing about a GPU" in result.stdout
 
 
-def test_a_check_that_ends_its_launch_is_reported_with_its_error(tmp_path):
-    checks = [Check("first", "memory.allocator_limit", 1), Check("second", "memory.missing", 1)]
-    first, second = gpu_check._run(checks, Device.CPU, 0, tmp_path, tmp_path / "log")
-    assert (first["status"], second["status"]) == ("skipped", "failed") and "AttributeError" in second[
-        "summary"
+def test_a_check_that_crashes_is_reported_with_its_error(tmp_path):
+    checks = [
+        Check("first", "memory.allocator_limit", 1),
+        Check("in a rank", "memory.missing", 1),
+        Check("in the parent", "commands.missing", 0),
     ]
+    conditions = Conditions("cpu", gpus=0, is_small=True, folder=tmp_path)
+    first, *crashed = (result for _, result in running.run_checks(checks, conditions, tmp_path / "log"))
+    assert first.status == "skipped"
+    assert [(result.status, "AttributeError" in result.summary) for result in crashed] == [
+        ("failed", True),
+        ("failed", True),
+    ]
+
+
+def test_a_check_that_needs_a_missing_extra_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "find_spec", lambda _: None)
+    checks = [check for check in CHECKS if check.packages]
+    for _ in range(2):  # The second run replaces the files of the first.
+        report = running.check_machine(checks, Device.CPU, tmp_path / "report.json", print, is_small=False)
+    skipped = CheckResult("skipped", 'it needs transformers. Run: pip install "dsbatch[hf]"')
+    assert report.ok and list(report.results.values()) == [skipped, skipped]
+
+
+@pytest.mark.parametrize(("is_small", "status"), [(False, "missed"), (True, "measured")])
+def test_only_the_full_size_has_targets(tmp_path, is_small, status):
+    result = CheckResult.against_target(Conditions("cuda", 2, is_small, tmp_path), False, "1.1 times", "2.3")
+    assert result.status == status
+    assert ("target" in result.summary) != is_small
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--only", "no such name"], "The checks are: ResNet18"),
+        (["-o", "job.json"], "job.json is not from dsbatch gpu-check"),
+        (["-o", "train.json"], "train.log is not from dsbatch gpu-check"),
+        (["-o", "new.log"], "must name the report"),
+    ],
+)
+def test_what_is_refused(cli, tmp_path, words, cause):
+    users_files = [tmp_path / "job.json", tmp_path / "train.log"]
+    for path in users_files:
+        path.write_text("mine")
+    result = cli("gpu-check", "--device", "cpu", "--json", *words)
+    assert result.returncode == 2 and cause in json.loads(result.stdout)["error"]
+    assert [path.read_text() for path in users_files] == ["mine", "mine"]

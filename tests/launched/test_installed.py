@@ -1,5 +1,6 @@
 """The package works away from its checkout."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -43,3 +44,7 @@ def test_a_template_trains_from_an_installed_copy(tmp_path, source):
     variables = {name: value for name, value in environment(2).items() if name != "PYTHONPATH"}
     assert "Done: 2 steps" in run(*command, cwd=tmp_path, env=variables)
     assert len(steps_of(tmp_path / "runs/resnet18-mnist")) == 2
+
+    command = [tmp_path / "env/bin/dsbatch", "gpu-check", "--small", "--device", DEVICE, "--json"]
+    report = json.loads(run(*command, "--only", "cost at 10 ms", cwd=tmp_path, env=variables))
+    assert [check["status"] for check in report["checks"]] == ["measured"]

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -19,6 +18,8 @@ import dsbatch
 from dsbatch.device.cuda_meter import nvml_gpu
 from dsbatch.device.memory import make_meter
 from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.result import CheckResult
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
@@ -27,12 +28,19 @@ from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import Step
 from dsbatch.runtime.timed_steps import take_steps
 from dsbatch.units import GIB, MIB, format_bytes
-from scripts.gpu_check.result import Result
 
-_TAKERS = {
-    "cuda": "import torch; held = torch.empty({}, dtype=torch.uint8, device='cuda')",
-    "cpu": "held = b'x' * {}",
-}
+_GPU_TAKER = """
+import torch
+torch.empty(1, device="cuda")  # The context takes memory too.
+held = torch.empty(torch.cuda.mem_get_info()[0] - {left_bytes}, dtype=torch.uint8, device="cuda")
+"""
+_CPU_TAKER = "held = b'x' * {taken_bytes}"
+
+
+def _occupy(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The host's memory counts only once it is written to. A GPU's counts at once."""
+    allocate = torch.empty if device.type == "cuda" else torch.ones
+    return allocate(count, dtype=dtype, device=device)
 
 
 class _Ballast(nn.Module):
@@ -40,12 +48,15 @@ class _Ballast(nn.Module):
 
     def __init__(self, sample_bytes: int, free_up_to: int = 0) -> None:
         super().__init__()
-        self._sample_bytes, self._free_up_to = sample_bytes, free_up_to
+        self._sample_bytes = sample_bytes
+        self._free_up_to = free_up_to
 
     def forward(self, value: torch.Tensor) -> torch.Tensor:
         time.sleep(0.02)
-        count = len(value) * self._sample_bytes // 4 * (len(value) > self._free_up_to)
-        return value * value.new_ones(count + value.shape[1])[: value.shape[1]]
+        samples, width = value.shape
+        count = samples * self._sample_bytes // 4 if samples > self._free_up_to else 0
+        ballast = _occupy(count + width, value.dtype, value.device)
+        return value * ballast[:width].fill_(1)
 
 
 @contextmanager
@@ -84,24 +95,24 @@ def _free_bytes() -> int:
     return meter.reachable_bytes() - meter.held_bytes()
 
 
-def recovery(device: str, folder: Path) -> Result:
+def recovery(conditions: Conditions) -> CheckResult:
     """Rank 1 asks for more than the device has at micro-batch 8. The replay must equal a step at 4."""
-    sample_bytes = _free_bytes() // 6 if device == "cuda" else 2**50
-    differences, replays = [], []
+    sample_bytes = _free_bytes() // 6 if conditions.is_cuda else 2**50
+    differences = []
+    replays = []
     for stages, zero in ((2, 0), (1, 1), (1, 2), (1, 3)):
         weights = []
         for fails in (True, False):
-            ballast = _Ballast(sample_bytes * (fails and distributed.get_rank() == 1), free_up_to=4)
+            ballast = _Ballast(sample_bytes if fails and distributed.get_rank() == 1 else 0, free_up_to=4)
             with _monitored(ballast, 8, "100%", stages, zero) as (engine, monitor):
                 if not fails:
                     monitor.resize(micro_batch=4)
                 replays += [step.replays for step in take_steps(monitor, 1)]
                 state = collect_state(engine, engine.module.state_dict(keep_vars=True)) or {}
-                weights.append(
-                    torch.cat([torch.zeros(1), *(each.flatten().float() for each in state.values())])
-                )
+                tensors = [tensor.detach().flatten().float().cpu() for tensor in state.values()]
+                weights.append(torch.cat([torch.zeros(1), *tensors]))
         differences.append(max(world().gather([float((weights[0] - weights[1]).abs().max())])[0]))
-    return Result.of(
+    return CheckResult.of(
         {
             f"the steps had {replays} replays": replays != [1, 0] * 4,
             "the weights differ": max(differences) > 1e-6,
@@ -111,18 +122,18 @@ def recovery(device: str, folder: Path) -> Result:
     )
 
 
-def allocator_limit(device: str, folder: Path) -> Result:
-    if device == "cpu":
-        return Result("skipped", "only CUDA's allocator takes a limit")
+def allocator_limit(conditions: Conditions) -> CheckResult:
+    if not conditions.is_cuda:
+        return CheckResult("skipped", "only CUDA's allocator takes a limit")
     if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
-        return Result("skipped", "it needs PyTorch 2.6")
+        return CheckResult("skipped", "it needs PyTorch 2.6")
     sample_bytes = _free_bytes() // 64
     with _monitored(_Ballast(0), 16, None) as (_, monitor):  # Makes cuBLAS's workspaces and NCCL's buffers.
         budget = max(list(take_steps(monitor, 2))[-1].peak_bytes) + 6 * sample_bytes
     with _monitored(_Ballast(sample_bytes), 16, budget) as (_, monitor):
         steps = list(take_steps(monitor, 4))
     highest = max(max(step.peak_bytes) for step in steps)
-    return Result.of(
+    return CheckResult.of(
         {
             "the first step was not stopped": not steps[0].replays,
             "a step exceeded the budget": highest > budget,
@@ -132,81 +143,97 @@ def allocator_limit(device: str, folder: Path) -> Result:
     )
 
 
-def other_process(device: str, folder: Path) -> Result:
+def other_process(conditions: Conditions) -> CheckResult:
     """On a GPU it leaves room for a third of the micro-batch. On a CPU it must not starve the machine."""
     free_bytes = _free_bytes()
-    sample_bytes = free_bytes // 32 if device == "cuda" else MIB
-    # The other process's own context takes up to 1 GiB.
-    taken_bytes = free_bytes - 5 * sample_bytes - GIB if device == "cuda" else min(4 * GIB, free_bytes // 3)
+    if conditions.is_cuda:
+        sample_bytes = free_bytes // 32
+        taken_bytes = free_bytes - 5 * sample_bytes
+        taker = _GPU_TAKER.format(left_bytes=5 * sample_bytes)
+    else:
+        sample_bytes = MIB
+        taken_bytes = min(4 * GIB, free_bytes // 3)
+        taker = _CPU_TAKER.format(taken_bytes=taken_bytes)
 
     def after_a_pause(count: int) -> list[Step]:
         time.sleep(POLL_SECONDS)
         return list(take_steps(monitor, count))
 
+    def with_all_memory(count: int) -> list[Step]:
+        """The monitor grows by timing its steps. A small check asks for the size, and sees if it stays."""
+        if not conditions.is_small:
+            return after_a_pause(count)
+        steps = after_a_pause(2)
+        monitor.resize(micro_batch=16)
+        return steps + after_a_pause(2)
+
     with _monitored(_Ballast(sample_bytes), 16, "100%") as (_, monitor):
-        before = after_a_pause(8)
+        before = with_all_memory(8)
         make_meter(current_device()).release()  # Or the job would keep what it needs in its cache.
-        command = [sys.executable, "-c", f"{_TAKERS[device].format(taken_bytes)}; print(flush=True); input()"]
+        command = [sys.executable, "-c", f"{taker}\nprint(flush=True)\ninput()"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
             if not (other.stdout and other.stdout.readline()):
-                return Result("failed", "the other process could not take the memory")
+                return CheckResult("failed", "the other process could not take the memory")
             during = after_a_pause(4)
             other.communicate(b"\n")
-        after = after_a_pause(10)
+        after = with_all_memory(10)
     sizes = [steps[-1].micro_batch for steps in (before, during, after)]
-    budgets = [steps[-1].budget_bytes[0] for steps in (before, during)] + [after[1].budget_bytes[0]]
+    budgets = [step.budget_bytes[0] for step in (before[-1], during[-1], after[1])]
     faults = {
         "the budget did not follow": budgets[2] - budgets[1] < taken_bytes / 4,
-        "it did not shrink": device == "cuda" and sizes[1] >= 16,
-        "it did not grow again": device == "cuda" and sizes[2] < 16,
+        "it did not shrink": conditions.is_cuda and sizes[1] >= 16,
+        "it did not grow again": conditions.is_cuda and sizes[2] < 16,
     }
-    return Result.of(
+    return CheckResult.of(
         faults,
         f"budget {' → '.join(map(format_bytes, budgets))}, micro-batch {' → '.join(map(str, sizes))}",
         replays=sum(step.replays for step in during),
     )
 
 
-def meter_reading(device: str, folder: Path) -> Result:
+def meter_reading(conditions: Conditions) -> CheckResult:
     """With nothing cached, the meter must show what NVML does, or on a CPU the kernel."""
     meter = make_meter(current_device())
-    with _monitored(_Ballast(16 * MIB), 16, "90%") as (engine, monitor):
+    size = min(GIB // 2, _free_bytes() // 4)
+    with _monitored(_Ballast(size // 32), 16, "90%") as (engine, monitor):
         list(take_steps(monitor, 2))
         meter.release()
-        held = torch.ones(GIB // 2, dtype=torch.uint8, device=engine.device)
-        ours, theirs = meter.held_bytes(), _outside_view(device)
+        held = _occupy(size, torch.uint8, engine.device)
+        meter_bytes = meter.held_bytes()
+        outside_bytes = _outside_view(conditions)
         del held
-    if theirs is None:
-        return Result("skipped", "NVML does not show this process apart from others", {"meter_bytes": ours})
-    return Result.of(
-        {"they differ": abs(ours - theirs) > 64 * MIB},
-        f"the meter reads {format_bytes(ours)}, and {'NVML' if device == 'cuda' else 'the kernel'} "
-        f"{format_bytes(theirs)}",
-        meter_bytes=ours,
-        outside_view_bytes=theirs,
+    if outside_bytes is None:
+        reason = "NVML does not show this process apart from others"
+        return CheckResult("skipped", reason, {"meter_bytes": meter_bytes})
+    source = "NVML" if conditions.is_cuda else "the kernel"
+    return CheckResult.of(
+        {"they differ": abs(meter_bytes - outside_bytes) > 64 * MIB},
+        f"the meter reads {format_bytes(meter_bytes)}, and {source} {format_bytes(outside_bytes)}",
+        meter_bytes=meter_bytes,
+        outside_view_bytes=outside_bytes,
     )
 
 
-def _outside_view(device: str) -> int | None:
-    if device == "cpu":
+def _outside_view(conditions: Conditions) -> int | None:
+    if not conditions.is_cuda:
         return sum(mapping.rss for mapping in psutil.Process().memory_maps())
     gpu = nvml_gpu(torch.cuda.current_device())
     by_process = gpu.bytes_by_process() if gpu else {}
     return by_process.get(os.getpid(), next(iter(by_process.values())) if len(by_process) == 1 else None)
 
 
-def evaluation(device: str, folder: Path) -> Result:
+def evaluation(conditions: Conditions) -> CheckResult:
     """A tensor far larger than the budget is made and freed between two steps."""
-    size = _free_bytes() // 2 if device == "cuda" else GIB
+    size = _free_bytes() // 2 if conditions.is_cuda else GIB
     with _monitored(_Ballast(4 * MIB), 16, None) as (_, monitor):
         usual = max(list(take_steps(monitor, 3))[-1].peak_bytes)
     with _monitored(_Ballast(4 * MIB), 16, usual + size // 2) as (engine, monitor):
         monitor.resize(micro_batch=16)
         list(take_steps(monitor, 3))
-        torch.ones(size, dtype=torch.uint8, device=engine.device)
+        _occupy(size, torch.uint8, engine.device)
         steps = list(take_steps(monitor, 3))
     highest = max(max(step.peak_bytes) for step in steps)
-    return Result.of(
+    return CheckResult.of(
         {"the peak rose": highest > usual + size // 8, "it shrank": steps[-1].micro_batch < 16},
         f"peak {format_bytes(highest)} after a tensor of {format_bytes(size)}, "
         f"and {format_bytes(usual)} without",

@@ -3,11 +3,12 @@
 import argparse
 import gc
 import json
-import time
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 
+from dsbatch.gpu_check.checks import call_check
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.running import MACHINE_FILE
 from dsbatch.runtime.entry import joined
 from dsbatch.runtime.shutdown import as_rank
 
@@ -16,6 +17,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("functions", nargs="+")
+    parser.add_argument("--gpus", type=int, required=True)
+    parser.add_argument("--small", action="store_true")
     parser.add_argument("--local_rank")
     arguments = parser.parse_args()
     with as_rank(), joined():
@@ -26,14 +29,13 @@ def main() -> None:
         from dsbatch.integrations.deepspeed.accelerator import world
 
         machine = describe_machine(world())
+        conditions = Conditions(machine["device"], arguments.gpus, arguments.small, arguments.folder)
+        if distributed.get_rank() == 0:
+            (conditions.folder / MACHINE_FILE).write_text(json.dumps(machine))
         for function in arguments.functions:
-            start, (module, name) = time.monotonic(), function.split(".")
-            result = getattr(import_module(f"scripts.gpu_check.{module}"), name)(
-                machine["device"], arguments.folder
-            )
+            result = call_check(function, conditions)
             if distributed.get_rank() == 0:
-                saved = {**asdict(result), "seconds": time.monotonic() - start, "machine": machine}
-                (arguments.folder / f"{function}.json").write_text(json.dumps(saved))
+                (conditions.folder / f"{function}.json").write_text(json.dumps(asdict(result)))
             groups.mpu = None  # A pipeline leaves its grid here, and a later plain engine trips on it.
             gc.collect()
 

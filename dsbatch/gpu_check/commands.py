@@ -1,0 +1,79 @@
+"""The checks that run one of dsbatch's commands, as a user would."""
+
+import json
+import subprocess
+import sys
+from typing import Any
+
+from dsbatch.errors import DsbatchError
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.images import dataset_name
+from dsbatch.gpu_check.narrow_models import NARROW_RESNET18
+from dsbatch.gpu_check.result import CheckResult
+from dsbatch.units import format_bytes
+
+
+def verify(conditions: Conditions) -> CheckResult:
+    """With the settings that are most sensitive to rounding."""
+    settings = [
+        "dsbatch.batch_norm_group=8",
+        "dsbatch.channels_last=true",
+        "dsbatch.cuts=[6]",
+        "train_batch_size=64",
+        "train_micro_batch_size_per_gpu=16",
+    ]
+    answer = _on_resnet18(conditions, "verify", ["--gpus", "2", "--steps", "2"], settings)
+    error = max(step["largest_error"] for step in answer["steps"])
+    return CheckResult.of(
+        {"the job differs from plain PyTorch": not answer["ok"]},
+        f"updates within {error:.2g} of plain PyTorch's",
+        largest_error=error,
+        first_difference=answer["first_difference"],
+    )
+
+
+def plan(conditions: Conditions) -> CheckResult:
+    """Not on ranks that share a GPU, as their times mean nothing."""
+    flags = ["--gpus", "2" if conditions.gpus > 1 else "1", "--confirm", "1", "-o", "plan"]
+    settings = []
+    if conditions.is_small:
+        flags += ["--steps", "2"]
+        settings += ["train_batch_size=16", "train_micro_batch_size_per_gpu=8"]
+    candidates = _on_resnet18(conditions, "plan", flags, settings)["candidates"]
+    [best] = [candidate for candidate in candidates if _was_run(candidate)]
+    if best.get("error"):
+        return CheckResult("failed", f"the plan's best does not run: {best['error']}")
+    seconds = best["seconds_per_step"]
+    peak_bytes = max(best["peak_bytes"])
+    time_error = best["predicted_seconds_per_step"] / seconds - 1
+    memory_error = max(best["predicted_peak_bytes"]) / peak_bytes - 1
+    return CheckResult.against_target(
+        conditions,
+        abs(time_error) <= 0.10 and abs(memory_error) <= 0.03,
+        f"predicted time {time_error:+.0%} of {1000 * seconds:.1f} ms, "
+        f"peak {memory_error:+.1%} of {format_bytes(peak_bytes)}",
+        "10% and 3%",
+        candidate={key: value for key, value in best.items() if value is not None},
+    )
+
+
+def _was_run(candidate: dict[str, Any]) -> bool:
+    return candidate["predicted_seconds_per_step"] is not None
+
+
+def _on_resnet18(conditions: Conditions, name: str, flags: list[str], settings: list[str]) -> Any:
+    """The JSON answer of the command `name` for the ResNet18 template."""
+    command = [sys.executable, "-m", "dsbatch", name, "--config", "resnet18-mnist", *flags]
+    command += ["--device", conditions.device, "--json", "--set", f"dsbatch.dataset={dataset_name(32)}"]
+    if conditions.is_small:
+        command += ["--set", f"dsbatch.model={NARROW_RESNET18}"]
+    for setting in settings:
+        command += ["--set", setting]
+    ended = subprocess.run(command, cwd=conditions.folder, stdout=subprocess.PIPE, text=True)
+    try:
+        answer = json.loads(ended.stdout)
+    except ValueError:
+        raise DsbatchError(f"dsbatch {name} exited {ended.returncode} with no answer.") from None
+    if "error" in answer:
+        raise DsbatchError(str(answer["error"]))
+    return answer

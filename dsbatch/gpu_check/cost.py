@@ -1,0 +1,57 @@
+"""The monitor's cost, against plain DeepSpeed taking steps in turn in the same process."""
+
+from dataclasses import replace
+from statistics import median
+
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.paired_steps import StepCase, both_ways, resnet18_case, timed_rounds
+from dsbatch.gpu_check.result import CheckResult
+
+_TARGET = 1.03
+
+
+def on_resnet18(conditions: Conditions) -> CheckResult:
+    return _cost(conditions, resnet18_case(is_small=conditions.is_small), rounds=20, steps=10)
+
+
+def at_10_ms(conditions: Conditions) -> CheckResult:
+    case = _four_blocks(conditions)
+    blocks = 1 if conditions.is_small else _scaled_to(0.010, len(case.widths), case)
+    return _cost(conditions, replace(case, widths=case.widths[:1] * blocks), rounds=20, steps=10)
+
+
+def at_500_ms(conditions: Conditions) -> CheckResult:
+    case = replace(_four_blocks(conditions), accumulation=20)
+    accumulation = 2 if conditions.is_small else _scaled_to(0.5, case.accumulation, case)
+    return _cost(conditions, replace(case, accumulation=accumulation), rounds=8, steps=1)
+
+
+def _four_blocks(conditions: Conditions) -> StepCase:
+    """Neither side reduces gradients, so that the difference is the monitor's own cost."""
+    case = resnet18_case(is_small=conditions.is_small)
+    return replace(case, widths=case.widths[:1] * 4, plain_reduces=False)
+
+
+def _scaled_to(seconds: float, count: int, case: StepCase) -> int:
+    """The number of blocks or micro-batches for a step of `seconds`, where `case` has `count` of them."""
+    with both_ways(case) as ways:
+        plain_seconds = min(plain for plain, _ in timed_rounds(*ways, rounds=2, steps=2))
+    return max(1, round(count * seconds / plain_seconds))
+
+
+def _cost(conditions: Conditions, case: StepCase, rounds: int, steps: int) -> CheckResult:
+    if conditions.is_small:
+        rounds = 2
+        steps = 1
+    with both_ways(case) as ways:
+        times = timed_rounds(*ways, rounds, steps)
+    plain_seconds = median(plain for plain, _ in times)
+    ratios = [monitored / plain for plain, monitored in times]
+    return CheckResult.against_target(
+        conditions,
+        median(ratios) < _TARGET,
+        f"{median(ratios):.3f} times plain DeepSpeed's {1000 * plain_seconds:.1f} ms a step",
+        str(_TARGET),
+        plain_seconds=plain_seconds,
+        ratios=[round(ratio, 3) for ratio in ratios],
+    )

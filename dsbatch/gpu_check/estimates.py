@@ -1,0 +1,99 @@
+"""The memory estimate of Hugging Face jobs, against rank 0 of each job on this GPU."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+
+from dsbatch.batch import Sizes
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.result import CheckResult
+from dsbatch.jobs.document import Document
+from dsbatch.jobs.fit.job import FitJob
+from dsbatch.jobs.fit.workload import Lora, Workload
+from dsbatch.launching.devices import Device
+from dsbatch.measuring.fit import Estimator
+from dsbatch.measuring.fit_confirmation import confirmed, one_device
+from dsbatch.planning.fit.choices import Fit
+from dsbatch.terminal import say
+from dsbatch.units import GIB
+
+_BUDGET_BYTES = 40 * GIB
+_TARGET = 0.04
+_TINY = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+_TINY |= {"num_attention_heads": 2, "vocab_size": 512}
+_LLAMA_1B = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+_LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
+_PYTHIA = {"model_type": "gpt_neox", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
+_PYTHIA |= {"num_attention_heads": 16, "vocab_size": 50304}
+_STAGE_3 = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"}
+
+
+@dataclass(frozen=True)
+class EstimateCase:
+    model: dict[str, Any]
+    gpus: int
+    zero: dict[str, Any]
+    micro_batch: int
+    workload: dict[str, Any] = field(default_factory=dict)
+
+
+_CASES = {
+    "eager attention": EstimateCase({"model_type": "gpt2"}, 4, {"stage": 2}, 4, {"attention": "eager"}),
+    "ZeRO 3 on 16": EstimateCase(_PYTHIA, 16, _STAGE_3, 8, {"checkpointing": True}),
+    "LoRA at ZeRO 3": EstimateCase(_LLAMA_1B, 4, _STAGE_3, 1, {"lora": Lora(16)}),
+    "padding": EstimateCase(_LLAMA_1B, 8, {"stage": 2, "overlap_comm": True}, 2, {"is_padded": True}),
+    "offload": EstimateCase(_LLAMA_1B, 8, {"stage": 2, "offload_optimizer": {"device": "cpu"}}, 2),
+}
+
+
+def hugging_face(conditions: Conditions) -> CheckResult:
+    """At the small size only the case with offload runs, on a tiny model."""
+    peaks = {}
+    problems = []
+    for name in ["offload"] if conditions.is_small else _CASES:
+        fit = _confirmed_estimate(name, conditions)
+        candidate = fit.as_written
+        if candidate.allocated_bytes and candidate.predicted_allocated_bytes:
+            peaks[name] = {
+                "measured": candidate.allocated_bytes[0],
+                "estimated": candidate.predicted_allocated_bytes[0],
+            }
+        else:
+            notes = [note for note in fit.summary.notes if "could not be measured" in note]
+            problems.append(f"{name}: {candidate.error or ' '.join(notes)}")
+    if problems:
+        return CheckResult("failed", "; ".join(problems), {"peak_bytes": peaks})
+    errors = {name: peak["estimated"] / peak["measured"] - 1 for name, peak in peaks.items()}
+    return CheckResult.against_target(
+        conditions,
+        all(abs(error) <= _TARGET for error in errors.values()),
+        ", ".join(f"{name} {error:+.1%}" for name, error in errors.items()),
+        f"{_TARGET:.0%}",
+        peak_bytes=peaks,
+    )
+
+
+def _confirmed_estimate(name: str, conditions: Conditions) -> Fit:
+    case = _CASES[name]
+    model = conditions.folder / name.replace(" ", "-")
+    model.mkdir()
+    (model / "config.json").write_text(json.dumps(_TINY if conditions.is_small else case.model))
+    workload = Workload(str(model), 32 if conditions.is_small else 1024, precision="bf16", **case.workload)
+    # PyTorch's AdamW stays in place of DeepSpeed's for the CPU, which needs a compiler.
+    config = {"zero_optimization": case.zero, "gradient_clipping": 1.0, "zero_force_ds_cpu_optimizer": False}
+    sizes = Sizes(case.micro_batch, 2, case.gpus)
+    job = FitJob(Document(name, "", config), config, workload, case.gpus, sizes)
+    estimator = Estimator(job, _budget_bytes(conditions), say)
+    placement = one_device(Device(conditions.device))
+    return confirmed(estimator.estimate(has_alternatives=False), estimator, 1, placement, say)
+
+
+def _budget_bytes(conditions: Conditions) -> int:
+    if not conditions.is_small:
+        return _BUDGET_BYTES
+    if conditions.is_cuda:
+        return int(torch.cuda.get_device_properties(0).total_memory)
+    return psutil.virtual_memory().total

@@ -1,0 +1,131 @@
+"""The main job on one rank with CUDA graphs, against plain DeepSpeed and against itself without them."""
+
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.functional import cross_entropy
+from torchvision.models import resnet18
+
+from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.in_turn import seconds_in_turn, started
+from dsbatch.gpu_check.narrow_models import NARROW_RESNET18, narrow_resnet18
+from dsbatch.gpu_check.result import CheckResult
+from dsbatch.monitor import graph_capture
+from dsbatch.monitor.loop import Monitor
+from dsbatch.runtime.timed_steps import take_steps
+
+_TARGET = 2.3
+
+
+def main_job(conditions: Conditions) -> CheckResult:
+    global_batch = 4 if conditions.is_small else 256
+    rounds = 1 if conditions.is_small else 12
+    steps = 1 if conditions.is_small else 16
+    with _one_stage(conditions, global_batch, 1, ["dsbatch.cuda_graphs=true"]) as monitor:
+        list(take_steps(monitor, 2 * steps))
+        turns: dict[str, Callable[[], object]] = {"dsbatch": lambda: list(take_steps(monitor, steps))}
+        for micro_batch in (global_batch, global_batch // 2):
+            turns[f"plain at {micro_batch}"] = _plain_turn(conditions, micro_batch, global_batch, steps)
+        times = seconds_in_turn(turns, rounds)
+    graphed_times = times.pop("dsbatch")
+    plain_times = min(times.values(), key=median)
+    ratio = median(plain / graphed for plain, graphed in zip(plain_times, graphed_times, strict=True))
+    plain_seconds = median(plain_times) / steps
+    return CheckResult.against_target(
+        conditions,
+        ratio >= _TARGET,
+        f"{ratio:.2f} times plain DeepSpeed's best, which takes {1000 * plain_seconds:.1f} ms a step",
+        str(_TARGET),
+        seconds=median(graphed_times) / steps,
+        plain_seconds=plain_seconds,
+    )
+
+
+def same_losses(conditions: Conditions) -> CheckResult:
+    """With accumulation, and under SGD, as Adam would hide a wrong sum of gradients."""
+    micro_batch = 4 if conditions.is_small else 32
+    steps = 2 if conditions.is_small else 5
+    optimizer = json.dumps({"type": "SGD", "params": {"lr": 0.01}})
+    job = [f"optimizer={optimizer}", "scheduler=null", "gradient_clipping=0", "dsbatch.monitor=null"]
+    notes = io.StringIO()
+
+    def losses(cuda_graphs: str) -> torch.Tensor:
+        monitor = _one_stage(conditions, micro_batch, 4, [*job, f"dsbatch.cuda_graphs={cuda_graphs}"])
+        with monitor, redirect_stderr(notes):
+            return torch.tensor([step.loss or torch.nan for step in take_steps(monitor, steps)])
+
+    eager = losses("false")
+    with _replaying_at_any_speed() as counts:
+        graphed = losses("true")
+    difference = float((graphed / eager - 1).abs().max())
+    faults = {line: "without CUDA graphs" in line for line in notes.getvalue().splitlines()}
+    faults["no micro-batch was replayed"] = conditions.is_cuda and not counts["replays"]
+    faults["the losses differ"] = not difference < 0.01
+    return CheckResult.of(
+        faults,
+        f"the losses of {steps} steps, with {counts['replays']} graph replays, "
+        f"are within {difference:.1e} of those without graphs",
+        losses=[eager.tolist(), graphed.tolist()],
+        graph_replays=counts["replays"],
+    )
+
+
+@contextmanager
+def _replaying_at_any_speed() -> Iterator[Counter[str]]:
+    """Keep a graph even where it is no faster than eager mode, and count its replays."""
+    counts: Counter[str] = Counter()
+    replay = graph_capture.CapturedPass.__call__
+
+    def counted_replay(captured: graph_capture.CapturedPass, value: torch.Tensor) -> Any:
+        counts["replays"] += 1
+        return replay(captured, value)
+
+    with (
+        patch.object(graph_capture, "_LEAST_SPEED_UP", 0.0),
+        patch.object(graph_capture.CapturedPass, "__call__", counted_replay),
+    ):
+        yield counts
+
+
+def _one_stage(conditions: Conditions, micro_batch: int, accumulation: int, overrides: list[str]) -> Monitor:
+    settings = [
+        f"train_batch_size={micro_batch * accumulation}",
+        f"train_micro_batch_size_per_gpu={micro_batch}",
+        "dsbatch.stages=1",
+    ]
+    if conditions.is_small:
+        settings.append(f"dsbatch.model={NARROW_RESNET18}")
+    return started("resnet18", [*settings, *overrides], ranks=1)[0]
+
+
+def _plain_turn(
+    conditions: Conditions, micro_batch: int, global_batch: int, steps: int
+) -> Callable[[], float]:
+    import deepspeed
+
+    config = {
+        "train_batch_size": global_batch,
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
+    }
+    model = narrow_resnet18() if conditions.is_small else resnet18(num_classes=10)
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    images = torch.randn(micro_batch, 3, 32, 32, device=engine.device)
+    labels = torch.randint(10, (micro_batch,), device=engine.device)
+
+    def turn() -> float:
+        for _ in range(steps * engine.gradient_accumulation_steps()):
+            loss = cross_entropy(engine(images), labels)
+            engine.backward(loss)
+            engine.step()
+        return loss.item()
+
+    return turn

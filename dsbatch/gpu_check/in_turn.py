@@ -1,0 +1,35 @@
+"""Engines that live in the same ranks and take steps in turn, so that drift affects all alike."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import distributed
+
+from dsbatch.jobs.job import job_for, read_job
+from dsbatch.monitor.loop import Monitor
+from dsbatch.runtime.auto_layout import StartingLayout, choose_layout
+from dsbatch.runtime.setup import build_engine, prepare
+from dsbatch.runtime.tasks.train import monitor_of
+
+
+def started(model: str, overrides: Sequence[str] = (), ranks: int = 2) -> tuple[Monitor, StartingLayout]:
+    """The model's template on random images, started as `dsbatch train` starts it."""
+    # The plain runs that it is compared with have no BatchNorm groups.
+    settings = ["dsbatch.dataset=synthetic", "dsbatch.batch_norm_group=false", *overrides]
+    job = job_for(read_job(f"{model}-mnist", settings), ranks)
+    prepared = prepare(job)
+    layout = choose_layout(job, prepared, tries_options=True)
+    return monitor_of(layout, build_engine(layout.job, prepared), prepared), layout
+
+
+def seconds_in_turn(turns: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """The times of each turn, after a round of warm-up. The order alternates."""
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    for number in range(1 + rounds):
+        for name in turns if number % 2 else reversed(list(turns)):
+            distributed.barrier()
+            started_at = time.perf_counter()
+            turns[name]()
+            if number > 0:
+                times[name].append(time.perf_counter() - started_at)
+    return times
