@@ -1,10 +1,16 @@
 import json
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import pynvml
 import pytest
 from hypothesis import settings
+
+from dsbatch.device import nvml
+from dsbatch.units import GIB, MIB
+from tests.emulated_gpu.driver import Machine, patch_nvml
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -24,6 +30,26 @@ def shared():
     if not folder.is_dir():
         pytest.skip("there is no ../shared")
     return folder
+
+
+@pytest.fixture
+def machine(tmp_path_factory, monkeypatch):
+    """Three emulated GPUs, as NVML shows them."""
+    machine = Machine(str(tmp_path_factory.mktemp("machine")), 3, 80 * GIB, context_bytes=600 * MIB)
+    monkeypatch.setattr(nvml, "gpus", nvml.gpus.__wrapped__)
+    with ExitStack() as undo:
+        patch_nvml(pynvml, machine, undo)
+        yield machine
+
+
+@pytest.fixture
+def gpu(machine, monkeypatch):
+    """Put this process's torch on the emulated machine, where GPUs 1 and 2 are visible. Gives the runtime."""
+    from tests.emulated_gpu.patches import patch_torch
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    with ExitStack() as undo:
+        yield patch_torch(machine, undo)
 
 
 @pytest.fixture

@@ -1,6 +1,11 @@
-"""The few collectives that dsbatch runs itself."""
+"""The few collectives that dsbatch runs itself. Their data is the host's, and stays off the device.
+
+A few numbers go over Unix sockets where all ranks are on one machine, and everything else over gloo. Only if
+gloo cannot connect the ranks do they use the job's own process group, and then for all-gathers alone.
+"""
 
 import atexit
+import pickle
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -13,8 +18,10 @@ import numpy as np
 import torch
 from torch import distributed
 
+from dsbatch.device.host_group import HostGroup, NotConnectedError
 from dsbatch.device.local_mesh import MAX_RANKS, LocalMesh
 from dsbatch.errors import DsbatchError
+from dsbatch.terminal import say
 
 LONGEST_WAIT = timedelta(hours=12)
 _Value = TypeVar("_Value")
@@ -36,7 +43,7 @@ class RankGroup:
         return _cached_group(torch.device(device), group or distributed.group.WORLD)
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        """All-gather `values`, and return a list by rank for each. On one machine it uses no device."""
+        """All-gather `values`, and return a list by rank for each."""
         if self._mesh:
             return self._mesh.gather(values)
         rows: list[list[float]] = self.gather_array(values).tolist()
@@ -46,26 +53,25 @@ class RankGroup:
         """As `gather`, with no Python object for each rank."""
         if self._mesh:
             return np.array(self._mesh.gather(values))
-        own = torch.tensor(values, dtype=torch.float64, device=self.device)
-        everyone = own.new_empty(self.size * len(values))
-        _all_gather(everyone, own, self._group)
-        return everyone.cpu().numpy().reshape(self.size, -1).T
+        return self._all_gather(torch.from_numpy(np.array(values, np.float64))).T
 
     def gather_objects(self, own: _Value) -> list[_Value]:
-        found: list[Any] = [None] * self.size
-        distributed.all_gather_object(found, own, self._group)
-        return found
+        message = pickle.dumps(own)
+        if self.size == 1:
+            return [pickle.loads(message)]
+        longest = int(self._all_gather(torch.from_numpy(np.array([len(message)]))).max())
+        # Unpickling ignores the padding.
+        return [pickle.loads(row.data) for row in self._all_gather(_as_tensor(message.ljust(longest)))]
 
     def exchange(self, messages: Sequence[bytes]) -> list[bytes]:
         """Send each rank its message, which must not be empty, and return those that the ranks sent here."""
-        sent = torch.tensor(list(map(len, messages)), device=self.device)
-        distributed.all_to_all_single(coming := torch.empty_like(sent), sent, group=self._group)
-        own, lengths = torch.frombuffer(bytearray().join(messages), dtype=torch.uint8), coming.tolist()
-        received = torch.empty(sum(lengths), dtype=torch.uint8, device=self.device)
-        distributed.all_to_all_single(
-            received, own.to(self.device), lengths, sent.tolist(), group=self._group
-        )
-        return [each.numpy().tobytes() for each in received.cpu().split(lengths)]
+        if not self._host:
+            return [by_receiver[self.rank] for by_receiver in self.gather_objects(list(messages))]
+        lengths = list(map(len, messages))
+        one_each = [1] * self.size
+        expected = self._host.all_to_all(torch.from_numpy(np.array(lengths)), one_each, one_each).tolist()
+        received = self._host.all_to_all(_as_tensor(b"".join(messages)), lengths, expected)
+        return [message.numpy().tobytes() for message in received.split(expected)]
 
     def agree(self, number: int) -> bool:
         return len(set(self.gather([number])[0])) == 1
@@ -131,6 +137,33 @@ class RankGroup:
             shared.exit_code = first[1]
             raise shared
 
+    def _all_gather(self, tensor: torch.Tensor) -> np.ndarray:
+        """A row for each rank's flat tensor."""
+        if self._host:
+            gathered = self._host.all_gather(tensor)
+        else:
+            gathered = tensor.new_empty(self.size * len(tensor), device=self.device)
+            _all_gather(gathered, tensor.to(self.device), self._group)
+        return gathered.cpu().numpy().reshape(self.size, -1)
+
+    def _gather_objects_on_device(self, own: _Value) -> list[_Value]:
+        found: list[Any] = [None] * self.size
+        distributed.all_gather_object(found, own, self._group)
+        return found
+
+    @cached_property
+    def _host(self) -> HostGroup | None:
+        try:
+            return HostGroup(self.rank, self.size, self._gather_objects_on_device, lambda: self.timeout)
+        except NotConnectedError as error:
+            if self.rank == 0:
+                say(
+                    f"dsbatch: gloo cannot connect the ranks ({error}), so the monitor's messages go through "
+                    "the GPUs, which is slower. Set GLOO_SOCKET_IFNAME to an interface that joins the nodes.",
+                    stderr=True,
+                )
+            return None
+
     @cached_property
     def _mesh(self) -> LocalMesh | None:
         if self.size == 1:
@@ -138,6 +171,10 @@ class RankGroup:
         if self.size > MAX_RANKS:
             return None
         return LocalMesh.connect(self.rank, self.gather_objects, self.timeout.total_seconds())
+
+
+def _as_tensor(message: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message), dtype=torch.uint8)
 
 
 @cache

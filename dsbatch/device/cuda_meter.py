@@ -13,12 +13,12 @@ import math
 import os
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from torch import cuda
 from torch.backends import cudnn
 
 from dsbatch.device import nvml
+from dsbatch.device.allocator_statistics import SharedStatistics, Statistics
 from dsbatch.device.meter import POLL_SECONDS, Meter
 from dsbatch.records.memory_usage import MemoryUsage
 from dsbatch.units import GIB, MIB
@@ -46,6 +46,7 @@ class CudaMeter(Meter):
     def __init__(self, device: int) -> None:
         self._device, self._gpu = device, nvml_gpu(device)
         self.device_bytes = cuda.mem_get_info(device)[1]
+        self._allocator = SharedStatistics.installed()
         self._outside_bytes = self._guessed_bytes = self._pooled_bytes = 0
         self._steps_since_growth = _RARE_STEPS
         self._unreserved_bytes, self._least_unreserved_bytes = -1, self.device_bytes
@@ -66,7 +67,7 @@ class CudaMeter(Meter):
             if self._steps_since_growth >= _RARE_STEPS or reserved + self._outside_bytes > near_bytes:
                 self.release()
             self._steps_since_growth = 0
-        cuda.reset_peak_memory_stats(self._device)
+        self._allocator.reset_peaks(self._device)
 
     def peak(self) -> MemoryUsage:
         return self._usage("peak")
@@ -95,7 +96,7 @@ class CudaMeter(Meter):
         return _Limit(self._device, min(usual, allowed / self.device_bytes), usual)
 
     def _usage(self, moment: str) -> MemoryUsage:
-        statistics = cuda.memory_stats_as_nested_dict(self._device)
+        statistics = self._allocator.read(self._device)
         active, split, reserved = _figures(statistics, moment)
         reserved_now = statistics["reserved_bytes"]["all"]["current"]
         if moment == "peak":
@@ -107,7 +108,7 @@ class CudaMeter(Meter):
         return MemoryUsage(active + fragments + self._outside_bytes, fragments + self._guessed_bytes)
 
     def _statistics(self, moment: str) -> tuple[int, int, int]:
-        return _figures(cuda.memory_stats_as_nested_dict(self._device), moment)
+        return _figures(self._allocator.read(self._device), moment)
 
     def _fraction(self) -> float:
         read = getattr(cuda, "get_per_process_memory_fraction", None)
@@ -135,7 +136,7 @@ class CudaMeter(Meter):
         return int(free)
 
 
-def _figures(statistics: dict[str, Any], moment: str) -> tuple[int, int, int]:
+def _figures(statistics: Statistics, moment: str) -> tuple[int, int, int]:
     """The allocator's active, inactive split and reserved bytes.
 
     Active bytes are the allocated ones, plus those that are freed but still in use on another stream.

@@ -102,10 +102,10 @@ def _read(folder: Path, done: int) -> _Weights:
 
 class _PlainRun:
     def __init__(self, job: Job, precision: str, device: torch.device, steps: int) -> None:
-        self._job, self._device, self._loss = job, device, loss_of(job.loss)
+        self._job, self._device, self._loss = job, device, loss_of(job.loss, device)
         self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self._tolerance, self._loss_tolerance = _TOLERANCES[precision]
-        self.model = make_model(job).to(device, self._dtype)
+        self.model = make_model(job, device).to(device, self._dtype)
         zero_rates(self.model)
         train_set = load_datasets(job)[0]
         batches = JobBatches(job, train_set)

@@ -1,6 +1,7 @@
 """How a batch is passed to a model, and which part of the model's result is its output."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dsbatch.errors import one_line
 from dsbatch.tensors import is_writable
 
 
@@ -37,6 +39,19 @@ def batch_of(example: Any, size: int) -> Any:
 
 def shape_text(example: Any) -> str:
     return " and ".join(" × ".join(map(str, tensor.shape[1:])) or "1" for tensor in tensors_of(example))
+
+
+def failure_on(name: str, example: Any, error: Exception) -> str:
+    """The message for a model that fails in a forward pass."""
+    fix = device_advice(error) or "Change the samples' size, or the model."
+    return f"{name} fails on samples of shape {shape_text(example)} ({one_line(error)}). {fix}"
+
+
+def device_advice(error: Exception) -> str | None:
+    """What to do if the error is about a tensor on the wrong device."""
+    if not re.search(r"same device|weight type \(torch\.|cuda:\d+ device type", str(error)):
+        return None
+    return "Register that tensor as a buffer, or move it to the input's device where it is used."
 
 
 @contextmanager

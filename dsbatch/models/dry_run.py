@@ -8,16 +8,16 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map, tree_map_only
 
-from dsbatch.errors import DsbatchError, one_line
-from dsbatch.models.calling import batch_of, shape_text, tensors_of, undisturbed
-from dsbatch.models.layers import Layer
+from dsbatch.errors import DsbatchError
+from dsbatch.models.calling import batch_of, failure_on, tensors_of, undisturbed
 from dsbatch.models.lazy_model import LazyModel
+from dsbatch.models.trial import moved, run_trial
 
 
 @dataclass(frozen=True)
 class DryRun:
     values: dict[int, list[Any]]
-    """At batch sizes 2 and 3: each layer's input, then the output. A built-in model's are meta tensors."""
+    """At batch sizes 2 and 3: each layer's input, then the output. They are on the host, or meta tensors."""
     needs_two_samples: bool
     """Whether some BatchNorm would see one value per channel in a micro-batch of one."""
     sample_bytes: int
@@ -59,10 +59,17 @@ class DryRun:
 
 def make_dry_run(lazy_model: LazyModel, example: Any) -> DryRun:
     """Run the two forward passes. The weights and the running statistics do not change."""
+    device = lazy_model.trial_device
+    chain = lazy_model.chain()
+    try:
+        return run_trial(chain, device, lambda: _dry_run(chain, moved(example, device)))
+    except Exception as error:
+        raise DsbatchError(failure_on(lazy_model.name, example, error)) from error
+
+
+def _dry_run(chain: nn.Sequential, example: Any) -> DryRun:
     per_channel: list[int] = []
     outputs: list[int] = []
-    device = torch.device("meta" if lazy_model.is_builtin else "cpu")
-    chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in lazy_model.layers))
 
     def note(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         per_channel.append(arguments[0].numel() // arguments[0].shape[1])
@@ -70,24 +77,28 @@ def make_dry_run(lazy_model: LazyModel, example: Any) -> DryRun:
     hooks = [each.register_forward_pre_hook(note) for each in chain.modules() if isinstance(each, _BatchNorm)]
     leaves = (module for module in chain.modules() if next(module.children(), None) is None)
     hooks += [leaf.register_forward_hook(lambda _, __, out: outputs.append(_bytes(out))) for leaf in leaves]
-    values = {
-        size: [tree_map_only(torch.Tensor, lambda t: t.to(device), batch_of(example, size))]
-        for size in (2, 3)
-    }
+    values: dict[int, list[Any]] = {}
     try:
         with torch.no_grad(), undisturbed(chain):
-            for found in values.values():
+            for size in (2, 3):
+                value = batch_of(example, size)
+                values[size] = [_kept(value)]
                 for layer in chain:
-                    found.append(layer(tree_map_only(torch.Tensor, torch.clone, found[-1])))
-    except Exception as error:
-        raise DsbatchError(
-            f"{lazy_model.name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
-            "Change the samples' size, or the model."
-        ) from error
+                    value = layer(value)
+                    values[size].append(_kept(value))
     finally:
         for hook in hooks:
             hook.remove()
     return DryRun(values, 2 in per_channel, sum(outputs) // 5)
+
+
+def _kept(value: Any) -> Any:
+    """A copy that takes no GPU memory, and that a later layer cannot change in place."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_meta else tensor.to("cpu", copy=True)
+
+    return tree_map_only(torch.Tensor, copy, value)
 
 
 def _solid(tensor: torch.Tensor) -> torch.Tensor:

@@ -93,6 +93,10 @@ class Layer(nn.Module):
         return self._like.dtype
 
     @property
+    def type_name(self) -> str:
+        return self._like.type()
+
+    @property
     def largest(self) -> float:
         return torch.finfo(self.dtype).max
 

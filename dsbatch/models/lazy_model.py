@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from dsbatch.errors import DsbatchError
+from dsbatch.errors import DsbatchError, SettingError
 from dsbatch.factories import call_factory
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
@@ -21,7 +20,7 @@ from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.libraries import is_library_model
 from dsbatch.models.norm_groups import group_batch_norm
 from dsbatch.models.tracing.convert import as_one_layer, convert
-from dsbatch.models.tracing.trace import UntraceableError
+from dsbatch.models.trial import HOST, move_to_host
 from dsbatch.models.weights import read_weights
 
 
@@ -37,21 +36,25 @@ class LazyModel:
     batch_norm_group: int | bool | None
     weights: dict[str, Any]
     """The starting weights of a built-in model, from the job's `weights` file."""
+    trial_device: torch.device
+    """Where the model is tried out: the device that it trains on, or meta for a built-in one."""
     obstacle: str | None = None
     """Why the model could not be traced into layers, if that was tried and failed."""
 
     @classmethod
-    def of(cls, job: Job, example: Any, *, as_layers: bool, other_example: Any = None) -> "LazyModel":
+    def of(
+        cls, job: Job, example: Any, device: torch.device = HOST, *, as_layers: bool, other_example: Any = None
+    ) -> "LazyModel":
         """A model that is not built in is traced only if `as_layers`. `other_example` is as for `convert`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None
-        with torch.device("meta") if is_builtin else nullcontext():
-            model = make_model(job)
+        device = torch.device("meta") if is_builtin else device
+        with device if is_builtin else nullcontext():
+            model = make_model(job, device)
+        move_to_host(model)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise DsbatchError(f"{job.model} has no trainable parameter. Unfreeze some.")
         weights = read_weights(job.weights, model, job.model) if job.weights else {}
-        if is_builtin:
-            example = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), example)
-        elif weights:
+        if weights and not is_builtin:
             model.load_state_dict(weights, strict=False)
             weights = {}
         layers = whole = as_one_layer(model)
@@ -61,13 +64,17 @@ class LazyModel:
                     model,
                     example,
                     job.model,
+                    device,
                     keeps_children=True,
                     other_example=None if is_builtin else other_example,
                 )
-        except UntraceableError as error:
+        except SettingError as error:  # One stage can still run the model whole.
+            if is_builtin:
+                raise
             obstacle = str(error)
         settings = Settings.of(job.config)
-        return cls(job.model, layers, whole, job.seed, settings, job.batch_norm_group, weights, obstacle)
+        group = job.batch_norm_group
+        return cls(job.model, layers, whole, job.seed, settings, group, weights, device, obstacle)
 
     def for_one_stage(self) -> "LazyModel":
         """The model as one untraced layer, unless it must be built or configured layer by layer."""
@@ -99,6 +106,11 @@ class LazyModel:
         group_batch_norm(layer, self.batch_norm_group)
         return layer
 
+    def chain(self) -> nn.Sequential:
+        """All the layers, on the model's own parts, for a trial."""
+        device = self.trial_device if self.is_builtin else HOST
+        return nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in self.layers))
+
     def modules(self) -> Iterator[nn.Module]:
         parts = (part for plan in self.layers for part in plan.parts.values() if isinstance(part, nn.Module))
         return (module for part in parts for module in part.modules())
@@ -114,9 +126,9 @@ class LazyModel:
         return [bool(counts) for counts in self.parameter_counts()]
 
 
-def make_model(job: Job) -> nn.Module:
-    """The unsplit model, in training mode."""
-    with _seeded(job.seed):
+def make_model(job: Job, device: torch.device = HOST) -> nn.Module:
+    """The unsplit model, in training mode. Its factory may draw its weights on the host or on `device`."""
+    with _seeded(job.seed, device=device):
         if ":" in job.model and not is_library_model(job.model):
             model = call_factory(job.model, num_classes=job.num_classes)
         else:
@@ -128,9 +140,12 @@ def make_model(job: Job) -> nn.Module:
 
 
 @contextmanager
-def _seeded(seed: int, *index: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
+def _seeded(seed: int, *index: int, device: torch.device = HOST) -> Iterator[None]:
+    is_cuda = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if is_cuda else []):
         if index:
             seed = int(np.random.SeedSequence(seed, spawn_key=index).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
+        if is_cuda:
+            torch.cuda.manual_seed(seed)
         yield

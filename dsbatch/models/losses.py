@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_map_only
 from dsbatch.factories import import_function
 
 
-def loss_of(name: str | None) -> Callable[[Any, Any], torch.Tensor]:
+def loss_of(name: str | None, device: torch.device) -> Callable[[Any, Any], torch.Tensor]:
     """The loss function of an output and a target, computed in fp32. With no name it is cross-entropy."""
     function = import_function(name) if name else nn.functional.cross_entropy
     if isinstance(function, type):
         function = function()
+    if isinstance(function, nn.Module):  # Such as one with class weights.
+        function.to(device)
 
     def widen(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.float() if tensor.is_floating_point() else tensor

@@ -1,16 +1,20 @@
 """Layers as DeepSpeed's `LayerSpec`s, so that a rank builds only those of its own stage."""
 
 import copy
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.pipe import LayerSpec, TiedLayerSpec
 from torch import nn
 
 from dsbatch.errors import SettingError
 from dsbatch.models.layers import Layer, LayerPlan, TiedLayers, run_tied
 from dsbatch.models.tracing.convert import convert
+from dsbatch.models.trial import HOST
 
 Builder = Callable[[int, dict[int, Any]], Layer]
 """Builds the layer of that index. Calls with the same `deepcopy` memo keep tied parameters tied."""
@@ -26,8 +30,17 @@ def layer_specs(model: nn.Module, example: Any) -> list[LayerSpec]:
     """
     if not isinstance(model, nn.Module):
         raise SettingError(f"layer_specs takes an nn.Module, not a {type(model).__name__}.")
-    plans = convert(model, example, type(model).__name__)
+    plans = convert(model, example, type(model).__name__, _training_device(model))
     return specs_of(plans, lambda index, memo: Layer(plans[index], copy.deepcopy(plans[index].parts, memo)))
+
+
+def _training_device(model: nn.Module) -> torch.device:
+    """The device that DeepSpeed will choose, which need not be the current one before it has an engine."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        return torch.device("meta")
+    if get_accelerator().device_name() != "cuda" or not torch.cuda.is_available():
+        return HOST
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
 def specs_of(plans: Sequence[LayerPlan], build: Builder) -> list[LayerSpec]:

@@ -4,8 +4,9 @@ import pickle
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -49,9 +50,10 @@ class CapturedPass:
         snapshot.take()
         try:
             _check_capturable(module, eager, [captured, *aliases])
-            self._replay: Any = cuda.make_graphed_callables(
-                eager, (captured, *aliases), num_warmup_iters=2, allow_unused_input=True
-            )
+            with _capturing_this_thread_only():
+                self._replay: Any = cuda.make_graphed_callables(
+                    eager, (captured, *aliases), num_warmup_iters=2, allow_unused_input=True
+                )
             _compare(module, snapshot, eager, self._replay, [other, *aliases])
             if is_timed:
                 _check_faster(eager, self._replay, [other, *aliases])
@@ -140,11 +142,10 @@ def _run(function: _Pass, arguments: Sequence[torch.Tensor]) -> tuple[torch.Tens
 
 def _check_capturable(module: nn.Module, eager: _Pass, arguments: Sequence[torch.Tensor]) -> None:
     """Find what would break a capture beforehand, or be left out of it without an error."""
-    device = arguments[0].device
-    buffers, draws = list(module.buffers()), _host_random_state(device)
+    buffers, draws = list(module.buffers()), _host_random_state()
     if any(each.is_sparse for each in _run(eager, arguments)[1]):
         raise UnsuitableError("the model has sparse gradients")
-    if _host_random_state(device) != draws:
+    if _host_random_state() != draws:
         raise UnsuitableError("the model draws random numbers on the host")
     if list(map(id, module.buffers())) != list(map(id, buffers)):
         raise UnsuitableError("the model replaces a buffer, where a graph can only update one in place")
@@ -152,9 +153,23 @@ def _check_capturable(module: nn.Module, eager: _Pass, arguments: Sequence[torch
         _run(eager, arguments)
 
 
-def _host_random_state(device: torch.device) -> tuple[Any, ...]:
-    of_torch = b"" if device.type == "cpu" else torch.get_rng_state().numpy().tobytes()
+def _host_random_state() -> tuple[Any, ...]:
+    of_torch = torch.get_rng_state().numpy().tobytes()
     return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
+
+
+def _capturing_this_thread_only() -> AbstractContextManager[object]:
+    """By default a capture fails if any thread pins memory meanwhile, as a loader's does.
+
+    `make_graphed_callables` takes the mode only in the newest PyTorch, so it is given to `graph` instead.
+    """
+    graph = cuda.graph
+
+    def thread_local_graph(*args: Any, **kwargs: Any) -> Any:
+        kwargs["capture_error_mode"] = "thread_local"
+        return graph(*args, **kwargs)
+
+    return patch.object(cuda, "graph", thread_local_graph)
 
 
 @contextmanager

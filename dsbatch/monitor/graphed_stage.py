@@ -15,10 +15,6 @@ _Form = tuple[torch.Size, tuple[int, ...], torch.dtype, bool] | None
 """What a graph is specific to. It is None for an input that is not one tensor."""
 
 
-def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 class GraphedStage:
     """It takes the place of the module's `forward`, which runs eagerly outside `step`."""
 

@@ -25,13 +25,15 @@ from dsbatch.integrations.deepspeed.startup import check_precision, start_engine
 from dsbatch.jobs.job import Job
 from dsbatch.jobs.settings import Settings
 from dsbatch.models.batch_norm import has_batch_norm, match_statistics, resize_notes
+from dsbatch.models.calling import device_advice
 from dsbatch.models.compiled_stage import CompiledStage
 from dsbatch.models.dry_run import DryRun, make_dry_run
 from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
 from dsbatch.models.losses import loss_of
 from dsbatch.models.specs import specs_of
-from dsbatch.monitor import graphed_stage
+from dsbatch.models.trial import moved, run_trial
+from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loop import Monitor
 from dsbatch.monitor.watchdog import watching
 from dsbatch.planning.cuts import check_cuts, check_stages
@@ -73,9 +75,8 @@ class PreparedJob:
     def again(self, job: Job) -> "PreparedJob":
         """The same job with a new model, because building an engine consumes the model."""
         other = self.batches.other_example()
-        return replace(
-            self, lazy_model=LazyModel.of(job, self.example, as_layers=self.as_layers, other_example=other)
-        )
+        made = LazyModel.of(job, self.example, current_device(), as_layers=self.as_layers, other_example=other)
+        return replace(self, lazy_model=made)
 
 
 def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
@@ -88,9 +89,9 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
     with world().together(may_be_slow=True):  # A model's factory may download its weights.
         check_precision(job.config)
         with watching(distributed.get_rank(), "on its first samples"):
-            loss, batches = loss_of(job.loss), JobBatches(job, train_set)
+            loss, batches = loss_of(job.loss, current_device()), JobBatches(job, train_set)
             example, target, other = batches.example, batches.target, batches.other_example()
-        lazy_model = LazyModel.of(job, example, as_layers=as_layers, other_example=other)
+        lazy_model = LazyModel.of(job, example, current_device(), as_layers=as_layers, other_example=other)
         if job.stages > 1 and lazy_model.obstacle:
             raise DsbatchError(lazy_model.obstacle)
         if job.stages > 1 and isinstance(example, dict):
@@ -119,13 +120,14 @@ def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:
 
 def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, loss: LossFn) -> DryRun:
     dry_run = make_dry_run(lazy_model, example)
+    device = current_device()
     try:
-        loss(dry_run.output, target).item()
+        run_trial(nn.Module(), device, lambda: loss(*moved((dry_run.output, target), device)).item())
     except Exception as error:
-        raise DsbatchError(
-            f"The loss fails on the output of {job.model} ({one_line(error)}). "
+        fix = device_advice(error) or (
             'It must give one number for an output and a target: check "loss" and "num_classes".'
-        ) from error
+        )
+        raise DsbatchError(f"The loss fails on the output of {job.model} ({one_line(error)}). {fix}") from error
     if dry_run.needs_two_samples and job.sizes.micro_batch == 1:
         raise DsbatchError(
             f"The BatchNorm of {job.model} cannot take statistics from one sample of this size. "
@@ -189,10 +191,10 @@ def build_engine(job: Job, prepared: PreparedJob, *, is_real: bool = True) -> Jo
         free_other_stages(engine.module)
     if job.defers_gradients:
         defer_weight_gradients(engine, nn.ModuleList(layers.values()).modules())
-    if job.cuda_graphs and graphed_stage.can_capture(current_device()):
+    if job.cuda_graphs and current_device().type == "cuda":
         reduces_in_backward = engine.zero_optimization_partition_gradients() or engine.zero_overlap_comm()
         keeps_order = bool(reduces_in_backward and engine.dp_world_size > 1)
-        graphed_stage.GraphedStage(engine.module, _note, keeps_order=keeps_order)
+        GraphedStage(engine.module, _note, keeps_order=keeps_order)
     if job.compile:
         CompiledStage(engine.module, _note)
     clip_all_at_once(engine)

@@ -1,4 +1,4 @@
-"""The CUDA meter against a model of the caching allocator. tests/launched/ runs a monitor on that model."""
+"""The CUDA meter on the emulated GPU. tests/launched/test_gpu_memory.py runs a monitor there."""
 
 import math
 import os
@@ -8,37 +8,37 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dsbatch.device import cuda_meter, nvml
+from dsbatch.device import nvml
 from dsbatch.device.cuda_meter import CudaMeter, nvml_gpu
 from dsbatch.units import GIB, MIB
-from tests.stand_ins import pynvml
-from tests.stand_ins.gpu_memory import Gpu, OnGpu
+
+CONTEXT_BYTES = 600 * MIB
+OURS = 1
+"""The machine's number for cuda:0."""
 
 
 @pytest.fixture
-def gpu(monkeypatch, tmp_path):
-    monkeypatch.setenv("NVML_STATE", str(tmp_path / "nvml.json"))
-    pynvml.write_state({"uuid": "GPU-other"}, {"uuid": "GPU-ours"})
-    monkeypatch.setattr(nvml, "pynvml", pynvml)
-    monkeypatch.setattr(nvml, "gpus", nvml.gpus.__wrapped__)
-    monkeypatch.setattr(cuda_meter, "cuda", gpu := Gpu())
-    return gpu
+def allocator(gpu):
+    return gpu.context().allocator
 
 
-def training(gpu, lengths, near_bytes=9 * GIB):
-    """Steps of a small Transformer layer at these lengths. Yields the meter and its peak for each."""
+def tensor_of(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def training(gpu, lengths, near_bytes=9 * GIB, device=0):
+    """Steps of a small Transformer layer at these lengths. Yields the meter's peak for each."""
     torch.manual_seed(0)
-    meter = CudaMeter(0)
-    with OnGpu(gpu, scale=2000):
-        model = torch.nn.TransformerEncoderLayer(32, 2, 128, batch_first=True)
-        optimizer = torch.optim.Adam(model.parameters())
+    gpu.scale = 2000
+    meter = CudaMeter(device)
+    model = torch.nn.TransformerEncoderLayer(32, 2, 128, batch_first=True).to(device)
+    optimizer = torch.optim.Adam(model.parameters())
     for length in lengths:
         meter.start_step(near_bytes)
-        with OnGpu(gpu, scale=2000):
-            model(torch.ones(4, length, 32)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        yield meter, meter.peak()
+        model(torch.ones(4, length, 32, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield meter.peak()
 
 
 def lognormal_lengths(count):
@@ -46,95 +46,119 @@ def lognormal_lengths(count):
     return [min(300, math.ceil(draw.lognormvariate(math.log(60), 0.6))) for _ in range(count)]
 
 
-def test_with_changing_shapes_the_peak_follows_the_tensors_and_not_the_cache(gpu):
-    lengths = sorted(lognormal_lengths(40))
-    peaks = []
-    for _, peak in training(gpu, lengths):
-        assert peak.floor_bytes == gpu.peaks[0]  # With no word from NVML, the context is a guess.
-        peaks.append(peak)
-    allocated, need = peaks[-1].floor_bytes, peaks[-1].total_bytes - gpu.context_bytes
-    assert gpu.reserved > 2 * allocated
-    assert allocated < need < 1.5 * allocated
+def test_with_changing_shapes_the_peak_follows_the_tensors_and_not_the_cache(gpu, allocator):
+    for peak in training(gpu, sorted(lognormal_lengths(40))):
+        allocated = allocator.statistics()["allocated_bytes"]["all"]["peak"]
+        assert peak.floor_bytes == allocated + CONTEXT_BYTES
+    assert allocator.reserved > 2 * allocated
+    assert allocated < peak.total_bytes - CONTEXT_BYTES < 1.5 * allocated
 
 
-def test_the_peak_is_enough_to_run_in(gpu, monkeypatch):
+def test_the_peak_is_enough_to_run_in(gpu, allocator, machine):
     lengths = lognormal_lengths(30)
-    need = max(peak.total_bytes for _, peak in training(gpu, lengths))
-    monkeypatch.setattr(cuda_meter, "cuda", small := Gpu(total_bytes=need))
-    assert len(list(training(small, lengths))) == 30
-    assert gpu.most_reserved + gpu.context_bytes > need
+    need = max(peak.total_bytes for peak in training(gpu, lengths))
+    machine.hold(2, machine.total_bytes - need)
+    assert len(list(training(gpu, lengths, device=1))) == 30
+    assert allocator.most_reserved + CONTEXT_BYTES > need
 
 
-def test_an_evaluation_between_steps_leaves_the_peak_as_it_was(gpu):
+def test_an_evaluation_between_steps_leaves_the_peak_as_it_was(gpu, allocator):
     peaks = []
-    for _, peak in training(gpu, [60, 60, 60, 90, 90]):
+    for peak in training(gpu, [60, 60, 60, 90, 90]):
         peaks.append(peak.total_bytes)
-        gpu.free(gpu.allocate(20 * GIB))
-    undisturbed = Gpu()
-    cuda_meter.cuda = undisturbed
-    expected = [peak.total_bytes for _, peak in training(undisturbed, [60, 60, 60, 90, 90])]
+        allocator.free(allocator.allocate(20 * GIB))
+    expected = [peak.total_bytes for peak in training(gpu, [60, 60, 60, 90, 90], device=1)]
     assert peaks == pytest.approx(expected, rel=0.1)
 
 
-def test_steady_steps_keep_their_cache(gpu):
-    flushes = [gpu.flushes for _ in training(gpu, [60] * 5)]
+def test_steady_steps_keep_their_cache(gpu, allocator):
+    flushes = [allocator.flushes for _ in training(gpu, [60] * 5)]
     assert flushes[0] == flushes[-1]
 
 
-def test_work_after_every_step_does_not_cost_a_release_each_time(gpu):
+def test_work_after_every_step_does_not_cost_a_release_each_time(gpu, allocator):
     for _ in training(gpu, [60] * 20, near_bytes=70 * GIB):
-        gpu.free(gpu.allocate(5 * GIB))
-    assert gpu.flushes <= 2
+        allocator.free(allocator.allocate(5 * GIB))
+    assert allocator.flushes <= 2
 
 
-def test_free_segments_that_cannot_be_released_count(gpu):
+def test_free_segments_that_cannot_be_released_count(allocator):
     meter = CudaMeter(0)
-    gpu.reserved += 3 * GIB  # As the pool of a CUDA graph does.
+    allocator.reserved += 3 * GIB  # As the pool of a CUDA graph does.
     meter.release()
-    assert meter.held_bytes() == 3 * GIB + gpu.context_bytes
+    assert meter.held_bytes() == 3 * GIB + CONTEXT_BYTES
 
 
-@pytest.mark.parametrize("listed", [{}, {1: 30 * GIB}, None], ids=["unlisted", "listed", "nothing listed"])
-def test_a_neighbour_that_was_there_first_is_not_taken_for_us_in_a_container(gpu, listed):
-    gpu.allocate(GIB)
-    gpu.others_bytes = 30 * GIB
-    processes = {} if listed is None else {4_000_000: GIB + gpu.context_bytes, **listed}
-    pynvml.write_state({"uuid": "GPU-ours", "processes": processes})
-    held = CudaMeter(0).held()
-    assert held == ((5 * GIB, 4 * GIB) if listed is None else (GIB + gpu.context_bytes, 0))
+@pytest.mark.parametrize(
+    ("our_pid", "their_pid", "expected"),
+    [
+        (4_000_000, None, (GIB + CONTEXT_BYTES, 0)),
+        (4_000_000, 1, (GIB + CONTEXT_BYTES, 0)),
+        (None, None, (5 * GIB, 4 * GIB)),
+    ],
+    ids=["unlisted", "listed", "nothing listed"],
+)
+def test_a_neighbour_that_was_there_first_is_not_taken_for_us_in_a_container(
+    gpu, machine, our_pid, their_pid, expected
+):
+    gpu.context().shown_as = our_pid
+    gpu.context().allocator.allocate(GIB)
+    machine.hold(OURS, 30 * GIB, their_pid)
+    assert CudaMeter(0).held() == expected
 
 
-def test_a_limit_holds_only_inside_its_block_and_keeps_the_users_own(gpu):
-    meter, gpu.fraction = CudaMeter(0), 0.5
-    assert meter.reachable_bytes() == 40 * GIB + gpu.context_bytes
-    gpu.free(gpu.allocate(6 * GIB))
+def test_a_limit_holds_only_inside_its_block_and_keeps_the_users_own(allocator):
+    meter = CudaMeter(0)
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    assert meter.reachable_bytes() == 40 * GIB + CONTEXT_BYTES
+    allocator.free(allocator.allocate(6 * GIB))
     with meter.limit(10 * GIB):
-        held = gpu.allocate(8 * GIB)  # It fits once the cached segment is given up.
+        held = allocator.allocate(8 * GIB)  # It fits once the cached segment is given up.
         with pytest.raises(torch.OutOfMemoryError):
-            gpu.allocate(2 * GIB - 500 * MIB)  # The context counts too.
-    gpu.free(held)
-    assert gpu.fraction == 0.5
+            allocator.allocate(2 * GIB - 500 * MIB)  # The context counts too.
+    allocator.free(held)
+    assert allocator.fraction == 0.5
     with meter.limit(70 * GIB):
-        assert gpu.fraction == 0.5
+        assert allocator.fraction == 0.5
+
+
+def test_there_is_no_limit_where_the_users_own_cannot_be_read(allocator, monkeypatch):
+    monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")  # As before PyTorch 2.6.
+    with CudaMeter(0).limit(10 * GIB):
+        assert allocator.fraction == 1
 
 
 @pytest.mark.parametrize("own_pid", [os.getpid(), 4_000_000], ids=["visible", "hidden by a container"])
-def test_what_lies_outside_the_allocator_is_ours_and_another_process_is_not(gpu, own_pid):
-    def poll(others):
-        gpu.others_bytes = sum(others.values())
-        processes = {own_pid: gpu.context_bytes + gpu.reserved, **others}
-        pynvml.write_state({"uuid": "GPU-other"}, {"uuid": "GPU-ours", "processes": processes})
-        return meter.reachable_bytes(), meter.held_bytes()
+def test_what_lies_outside_the_allocator_is_ours_and_another_process_is_not(gpu, machine, own_pid):
+    context = gpu.context()
+    context.shown_as = own_pid
+    meter = CudaMeter(0)
+    context.allocator.allocate(GIB)
+    assert (meter.reachable_bytes(), meter.held_bytes()) == (80 * GIB, GIB + 600 * MIB)
+    other = machine.hold(OURS, 30 * GIB, shown_as=1)
+    assert (meter.reachable_bytes(), meter.held_bytes()) == (50 * GIB, GIB + 600 * MIB)
+    other.set(0)
+    context.outside_bytes += 400 * MIB  # As when NCCL makes its buffers.
+    context.tell_driver()
+    assert (meter.reachable_bytes(), meter.held_bytes()) == (80 * GIB, GIB + 1000 * MIB)
 
-    meter, _ = CudaMeter(0), gpu.allocate(GIB)
-    assert poll({}) == (80 * GIB, GIB + 600 * MIB)
-    assert poll({1: 30 * GIB}) == (50 * GIB, GIB + 600 * MIB)
-    gpu.context_bytes += 400 * MIB  # As when NCCL makes its buffers.
-    assert poll({}) == (80 * GIB, GIB + 1000 * MIB)
+
+def test_a_device_without_a_uuid_is_found_by_its_index(gpu, monkeypatch):
+    assert nvml_gpu(0) == nvml.Gpu(OURS)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace())  # As in PyTorch 2.4.
+    assert (nvml_gpu(0), nvml_gpu(2)) == (nvml.Gpu(OURS), None)
 
 
-def test_a_device_without_a_uuid_is_found_by_its_index(gpu):
-    assert nvml_gpu(0) == nvml.Gpu(1)
-    gpu.get_device_properties = lambda _: SimpleNamespace()  # As in PyTorch 2.4.
-    gpu._get_nvml_device_index = lambda device: device + 1
-    assert (nvml_gpu(0), nvml_gpu(1)) == (nvml.Gpu(1), None)
+@pytest.mark.parametrize("library", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])
+def test_the_meter_and_the_users_code_each_keep_their_own_peak(gpu, library):
+    meter = CudaMeter(0)
+    for size in (300 * MIB, 100 * MIB):
+        CudaMeter(0).start_step()
+        tensor_of(size)
+        meter.release()
+    assert (library.max_memory_allocated(), library.max_memory_reserved()) == (300 * MIB, 300 * MIB)
+    library.reset_peak_memory_stats()
+    tensor_of(50 * MIB)
+    assert meter.peak().floor_bytes == 100 * MIB + CONTEXT_BYTES
+    meter.start_step()
+    assert library.max_memory_allocated() == 50 * MIB

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from dsbatch.device.cluster import export_rank_variables
+from tests.emulated_gpu import driver
 
 
 def run(rank):
@@ -20,13 +21,18 @@ def run(rank):
 
 if __name__ == "__main__":
     ranks, sys.argv = int(sys.argv[1]), sys.argv[2:]
-    if os.environ["DS_ACCELERATOR"] == "cpu":  # CUDA does not survive a fork.
+    is_emulated = driver.VARIABLE in os.environ
+    if os.environ["DS_ACCELERATOR"] == "cpu" or is_emulated:  # Real CUDA does not survive a fork.
         gc.disable()
         import deepspeed  # noqa: F401
         import torchvision  # noqa: F401
 
         gc.freeze()
         gc.enable()
+    if is_emulated:
+        from tests.emulated_gpu import runtime
+
+        runtime.current.allow_fork()
     running = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(ranks)]
     for process in running:
         process.start()

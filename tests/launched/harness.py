@@ -1,10 +1,17 @@
-"""Launching real ranks: on GPUs if there are any, sharing one if there are too few, and else on CPU ranks."""
+"""Launching real ranks: on GPUs if there are any, sharing one if there are too few, and else on CPU ranks.
 
+A launch with `kind="emulated"` runs on the emulated GPUs wherever it is. `TEST_DEVICE=emulated` puts all the
+launches there that name no kind.
+"""
+
+import atexit
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +20,7 @@ import torch
 from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.launching.devices import visible_gpus
 from dsbatch.launching.launcher import free_port
+from tests.emulated_gpu import driver
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sysconfig.get_path("scripts"))
@@ -20,23 +28,30 @@ TRAIN = ROOT / "launchers/train.py"
 IN_TURN = ROOT / "tests/launched/jobs_in_turn.py"
 TOYS = "tests.launched.toys"
 DEVICE = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and visible_gpus() else "cpu"
+KIND = os.environ.get("TEST_DEVICE", DEVICE)
 
 
-def shares_a_gpu(ranks, kind=DEVICE):
+def shares_a_gpu(ranks, kind=KIND):
     """Setting the variable on CPU ranks tests the arrangement itself."""
     return SHARE_GPU_VARIABLE in os.environ or (kind == "cuda" and len(visible_gpus()) < ranks)
 
 
-def environment(ranks, kind=DEVICE, first=()):
-    """`first` has folders to import from before all others."""
-    is_on_one_gpu = shares_a_gpu(ranks, kind)
-    folders = [*first, ROOT, *[ROOT / "tests/launched/site"] * is_on_one_gpu]
-    return os.environ | {
+def environment(ranks, kind=KIND, first=(), **machine):
+    """`first` has folders to import from before all others. `machine` describes the emulated GPUs."""
+    variables = os.environ | {
         "DS_ACCELERATOR": kind,
-        "PYTHONPATH": os.pathsep.join(map(str, folders)),
         "PATH": os.pathsep.join([str(BIN), os.environ["PATH"]]),
-        **({SHARE_GPU_VARIABLE: "1"} if is_on_one_gpu else {}),
     }
+    folders = [*first, ROOT]
+    if kind == "emulated":
+        folder = tempfile.mkdtemp(prefix="emulated-machine-")
+        atexit.register(shutil.rmtree, folder)
+        variables |= driver.Machine(folder, gpus=ranks, **machine).variables()
+        folders.append(driver.SITE)
+    elif shares_a_gpu(ranks, kind):
+        variables[SHARE_GPU_VARIABLE] = "1"
+        folders.append(ROOT / "tests/launched/site")
+    return variables | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 def deepspeed_command(ranks, script, *arguments):
@@ -60,9 +75,10 @@ def deepspeed(ranks, script, *arguments, exit_code=0):
     return result
 
 
-def start_ranks(ranks, script, *arguments, kind=DEVICE, first=()):
+def start_ranks(ranks, script, *arguments, kind=KIND, first=(), **machine):
     """Start the ranks as a launcher would, without its imports of DeepSpeed. Returns their output."""
-    common = environment(ranks, kind, first) | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    common = environment(ranks, kind, first, **machine)
+    common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
     command = [sys.executable, ROOT / "tests/launched/forked.py", str(ranks), script, *arguments]
     result = subprocess.run(command, env=common, capture_output=True, text=True, timeout=900)
@@ -95,14 +111,14 @@ def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, ex
     }
 
 
-def run_in_turn(ranks, folder, jobs, resizes=(), moves=None):
+def run_in_turn(ranks, folder, jobs, resizes=(), moves=None, kind=KIND):
     """Train several jobs in one launch.
 
     `resizes` gives the micro-batch to switch to before a step, and `moves` the cuts, by a job's folder.
     """
     moves = {name: list(by_step.items()) for name, by_step in (moves or {}).items()}
     (folder / "orders.json").write_text(json.dumps({"jobs": jobs, "resizes": list(resizes), "moves": moves}))
-    start_ranks(ranks, IN_TURN, folder / "orders.json")
+    start_ranks(ranks, IN_TURN, folder / "orders.json", kind=kind)
 
 
 def steps_of(directory):

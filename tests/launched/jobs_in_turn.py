@@ -2,7 +2,6 @@
 
 import json
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 from dsbatch.runtime.entry import joined
@@ -16,12 +15,14 @@ with joined():
     from dsbatch.integrations.deepspeed.startup import stop_engine
     from dsbatch.jobs.document import Document
     from dsbatch.jobs.job import job_for
+    from dsbatch.monitor import graph_capture
     from dsbatch.policy.cut_moves import CutMove
     from dsbatch.runtime.tasks import train as training
+    from tests.emulated_gpu.graphs import Graph
     from tests.launched.reference import make_exact
-    from tests.stand_ins.cuda_graphs import Graph, graphs_on_the_cpu
 
     make_exact()
+    graph_capture._LEAST_SPEED_UP = 0  # A replay is kept however slow it is.
     torch.nn.Dropout.forward = lambda _, value: value
     # torch computes in fp16 on any CPU, if slowly, which is enough to test the loss scale.
     type(get_accelerator()).is_fp16_supported = lambda _: True
@@ -45,10 +46,8 @@ with joined():
     for config in orders["jobs"]:
         folder, graphs = Path(config["dsbatch"]["output_dir"]), []
         moves = dict(orders["moves"].get(folder.name, ()))
-        is_imitated = config["dsbatch"].get("cuda_graphs") and get_accelerator().device_name() == "cpu"
         Graph.alive.clear()
-        with graphs_on_the_cpu() if is_imitated else nullcontext():
-            training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
-        if is_imitated:
+        training.train(job_for(Document("job", "", config), torch.distributed.get_world_size()))
+        if config["dsbatch"].get("cuda_graphs"):
             (folder / f"graphs-{torch.distributed.get_rank()}.json").write_text(json.dumps(graphs))
         stop_engine(engines.pop().engine)

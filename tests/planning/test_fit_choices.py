@@ -18,14 +18,14 @@ from dsbatch.planning.fit.world_size import least_gpus
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.fit import FitSummary
 from dsbatch.units import GIB, MIB
-from tests.stand_ins.gpu_memory import Gpu
+from tests.emulated_gpu.allocator import Allocator
 
 OWN = MemorySettings(0, False, 2)
 
 
 @given(st.lists(st.tuples(st.integers(2049, 200_000), st.booleans()), max_size=12))
 def test_the_allocator_reserves_what_a_second_model_of_it_does(steps):
-    ours, theirs, live = CachingAllocator(1 << 50), Gpu(), []
+    ours, theirs, live = CachingAllocator(1 << 50), Allocator(1 << 50), []
     for number, (blocks, frees_oldest) in enumerate(steps, 1):
         ours.replay([(number, 512 * blocks, 0)])
         live.append((number, theirs.allocate(512 * blocks)))

@@ -1,4 +1,4 @@
-"""`tune`'s peak on a machine with GPUs, which a stand-in for NVML plays."""
+"""`tune`'s peak on a machine with emulated GPUs."""
 
 import os
 import subprocess
@@ -6,28 +6,29 @@ import sys
 
 import pytest
 
-from dsbatch.device import nvml
 from dsbatch.records.candidates import Candidate
 from dsbatch.tuning.peaks import Peaks
 from dsbatch.units import GIB
-from tests.stand_ins import pynvml
 
 LOGGED = [50 * GIB]
 
 
 @pytest.fixture
-def peak(monkeypatch, tmp_path):
+def peak(machine):
     """The peak of two ranks, given the GPUs before they start and a function for the GPUs as they run."""
-    monkeypatch.setenv("NVML_STATE", str(tmp_path / "nvml.json"))
-    monkeypatch.setattr(nvml, "pynvml", pynvml)
-    monkeypatch.setattr(nvml, "gpus", nvml.gpus.__wrapped__)
     command = [sys.executable, "-c", "print(flush=True); input()"]
     ranks = [subprocess.Popen(command, env={"RANK": rank}, stdin=-1, stdout=-1) for rank in "01"]
 
+    def hold(gpus):
+        """Each GPU has its GiB by process id. None stands for memory that no process explains."""
+        return [machine.hold(n, gib * GIB, pid) for n, held in enumerate(gpus) for pid, gib in held.items()]
+
     def measure(before, during):
-        pynvml.write_state(*before)
+        earlier = hold(before)
         peaks = Peaks({}, world_size=2)
-        pynvml.write_state(*during(*(rank.pid for rank in ranks)))
+        for holding in earlier:
+            holding.set(0)
+        hold(during(*(rank.pid for rank in ranks)))
         peaks.sample(os.getpid())
         return peaks.by_rank(LOGGED)
 
@@ -38,27 +39,23 @@ def peak(monkeypatch, tmp_path):
         rank.communicate(b"\n")
 
 
-def holding(amounts):
-    return {"processes": {pid: gib * GIB for pid, gib in amounts.items()}}
-
-
 def test_each_rank_gets_what_nvml_says_and_not_what_rank_0_logged(peak):
-    assert peak([{}, {}], lambda a, b: [holding({b: 78}), holding({a: 60})]) == [60 * GIB, 78 * GIB]
+    assert peak([{}, {}], lambda a, b: [{b: 78}, {a: 60}]) == [60 * GIB, 78 * GIB]
 
 
 def test_where_a_container_hides_the_ids_new_processes_on_each_gpu_count(peak):
-    before = [holding({4_000_001: 2}), {}, {}]
-    during = [holding({4_000_001: 5, 4_000_002: 70}), holding({4_000_003: 78}), {}]
+    before = [{4_000_001: 2}, {}, {}]
+    during = [{4_000_001: 5, 4_000_002: 70}, {4_000_003: 78}, {}]
     assert peak(before, lambda *_: during) == [70 * GIB, 78 * GIB]
 
 
 def test_where_nvml_lists_no_process_the_growth_of_each_gpu_counts(peak):
-    assert peak([{"hidden": GIB}, {}], lambda *_: [{"hidden": 71 * GIB}, {}]) == [70 * GIB]
+    assert peak([{None: 1}, {}], lambda *_: [{None: 71}, {}]) == [70 * GIB]
 
 
 @pytest.mark.parametrize(
     "during",
-    [[{}] * 3, [{"hidden": 70 * GIB}] * 3, [{"hidden": GIB}, {}, {}]],
+    [[{}] * 3, [{None: 70}] * 3, [{None: 1}, {}, {}]],
     ids=["none", "many", "little"],
 )
 def test_what_cannot_be_the_ranks_gives_null_and_never_the_resident_size(peak, during):

@@ -9,20 +9,27 @@ import torch
 from torch import nn
 
 from dsbatch.errors import SettingError, one_line
-from dsbatch.models.calling import batch_of, call, shape_text, tensors_of, undisturbed
+from dsbatch.models.calling import batch_of, call, failure_on, tensors_of, undisturbed
 from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.tracing.partition import Program, slice_trace
 from dsbatch.models.tracing.trace import UntraceableError, is_chain, trace
+from dsbatch.models.trial import HOST, moved, run_trial
 
 MAX_MODULES = 50_000
 
 
 def convert(
-    model: nn.Module, example: Any, name: str, *, keeps_children: bool = False, other_example: Any = None
+    model: nn.Module,
+    example: Any,
+    name: str,
+    device: torch.device = HOST,
+    *,
+    keeps_children: bool = False,
+    other_example: Any = None,
 ) -> list[LayerPlan]:
     """With `keeps_children`, the children of an `nn.Sequential` are its layers, unless they are large.
 
-    The layers must also be right for `other_example`, an input of another length.
+    The layers are for `device`. They must also be right for `other_example`, an input of another length.
     """
     if not tensors_of(example) or any(tensor.dim() == 0 or not len(tensor) for tensor in tensors_of(example)):
         raise SettingError(
@@ -32,7 +39,17 @@ def convert(
         raise SettingError(
             f"{name} has over {MAX_MODULES:,} modules, the limit for a trace. List its layers by hand."
         )
-    keeps_children = keeps_children and is_chain(model)
+
+    def work() -> list[LayerPlan]:
+        inputs, other_inputs = moved((example, other_example), device)
+        return _convert(model, inputs, other_inputs, name, keeps_children and is_chain(model))
+
+    return run_trial(model, device, work)
+
+
+def _convert(
+    model: nn.Module, example: Any, other_example: Any, name: str, keeps_children: bool
+) -> list[LayerPlan]:
     with undisturbed(model), _without_cache(model):
         # This first forward pass also fills any caches that the model keeps.
         expected = try_out(model.eval(), example, name)
@@ -67,13 +84,11 @@ def as_one_layer(model: nn.Module) -> list[LayerPlan]:
 
 def try_out(model: nn.Module, example: Any, name: str) -> Any:
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        gpus = {tensor.device for tensor in tensors_of(example) if tensor.is_cuda}
+        with torch.no_grad(), torch.random.fork_rng(devices=gpus):
             return call(model, batch_of(example, 2))
     except Exception as error:
-        raise SettingError(
-            f"{name} fails on samples of shape {shape_text(example)} ({one_line(error)}). "
-            "Change the samples' size, or the model."
-        ) from error
+        raise SettingError(failure_on(name, example, error)) from error
 
 
 def _plans(
@@ -118,20 +133,26 @@ def _plans(
             owner.aliases[key] = next(
                 name for name in names[id(state[key])] if name in owner.state(owner.parts)
             )
+        elif isinstance(value := state[key], torch.Tensor):
+            plans[0].unused[key] = value.detach().cpu() if value.is_cuda else value.detach()
         else:
-            plans[0].unused[key] = state[key].detach() if isinstance(state[key], torch.Tensor) else state[key]
+            plans[0].unused[key] = value
     return plans
 
 
 def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> None:
-    """Compare the layers' output with the model's, at a batch size that was not traced."""
+    """Compare the layers' output with the model's, at a batch size that was not traced.
+
+    In training mode, where the output may be random, the layers only have to run.
+    """
     advice = "Set `keep_whole = True` on any module that keeps state in Python or leaves PyTorch."
     device = tensors_of(example)[0].device
     try:
         with torch.no_grad():
-            found = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in plans)).eval()(
-                batch_of(example, 2)
-            )
+            chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in plans))
+            found = chain.eval()(batch_of(example, 2))
+            with undisturbed(chain):
+                chain.train()(batch_of(example, 2))
     except Exception as error:
         raise UntraceableError(
             f"The layers of {name} fail on an input that the model accepts ({one_line(error)}). {advice}"

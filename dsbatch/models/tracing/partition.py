@@ -153,7 +153,7 @@ class _Mode:
     def _can_cut(self, position: int) -> bool:
         nodes = self._crossing(position)
         tensors = [node.meta for node in nodes if not node.meta.get("is_size")]
-        if not nodes or not all("dtype" in each for each in tensors):
+        if not nodes or not all(each.get("is_on_device") for each in tensors):
             return False
         if any(
             each["dtype"].is_complex or (each["dtype"].is_floating_point and each["dtype"] != self._dtype)

@@ -25,7 +25,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from dsbatch.errors import one_line
+from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.models.calling import call, tensors_of
 from dsbatch.models.tracing.symbols import Symbol, derived, plain, symbol
 
@@ -64,7 +64,7 @@ def record(
     model: nn.Module, inputs: Any, opened: Collection[nn.Module], parts: Parts, *, is_strict: bool
 ) -> fx.Graph:
     """With `is_strict`, a branch on tensor values is refused even inside a block that stays whole."""
-    recorder = _Recorder(model, opened, parts, is_strict)
+    recorder = _Recorder(model, opened, parts, is_strict, tensors_of(inputs)[0].device)
     for number, tensor in enumerate(tensors_of(inputs)):
         recorder.bind(tensor, recorder.graph.placeholder(f"input_{number}"), _DATA)
     recorder.size(tensors_of(inputs)[0], 0).node.meta["is_batch"] = True
@@ -72,6 +72,8 @@ def record(
         with recorder.listening():
             output = call(model, inputs)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         module = model if recorder.failed_in is None else recorder.failed_in
         raise Obstacle(module, f"it fails ({one_line(error)})", _line(module, frames)) from error
@@ -80,7 +82,12 @@ def record(
 
 class _Recorder(TorchFunctionMode):
     def __init__(
-        self, model: nn.Module, opened: Collection[nn.Module], parts: Parts, is_strict: bool
+        self,
+        model: nn.Module,
+        opened: Collection[nn.Module],
+        parts: Parts,
+        is_strict: bool,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.graph = fx.Graph()
@@ -88,6 +95,8 @@ class _Recorder(TorchFunctionMode):
         self._opened, self._parts, self._is_strict = opened, parts, is_strict
         self._modules, self._stack = set(model.modules()), [model]
         self._dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+        self._device = device
+        self._type_name = torch.empty(0, dtype=self._dtype, device=device).type()
         self._nodes: dict[int, fx.Node] = {}
         self._values: dict[fx.Node, torch.Tensor] = {}
         self.failed_in: nn.Module | None = None
@@ -121,6 +130,7 @@ class _Recorder(TorchFunctionMode):
         for node, tensor in self._values.items():
             node.meta.update(dtype=tensor.dtype, bytes=tensor.nbytes, dims=tensor.dim())
             node.meta.update(learns=tensor.requires_grad, storage=_storage(tensor))
+            node.meta["is_on_device"] = tensor.device == self._device
         return self.graph
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -224,8 +234,12 @@ class _Recorder(TorchFunctionMode):
             return self._node_of(value)
         if isinstance(value, Symbol):
             return value.node if value.node.graph is self.graph else plain(value)
-        if isinstance(value, torch.device) or value is self._dtype:
-            return derived(self.graph, getattr, self._layer, "dtype" if value is self._dtype else "device")
+        if isinstance(value, torch.device) and value.type == self._device.type:
+            return derived(self.graph, getattr, self._layer, "device")
+        if value is self._dtype:
+            return derived(self.graph, getattr, self._layer, "dtype")
+        if type(value) is str and value == self._type_name:
+            return derived(self.graph, getattr, self._layer, "type_name")
         if type(value) is float and abs(value) == torch.finfo(self._dtype).max:
             largest = derived(self.graph, getattr, self._layer, "largest")
             return derived(self.graph, operator.mul, largest, math.copysign(1, value))
@@ -261,6 +275,11 @@ class _Recorder(TorchFunctionMode):
             )
         if not is_state and tensor.requires_grad:
             raise self._obstacle("it uses a tensor that was computed outside PyTorch's own calls")
+        if not is_state and tensor.is_cpu and self._device.type == "cuda":
+            # As a part, it would move to the GPU with its layer. The model's own code leaves it on the host.
+            node = derived(self.graph, _step(lambda: tensor, True))
+            node.meta.update(function=torch.Tensor, origin=_BUFFERS)
+            return node
         node = derived(self.graph, getattr, self._layer, self._parts.name(tensor))
         node.meta.update(part=self._parts.name(tensor), storage=_storage(tensor))
         node.meta["origin"] = _DATA if isinstance(tensor, nn.Parameter) else _BUFFERS

@@ -1,0 +1,67 @@
+"""Collectives on the host's own data, over a gloo group beside the job's process group.
+
+Under NCCL that data would go through the GPU. The host would then wait for the device, and an all-to-all
+would connect every pair of GPUs, with buffers that take gigabytes outside PyTorch's allocator.
+"""
+
+import uuid
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.distributed import distributed_c10d
+
+from dsbatch.errors import one_line
+
+
+class NotConnectedError(Exception):
+    """Gloo could not connect all the ranks."""
+
+
+class HostGroup:
+    """Make it, and call each method, on all ranks.
+
+    PyTorch does not know of this group, so making it neither involves other ranks nor renames the groups
+    that the job makes later.
+    """
+
+    def __init__(
+        self, rank: int, size: int, gather_objects: Callable[[Any], list[Any]], timeout: Callable[[], timedelta]
+    ) -> None:
+        """`gather_objects` is the job's own all-gather. It raises `NotConnectedError` on all ranks or none."""
+        self._size = size
+        self._timeout = timeout
+        name = gather_objects(uuid.uuid4().hex)[0]
+        store = distributed.PrefixStore(f"dsbatch/{name}", distributed_c10d._get_default_store())
+        failure = None
+        try:
+            self._gloo: Any = distributed.ProcessGroupGloo(store, rank, size, _connect_timeout(size))
+        except (RuntimeError, AttributeError) as error:  # Some builds of PyTorch have no gloo.
+            failure = one_line(error)
+        if first := next(filter(None, gather_objects(failure)), None):
+            raise NotConnectedError(first)
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The ranks' flat tensors, one after another."""
+        gathered = tensor.new_empty(self._size * len(tensor))
+        options = distributed_c10d.AllgatherOptions()
+        options.timeout = self._timeout()
+        all_gather = getattr(self._gloo, "all_gather_single", None) or self._gloo._allgather_base
+        all_gather(gathered, tensor, options).wait()
+        return gathered
+
+    def all_to_all(self, tensor: torch.Tensor, sent: Sequence[int], expected: Sequence[int]) -> torch.Tensor:
+        """`sent` and `expected` have the number of elements that go to each rank, and come from each."""
+        received = tensor.new_empty(sum(expected))
+        options = distributed_c10d.AllToAllOptions()
+        options.timeout = self._timeout()
+        all_to_all = getattr(self._gloo, "all_to_all_single", None) or self._gloo.alltoall_base
+        all_to_all(received, tensor, expected, sent, options).wait()
+        return received
+
+
+def _connect_timeout(size: int) -> timedelta:
+    """Gloo waits five times this long for a peer, while the ranks that have given up wait in a collective."""
+    return timedelta(seconds=min(10 + size / 50, 60))
