@@ -13,6 +13,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import lr_schedules
+from deepspeed.runtime.zero.config import get_zero_config
 from deepspeed.utils import groups
 from torch import nn
 
@@ -101,12 +102,13 @@ def optimizer_maker(config: dict[str, Any]) -> Callable[[list[nn.Parameter]], An
     return partial(start_engine(lambda: nn.Linear(1, 1), bare)._configure_basic_optimizer)
 
 
-def bucket_bytes(engine: Any) -> int:
+def bucket_bytes(config: dict[str, Any], precision: str) -> int:
     """The bytes of ZeRO's gradient buckets; 0 on a CPU, where only the pages that gradients touch count."""
-    if engine.device.type == "cpu" or not (engine.zero_optimization() and engine.zero_contiguous_gradients()):
+    zero = get_zero_config(_adapted(config))
+    if get_accelerator().device_name() == "cpu" or not (zero.stage and zero.contiguous_gradients):
         return 0
-    buffers = 2 if engine.zero_overlap_comm() else 1
-    return int(buffers * engine.zero_reduce_bucket_size() * engine.get_data_types()[0].itemsize)
+    buffers = 2 if zero.overlap_comm and zero.stage < 3 else 1
+    return int(buffers * zero.reduce_bucket_size * DTYPES[precision].itemsize)
 
 
 def _torch_scheduler(config: dict[str, Any]) -> Callable[[Any], Any] | None:

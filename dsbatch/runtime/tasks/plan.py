@@ -18,7 +18,7 @@ from dsbatch.planning.cuts import even_cuts
 from dsbatch.planning.profile import CalibrationRun, Sharding, write_profile
 from dsbatch.runtime.profiling.overheads import measure_overheads
 from dsbatch.runtime.profiling.quick import profile_parts
-from dsbatch.runtime.profiling.shardings import measure_sharding
+from dsbatch.runtime.profiling.shardings import measure_sharding, proxy_counts
 from dsbatch.runtime.setup import PreparedJob, build_engine, prepare
 from dsbatch.runtime.tasks.requests import RESULT_FILE, PlanRequest
 from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
@@ -103,7 +103,7 @@ def _shardings(
     job: Job, prepared: PreparedJob, precisions: Sequence[str]
 ) -> tuple[list[Sharding], list[str]]:
     own = Settings.of(job.config)
-    counts = [count for layer in prepared.lazy_model.parameter_counts() for count in layer]
+    counts = proxy_counts([count for layer in prepared.lazy_model.parameter_counts() for count in layer])
     stages = range(4) if can_change_zero(job.config) else [own.zero_stage]
     wanted = dict.fromkeys([("fp32", 0), *product(precisions, stages)])
     shardings, notes = [], []
