@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from accelerate.utils import send_to_device
 from torch.utils._pytree import tree_map_only
 
 from dsbatch.batch import Sizes
+from dsbatch.data.collating import tensors_in
 from dsbatch.integrations.deepspeed.backends import set_optimizer_accumulation
 from dsbatch.integrations.deepspeed.compat import check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
@@ -194,7 +196,8 @@ class TrainerBackend(Backend):
     def _run(
         self, batch: TrainerBatch, methods: Mapping[str, Any], *, is_last: bool, may_run_again: bool
     ) -> torch.Tensor:
-        trainer, inputs = self.trainer, copy.copy(batch.inputs)
+        trainer = self.trainer
+        inputs = _placed_like(copy.copy(batch.inputs), batch.origin.inputs)
         if may_run_again and isinstance(inputs, MutableMapping):
             # The user's code may change tensors in place.
             inputs.update(tree_map_only(torch.Tensor, torch.clone, dict(inputs)))
@@ -204,3 +207,11 @@ class TrainerBackend(Backend):
             override(undo, self.engine, **methods)
             override(undo, trainer, current_gradient_accumulation_steps=batch.origin.accumulation)
             return self.training_step(self.engine, inputs, batch.origin.items)
+
+
+def _placed_like(inputs: Any, loaded: Any) -> Any:
+    """A batch that was collated again is on the host. A subclass expects it where the loader puts its own."""
+    gpus = [tensor.device for tensor in tensors_in(loaded) if tensor.is_cuda]
+    if not gpus or any(tensor.is_cuda for tensor in tensors_in(inputs)):
+        return inputs
+    return send_to_device(inputs, gpus[0], non_blocking=True)
