@@ -12,6 +12,8 @@ _VARIABLE = "PYTHON_DSBATCH_HOOK"
 
 
 def with_hook(environment: Mapping[str, str], **settings: Any) -> dict[str, str]:
+    """With no settings, the hook leaves a Trainer alone, and only protects the user's `.deepspeed_env`."""
     folders = filter(None, [str(Path(__file__).with_name("site")), environment.get("PYTHONPATH")])
     encoded = base64.urlsafe_b64encode(json.dumps(settings).encode())  # Launchers pass it through a shell.
-    return {**environment, "PYTHONPATH": os.pathsep.join(folders), _VARIABLE: encoded.decode()}
+    # accelerate saves no value that has a space, even where a script has dropped the hook from PYTHONPATH.
+    return {**environment, "PYTHONPATH": os.pathsep.join(folders), _VARIABLE: f"{encoded.decode()} "}

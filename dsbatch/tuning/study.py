@@ -118,6 +118,8 @@ class Study:
             variables = {"WANDB_MODE": "disabled"} | variables  # A trial must not log into the real run.
             if self.metric.name == "trainer" and self.unit != WHOLE_RUN:
                 variables = with_hook(os.environ | variables, is_trial=True)
+            else:
+                variables = with_hook(os.environ | variables)
             words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
             world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
             world_size = self.target.request.layout.gpus or world_size

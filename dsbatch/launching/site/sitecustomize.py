@@ -1,7 +1,8 @@
-"""Python imports this at start-up in each process of `dsbatch run`, and of a Trainer's trial under `tune`.
+"""Python imports this at start-up in each process of `dsbatch run`, and of a trial under `tune`.
 
-It wraps `Trainer.train` if the process imports it. The interpreter may be another than dsbatch's own, so
-nothing but the standard library is imported before a Trainer starts.
+It wraps `Trainer.train` if the process imports it, and keeps `accelerate launch` from saving this command's
+environment in the user's `.deepspeed_env`. The interpreter may be another than dsbatch's own, so nothing but
+the standard library is imported before a Trainer starts.
 """
 
 from __future__ import annotations
@@ -18,12 +19,13 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-_SETTINGS = os.environ.get("PYTHON_DSBATCH_HOOK")
+_VARIABLE = "PYTHON_DSBATCH_HOOK"
+_SETTINGS = os.environ.get(_VARIABLE)
 
 
-class _TrainerFinder:
+class _WrappingFinder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "transformers.trainer":
+        if name not in _WRAPPERS:
             return None
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
         if spec:
@@ -33,7 +35,14 @@ class _TrainerFinder:
 
 def _execute_and_wrap(execute: Any, module: Any) -> None:
     execute(module)
-    stock, settings = module.Trainer.train, json.loads(base64.urlsafe_b64decode(_SETTINGS or ""))
+    _WRAPPERS[module.__name__](module)
+
+
+def _wrap_trainer(module: Any) -> None:
+    settings = json.loads(base64.urlsafe_b64decode(_SETTINGS or ""))
+    if not settings:
+        return
+    stock = module.Trainer.train
 
     @functools.wraps(stock)
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,6 +91,51 @@ def _as_trial(trainer: Any) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def _wrap_accelerate(module: Any) -> None:
+    """On several nodes, `accelerate launch` appends its whole environment to `.deepspeed_env`.
+
+    DeepSpeed's launcher exports that file to the nodes of this job, and of every later one. So accelerate
+    gets no lines to append, and the launcher gets a temporary file in place of the user's.
+    """
+    stock = getattr(module, "convert_dict_to_env_variables", None)
+    if not stock:
+        return
+
+    @functools.wraps(stock)
+    def convert(current_env: dict[str, str]) -> Any:
+        if sys._getframe(1).f_code.co_name != "deepspeed_launcher":
+            return stock(current_env)
+        if _VARIABLE in current_env:
+            current_env[_VARIABLE] = current_env[_VARIABLE].strip()
+        lines = [*_deepspeed_env_lines(current_env), *stock(current_env)]
+        current_env["DS_ENV_FILE"] = _temporary_file(lines)  # accelerate starts the launcher with this dict.
+        return []
+
+    module.convert_dict_to_env_variables = convert
+
+
+def _deepspeed_env_lines(environment: dict[str, str]) -> list[str]:
+    """The user's lines, in the order in which DeepSpeed's launcher reads them."""
+    name = environment.get("DS_ENV_FILE", ".deepspeed_env")
+    lines: list[str] = []
+    for path in (Path("~").expanduser() / name, Path(name)):
+        if path.is_file():
+            with path.open() as file:
+                lines += [line.rstrip("\n") + "\n" for line in file]
+    return lines
+
+
+def _temporary_file(lines: list[str]) -> str:
+    """A file that only this user can read, and that is deleted when this process exits."""
+    import atexit
+    import tempfile
+
+    with tempfile.NamedTemporaryFile("w", prefix="dsbatch-env-", delete=False) as file:
+        atexit.register(Path(file.name).unlink, missing_ok=True)
+        file.writelines(lines)
+    return file.name
+
+
 def _import_the_hidden_one() -> None:
     """This module hides any other `sitecustomize`, such as the distribution's or the user's."""
     path = [each for each in sys.path if Path(each).parts[-3:] != Path(__file__).parent.parts[-3:]]
@@ -91,6 +145,8 @@ def _import_the_hidden_one() -> None:
         spec.loader.exec_module(module)
 
 
+_WRAPPERS = {"transformers.trainer": _wrap_trainer, "accelerate.utils.environment": _wrap_accelerate}
+
 if _SETTINGS:
-    sys.meta_path.insert(0, _TrainerFinder())
+    sys.meta_path.insert(0, _WrappingFinder())
 _import_the_hidden_one()
