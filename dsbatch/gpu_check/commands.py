@@ -8,7 +8,7 @@ from typing import Any
 from dsbatch.errors import DsbatchError
 from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.images import dataset_name
-from dsbatch.gpu_check.narrow_models import NARROW_RESNET18
+from dsbatch.gpu_check.narrow_models import SHALLOW_RESNET
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.units import format_bytes
 
@@ -18,7 +18,7 @@ def verify(conditions: Conditions) -> CheckResult:
     settings = [
         "dsbatch.batch_norm_group=8",
         "dsbatch.channels_last=true",
-        "dsbatch.cuts=[6]",
+        f"dsbatch.cuts=[{2 if conditions.is_small else 6}]",
         "train_batch_size=64",
         "train_micro_batch_size_per_gpu=16",
     ]
@@ -66,7 +66,7 @@ def _on_resnet18(conditions: Conditions, name: str, flags: list[str], settings: 
     command = [sys.executable, "-m", "dsbatch", name, "--config", "resnet18-mnist", *flags]
     command += ["--device", conditions.device, "--json", "--set", f"dsbatch.dataset={dataset_name(32)}"]
     if conditions.is_small:
-        command += ["--set", f"dsbatch.model={NARROW_RESNET18}"]
+        command += ["--set", f"dsbatch.model={SHALLOW_RESNET}"]
     for setting in settings:
         command += ["--set", setting]
     ended = subprocess.run(command, cwd=conditions.folder, stdout=subprocess.PIPE, text=True)

@@ -43,7 +43,7 @@ def _cost(conditions: Conditions, case: StepCase, rounds: int, steps: int) -> Ch
     if conditions.is_small:
         rounds = 2
         steps = 1
-    with both_ways(case) as ways:
+    with both_ways(case, settling_steps=1 if conditions.is_small else 6) as ways:
         times = timed_rounds(*ways, rounds, steps)
     plain_seconds = median(plain for plain, _ in times)
     ratios = [monitored / plain for plain, monitored in times]

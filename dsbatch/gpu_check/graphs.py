@@ -15,7 +15,7 @@ from torchvision.models import resnet18
 
 from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.in_turn import seconds_in_turn, started
-from dsbatch.gpu_check.narrow_models import NARROW_RESNET18, narrow_resnet18
+from dsbatch.gpu_check.narrow_models import SHALLOW_RESNET, shallow_resnet
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.monitor import graph_capture
 from dsbatch.monitor.loop import Monitor
@@ -101,7 +101,7 @@ def _one_stage(conditions: Conditions, micro_batch: int, accumulation: int, over
         "dsbatch.stages=1",
     ]
     if conditions.is_small:
-        settings.append(f"dsbatch.model={NARROW_RESNET18}")
+        settings.append(f"dsbatch.model={SHALLOW_RESNET}")
     return started("resnet18", [*settings, *overrides], ranks=1)[0]
 
 
@@ -116,7 +116,7 @@ def _plain_turn(
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
     }
-    model = narrow_resnet18() if conditions.is_small else resnet18(num_classes=10)
+    model = shallow_resnet() if conditions.is_small else resnet18(num_classes=10)
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     images = torch.randn(micro_batch, 3, 32, 32, device=engine.device)
     labels = torch.randint(10, (micro_batch,), device=engine.device)

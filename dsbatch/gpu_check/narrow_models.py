@@ -8,11 +8,17 @@ from torchvision.models.resnet import BasicBlock
 
 NARROW_RESNET18 = f"{__name__}:narrow_resnet18"
 NARROW_VGG11 = f"{__name__}:narrow_vgg11"
+SHALLOW_RESNET = f"{__name__}:shallow_resnet"
 _CLASSES = 10
 
 
 def narrow_resnet18() -> nn.Module:
     return nn.Sequential(*resnet_layers(resnet18_widths(8)))
+
+
+def shallow_resnet() -> nn.Module:
+    """Two blocks, for a check that needs no activations large enough to matter to a budget."""
+    return nn.Sequential(*resnet_layers((8, 16)))
 
 
 def narrow_vgg11() -> nn.Module:

@@ -17,7 +17,6 @@ from dsbatch.data.batches import ReadyMade
 from dsbatch.gpu_check.narrow_models import resnet18_widths, resnet_layers
 
 TakeStep = Callable[[], object]
-_SETTLING_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def resnet18_case(*, is_small: bool) -> StepCase:
 
 
 @contextmanager
-def both_ways(case: StepCase) -> Iterator[tuple[TakeStep, TakeStep]]:
+def both_ways(case: StepCase, settling_steps: int = 6) -> Iterator[tuple[TakeStep, TakeStep]]:
     """A step of plain DeepSpeed, and a settled step under `attach`. Both have their data on the device."""
     plain = _start_engine(case)
     plain.enable_backward_allreduce &= case.plain_reduces
@@ -62,7 +61,7 @@ def both_ways(case: StepCase) -> Iterator[tuple[TakeStep, TakeStep]]:
         monitor = dsbatch.attach(engine, dataset, loss_fn=_loss, memory_budget="90%", output_dir=folder)
         monitor.resize(micro_batch=case.micro_batch)  # It measures, decides and records, but tries no others.
         steps = (step for _ in count() for step in monitor.epoch())
-        for _ in range(_SETTLING_STEPS):
+        for _ in range(settling_steps):
             plain_step()
             next(steps)
         yield plain_step, lambda: next(steps)
