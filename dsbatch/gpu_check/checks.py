@@ -1,4 +1,4 @@
-"""The list of checks. To add one, write a function from `Conditions` to a `CheckResult`, and name it here."""
+"""The list of checks. To add one, write a function from `CheckSetup` to a `CheckResult`, and name it here."""
 
 import time
 from dataclasses import replace
@@ -6,8 +6,8 @@ from importlib import import_module
 from typing import NamedTuple
 
 from dsbatch.errors import UnreadableError
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 
 
 class Check(NamedTuple):
@@ -48,8 +48,8 @@ def checks_named(text: str) -> list[Check]:
     return checks
 
 
-def call_check(function: str, conditions: Conditions) -> CheckResult:
+def call_check(function: str, setup: CheckSetup) -> CheckResult:
     started_at = time.monotonic()
     module, name = function.split(".")
-    result: CheckResult = getattr(import_module(f"dsbatch.gpu_check.{module}"), name)(conditions)
+    result: CheckResult = getattr(import_module(f"dsbatch.gpu_check.{module}"), name)(setup)
     return replace(result, seconds=time.monotonic() - started_at)

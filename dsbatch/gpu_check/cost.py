@@ -3,32 +3,32 @@
 from dataclasses import replace
 from statistics import median
 
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.paired_steps import StepCase, both_ways, resnet18_case, timed_rounds
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 
 _TARGET = 1.03
 
 
-def on_resnet18(conditions: Conditions) -> CheckResult:
-    return _cost(conditions, resnet18_case(is_small=conditions.is_small), rounds=20, steps=10)
+def on_resnet18(setup: CheckSetup) -> CheckResult:
+    return _cost(setup, resnet18_case(is_small=setup.is_small), rounds=20, steps=10)
 
 
-def at_10_ms(conditions: Conditions) -> CheckResult:
-    case = _four_blocks(conditions)
-    blocks = 1 if conditions.is_small else _scaled_to(0.010, len(case.widths), case)
-    return _cost(conditions, replace(case, widths=case.widths[:1] * blocks), rounds=20, steps=10)
+def at_10_ms(setup: CheckSetup) -> CheckResult:
+    case = _four_blocks(setup)
+    blocks = 1 if setup.is_small else _scaled_to(0.010, len(case.widths), case)
+    return _cost(setup, replace(case, widths=case.widths[:1] * blocks), rounds=20, steps=10)
 
 
-def at_500_ms(conditions: Conditions) -> CheckResult:
-    case = replace(_four_blocks(conditions), accumulation=20)
-    accumulation = 2 if conditions.is_small else _scaled_to(0.5, case.accumulation, case)
-    return _cost(conditions, replace(case, accumulation=accumulation), rounds=8, steps=1)
+def at_500_ms(setup: CheckSetup) -> CheckResult:
+    case = replace(_four_blocks(setup), accumulation=20)
+    accumulation = 2 if setup.is_small else _scaled_to(0.5, case.accumulation, case)
+    return _cost(setup, replace(case, accumulation=accumulation), rounds=8, steps=1)
 
 
-def _four_blocks(conditions: Conditions) -> StepCase:
+def _four_blocks(setup: CheckSetup) -> StepCase:
     """Neither side reduces gradients, so that the difference is the monitor's own cost."""
-    case = resnet18_case(is_small=conditions.is_small)
+    case = resnet18_case(is_small=setup.is_small)
     return replace(case, widths=case.widths[:1] * 4, plain_reduces=False)
 
 
@@ -39,16 +39,16 @@ def _scaled_to(seconds: float, count: int, case: StepCase) -> int:
     return max(1, round(count * seconds / plain_seconds))
 
 
-def _cost(conditions: Conditions, case: StepCase, rounds: int, steps: int) -> CheckResult:
-    if conditions.is_small:
+def _cost(setup: CheckSetup, case: StepCase, rounds: int, steps: int) -> CheckResult:
+    if setup.is_small:
         rounds = 2
         steps = 1
-    with both_ways(case, settling_steps=1 if conditions.is_small else 6) as ways:
+    with both_ways(case, settling_steps=1 if setup.is_small else 6) as ways:
         times = timed_rounds(*ways, rounds, steps)
     plain_seconds = median(plain for plain, _ in times)
     ratios = [monitored / plain for plain, monitored in times]
     return CheckResult.against_target(
-        conditions,
+        setup,
         median(ratios) < _TARGET,
         f"{median(ratios):.3f} times plain DeepSpeed's {1000 * plain_seconds:.1f} ms a step",
         str(_TARGET),

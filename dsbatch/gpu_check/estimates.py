@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from dsbatch.batch import Sizes
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.fit.job import FitJob
 from dsbatch.jobs.fit.workload import Lora, Workload
@@ -49,12 +49,12 @@ _CASES = {
 }
 
 
-def hugging_face(conditions: Conditions) -> CheckResult:
+def hugging_face(setup: CheckSetup) -> CheckResult:
     """At the small size only the case with offload runs, on a tiny model."""
     peaks = {}
     problems = []
-    for name in ["offload"] if conditions.is_small else _CASES:
-        fit = _confirmed_estimate(name, conditions)
+    for name in ["offload"] if setup.is_small else _CASES:
+        fit = _confirmed_estimate(name, setup)
         candidate = fit.as_written
         if candidate.allocated_bytes and candidate.predicted_allocated_bytes:
             peaks[name] = {
@@ -68,7 +68,7 @@ def hugging_face(conditions: Conditions) -> CheckResult:
         return CheckResult("failed", "; ".join(problems), {"peak_bytes": peaks})
     errors = {name: peak["estimated"] / peak["measured"] - 1 for name, peak in peaks.items()}
     return CheckResult.against_target(
-        conditions,
+        setup,
         all(abs(error) <= _TARGET for error in errors.values()),
         ", ".join(f"{name} {error:+.1%}" for name, error in errors.items()),
         f"{_TARGET:.0%}",
@@ -76,24 +76,24 @@ def hugging_face(conditions: Conditions) -> CheckResult:
     )
 
 
-def _confirmed_estimate(name: str, conditions: Conditions) -> Fit:
+def _confirmed_estimate(name: str, setup: CheckSetup) -> Fit:
     case = _CASES[name]
-    model = conditions.folder / name.replace(" ", "-")
+    model = setup.folder / name.replace(" ", "-")
     model.mkdir()
-    (model / "config.json").write_text(json.dumps(_TINY if conditions.is_small else case.model))
-    workload = Workload(str(model), 32 if conditions.is_small else 1024, precision="bf16", **case.workload)
+    (model / "config.json").write_text(json.dumps(_TINY if setup.is_small else case.model))
+    workload = Workload(str(model), 32 if setup.is_small else 1024, precision="bf16", **case.workload)
     # PyTorch's AdamW stays in place of DeepSpeed's for the CPU, which needs a compiler.
     config = {"zero_optimization": case.zero, "gradient_clipping": 1.0, "zero_force_ds_cpu_optimizer": False}
     sizes = Sizes(case.micro_batch, 2, case.gpus)
     job = FitJob(Document(name, "", config), config, workload, case.gpus, sizes)
-    estimator = Estimator(job, _budget_bytes(conditions), say)
-    placement = one_device(Device(conditions.device))
+    estimator = Estimator(job, _budget_bytes(setup), say)
+    placement = one_device(Device(setup.device))
     return confirmed(estimator.estimate(has_alternatives=False), estimator, 1, placement, say)
 
 
-def _budget_bytes(conditions: Conditions) -> int:
-    if not conditions.is_small:
+def _budget_bytes(setup: CheckSetup) -> int:
+    if not setup.is_small:
         return _BUDGET_BYTES
-    if conditions.is_cuda:
+    if setup.is_cuda:
         return int(torch.cuda.get_device_properties(0).total_memory)
     return psutil.virtual_memory().total

@@ -13,10 +13,10 @@ import torch
 from torch.nn.functional import cross_entropy
 from torchvision.models import resnet18
 
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.in_turn import seconds_in_turn, started
 from dsbatch.gpu_check.narrow_models import SHALLOW_RESNET, shallow_resnet
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.monitor import graph_capture
 from dsbatch.monitor.loop import Monitor
 from dsbatch.runtime.timed_steps import take_steps
@@ -24,22 +24,22 @@ from dsbatch.runtime.timed_steps import take_steps
 _TARGET = 2.3
 
 
-def main_job(conditions: Conditions) -> CheckResult:
-    global_batch = 4 if conditions.is_small else 256
-    rounds = 1 if conditions.is_small else 12
-    steps = 1 if conditions.is_small else 16
-    with _one_stage(conditions, global_batch, 1, ["dsbatch.cuda_graphs=true"]) as monitor:
+def main_job(setup: CheckSetup) -> CheckResult:
+    global_batch = 4 if setup.is_small else 256
+    rounds = 1 if setup.is_small else 12
+    steps = 1 if setup.is_small else 16
+    with _one_stage(setup, global_batch, 1, ["dsbatch.cuda_graphs=true"]) as monitor:
         list(take_steps(monitor, 2 * steps))
         turns: dict[str, Callable[[], object]] = {"dsbatch": lambda: list(take_steps(monitor, steps))}
         for micro_batch in (global_batch, global_batch // 2):
-            turns[f"plain at {micro_batch}"] = _plain_turn(conditions, micro_batch, global_batch, steps)
+            turns[f"plain at {micro_batch}"] = _plain_turn(setup, micro_batch, global_batch, steps)
         times = seconds_in_turn(turns, rounds)
     graphed_times = times.pop("dsbatch")
     plain_times = min(times.values(), key=median)
     ratio = median(plain / graphed for plain, graphed in zip(plain_times, graphed_times, strict=True))
     plain_seconds = median(plain_times) / steps
     return CheckResult.against_target(
-        conditions,
+        setup,
         ratio >= _TARGET,
         f"{ratio:.2f} times plain DeepSpeed's best, which takes {1000 * plain_seconds:.1f} ms a step",
         str(_TARGET),
@@ -48,16 +48,16 @@ def main_job(conditions: Conditions) -> CheckResult:
     )
 
 
-def same_losses(conditions: Conditions) -> CheckResult:
+def same_losses(setup: CheckSetup) -> CheckResult:
     """With accumulation, and under SGD, as Adam would hide a wrong sum of gradients."""
-    micro_batch = 4 if conditions.is_small else 32
-    steps = 2 if conditions.is_small else 5
+    micro_batch = 4 if setup.is_small else 32
+    steps = 2 if setup.is_small else 5
     optimizer = json.dumps({"type": "SGD", "params": {"lr": 0.01}})
     job = [f"optimizer={optimizer}", "scheduler=null", "gradient_clipping=0", "dsbatch.monitor=null"]
     notes = io.StringIO()
 
     def losses(cuda_graphs: str) -> torch.Tensor:
-        monitor = _one_stage(conditions, micro_batch, 4, [*job, f"dsbatch.cuda_graphs={cuda_graphs}"])
+        monitor = _one_stage(setup, micro_batch, 4, [*job, f"dsbatch.cuda_graphs={cuda_graphs}"])
         with monitor, redirect_stderr(notes):
             return torch.tensor([step.loss or torch.nan for step in take_steps(monitor, steps)])
 
@@ -66,7 +66,7 @@ def same_losses(conditions: Conditions) -> CheckResult:
         graphed = losses("true")
     difference = float((graphed / eager - 1).abs().max())
     faults = {line: "without CUDA graphs" in line for line in notes.getvalue().splitlines()}
-    faults["no micro-batch was replayed"] = conditions.is_cuda and not counts["replays"]
+    faults["no micro-batch was replayed"] = setup.is_cuda and not counts["replays"]
     faults["the losses differ"] = not difference < 0.01
     return CheckResult.of(
         faults,
@@ -94,20 +94,18 @@ def _replaying_at_any_speed() -> Iterator[Counter[str]]:
         yield counts
 
 
-def _one_stage(conditions: Conditions, micro_batch: int, accumulation: int, overrides: list[str]) -> Monitor:
+def _one_stage(setup: CheckSetup, micro_batch: int, accumulation: int, overrides: list[str]) -> Monitor:
     settings = [
         f"train_batch_size={micro_batch * accumulation}",
         f"train_micro_batch_size_per_gpu={micro_batch}",
         "dsbatch.stages=1",
     ]
-    if conditions.is_small:
+    if setup.is_small:
         settings.append(f"dsbatch.model={SHALLOW_RESNET}")
     return started("resnet18", [*settings, *overrides], ranks=1)[0]
 
 
-def _plain_turn(
-    conditions: Conditions, micro_batch: int, global_batch: int, steps: int
-) -> Callable[[], float]:
+def _plain_turn(setup: CheckSetup, micro_batch: int, global_batch: int, steps: int) -> Callable[[], float]:
     import deepspeed
 
     config = {
@@ -116,7 +114,7 @@ def _plain_turn(
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
     }
-    model = shallow_resnet() if conditions.is_small else resnet18(num_classes=10)
+    model = shallow_resnet() if setup.is_small else resnet18(num_classes=10)
     engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
     images = torch.randn(micro_batch, 3, 32, 32, device=engine.device)
     labels = torch.randint(10, (micro_batch,), device=engine.device)

@@ -8,10 +8,10 @@ from torch import distributed
 
 from dsbatch.batch import Sizes
 from dsbatch.device.memory import make_meter
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.images import dataset_name
 from dsbatch.gpu_check.narrow_models import NARROW_RESNET18, NARROW_VGG11
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.jobs.job import Job, job_for, read_job
@@ -23,23 +23,23 @@ from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
 from dsbatch.units import GIB, format_bytes
 
 
-def resnet18(conditions: Conditions) -> CheckResult:
-    model = NARROW_RESNET18 if conditions.is_small else "resnet18"
-    return _train(conditions, "resnet18", model, side=128, cut=8)
+def resnet18(setup: CheckSetup) -> CheckResult:
+    model = NARROW_RESNET18 if setup.is_small else "resnet18"
+    return _train(setup, "resnet18", model, side=128, cut=8)
 
 
-def vgg11(conditions: Conditions) -> CheckResult:
+def vgg11(setup: CheckSetup) -> CheckResult:
     """torchvision's classifier takes 2.5 GiB, and a budget matters only if activations take more."""
-    if conditions.is_small:
-        return _train(conditions, "vgg11", NARROW_VGG11, side=64, cut=7)
+    if setup.is_small:
+        return _train(setup, "vgg11", NARROW_VGG11, side=64, cut=7)
     if make_meter(current_device()).device_bytes > 15 * GIB:
-        return _train(conditions, "vgg11", "vgg11", side=128, cut=8)
-    return _train(conditions, "vgg11", "vgg11-cifar", side=64, cut=7)
+        return _train(setup, "vgg11", "vgg11", side=128, cut=8)
+    return _train(setup, "vgg11", "vgg11-cifar", side=64, cut=7)
 
 
-def _train(conditions: Conditions, template: str, model: str, side: int, cut: int) -> CheckResult:
-    large = 64 if conditions.is_small else 128
-    return_step = 3 if conditions.is_small else 10
+def _train(setup: CheckSetup, template: str, model: str, side: int, cut: int) -> CheckResult:
+    large = 64 if setup.is_small else 128
+    return_step = 3 if setup.is_small else 10
     settings: dict[str, Any] = {
         "train_batch_size": 2 * large,
         "train_micro_batch_size_per_gpu": large,
@@ -49,10 +49,10 @@ def _train(conditions: Conditions, template: str, model: str, side: int, cut: in
         "dsbatch.image_size": side,
         "dsbatch.cuts": [cut],
         "dsbatch.epochs": 10,
-        "dsbatch.max_steps": 5 if conditions.is_small else 30,
-        "dsbatch.output_dir": conditions.folder / template,
+        "dsbatch.max_steps": 5 if setup.is_small else 30,
+        "dsbatch.output_dir": setup.folder / template,
     }
-    if conditions.is_small:
+    if setup.is_small:
         settings["optimizer.params.lr"] = 0.002
     job = job_for(read_job(f"{template}-mnist", [f"{key}={value}" for key, value in settings.items()]), 2)
     tight = _budget_between(job, large // 8, large)

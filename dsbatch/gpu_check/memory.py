@@ -18,8 +18,8 @@ import dsbatch
 from dsbatch.device.cuda_meter import nvml_gpu
 from dsbatch.device.memory import make_meter
 from dsbatch.device.meter import POLL_SECONDS
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.pipeline import CutPipeline
 from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
@@ -95,9 +95,9 @@ def _free_bytes() -> int:
     return meter.reachable_bytes() - meter.held_bytes()
 
 
-def recovery(conditions: Conditions) -> CheckResult:
+def recovery(setup: CheckSetup) -> CheckResult:
     """Rank 1 asks for more than the device has at micro-batch 8. The replay must equal a step at 4."""
-    sample_bytes = _free_bytes() // 6 if conditions.is_cuda else 2**50
+    sample_bytes = _free_bytes() // 6 if setup.is_cuda else 2**50
     differences = []
     replays = []
     for stages, zero in ((2, 0), (1, 1), (1, 2), (1, 3)):
@@ -122,8 +122,8 @@ def recovery(conditions: Conditions) -> CheckResult:
     )
 
 
-def allocator_limit(conditions: Conditions) -> CheckResult:
-    if not conditions.is_cuda:
+def allocator_limit(setup: CheckSetup) -> CheckResult:
+    if not setup.is_cuda:
         return CheckResult("skipped", "only CUDA's allocator takes a limit")
     if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
         return CheckResult("skipped", "it needs PyTorch 2.6")
@@ -143,10 +143,10 @@ def allocator_limit(conditions: Conditions) -> CheckResult:
     )
 
 
-def other_process(conditions: Conditions) -> CheckResult:
+def other_process(setup: CheckSetup) -> CheckResult:
     """On a GPU it leaves room for a third of the micro-batch. On a CPU it must not starve the machine."""
     free_bytes = _free_bytes()
-    if conditions.is_cuda:
+    if setup.is_cuda:
         sample_bytes = free_bytes // 32
         taken_bytes = free_bytes - 5 * sample_bytes
         taker = _GPU_TAKER.format(left_bytes=5 * sample_bytes)
@@ -161,7 +161,7 @@ def other_process(conditions: Conditions) -> CheckResult:
 
     def with_all_memory(count: int) -> list[Step]:
         """The monitor grows by timing its steps. A small check asks for the size, and sees if it stays."""
-        if not conditions.is_small:
+        if not setup.is_small:
             return after_a_pause(count)
         steps = after_a_pause(2)
         monitor.resize(micro_batch=16)
@@ -181,8 +181,8 @@ def other_process(conditions: Conditions) -> CheckResult:
     budgets = [step.budget_bytes[0] for step in (before[-1], during[-1], after[1])]
     faults = {
         "the budget did not follow": budgets[2] - budgets[1] < taken_bytes / 4,
-        "it did not shrink": conditions.is_cuda and sizes[1] >= 16,
-        "it did not grow again": conditions.is_cuda and sizes[2] < 16,
+        "it did not shrink": setup.is_cuda and sizes[1] >= 16,
+        "it did not grow again": setup.is_cuda and sizes[2] < 16,
     }
     return CheckResult.of(
         faults,
@@ -191,7 +191,7 @@ def other_process(conditions: Conditions) -> CheckResult:
     )
 
 
-def meter_reading(conditions: Conditions) -> CheckResult:
+def meter_reading(setup: CheckSetup) -> CheckResult:
     """With nothing cached, the meter must show what NVML does, or on a CPU the kernel."""
     meter = make_meter(current_device())
     size = min(GIB // 2, _free_bytes() // 4)
@@ -200,12 +200,12 @@ def meter_reading(conditions: Conditions) -> CheckResult:
         meter.release()
         held = _occupy(size, torch.uint8, engine.device)
         meter_bytes = meter.held_bytes()
-        outside_bytes = _outside_view(conditions)
+        outside_bytes = _outside_view(setup)
         del held
     if outside_bytes is None:
         reason = "NVML does not show this process apart from others"
         return CheckResult("skipped", reason, {"meter_bytes": meter_bytes})
-    source = "NVML" if conditions.is_cuda else "the kernel"
+    source = "NVML" if setup.is_cuda else "the kernel"
     return CheckResult.of(
         {"they differ": abs(meter_bytes - outside_bytes) > 64 * MIB},
         f"the meter reads {format_bytes(meter_bytes)}, and {source} {format_bytes(outside_bytes)}",
@@ -214,17 +214,17 @@ def meter_reading(conditions: Conditions) -> CheckResult:
     )
 
 
-def _outside_view(conditions: Conditions) -> int | None:
-    if not conditions.is_cuda:
+def _outside_view(setup: CheckSetup) -> int | None:
+    if not setup.is_cuda:
         return sum(mapping.rss for mapping in psutil.Process().memory_maps())
     gpu = nvml_gpu(torch.cuda.current_device())
     by_process = gpu.bytes_by_process() if gpu else {}
     return by_process.get(os.getpid(), next(iter(by_process.values())) if len(by_process) == 1 else None)
 
 
-def evaluation(conditions: Conditions) -> CheckResult:
+def evaluation(setup: CheckSetup) -> CheckResult:
     """A tensor far larger than the budget is made and freed between two steps."""
-    size = _free_bytes() // 2 if conditions.is_cuda else GIB
+    size = _free_bytes() // 2 if setup.is_cuda else GIB
     with _monitored(_Ballast(4 * MIB), 16, None) as (_, monitor):
         usual = max(list(take_steps(monitor, 3))[-1].peak_bytes)
     with _monitored(_Ballast(4 * MIB), 16, usual + size // 2) as (engine, monitor):

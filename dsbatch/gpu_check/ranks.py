@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from dsbatch.gpu_check.checks import call_check
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.running import MACHINE_FILE
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.runtime.entry import joined
 from dsbatch.runtime.shutdown import as_rank
 
@@ -29,13 +29,13 @@ def main() -> None:
         from dsbatch.integrations.deepspeed.accelerator import world
 
         machine = describe_machine(world())
-        conditions = Conditions(machine["device"], arguments.gpus, arguments.small, arguments.folder)
+        setup = CheckSetup(machine["device"], arguments.gpus, arguments.small, arguments.folder)
         if distributed.get_rank() == 0:
-            (conditions.folder / MACHINE_FILE).write_text(json.dumps(machine))
+            (setup.folder / MACHINE_FILE).write_text(json.dumps(machine))
         for function in arguments.functions:
-            result = call_check(function, conditions)
+            result = call_check(function, setup)
             if distributed.get_rank() == 0:
-                (conditions.folder / f"{function}.json").write_text(json.dumps(asdict(result)))
+                (setup.folder / f"{function}.json").write_text(json.dumps(asdict(result)))
             groups.mpu = None  # A pipeline leaves its grid here, and a later plain engine trips on it.
             gc.collect()
 

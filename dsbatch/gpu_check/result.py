@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from dsbatch.gpu_check.conditions import Conditions
+from dsbatch.gpu_check.setup import CheckSetup
 
 Status = Literal["passed", "missed", "measured", "skipped", "failed"]
 
@@ -26,16 +26,16 @@ class CheckResult:
 
     @classmethod
     def against_target(
-        cls, conditions: Conditions, is_met: bool, summary: str, target: str, **figures: Any
+        cls, setup: CheckSetup, is_met: bool, summary: str, target: str, **figures: Any
     ) -> "CheckResult":
-        if conditions.is_small:
+        if setup.is_small:
             return cls("measured", summary, figures)
         return cls("passed" if is_met else "missed", f"{summary} (target {target})", figures)
 
 
 @dataclass(frozen=True)
 class GpuReport:
-    conditions: Conditions
+    setup: CheckSetup
     driver: str | None
     machine: dict[str, Any] | None
     """None if no check got as far as starting its ranks."""
@@ -50,14 +50,14 @@ class GpuReport:
 
     @property
     def ranks_share_a_gpu(self) -> bool:
-        return self.conditions.gpus == 1
+        return self.setup.gpus == 1
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "ok": self.ok,
-            "device": self.conditions.device,
-            "gpus": self.conditions.gpus,
-            "small": self.conditions.is_small,
+            "device": self.setup.device,
+            "gpus": self.setup.gpus,
+            "small": self.setup.is_small,
             "ranks_share_a_gpu": self.ranks_share_a_gpu,
             "driver": self.driver,
             "machine": self.machine,

@@ -15,9 +15,9 @@ from dsbatch.device import nvml
 from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.errors import DsbatchError
 from dsbatch.gpu_check.checks import Check, call_check
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.log import logging_to, start_log, warnings_in
 from dsbatch.gpu_check.result import CheckResult, GpuReport
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.launching.devices import Device, place_ranks, visible_gpus
 from dsbatch.launching.launcher import launch
 from dsbatch.records.json_io import write_json
@@ -45,14 +45,14 @@ def check_machine(
     started_at = time.monotonic()
     results = {}
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
-        conditions = Conditions(placement.kind, gpus, is_small or not gpus, Path(scratch))
-        for check, result in run_checks(checks, conditions, log):
+        setup = CheckSetup(placement.kind, gpus, is_small or not gpus, Path(scratch))
+        for check, result in run_checks(checks, setup, log):
             progress(f"{check.name}: {result.status}")
             results[check] = result
-        machine_file = conditions.folder / MACHINE_FILE
+        machine_file = setup.folder / MACHINE_FILE
         machine = json.loads(machine_file.read_text()) if machine_file.exists() else None
     report = GpuReport(
-        conditions,
+        setup,
         driver=nvml.driver_version(),
         machine=machine,
         seconds=round(time.monotonic() - started_at),
@@ -63,9 +63,7 @@ def check_machine(
     return report
 
 
-def run_checks(
-    checks: Sequence[Check], conditions: Conditions, log: Path
-) -> Iterator[tuple[Check, CheckResult]]:
+def run_checks(checks: Sequence[Check], setup: CheckSetup, log: Path) -> Iterator[tuple[Check, CheckResult]]:
     by_ranks: dict[int, list[Check]] = {}
     for check in checks:
         if missing := [package for package in check.packages if not find_spec(package)]:
@@ -75,28 +73,28 @@ def run_checks(
     for ranks, pending in by_ranks.items():
         while pending:
             if ranks:
-                results = _in_ranks(pending, ranks, conditions, log)
+                results = _in_ranks(pending, ranks, setup, log)
             else:
-                results = [_in_parent(pending[0], conditions, log)]
+                results = [_in_parent(pending[0], setup, log)]
             yield from zip(pending, results, strict=False)
             pending = pending[len(results) :]
 
 
-def _in_ranks(checks: Sequence[Check], ranks: int, conditions: Conditions, log: Path) -> list[CheckResult]:
+def _in_ranks(checks: Sequence[Check], ranks: int, setup: CheckSetup, log: Path) -> list[CheckResult]:
     """The results up to the first check that ended the launch."""
-    program = ["--module", "dsbatch.gpu_check.ranks", f"--gpus={conditions.gpus}"]
-    if conditions.is_small:
+    program = ["--module", "dsbatch.gpu_check.ranks", f"--gpus={setup.gpus}"]
+    if setup.is_small:
         program.append("--small")
-    program += [str(conditions.folder), *(check.function for check in checks)]
+    program += [str(setup.folder), *(check.function for check in checks)]
     failure = ""
     try:
         with logging_to(log), _ending_a_hang():
-            launch(program, place_ranks(ranks, Device(conditions.device)))
+            launch(program, place_ranks(ranks, Device(setup.device)))
     except DsbatchError as error:
         failure = str(error)
     results: list[CheckResult] = []
     for check in checks:
-        saved = conditions.folder / f"{check.function}.json"
+        saved = setup.folder / f"{check.function}.json"
         if not saved.exists():
             return [*results, _failed(failure)]
         results.append(CheckResult(**json.loads(saved.read_text())))
@@ -105,10 +103,10 @@ def _in_ranks(checks: Sequence[Check], ranks: int, conditions: Conditions, log: 
     return results
 
 
-def _in_parent(check: Check, conditions: Conditions, log: Path) -> CheckResult:
+def _in_parent(check: Check, setup: CheckSetup, log: Path) -> CheckResult:
     try:
         with logging_to(log), _ending_a_hang():
-            return call_check(check.function, conditions)
+            return call_check(check.function, setup)
     except DsbatchError as error:
         return _failed(str(error))
     except Exception:

@@ -6,8 +6,8 @@ from deepspeed.accelerator import get_accelerator
 
 from dsbatch.device.memory import make_meter
 from dsbatch.gpu_check import uneven_text
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.units import GIB, format_bytes
@@ -31,12 +31,12 @@ _TINY = {
 }
 
 
-def llama(conditions: Conditions) -> CheckResult:
+def llama(setup: CheckSetup) -> CheckResult:
     if not uneven_text.has_batch_rebalance():
         return CheckResult("skipped", "it needs batch_rebalance. Run: pip install --upgrade transformers")
     meter = make_meter(current_device())
     meter.release()
-    if conditions.is_small:
+    if setup.is_small:
         budget = meter.reachable_bytes() * 3 // 4
         shape = _TINY
         settling = 2
@@ -51,7 +51,7 @@ def llama(conditions: Conditions) -> CheckResult:
         settling = 20
         data = uneven_text.text(settling + 5, median=256, longest=2048, vocabulary=shape["vocab_size"])
         batchings = uneven_text.ways(micro_batches=[2, 4, 8], accumulations=[6, 8, 12])
-    engine = uneven_text.start(shape, bf16=conditions.is_cuda and get_accelerator().is_bf16_supported())
+    engine = uneven_text.start(shape, bf16=setup.is_cuda and get_accelerator().is_bf16_supported())
     with meter.limit(budget):
         records, seconds = uneven_text.race(engine, data, batchings, settling, memory_budget=budget)
     stop_engine(engine)
@@ -60,7 +60,7 @@ def llama(conditions: Conditions) -> CheckResult:
     over_fixed = _speed_up(speeds, "micro-batch")
     over_rebalanced = _speed_up(speeds, "batch_rebalance")
     return CheckResult.against_target(
-        conditions,
+        setup,
         over_fixed >= 2.2 and over_rebalanced >= 1,
         f"{speeds['attach']:,.0f} tokens/s: {over_fixed:.2f} times the best fixed micro-batch, and "
         f"{over_rebalanced:.2f} times batch_rebalance",

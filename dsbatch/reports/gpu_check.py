@@ -16,9 +16,9 @@ def print_gpu_report(report: GpuReport, output: Path) -> None:
     console().print("", rows, "")
     if machine := report.machine:
         say(f"{machine['device_name']}, PyTorch {machine['torch']}, DeepSpeed {machine['deepspeed']}.")
-    if not report.conditions.is_cuda:
+    if not report.setup.is_cuda:
         say("The checks ran at the small size on CPU ranks. That shows nothing about a GPU.", "yellow")
-    elif report.conditions.is_small:
+    elif report.setup.is_small:
         say("The checks ran at the small size, where speed and accuracy have no target.")
     if report.ranks_share_a_gpu:
         say("Checks on two ranks shared one GPU, so their results are real and their times are not.")

@@ -8,8 +8,8 @@ import pytest
 
 from dsbatch.gpu_check import running
 from dsbatch.gpu_check.checks import CHECKS, Check
-from dsbatch.gpu_check.conditions import Conditions
 from dsbatch.gpu_check.result import CheckResult
+from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.launching.devices import Device
 
 
@@ -31,8 +31,8 @@ def test_a_check_that_crashes_is_reported_with_its_error(tmp_path):
         Check("in a rank", "memory.missing", 1),
         Check("in the parent", "commands.missing", 0),
     ]
-    conditions = Conditions("cpu", gpus=0, is_small=True, folder=tmp_path)
-    first, *crashed = (result for _, result in running.run_checks(checks, conditions, tmp_path / "log"))
+    setup = CheckSetup("cpu", gpus=0, is_small=True, folder=tmp_path)
+    first, *crashed = (result for _, result in running.run_checks(checks, setup, tmp_path / "log"))
     assert first.status == "skipped"
     assert [(result.status, "AttributeError" in result.summary) for result in crashed] == [
         ("failed", True),
@@ -51,7 +51,7 @@ def test_a_check_that_needs_a_missing_extra_is_skipped(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("is_small", "status"), [(False, "missed"), (True, "measured")])
 def test_only_the_full_size_has_targets(tmp_path, is_small, status):
-    result = CheckResult.against_target(Conditions("cuda", 2, is_small, tmp_path), False, "1.1 times", "2.3")
+    result = CheckResult.against_target(CheckSetup("cuda", 2, is_small, tmp_path), False, "1.1 times", "2.3")
     assert result.status == status
     assert ("target" in result.summary) != is_small
 

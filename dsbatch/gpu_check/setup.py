@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Conditions:
+class CheckSetup:
     device: str
     """`cpu` or `cuda`."""
     gpus: int
