@@ -72,10 +72,7 @@ def run_checks(checks: Sequence[Check], setup: CheckSetup, log: Path) -> Iterato
             by_ranks.setdefault(check.ranks, []).append(check)
     for ranks, pending in by_ranks.items():
         while pending:
-            if ranks:
-                results = _in_ranks(pending, ranks, setup, log)
-            else:
-                results = [_in_parent(pending[0], setup, log)]
+            results = _in_ranks(pending, ranks, setup, log) if ranks else [_in_parent(pending[0], setup, log)]
             yield from zip(pending, results, strict=False)
             pending = pending[len(results) :]
 
