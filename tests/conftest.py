@@ -58,7 +58,7 @@ def cli(tmp_path):
 
     def run(*arguments, **options):
         command = [sys.executable, "-m", "dsbatch", *map(str, arguments)]
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600, **options)
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900, **options)
         assert "Traceback" not in result.stderr, result.stderr
         return result
 

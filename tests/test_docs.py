@@ -29,7 +29,8 @@ def test_its_commands(page, cli, tmp_path):
             assert result.returncode == 0, result.stdout + result.stderr
         else:
             app = typer.Typer()
-            app.command()(getattr(import_module(f"dsbatch.cli.{name}"), name))
+            function = name.replace("-", "_")
+            app.command()(getattr(import_module(f"dsbatch.cli.{function}"), function))
             assert typer.main.get_command(app).make_context(name, words).params
 
 

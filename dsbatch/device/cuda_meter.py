@@ -12,7 +12,7 @@ the process, as nvidia-smi shows it
 import math
 import os
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from torch import cuda
 from torch.backends import cudnn
@@ -29,17 +29,8 @@ _LARGEST_CONTEXT_BYTES = 4 * GIB  # With NCCL's buffers for a few groups.
 
 
 def nvml_gpu(device: int) -> nvml.Gpu | None:
-    """The NVML handle of a CUDA device.
-
-    NVML numbers the GPUs in its own order, so a lookup by UUID is safer. PyTorch 2.4 does not report the
-    UUID.
-    """
-    if uuid := getattr(cuda.get_device_properties(device), "uuid", None):
-        return nvml.with_uuid(str(uuid))
-    try:
-        return nvml.gpus()[cuda._get_nvml_device_index(device)]
-    except (IndexError, RuntimeError):
-        return None
+    """The NVML handle of a CUDA device. NVML numbers the GPUs in its own order, so it is found by UUID."""
+    return nvml.with_uuid(str(cuda.get_device_properties(device).uuid))
 
 
 class CudaMeter(Meter):
@@ -88,8 +79,6 @@ class CudaMeter(Meter):
         self._polled_at = -math.inf
 
     def limit(self, budget: int) -> AbstractContextManager[None]:
-        if not hasattr(cuda, "get_per_process_memory_fraction"):
-            return nullcontext()  # Before PyTorch 2.6, a limit that the user had set could not be restored.
         # A limit below the memory that cannot be released would fail even the smallest new segment.
         allowed = max(budget - self._outside_bytes, self._reserved_after_release + _SLACK_BYTES)
         usual = self._fraction()
@@ -111,8 +100,7 @@ class CudaMeter(Meter):
         return _figures(self._allocator.read(self._device), moment)
 
     def _fraction(self) -> float:
-        read = getattr(cuda, "get_per_process_memory_fraction", None)
-        return float(read(self._device)) if read else 1.0
+        return cuda.get_per_process_memory_fraction(self._device)
 
     def _poll(self, reserved: int) -> int:
         """Update the figure for memory outside the allocator, and return the device's free bytes."""

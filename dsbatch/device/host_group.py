@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import distributed
+from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, PrefixStore
 from torch.distributed import distributed_c10d
 
 from dsbatch.errors import one_line
@@ -28,13 +29,17 @@ class HostGroup:
     """
 
     def __init__(
-        self, rank: int, size: int, gather_objects: Callable[[Any], list[Any]], timeout: Callable[[], timedelta]
+        self,
+        rank: int,
+        size: int,
+        gather_objects: Callable[[Any], list[Any]],
+        timeout: Callable[[], timedelta],
     ) -> None:
-        """`gather_objects` is the job's own all-gather. It raises `NotConnectedError` on all ranks or none."""
+        """`gather_objects` is the job's own all-gather. All ranks raise `NotConnectedError`, or none."""
         self._size = size
         self._timeout = timeout
         name = gather_objects(uuid.uuid4().hex)[0]
-        store = distributed.PrefixStore(f"dsbatch/{name}", distributed_c10d._get_default_store())
+        store = PrefixStore(f"dsbatch/{name}", distributed_c10d._get_default_store())
         failure = None
         try:
             self._gloo: Any = distributed.ProcessGroupGloo(store, rank, size, _connect_timeout(size))
@@ -46,7 +51,7 @@ class HostGroup:
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """The ranks' flat tensors, one after another."""
         gathered = tensor.new_empty(self._size * len(tensor))
-        options = distributed_c10d.AllgatherOptions()
+        options = AllgatherOptions()
         options.timeout = self._timeout()
         all_gather = getattr(self._gloo, "all_gather_single", None) or self._gloo._allgather_base
         all_gather(gathered, tensor, options).wait()
@@ -55,7 +60,7 @@ class HostGroup:
     def all_to_all(self, tensor: torch.Tensor, sent: Sequence[int], expected: Sequence[int]) -> torch.Tensor:
         """`sent` and `expected` have the number of elements that go to each rank, and come from each."""
         received = tensor.new_empty(sum(expected))
-        options = distributed_c10d.AllToAllOptions()
+        options = AllToAllOptions()
         options.timeout = self._timeout()
         all_to_all = getattr(self._gloo, "all_to_all_single", None) or self._gloo.alltoall_base
         all_to_all(received, tensor, expected, sent, options).wait()

@@ -26,7 +26,9 @@ def storage_at(address: int, size: int) -> Any:
 
 def finished_work() -> Any:
     """The handle of a collective that has nothing left to do, as the dispatcher returns it."""
-    return torch._C._distributed_c10d.FakeWork().boxed()
+    future: Any = torch.futures.Future()
+    future.set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
 def is_in_backward() -> bool:

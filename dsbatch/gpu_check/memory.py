@@ -125,8 +125,6 @@ def recovery(setup: CheckSetup) -> CheckResult:
 def allocator_limit(setup: CheckSetup) -> CheckResult:
     if not setup.is_cuda:
         return CheckResult("skipped", "only CUDA's allocator takes a limit")
-    if not hasattr(torch.cuda, "get_per_process_memory_fraction"):
-        return CheckResult("skipped", "it needs PyTorch 2.6")
     sample_bytes = _free_bytes() // 64
     with _monitored(_Ballast(0), 16, None) as (_, monitor):  # Makes cuBLAS's workspaces and NCCL's buffers.
         budget = max(list(take_steps(monitor, 2))[-1].peak_bytes) + 6 * sample_bytes

@@ -43,7 +43,13 @@ class LazyModel:
 
     @classmethod
     def of(
-        cls, job: Job, example: Any, device: torch.device = HOST, *, as_layers: bool, other_example: Any = None
+        cls,
+        job: Job,
+        example: Any,
+        device: torch.device = HOST,
+        *,
+        as_layers: bool,
+        other_example: Any = None,
     ) -> "LazyModel":
         """A model that is not built in is traced only if `as_layers`. `other_example` is as for `convert`."""
         is_builtin, obstacle = job.model in builtin.NAMES, None

@@ -170,6 +170,8 @@ class Tolerance(NamedTuple):
 
 
 FP32, HALF = Tolerance(2e-5, 0.0), Tolerance(3e-3, 0.08)
+FP32_ON_GPU = Tolerance(1e-4, 0.0)
+"""With TF32 off. cuDNN may still take another algorithm, such as Winograd's, at another batch size."""
 
 
 def are_equal(values: Sequence[float], precision: float) -> bool:

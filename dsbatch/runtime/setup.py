@@ -75,7 +75,9 @@ class PreparedJob:
     def again(self, job: Job) -> "PreparedJob":
         """The same job with a new model, because building an engine consumes the model."""
         other = self.batches.other_example()
-        made = LazyModel.of(job, self.example, current_device(), as_layers=self.as_layers, other_example=other)
+        made = LazyModel.of(
+            job, self.example, current_device(), as_layers=self.as_layers, other_example=other
+        )
         return replace(self, lazy_model=made)
 
 
@@ -127,7 +129,9 @@ def _make_dry_run(job: Job, lazy_model: LazyModel, example: Any, target: Any, lo
         fix = device_advice(error) or (
             'It must give one number for an output and a target: check "loss" and "num_classes".'
         )
-        raise DsbatchError(f"The loss fails on the output of {job.model} ({one_line(error)}). {fix}") from error
+        raise DsbatchError(
+            f"The loss fails on the output of {job.model} ({one_line(error)}). {fix}"
+        ) from error
     if dry_run.needs_two_samples and job.sizes.micro_batch == 1:
         raise DsbatchError(
             f"The BatchNorm of {job.model} cannot take statistics from one sample of this size. "

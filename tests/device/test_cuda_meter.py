@@ -3,7 +3,6 @@
 import math
 import os
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -122,12 +121,6 @@ def test_a_limit_holds_only_inside_its_block_and_keeps_the_users_own(allocator):
         assert allocator.fraction == 0.5
 
 
-def test_there_is_no_limit_where_the_users_own_cannot_be_read(allocator, monkeypatch):
-    monkeypatch.delattr(torch.cuda, "get_per_process_memory_fraction")  # As before PyTorch 2.6.
-    with CudaMeter(0).limit(10 * GIB):
-        assert allocator.fraction == 1
-
-
 @pytest.mark.parametrize("own_pid", [os.getpid(), 4_000_000], ids=["visible", "hidden by a container"])
 def test_what_lies_outside_the_allocator_is_ours_and_another_process_is_not(gpu, machine, own_pid):
     context = gpu.context()
@@ -143,10 +136,8 @@ def test_what_lies_outside_the_allocator_is_ours_and_another_process_is_not(gpu,
     assert (meter.reachable_bytes(), meter.held_bytes()) == (80 * GIB, GIB + 1000 * MIB)
 
 
-def test_a_device_without_a_uuid_is_found_by_its_index(gpu, monkeypatch):
+def test_a_device_is_found_whatever_its_number_in_the_process(gpu):
     assert nvml_gpu(0) == nvml.Gpu(OURS)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace())  # As in PyTorch 2.4.
-    assert (nvml_gpu(0), nvml_gpu(2)) == (nvml.Gpu(OURS), None)
 
 
 @pytest.mark.parametrize("library", [torch.cuda, torch.accelerator], ids=["cuda", "accelerator"])

@@ -26,6 +26,12 @@ def round_up(size, unit):
 
 
 class Allocator:
+    # With a `__dict__`, the monitor would take it for the state of a test's loss, and restore it at a replay.
+    __slots__ = (
+        *("total_bytes", "reserved", "most_reserved", "fraction", "flushes", "_free_bytes", "_on_reserve"),
+        *("_lock", "_free_blocks", "_dropped", "_allocated", "_split", "_peaks"),
+    )
+
     def __init__(self, total_bytes, free_bytes=None, on_reserve=lambda: None):
         """`free_bytes()` is what the driver has left. `on_reserve()` follows each change of `reserved`."""
         self.total_bytes = total_bytes

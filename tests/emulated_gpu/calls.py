@@ -77,7 +77,12 @@ def _handles(*functions):
 
 
 @_handles(torch.device, torch._C._nn._parse_to)
-def _unchanged(function, *args, **kwargs):
+def _parse(function, *args, **kwargs):
+    """A CPU build of PyTorch does not know which kind of device a bare index means."""
+    if args and type(args[0]) is int:
+        args = (name_of(args[0]), *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = name_of(kwargs["device"])
     return function(*args, **kwargs)
 
 
@@ -144,7 +149,7 @@ def _deepcopy(function, tensor, memo):
 
 @_handles(Tensor.to)
 def _to(function, tensor, *args, copy=False, **kwargs):
-    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, non_blocking, memory_format = _parse(torch._C._nn._parse_to, *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         place = place_of(args[0])
     else:

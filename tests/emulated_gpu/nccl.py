@@ -39,7 +39,9 @@ def _check(tensor, operator):
     if place == HOST:
         raise RuntimeError(f"No backend type associated with device type cpu (in {operator})")
     if place not in (None, runtime.current.thread.device):
-        raise RuntimeError(f"Tensor found on device {name_of(place)}, which is not this rank's (in {operator})")
+        raise RuntimeError(
+            f"Tensor found on device {name_of(place)}, which is not this rank's (in {operator})"
+        )
     if tensor.dtype in (torch.int16, torch.uint16):
         raise TypeError(f"Input tensor data type is not supported for NCCL process group: {tensor.dtype}")
     is_dense = operator._opname in _IN_MEMORY_ORDER and torch.ops.aten.is_non_overlapping_and_dense(tensor)

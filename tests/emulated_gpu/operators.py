@@ -22,7 +22,14 @@ from tests.emulated_gpu.residence import (
     tensors_in,
 )
 
-_ACROSS_DEVICES = {"copy_", "_foreach_copy_", "is_same_size", "is_set_to", "_pack_padded_sequence", "_ctc_loss"}
+_ACROSS_DEVICES = {
+    "copy_",
+    "_foreach_copy_",
+    "is_same_size",
+    "is_set_to",
+    "_pack_padded_sequence",
+    "_ctc_loss",
+}
 _MAKE_NOTHING = {"set_", "lift_fresh"}
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount"}
@@ -152,10 +159,9 @@ def _check_devices(operator, args, kwargs):
     declared = operator._schema.arguments
     values = [*args, *(kwargs.get(argument.name) for argument in declared[len(args) :])]
     lists = [value for value in values if isinstance(value, list | tuple) and tensors_in(value)]
-    if name.startswith("_foreach") and len(lists) > 1:
-        # These fall back to a loop, in which only the tensors of one turn meet.
-        if all(len(set(map(place_of, turn))) == 1 for turn in zip(*lists, strict=True)):
-            return
+    is_a_loop = name.startswith("_foreach") and len(lists) > 1  # Only the tensors of one turn meet.
+    if is_a_loop and all(len(set(map(place_of, turn))) == 1 for turn in zip(*lists, strict=True)):
+        return
     places = {
         place_of(tensor)
         for argument, value in zip(declared, values, strict=True)

@@ -35,6 +35,8 @@ def patch_torch(machine, undo):
         _cuda_isCurrentStreamCapturing=lambda: process.capture is not None,
         _graph_pool_handle=lambda: (0, 1),
     )
+    replace(torch.cuda.nvtx, range_push=lambda message: 0, range_pop=lambda: 0)  # A CPU build lacks these.
+    replace(torch.backends.cudnn, is_acceptable=lambda tensor: False)
     replace(torch.Tensor, record_stream=streams.record_stream)  # It checks its stream before any mode runs.
     replace(torch, set_rng_state=_checking_state(torch.set_rng_state))
     replace(torch.serialization, _package_registry=list(torch.serialization._package_registry))
@@ -66,6 +68,7 @@ def _bindings(process):
         "_cuda_getDevice": lambda: process.thread.device,
         "_cuda_setDevice": process.set_device,
         "_cuda_synchronize": process.synchronize,
+        "_cuda_getCurrentRawStream": lambda index: 0,
         "_cuda_emptyCache": empty_cache,
         "_host_emptyCache": lambda: None,
         "_cuda_memoryStats": lambda index: allocator(index).statistics(),

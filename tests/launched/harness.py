@@ -29,6 +29,8 @@ IN_TURN = ROOT / "tests/launched/jobs_in_turn.py"
 TOYS = "tests.launched.toys"
 DEVICE = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and visible_gpus() else "cpu"
 KIND = os.environ.get("TEST_DEVICE", DEVICE)
+GPUS = "cuda" if DEVICE == "cuda" else "emulated"
+"""The kind for a launch that needs GPUs, and takes real ones if there are any."""
 
 
 def shares_a_gpu(ranks, kind=KIND):

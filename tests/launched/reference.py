@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
 from dsbatch.data.batches import on_device
@@ -15,7 +16,7 @@ def make_exact():
     use_exact_fp32()
 
 
-def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu"):
+def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu", loss_fn=cross_entropy):
     """Train `model` as `config` says. Returns each step's loss, gradient norm and learning rate."""
     make_exact()
     model.to(device).train()
@@ -38,13 +39,8 @@ def train_plainly(model, dataset, config, steps, micro_batch=None, device="cpu")
             inputs, targets = default_collate([dataset[index] for index in part.tolist()])
             for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm1d)):
                 norm.train(len(part) > 1)  # It has no statistics of one sample.
-            loss = (
-                nn.functional.cross_entropy(
-                    call(model, on_device(inputs, device, torch.float32)), targets.to(device)
-                )
-                * len(part)
-                / len(batch)
-            )
+            outputs = call(model, on_device(inputs, device, torch.float32))
+            loss = loss_fn(outputs, targets.to(device)) * len(part) / len(batch)
             loss.backward()
             total += loss.item()
         norm = nn.utils.clip_grad_norm_(model.parameters(), config["gradient_clipping"] or float("inf"))

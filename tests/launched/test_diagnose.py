@@ -5,7 +5,7 @@ from dsbatch.records import json_io
 from dsbatch.records.diagnosis import DiagnosisRuns
 from dsbatch.runtime.tasks.requests import RESULT_FILE
 from tests.launched.ailing import JOBS
-from tests.launched.harness import ROOT, environment, start_ranks
+from tests.launched.harness import GPUS, ROOT, environment, start_ranks
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_the_breakdown_finds_the_time_that_was_slept(diagnosed):
 
 def test_the_command_says_what_a_second_rank_did(cli, write):
     config = {key: value for key, value in JOBS["compute"].items() if key != "train_batch_size"}
-    result = cli("diagnose", "--config", write(config), "--gpus", 2, env=environment(2))
+    result = cli("diagnose", "--config", write(config), "--gpus", 2, env=environment(2, GPUS))
     lines = [line.split() for line in result.stdout.splitlines()]
     assert result.returncode == 0 and "Verdict: " in result.stdout
     assert [line[:1] + line[3:] for line in lines if len(line) == 5 and line[-1].isdigit()] == [

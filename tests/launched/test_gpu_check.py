@@ -1,8 +1,6 @@
-"""`dsbatch gpu-check` at its small size on CPU ranks, so that it still works when it meets a GPU."""
+"""`dsbatch gpu-check` at its small size on emulated GPUs, so that it still works when it meets a real one."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -11,18 +9,21 @@ from dsbatch.gpu_check.checks import CHECKS, Check
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.launching.devices import Device
+from tests.launched.harness import environment
 
 
-def test_every_check_runs_and_none_fails(tmp_path):
-    command = [sys.executable, "-m", "dsbatch", "gpu-check", "--device", "cpu"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1200)
+def test_every_check_runs_and_none_fails(cli, tmp_path):
+    result = cli("gpu-check", "--small", env=environment(2, "emulated"))
     report = json.loads((tmp_path / "runs/gpu-check.json").read_text())
     assert (result.returncode, report["ok"]) == (0, True), report["checks"]
     assert [row["name"] for row in report["checks"]] == [check.name for check in CHECKS]
-    skipped = [row["name"] for row in report["checks"] if row["status"] == "skipped"]
-    assert skipped == ["the allocator's limit"]
-    assert report["small"] and report["machine"]["device"] == "cpu"
-    assert "nothing about a GPU" in result.stdout
+    assert {row["status"] for row in report["checks"]} == {"passed", "measured"}
+    assert report["small"] and report["machine"]["device_name"] == "Emulated GPU"
+
+
+def test_on_cpu_ranks_it_says_that_no_gpu_was_checked(cli):
+    result = cli("gpu-check", "--device", "cpu", "--only", "the meter")
+    assert result.returncode == 0 and "nothing about a GPU" in result.stdout
 
 
 def test_a_check_that_crashes_is_reported_with_its_error(tmp_path):

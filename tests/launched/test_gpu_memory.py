@@ -1,4 +1,4 @@
-"""The monitor on a modelled GPU, and what it costs a settled step."""
+"""The monitor on emulated GPUs, and what it costs a settled step."""
 
 import re
 
@@ -12,7 +12,8 @@ from tests.launched.harness import ROOT, start_ranks
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     file = tmp_path_factory.mktemp("gpu-memory") / "results.pt"
-    start_ranks(2, ROOT / "tests/launched/simulated_gpu.py", file, kind="cpu")
+    machine = {"total_bytes": 80 * GIB, "context_bytes": 600 * MIB}
+    start_ranks(2, ROOT / "tests/launched/gpu_memory.py", file, kind="emulated", **machine)
     return torch.load(file, weights_only=True)
 
 
@@ -70,6 +71,12 @@ def test_a_settled_step_adds_one_wait_and_a_few_operations(ran, stages):
     assert ran["added", stages][0]["operations"] <= 3
     steps = ran["settled", stages]
     assert all(step["skipped"] is False and len(step["split_seconds"]["compute"]) == 2 for step in steps)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_the_ranks_messages_cost_no_wait_for_the_device_with_sockets_or_over_gloo(ran, stages):
+    for with_sockets, over_gloo in ran["waits", stages]:
+        assert with_sockets == over_gloo <= 1
 
 
 def test_a_slow_block_outlasts_the_timeout_of_collectives(ran):

@@ -7,7 +7,7 @@ import torch
 
 from dsbatch.units import MIB
 from tests.launched import toys
-from tests.launched.harness import DEVICE, TOYS, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.harness import GPUS, KIND, TOYS, job, run_in_turn, steps_of, summary_of, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 from tests.models import zoo
 
@@ -100,7 +100,8 @@ def folder(tmp_path_factory):
     jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
     for ranks in (2, 3, 4):
         listed = [exact(folder, name) for name, (size, _, _) in EXACT.items() if size == ranks]
-        run_in_turn(ranks, folder, listed + jobs * (ranks == 2), moves=moves)
+        kind = KIND if ranks == 3 else GPUS
+        run_in_turn(ranks, folder, listed + jobs * (ranks == 2), moves=moves, kind=kind)
     return folder
 
 
@@ -145,7 +146,7 @@ def test_cuda_graphs_on_one_stage_leave_the_weights_of_plain_pytorch(folder, zer
     assert not any(step["as_loaded"] for step in steps_of(folder / f"ZeRO {zero_stage}"))
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="only the imitated graphs are counted")
+@pytest.mark.skipif(GPUS != "emulated", reason="only the emulated graphs are counted")
 @pytest.mark.parametrize(
     ("name", "rank", "in_flight"), [("graphs", 0, 2), ("graphs", 1, 1), ("ZeRO 0", 0, 1), ("ZeRO 2", 1, 1)]
 )
@@ -176,15 +177,18 @@ def test_a_rank_that_slows_down_gives_layers_away(folder):
     assert cuts[-1] >= 7
 
 
-def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back(tmp_path):
+def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back_after_a_resume(tmp_path):
     section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
-    # One sample shows what a rank holds anyway. A larger step's peak may include a large hole in the heap.
+    # One sample shows what a rank holds anyway.
     one_sample = section | {"global_batch": 1, "micro_batch": 1}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, **one_sample)])
+    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, **one_sample)], kind=GPUS)
     least = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]
     tight = [[0, "90%"], [6, least + 68 * MIB], [12, "90%"]]  # Micro-batch 16 needs 248 MiB more.
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "run", [4], 24, monitor, **section)])
+    jobs = [moving(tmp_path, "run", [4], count, monitor, **section) for count in (10, 24)]
+    run_in_turn(2, tmp_path, jobs, kind=GPUS)
+    torch.manual_seed(0)
+    assert_plain(jobs[-1], toys.wide(), toys.of_2048()[0])
     steps = steps_of(tmp_path / "run")
     assert steps[5]["cuts"] == steps[-1]["cuts"] == [4]
     assert steps[11]["cuts"] < [4]

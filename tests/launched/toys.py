@@ -84,7 +84,7 @@ def tiring():
 class Holding(torch.autograd.Function):
     @staticmethod
     def forward(context, value):
-        context.save_for_backward(torch.ones(len(value), 2**20))
+        context.save_for_backward(torch.ones(len(value), 2**20, device=value.device))
         return value.clone()
 
     @staticmethod

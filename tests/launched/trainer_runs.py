@@ -41,11 +41,11 @@ def made(folder, job, stage, name, arguments=()):
 
 
 def weights_of(model):
-    return {
-        name: each.detach().clone() if (whole := safe_get_full_fp32_param(each)) is None else whole.clone()
-        for name, each in model.named_parameters()
-        if each.requires_grad
-    }
+    def whole(parameter):
+        gathered = safe_get_full_fp32_param(parameter)
+        return (parameter.detach() if gathered is None else gathered).to("cpu", copy=True)
+
+    return {name: whole(parameter) for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
 def trained(trainer, *, monitored, resume=None, **settings):

@@ -175,7 +175,7 @@ def under_a_limit(stage):
 
 
 if RANKS == 3:
-    world()._mesh = None  # As across machines, the vote then goes through the process group.
+    world()._mesh = None  # As across machines, the vote then goes over gloo.
 results = {name: with_faults(name) for name in (CASES if RANKS == 2 else ON_THREE_RANKS)}
 if RANKS == 2:
     results |= {("limit", stage): under_a_limit(stage) for stage in (2, 3)}

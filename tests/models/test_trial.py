@@ -21,7 +21,8 @@ def layers_on_the_gpu(plans):
 
 
 @pytest.mark.parametrize(
-    ("name", "fits"), [*((name, fits) for name in NAMES for fits in (True, False)), ("ComputesOnTheHost", True)]
+    ("name", "fits"),
+    [*((name, fits) for name in NAMES for fits in (True, False)), ("ComputesOnTheHost", True)],
 )
 def test_the_layers_compute_what_the_model_does_on_the_gpu(gpu, name, fits):
     inputs = torch.randn(5, 6)
@@ -54,7 +55,7 @@ def test_the_name_of_a_type_follows_the_layers_precision(gpu):
 
 
 def test_a_tensor_that_the_model_leaves_on_the_host_is_named_as_the_cause(gpu):
-    with pytest.raises(SettingError, match="same device.*Register that tensor as a buffer"):
+    with pytest.raises(SettingError, match=r"same device.*Register that tensor as a buffer"):
         convert(models.Forgetful(), torch.randn(2, 6), "model", GPU)
 
 

@@ -25,6 +25,7 @@ from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
+from dsbatch.models.precision import without_tf32
 from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend, Weigher
 from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loss_weights import weighted_loss
@@ -277,6 +278,7 @@ class EngineBackend(DeepSpeedBackend):
 
         # Other rows may fail, or take another path, and only a guard that can drop the step survives that.
         self._guard.probe(weigher.probes(batch, loss_of, may_cut=self._guard.can_drop))
+        self.loss_tolerance = self._guard.tolerance
         weigher.confirm()
 
     def _reduce_unless_needless(self) -> None:
@@ -392,7 +394,8 @@ class PipelineBackend(DeepSpeedBackend):
                 return weighted_loss(loss_fn(output, target), weights[number])
             if weigher.wants_probe and number == weigher.probed_number:
                 for probe in weigher.probes((output, target), lambda rows: loss_fn(*rows)):
-                    with suppress(Exception):  # The weigher then sees that a reading is missing.
+                    # If a probe fails, the weigher sees that a reading is missing.
+                    with suppress(Exception), without_tf32():
                         probe()
             return weigher.weighted(number, loss_fn(output, target), (output, target))
 

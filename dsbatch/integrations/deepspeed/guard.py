@@ -15,12 +15,13 @@ from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import can_drop_a_step
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.models.dropout import WithoutDropout
+from dsbatch.models.precision import AutocastWatch, without_tf32
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.shared_path import SharedPath
 from dsbatch.monitor.step_guard import StepGuard
 from dsbatch.overrides import override
 from dsbatch.policy.loss_kinds import ANY_SIZE
-from dsbatch.policy.loss_laws import FP32, HALF, Tolerance
+from dsbatch.policy.loss_laws import FP32, FP32_ON_GPU, HALF, Tolerance
 
 _MODULE_EVENTS = (
     "pre_sub_module_forward_function",
@@ -38,7 +39,9 @@ class EngineGuard:
     """Make it, and call its methods, on all ranks."""
 
     def __init__(self, engine: Any, ranks: RankGroup, timer: StepTimer) -> None:
-        self._engine, self._timer = engine, timer
+        self._engine, self._ranks, self._timer = engine, ranks, timer
+        self.tolerance = tolerance_of(engine)
+        """The error that rounding may cause in the losses of a probe."""
         self.can_drop = all(ranks.gather([can_drop_a_step(engine)])[0])
         self._guard = StepGuard(ranks)
         self._path = SharedPath(ranks)
@@ -68,7 +71,7 @@ class EngineGuard:
         return self._following(self._path) if is_needed else nullcontext(lambda: None)
 
     def probe(self, passes: list[Callable[[], None]]) -> None:
-        """Run forward passes with no dropout, and leave the engine ready for a step."""
+        """Run forward passes with no dropout and no TF32, and leave the engine ready for a step."""
         engine = self._engine
 
         def forward() -> None:
@@ -78,14 +81,17 @@ class EngineGuard:
                     end()
 
         self._probe_path.forget()
+        watch = AutocastWatch()
         try:
-            with _evaluating_layers(engine), WithoutDropout():
+            with _evaluating_layers(engine), WithoutDropout(), without_tf32(), watch:
                 self.run(forward)
         except DroppedStep:
             drop_gradients(engine)
             raise
         if engine.zero_optimization_stage() == 3:  # It has counted modules for a backward that never comes.
             drop_gradients(engine)
+        if any(self._ranks.gather([watch.has_seen_autocast])[0]):
+            self.tolerance = HALF
 
     @contextmanager
     def _following(self, path: SharedPath) -> Iterator[Callable[[], None]]:
@@ -131,10 +137,10 @@ def errors_as_findings() -> Iterator[None]:
         raise FailedPass(f"a micro-batch of another size fails ({one_line(error)}). {ANY_SIZE}") from None
 
 
-def tolerance_of(engine: Any, *, has_autocast: bool = False) -> Tolerance:
-    has_tf32 = engine.device.type == "cuda"  # Convolutions use it by default.
-    is_half = engine.get_data_types()[0] != torch.float32 or engine.torch_autocast_enabled()
-    return HALF if has_tf32 or is_half or has_autocast else FP32
+def tolerance_of(engine: Any) -> Tolerance:
+    if engine.get_data_types()[0] != torch.float32 or engine.torch_autocast_enabled():
+        return HALF
+    return FP32_ON_GPU if engine.device.type == "cuda" else FP32
 
 
 def _module_event(name: str, _: Any, module: Any) -> str:

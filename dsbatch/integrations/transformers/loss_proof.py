@@ -11,7 +11,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from dsbatch.integrations.deepspeed.guard import tolerance_of
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.probe_pairs import ProbePairs
@@ -21,6 +20,7 @@ from dsbatch.monitor.loss.reading import OPAQUE, LossReader, LossTail
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.loss_laws import (
+    HALF,
     KNOWN,
     NOTHING,
     SAMPLES,
@@ -212,7 +212,7 @@ class LossProof:
         if self._kind == "approximate":
             return None
         arguments = self._backend.trainer.args
-        tolerance = tolerance_of(self._backend.engine, has_autocast=arguments.bf16 or arguments.fp16)
+        tolerance = HALF if arguments.bf16 or arguments.fp16 else self._backend.guard.tolerance
         is_repeat = self.laws and self._contrasts[0]
         return Tolerance(*(_LATER_TOLERANCE * each for each in tolerance)) if is_repeat else tolerance
 

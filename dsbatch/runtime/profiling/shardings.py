@@ -58,7 +58,8 @@ def _check_buckets_fit(buckets: int, parameters: int) -> None:
     if buckets and buckets + _BYTES_PER_PARAMETER * parameters + _SLACK_BYTES > available_bytes:
         raise DsbatchError(
             f"ZeRO's gradient buckets take {format_bytes(buckets)}, which leaves too little of the "
-            f"{format_bytes(available_bytes)} that a GPU has free. Lower zero_optimization.reduce_bucket_size."
+            f"{format_bytes(available_bytes)} that a GPU has free. "
+            "Lower zero_optimization.reduce_bucket_size."
         )
 
 

@@ -1,12 +1,11 @@
-"""CPU ranks with real engines, whose tensors take the memory of a modelled GPU that the CUDA meter reads."""
+"""Ranks on emulated GPUs of 80 GiB, on which each tensor of a step takes 4,096 times its size."""
 
 import gc
-import os
 import sys
 import time
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import patch
 
 from dsbatch.runtime.entry import joined
 
@@ -20,15 +19,18 @@ with joined():
 
     import dsbatch
     from benchmarks import short_steps
-    from dsbatch.device import cuda_meter
+    from dsbatch.gpu_check.paired_steps import both_ways
     from dsbatch.integrations.deepspeed.accelerator import world
-    from dsbatch.monitor import controller, measurement
+    from dsbatch.integrations.deepspeed.startup import stop_engine
+    from dsbatch.monitor import measurement
     from dsbatch.runtime.timed_steps import take_steps
     from dsbatch.units import GIB
-    from tests.stand_ins.gpu_memory import Gpu, OnGpu
+    from tests.emulated_gpu import runtime
 
     RANK, SCALE = distributed.get_rank(), 2**12
-    real_meter, results = controller.make_meter, {}
+    process, results = runtime.current, {}
+    gpu = process.context(RANK).allocator
+    others = process.machine.hold(RANK, 0)
 
     class Wide(nn.Module):
         """Holds 0.25 GiB a sample, several times over in backward. Each call waits, so larger is faster."""
@@ -40,9 +42,8 @@ with joined():
     def run(budget, count, micro_batch=16, stages=1, between=None, inside=None, samples=3200, hold=False):
         """`between(gpu, step)` runs before each step, and `inside(gpu, step)` in its forward passes."""
         gc.collect()
-        groups.mpu, cuda_meter.cuda = None, (gpu := Gpu())
-        listed = SimpleNamespace(bytes_by_process=lambda: {os.getpid(): gpu.reserved + gpu.context_bytes})
-        cuda_meter.nvml_gpu = lambda _: listed
+        groups.mpu = None
+        torch.cuda.empty_cache()
         torch.manual_seed(0)
         layers, loss = (
             [nn.Linear(4, 4), Wide(), nn.Linear(4, 4), nn.Linear(4, 2)],
@@ -68,10 +69,13 @@ with joined():
             if between:
                 between(gpu, number)
             gpu.most_reserved = 0
-            with OnGpu(gpu, SCALE):
+            with patch.object(process, "scale", SCALE):
                 [step] = take_steps(monitor, 1)
-            shown = world().gather_objects(max(gpu.most_reserved, gpu.reserved) + gpu.context_bytes)
+            shown = world().gather_objects(
+                max(gpu.most_reserved, gpu.reserved) + process.machine.context_bytes
+            )
             steps.append(vars(step) | {"shown_bytes": shown, "fraction": gpu.fraction})
+        stop_engine(engine)
         return steps
 
     def evaluation(gpu, step):
@@ -90,15 +94,15 @@ with joined():
             gpu.free(gpu.allocate({2: 8 * GIB + GIB // 2, 3: GIB}[step]))
 
     def another_process(gpu, step):
-        gpu.others_bytes = 74 * GIB if RANK == 1 and 4 <= step < 10 else 0
         if step == 4:
             gpu.empty_cache()
+        others.set(74 * GIB if RANK == 1 and 4 <= step < 10 else 0)
 
     def autotuning(gpu, step):
         if step == 0:
             gpu.free(gpu.allocate(30 * GIB))
 
-    controller.make_meter, measurement.POLL_SECONDS = lambda _: cuda_meter.CudaMeter(0), 0
+    measurement.POLL_SECONDS = 0
     small = {"micro_batch": 2, "hold": True}
     results["undisturbed"] = run("10GiB", 6, **small)
     results["evaluation"] = run("10GiB", 6, between=evaluation, **small)
@@ -115,11 +119,23 @@ with joined():
     except dsbatch.DsbatchError as error:
         results["too small"] = str(error)
 
-    controller.make_meter = real_meter
+    def most_waits(step):
+        counts = []
+        for _ in range(10):
+            before = process.synchronizations
+            step()
+            counts.append(process.synchronizations - before)
+        return max(counts)
+
     for stages in (1, 2):
-        with short_steps.both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
+        with both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
             results["added", stages] = world().gather_objects(short_steps.added_counts(plain, monitored))
-            results["settled", stages] = [vars(monitored()) for _ in range(40)]
+            results["settled", stages] = [vars(monitored()) for _ in range(10)]
+            usual = most_waits(plain)
+            added = [most_waits(monitored) - usual]
+            with patch.object(world(), "_mesh", None):  # As across machines.
+                added.append(most_waits(monitored) - usual)
+            results["waits", stages] = world().gather_objects(added)
 
     # A wait in a collective would now fail after a second.
     distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
