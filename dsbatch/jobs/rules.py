@@ -239,7 +239,6 @@ def obstacle_to_graphs(config: dict[str, Any]) -> str | None:
         "dsbatch.activation_checkpointing": section.get("activation_checkpointing"),
         "dsbatch.length, as a graph has one shape": section.get("length"),
         "dsbatch.collate, as a graph has one shape": section.get("collate"),
-        "dsbatch.pin_memory, whose thread would break a capture": section.get("pin_memory"),
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
 

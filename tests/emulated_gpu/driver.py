@@ -33,6 +33,7 @@ class Machine:
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))),
             "CUDA_HOME": self.folder,  # It has no nvcc, or DeepSpeed would compile kernels that cannot run.
             "DS_ACCELERATOR": "cuda",
+            "OMP_NUM_THREADS": "1",  # Ranks on GPUs do not divide the cores among themselves.
         }
 
     def visible_gpus(self):

@@ -83,7 +83,6 @@ def test_a_bad_job_gets_the_cause_and_the_fix(override, message):
         "zero_optimization.stage=3",
         "dsbatch.compile=true",
         "dsbatch.activation_checkpointing=true",
-        "dsbatch.pin_memory=true",
     ],
 )
 def test_cuda_graphs_name_what_they_do_not_work_with(override):

@@ -81,7 +81,21 @@ with joined():
         metrics = trainer.train().metrics
         return {"devices": sorted(trainer.devices), "peak_bytes": metrics["train_mem_gpu_peaked_delta"]}
 
-    def attached(stage, *, bf16=False, ballast=False, is_monitored=True, **options):
+    def own_loss(engine, batch):
+        return engine(**batch).loss
+
+    def under_autocast():
+        """Each size rounds differently, as a GPU's kernels do. The graph leaves this loss open."""
+
+        def loss_fn(engine, batch):
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = engine(batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+            losses = (logits[:, 0].float() + len(logits) % 2 / 300).logsumexp(1)
+            return losses.sum() / torch.ones_like(losses).sum()
+
+        return attached(0, loss_fn=loss_fn, length_fn=jobs.label_length, max_tokens=60)
+
+    def attached(stage, *, bf16=False, ballast=False, is_monitored=True, loss_fn=own_loss, **options):
         """Two steps of four samples a rank, of uneven length."""
         model = with_ballast(jobs.llama()) if ballast else jobs.llama()
         config = {
@@ -95,7 +109,7 @@ with joined():
         monitor = dsbatch.attach(
             engine,
             jobs.with_prompts(16),
-            loss_fn=lambda engine, batch: engine(**batch).loss,
+            loss_fn=loss_fn,
             collate_fn=transformers.DataCollatorForSeq2Seq(jobs.tokenizer()),
             memory_budget="100%" if is_monitored else None,
             **options,
@@ -165,7 +179,9 @@ with joined():
         except dsbatch.DsbatchError as error:
             return str(error)
 
-    todo = {work.__name__: work for work in (regrouped, planted_faults, shardings, forgetful_loss)}
+    todo = {
+        work.__name__: work for work in (regrouped, under_autocast, planted_faults, shardings, forgetful_loss)
+    }
     todo |= {f"attach {stage}": partial(attached_in_bf16, stage) for stage in (2, 3)}
     todo |= {f"Trainer {stage}": partial(trainer_in_bf16, stage) for stage in (2, 3)}
     todo["trainer_subclass"] = trainer_subclass

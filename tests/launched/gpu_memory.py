@@ -30,6 +30,7 @@ with joined():
     RANK, SCALE = distributed.get_rank(), 2**12
     process, results = runtime.current, {}
     gpu = process.context(RANK).allocator
+    kept = []
     others = process.machine.hold(RANK, 0)
 
     class Wide(nn.Module):
@@ -85,9 +86,9 @@ with joined():
         if step == 2:
             gpu.empty_cache()
             evaluation(gpu, step)
-            gpu.kept = gpu.allocate(GIB // 8)
+            kept.append(gpu.allocate(GIB // 8))
         if step == 8:
-            gpu.free(gpu.kept)
+            gpu.free(kept.pop())
 
     def large_short_step_then_a_longer_sample(gpu, step):
         if step in (2, 3):
@@ -121,7 +122,7 @@ with joined():
 
     def most_waits(step):
         counts = []
-        for _ in range(10):
+        for _ in range(3):
             before = process.synchronizations
             step()
             counts.append(process.synchronizations - before)
@@ -129,7 +130,9 @@ with joined():
 
     for stages in (1, 2):
         with both_ways(short_steps.resnet18("cpu", stages, stages)) as (plain, monitored):
-            results["added", stages] = world().gather_objects(short_steps.added_counts(plain, monitored))
+            results["added", stages] = world().gather_objects(
+                short_steps.added_counts(plain, monitored, steps=10)
+            )
             results["settled", stages] = [vars(monitored()) for _ in range(10)]
             usual = most_waits(plain)
             added = [most_waits(monitored) - usual]

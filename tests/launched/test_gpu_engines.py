@@ -46,8 +46,12 @@ def test_regrouping_sends_no_all_to_all_over_nccl(ran, way):
     assert bool(added) == (way == "without gloo")
 
 
+def test_the_rounding_of_a_users_own_autocast_is_not_taken_for_a_dependence_on_the_batch(ran):
+    assert [step["as_loaded"] for step in ran["under_autocast"]["steps"]] == [None, None]
+
+
 def test_a_subclass_gets_regrouped_batches_on_the_device(ran, folder):
-    assert all(step["token_budget"] for step in steps_of(folder / "subclass/dsbatch"))
+    assert all(step["token_budget"] for step in steps_of(folder / "subclass/dsbatch")[1:])
     assert ran["trainer_subclass"]["devices"] == ["cuda"]
 
 

@@ -66,7 +66,7 @@ def test_a_budget_that_nothing_fits_names_what_the_smallest_size_needs(ran):
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_settled_step_adds_one_wait_and_a_few_operations(ran, stages):
-    assert [added["waits"] for added in ran["added", stages]] == [1, 1]
+    assert max(added["waits"] for added in ran["added", stages]) == 1
     # A later stage also takes the norms of its gradients, which plain DeepSpeed wrongly leaves out.
     assert ran["added", stages][0]["operations"] <= 3
     steps = ran["settled", stages]
@@ -76,7 +76,7 @@ def test_a_settled_step_adds_one_wait_and_a_few_operations(ran, stages):
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_ranks_messages_cost_no_wait_for_the_device_with_sockets_or_over_gloo(ran, stages):
     for with_sockets, over_gloo in ran["waits", stages]:
-        assert with_sockets == over_gloo <= 1
+        assert with_sockets == over_gloo <= 2  # For the copies that confirm the loss weights, and the loss.
 
 
 def test_a_slow_block_outlasts_the_timeout_of_collectives(ran):

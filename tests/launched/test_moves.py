@@ -1,6 +1,7 @@
 """Pipelines whose cuts move end with the weights of plain PyTorch, or of a job that never moved."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
@@ -45,13 +46,14 @@ EXACT = {
         GRAPHS | {"extra": ADAM, "channels_last": True, "monitor": MOVING | {"max_micro_batch": 8}},
         {0: [1], 5: [4]},
     ),
-    "tied graphs": (2, GRAPHS | TIED, {0: [2], 4: [5]}),
+    "tied graphs": (2, GRAPHS | TIED | {"pin_memory": True, "num_workers": 1}, {0: [2], 4: [5]}),
     "graphs two by two": (4, GRAPHS | {"extra": ZERO_1}, {0: [3], 5: [6]}),
     "three stages": (3, {"extra": ADAM}, {0: [1, 4], 2: [5, 7], 4: [1, 4], 6: [4, 6]}),
     "three tied stages": (3, TIED, {0: [1, 2], 2: [4, 5], 5: [2, 4]}),
     "two by two": (4, {"extra": ADAM | ZERO_1, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
     "tied two by two": (4, TIED | {"extra": ZERO_1}, {0: [2], 2: [5], 5: [3]}),
 }
+ON_GPUS = "channels_last", "graphs", "tied graphs", "graphs two by two", "two by two", "tied two by two"
 # These have no twin in plain PyTorch, and run at one micro-batch with and without moves.
 TWINS = {
     "batch norm": NORMALISED | {"extra": ADAM},
@@ -97,11 +99,13 @@ def folder(tmp_path_factory):
         for steps in (3, STEPS)
     ]
     jobs += [one_stage(folder, stage) for stage in (0, 2)]
-    jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
-    for ranks in (2, 3, 4):
-        listed = [exact(folder, name) for name, (size, _, _) in EXACT.items() if size == ranks]
-        kind = KIND if ranks == 3 else GPUS
-        run_in_turn(ranks, folder, listed + jobs * (ranks == 2), moves=moves, kind=kind)
+    timed = [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
+    others = {(2, GPUS): jobs, (2, KIND): timed} if GPUS != KIND else {(2, KIND): jobs + timed}
+    launches = defaultdict(list, others)
+    for name, (ranks, _, _) in EXACT.items():
+        launches[ranks, GPUS if name in ON_GPUS else KIND].append(exact(folder, name))
+    for (ranks, kind), listed in launches.items():
+        run_in_turn(ranks, folder, listed, moves=moves, kind=kind)
     return folder
 
 
@@ -183,7 +187,7 @@ def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back_after
     one_sample = section | {"global_batch": 1, "micro_batch": 1}
     run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, **one_sample)], kind=GPUS)
     least = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]
-    tight = [[0, "90%"], [6, least + 68 * MIB], [12, "90%"]]  # Micro-batch 16 needs 248 MiB more.
+    tight = [[0, "90%"], [6, least + 640 * MIB], [12, "90%"]]  # Micro-batch 16 needs 1984 MiB more.
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
     jobs = [moving(tmp_path, "run", [4], count, monitor, **section) for count in (10, 24)]
     run_in_turn(2, tmp_path, jobs, kind=GPUS)

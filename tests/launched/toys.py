@@ -84,7 +84,9 @@ def tiring():
 class Holding(torch.autograd.Function):
     @staticmethod
     def forward(context, value):
-        context.save_for_backward(torch.ones(len(value), 2**20, device=value.device))
+        # Only on a CPU must memory be written to count. On a GPU, dsbatch allows 100 MiB for its libraries.
+        ballast = value.new_empty(len(value), 2**23) if value.is_cuda else torch.ones(len(value), 2**20)
+        context.save_for_backward(ballast)
         return value.clone()
 
     @staticmethod
@@ -93,7 +95,7 @@ class Holding(torch.autograd.Function):
 
 
 class Wide(nn.Linear):
-    """Holds 4 MiB a sample for the backward pass. Each call waits, so fewer and larger ones are faster."""
+    """Holds 4 MiB a sample for backward, or 32 MiB on a GPU. Each call waits, so larger ones are faster."""
 
     def forward(self, value):
         time.sleep(0.05)
