@@ -8,10 +8,10 @@ import atexit
 import pickle
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +26,8 @@ from dsbatch.terminal import say
 LONGEST_WAIT = timedelta(hours=12)
 _Value = TypeVar("_Value")
 _all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+_groups: dict[Hashable, "RankGroup"] = {}
+"""None is ever dropped: a forked loader worker crashes if it collects a gloo group as garbage."""
 
 
 class RankGroup:
@@ -39,8 +41,17 @@ class RankGroup:
 
     @staticmethod
     def of(device: torch.device, group: Any = None) -> "RankGroup":
-        """The given group, or all ranks. The result is cached, so that its sockets are opened only once."""
-        return _cached_group(torch.device(device), group or distributed.group.WORLD)
+        """The ranks of the given group, or all ranks. Groups of the same ranks share their connections."""
+        world = distributed.group.WORLD
+        is_part = group is not None and distributed.get_world_size(group) < distributed.get_world_size()
+        key = (
+            torch.device(device),
+            world,
+            tuple(distributed.get_process_group_ranks(group) if is_part else ()),
+        )
+        if key not in _groups:
+            _groups[key] = RankGroup(key[0], group if is_part else world)
+        return _groups[key]
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
         """All-gather `values`, and return a list by rank for each."""
@@ -154,7 +165,7 @@ class RankGroup:
     @cached_property
     def _host(self) -> HostGroup | None:
         try:
-            return HostGroup(self.rank, self.size, self._gather_objects_on_device, lambda: self.timeout)
+            return HostGroup(self.rank, self.size, self._gather_objects_on_device, self.timeout)
         except NotConnectedError as error:
             if self.rank == 0:
                 say(
@@ -182,9 +193,6 @@ def _pause_at_exit() -> None:
     """Give gloo's threads time to drop the last collective's tensors before Python shuts down.
 
     They need the GIL for that, and a thread that asks for it too late aborts the process (pytorch#190489).
-    `destroy_process_group` does not join them while DeepSpeed or `_cached_group` still holds the group.
+    `destroy_process_group` does not join them while DeepSpeed or `_groups` still holds the group.
     """
     atexit.register(time.sleep, 0.1)
-
-
-_cached_group = lru_cache(4)(RankGroup)

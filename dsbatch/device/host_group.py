@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import AllgatherOptions, AllToAllOptions, PrefixStore
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d
 
 from dsbatch.errors import one_line
@@ -29,41 +29,38 @@ class HostGroup:
     """
 
     def __init__(
-        self,
-        rank: int,
-        size: int,
-        gather_objects: Callable[[Any], list[Any]],
-        timeout: Callable[[], timedelta],
+        self, rank: int, size: int, gather_objects: Callable[[Any], list[Any]], timeout: timedelta
     ) -> None:
         """`gather_objects` is the job's own all-gather. All ranks raise `NotConnectedError`, or none."""
         self._size = size
-        self._timeout = timeout
         name = gather_objects(uuid.uuid4().hex)[0]
-        store = PrefixStore(f"dsbatch/{name}", distributed_c10d._get_default_store())
+
+        def connect(purpose: str, timeout: timedelta) -> Any:
+            store = PrefixStore(f"dsbatch/{name}/{purpose}", distributed_c10d._get_default_store())
+            return distributed.ProcessGroupGloo(store, rank, size, timeout)
+
+        # A group has one timeout for connecting and for its collectives, so a first one finds out quickly.
         failure = None
         try:
-            self._gloo: Any = distributed.ProcessGroupGloo(store, rank, size, _connect_timeout(size))
+            self._gloo = connect("trial", _connect_timeout(size))
         except (RuntimeError, AttributeError) as error:  # Some builds of PyTorch have no gloo.
             failure = one_line(error)
         if first := next(filter(None, gather_objects(failure)), None):
             raise NotConnectedError(first)
+        self._gloo = connect("collectives", timeout)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """The ranks' flat tensors, one after another."""
         gathered = tensor.new_empty(self._size * len(tensor))
-        options = AllgatherOptions()
-        options.timeout = self._timeout()
         all_gather = getattr(self._gloo, "all_gather_single", None) or self._gloo._allgather_base
-        all_gather(gathered, tensor, options).wait()
+        all_gather(gathered, tensor).wait()
         return gathered
 
     def all_to_all(self, tensor: torch.Tensor, sent: Sequence[int], expected: Sequence[int]) -> torch.Tensor:
         """`sent` and `expected` have the number of elements that go to each rank, and come from each."""
         received = tensor.new_empty(sum(expected))
-        options = AllToAllOptions()
-        options.timeout = self._timeout()
         all_to_all = getattr(self._gloo, "all_to_all_single", None) or self._gloo.alltoall_base
-        all_to_all(received, tensor, expected, sent, options).wait()
+        all_to_all(received, tensor, expected, sent).wait()
         return received
 
 

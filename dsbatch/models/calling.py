@@ -49,6 +49,8 @@ def failure_on(name: str, example: Any, error: Exception) -> str:
 
 def device_advice(error: Exception) -> str | None:
     """What to do if the error is about a tensor on the wrong device."""
+    if len(set(re.findall(r"cuda:\d+", str(error)))) > 1:
+        return 'Each rank has a GPU of its own, so write "cuda" with no number.'
     if not re.search(r"same device|weight type \(torch\.|cuda:\d+ device type", str(error)):
         return None
     return "Register that tensor as a buffer, or move it to the input's device where it is used."
@@ -58,7 +60,7 @@ def device_advice(error: Exception) -> str | None:
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """A context that restores the model's training modes, its buffers and the random state on exit."""
     modes = {module: module.training for module in model.modules()}
-    buffers = {module: dict(module._buffers) for module in modes}
+    buffers = {module: dict(module._buffers.items()) for module in modes}
     values = [(buffer, buffer.clone()) for buffer in model.buffers() if is_writable(buffer)]
     devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     try:
@@ -67,7 +69,8 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-            module._buffers.update(buffers[module])
+            for name, buffer in buffers[module].items():  # A TorchScript module's have no `update`.
+                module._buffers[name] = buffer
         for buffer, value in values:
             buffer.data.copy_(value)
 

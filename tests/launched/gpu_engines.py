@@ -133,8 +133,7 @@ with joined():
         by_tokens = partial(attached, 2, length_fn=jobs.label_length, max_tokens=60)
         runs = {"plain": attached(2, is_monitored=False), "over gloo": by_tokens()}
         with ExitStack() as undo:
-            collectives._cached_group.cache_clear()
-            undo.callback(collectives._cached_group.cache_clear)
+            undo.enter_context(patch.dict(collectives._groups, clear=True))
             undo.enter_context(patch.object(collectives, "MAX_RANKS", 1))
             undo.enter_context(
                 patch.object(distributed, "ProcessGroupGloo", side_effect=RuntimeError("no route"))

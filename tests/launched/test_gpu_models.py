@@ -15,7 +15,7 @@ from tests.models import written_for_gpus as models
 MODELS = "moved", "made_on_the_gpu", "GlobalDevice", "AsksIsCuda", "AsksDeviceType", "AsksType", "caching"
 LOSSES = "weighted_on_the_host", "WeightedOnTheGpu", "weighted_function"
 CASES = {
-    **{name: {"model": name} for name in (*MODELS, "ComputesOnTheHost", "TrainsOnly")},
+    **{name: {"model": name} for name in (*MODELS, "ComputesOnTheHost", "MovesItsAttribute", "TrainsOnly")},
     **{name: {"loss": name} for name in LOSSES},
     "data_on_the_gpu": {"dataset": "data_on_the_gpu"},
 }

@@ -13,17 +13,16 @@ from tests.models import written_for_gpus as models
 from tests.models import zoo
 
 GPU = torch.device("cuda", 0)
-NAMES = ["GlobalDevice", "AsksIsCuda", "AsksDeviceType", "AsksType", "AsksIndex", "caching"]
+NAMES = ["GlobalDevice", "AsksIsCuda", "AsksDeviceType", "AsksType", "AsksIndex", "ComputesOnTheHost"]
+NAMES += ["caching", "caching_a_pair", "MovesIfNeeded", "MovesItsAttribute", "Hooking"]
 
 
 def layers_on_the_gpu(plans):
     return nn.Sequential(*(Layer(plan, plan.parts) for plan in plans)).to(GPU)
 
 
-@pytest.mark.parametrize(
-    ("name", "fits"),
-    [*((name, fits) for name in NAMES for fits in (True, False)), ("ComputesOnTheHost", True)],
-)
+@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_layers_compute_what_the_model_does_on_the_gpu(gpu, name, fits):
     inputs = torch.randn(5, 6)
     torch.manual_seed(0)
@@ -57,6 +56,18 @@ def test_the_name_of_a_type_follows_the_layers_precision(gpu):
 def test_a_tensor_that_the_model_leaves_on_the_host_is_named_as_the_cause(gpu):
     with pytest.raises(SettingError, match=r"same device.*Register that tensor as a buffer"):
         convert(models.Forgetful(), torch.randn(2, 6), "model", GPU)
+
+
+def test_a_fixed_gpu_is_named_as_the_cause(gpu, monkeypatch):
+    monkeypatch.setattr(models, "DEVICE", "cuda:0")
+    with pytest.raises(SettingError, match='write "cuda" with no number'):
+        convert(models.GlobalDevice(), torch.randn(2, 6), "model", torch.device("cuda", 1))
+
+
+def test_cudnn_is_off_while_the_gpu_is_only_pretended(gpu):
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    assert run_trial(nn.LSTM(2, 2), GPU, lambda: torch.backends.cudnn.enabled) is False
+    assert torch.backends.cudnn.enabled
 
 
 def test_weights_that_the_first_pass_sets_come_back_to_the_host(gpu):

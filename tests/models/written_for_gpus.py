@@ -90,6 +90,47 @@ def caching():
     return model
 
 
+class CachingPair(nn.Linear):
+    pair = None
+
+    def forward(self, value):
+        if self.pair is None:
+            self.pair = torch.arange(6, device=value.device).cos(), torch.arange(6)
+        return super().forward(value) * self.pair[0] + (self.pair[1] + torch.ones(6)).to(value)
+
+
+def caching_a_pair():
+    model = Plain()
+    model.second = CachingPair(6, 6)
+    return model
+
+
+class MovesIfNeeded(Plain):
+    def middle(self, value):
+        scales = torch.linspace(1, 2, 6)
+        return value * (scales if scales.device == value.device else scales.to(value.device))
+
+
+class MovesItsAttribute(Plain):
+    def __init__(self):
+        super().__init__()
+        self.scales = torch.linspace(1, 2, 6)
+
+    def _apply(self, function, recurse=True):
+        self.scales = function(self.scales)
+        return super()._apply(function, recurse)
+
+    def middle(self, value):
+        return value * self.scales
+
+
+class Hooking(Plain):
+    def middle(self, value):
+        if self.training:
+            value.register_hook(lambda gradient: gradient / 2)
+        return value
+
+
 class Forgetful(Plain):
     def middle(self, value):
         return value * SCALES

@@ -151,8 +151,8 @@ def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> No
         with torch.no_grad():
             chain = nn.Sequential(*(Layer(plan, plan.parts, device=device) for plan in plans))
             found = chain.eval()(batch_of(example, 2))
-            with undisturbed(chain):
-                chain.train()(batch_of(example, 2))
+        with torch.enable_grad(), undisturbed(chain):
+            chain.train()(batch_of(example, 2))
     except Exception as error:
         raise UntraceableError(
             f"The layers of {name} fail on an input that the model accepts ({one_line(error)}). {advice}"
