@@ -34,15 +34,16 @@ def verify(setup: CheckSetup) -> CheckResult:
 
 def plan(setup: CheckSetup) -> CheckResult:
     """Not on ranks that share a GPU, as their times mean nothing."""
-    flags = ["--gpus", "2" if setup.gpus > 1 else "1", "--confirm", "1", "-o", "plan"]
+    flags = ["--gpus", "2" if setup.gpus > 1 else "1", "--confirm", "1", "--cuda-graphs", "-o", "plan"]
     settings = []
     if setup.is_small:
         flags += ["--steps", "2"]
         settings += ["train_batch_size=16", "train_micro_batch_size_per_gpu=8"]
     candidates = _on_resnet18(setup, "plan", flags, settings)["candidates"]
     [best] = [candidate for candidate in candidates if _was_run(candidate)]
-    if best.get("error"):
-        return CheckResult("failed", f"the plan's best does not run: {best['error']}")
+    for candidate in candidates:
+        if candidate.get("error"):
+            return CheckResult("failed", f"the plan's best does not run: {candidate['error']}")
     seconds = best["seconds_per_step"]
     peak_bytes = max(best["peak_bytes"])
     time_error = best["predicted_seconds_per_step"] / seconds - 1

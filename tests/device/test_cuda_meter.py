@@ -9,6 +9,8 @@ import torch
 
 from dsbatch.device import nvml
 from dsbatch.device.cuda_meter import CudaMeter, nvml_gpu
+from dsbatch.device.memory import make_meter
+from dsbatch.errors import DsbatchError
 from dsbatch.units import GIB, MIB
 
 CONTEXT_BYTES = 600 * MIB
@@ -153,3 +155,8 @@ def test_the_meter_and_the_users_code_each_keep_their_own_peak(gpu, library):
     assert meter.peak().floor_bytes == 100 * MIB + CONTEXT_BYTES
     meter.start_step()
     assert library.max_memory_allocated() == 50 * MIB
+
+
+def test_another_kind_of_device_is_refused_by_name():
+    with pytest.raises(DsbatchError, match="on xpu devices"):
+        make_meter(torch.device("xpu"))

@@ -172,6 +172,12 @@ with joined():
         found, notes = plan._shardings(*prepared_job(), ["fp32"])
         return {"stages": [sharding.zero_stage for sharding in found], "notes": notes}
 
+    def own_pipeline():
+        """The model and the example are on the host, as before `deepspeed.initialize`."""
+        model, inputs = written_for_gpus.AsksIsCuda(), torch.ones(2, 6)
+        layers = torch.nn.Sequential(*(spec.build() for spec in dsbatch.layer_specs(model, inputs)))
+        return [module.cuda()(inputs.cuda()).detach().cpu() for module in (layers, model)]
+
     def forgetful_loss():
         try:
             prepared_job(loss="forgetful_function")
@@ -179,7 +185,8 @@ with joined():
             return str(error)
 
     todo = {
-        work.__name__: work for work in (regrouped, under_autocast, planted_faults, shardings, forgetful_loss)
+        work.__name__: work
+        for work in (regrouped, under_autocast, planted_faults, shardings, own_pipeline, forgetful_loss)
     }
     todo |= {f"attach {stage}": partial(attached_in_bf16, stage) for stage in (2, 3)}
     todo |= {f"Trainer {stage}": partial(trainer_in_bf16, stage) for stage in (2, 3)}

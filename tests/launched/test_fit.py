@@ -17,6 +17,7 @@ from dsbatch.planning.fit.engine_config import engine_config
 from dsbatch.planning.fit.need import allocated_peak, levels_of, need_of
 from dsbatch.planning.fit.trace import HOST, RankRun
 from dsbatch.units import GIB
+from tests.launched.harness import GPUS, environment
 
 LLAMA = {
     "model_type": "llama",
@@ -132,7 +133,7 @@ def test_gemma_2_is_traced_with_the_attention_that_is_asked_for(tmp_path):
 
 
 def test_a_changed_private_call_gives_one_sentence(model):
-    names = ("_C._construct_storage_from_data_pointer", "c10d.FakeWork")
+    names = ("_C._construct_storage_from_data_pointer", "c10d._create_work_from_future")
     for _, error in forks.calls(
         "tests.launched.real_tensors:trace_without", [(name, run_of(model, 0)) for name in names]
     ):
@@ -233,3 +234,20 @@ def test_generate_raises_a_plain_configs_micro_batch_to_the_largest_that_fits(cl
 def test_past_a_limit_the_model_is_not_even_loaded(cli, write, flags):
     result = cli("plan", "--config", write(CONFIG), "--model", "absent", "--memory", "80GiB", *flags.split())
     assert result.returncode == 2 and result.stderr.startswith("An estimate is for at most")
+
+
+def test_cuda_graphs_are_refused_for_an_estimate(cli, write, model):
+    flags = "--model", model, "--seq-length", 8, "--gpus", 2, "--confirm", 1, "--cuda-graphs"
+    result = cli("plan", "--config", write({"train_micro_batch_size_per_gpu": 1}), *flags)
+    assert result.returncode == 2 and "Drop it" in result.stderr
+
+
+def test_a_job_whose_context_alone_is_too_large_fits_on_no_number_of_gpus(cli, write, model):
+    """It is confirmed on a GPU, with the allocator's setting that the job has."""
+    flags = "--model", model, "--seq-length", 8, "--gpus", 2, "--memory", "1GiB", "--confirm", 1
+    flags += "--env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    config = write({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 0}})
+    result = cli("plan", "--config", config, *flags, "--json", env=environment(1, GPUS))
+    answer = json.loads(result.stdout)
+    assert result.returncode == 1 and answer["estimate"]["least_gpus"] == 0
+    assert sum(candidate["measured"] for candidate in answer["candidates"]) == 1

@@ -64,6 +64,10 @@ def test_a_plan_leaves_out_the_zero_stages_whose_buckets_do_not_fit(ran):
     assert ["reduce_bucket_size" in note for note in ran["shardings"]["notes"]] == [True] * 3
 
 
+def test_layer_specs_takes_the_branch_of_the_gpu(ran):
+    torch.testing.assert_close(*ran["own_pipeline"])
+
+
 def test_a_loss_that_leaves_its_weights_on_the_host_is_refused_with_the_fix(ran):
     assert "The loss fails" in ran["forgetful_loss"] and "input's device" in ran["forgetful_loss"]
 

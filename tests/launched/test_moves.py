@@ -53,7 +53,7 @@ EXACT = {
     "two by two": (4, {"extra": ADAM | ZERO_1, "clipping": 0.1}, {0: [1], 2: [7], 3: [4], 6: [1]}),
     "tied two by two": (4, TIED | {"extra": ZERO_1}, {0: [2], 2: [5], 5: [3]}),
 }
-ON_GPUS = "channels_last", "graphs", "tied graphs", "graphs two by two", "two by two", "tied two by two"
+ON_GPUS = "graphs", "tied graphs", "graphs two by two", "two by two", "tied two by two"
 # These have no twin in plain PyTorch, and run at one micro-batch with and without moves.
 TWINS = {
     "batch norm": NORMALISED | {"extra": ADAM},
@@ -98,10 +98,9 @@ def folder(tmp_path_factory):
         moving(folder, "resumed", [3], steps, checkpoint_every=3, **pinned, **TWINS["batch norm"])
         for steps in (3, STEPS)
     ]
-    jobs += [one_stage(folder, stage) for stage in (0, 2)]
-    timed = [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
-    others = {(2, GPUS): jobs, (2, KIND): timed} if GPUS != KIND else {(2, KIND): jobs + timed}
-    launches = defaultdict(list, others)
+    jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
+    launches = defaultdict(list, {(2, KIND): jobs})
+    launches[2, GPUS] += [one_stage(folder, stage) for stage in (0, 2)]
     for name, (ranks, _, _) in EXACT.items():
         launches[ranks, GPUS if name in ON_GPUS else KIND].append(exact(folder, name))
     for (ranks, kind), listed in launches.items():

@@ -12,7 +12,7 @@ from tests.launched.harness import TOYS, environment, job
 def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
     toy = {"model": f"{TOYS}:greedy", "dataset": f"{TOYS}:of_2048"}
     file = write(job(tmp_path / "run", global_batch=96, micro_batch=48, lr=0.001, **toy))
-    first = cli("plan", "--config", file, "--gpus", 2, "-o", "out", "--json", env=environment(2))
+    first = cli("plan", "--config", file, "--gpus", 2, "-o", "out", "--json", env=environment(2, "cpu"))
     assert first.returncode == 0 and "Warning" not in first.stderr, first.stderr
     profile = read_profile(tmp_path / "out")
     assert {each.zero_stage for each in profile.shardings} == {0, 1, 2, 3}
@@ -26,7 +26,8 @@ def test_it_predicts_a_size_that_it_did_not_profile(cli, write, tmp_path):
     assert 40 not in profile.micro_batches
     sizes = "--stages", 2, "--micro-batches", 40, "--global-batches", 120
     flags = "--profile", "out", "--gpus", 2, *sizes, "--confirm", 1, "--steps", 2, "-o", "confirmed"
-    assert "predicted" in cli("plan", *flags, env=environment(2)).stdout
+    second = cli("plan", *flags, "--cuda-graphs", env=environment(2, "cpu"))
+    assert "predicted" in second.stdout and "CPU ranks have no CUDA graphs" in second.stderr
     listed = json.loads((tmp_path / "confirmed/candidates.json").read_text())["candidates"]
     [confirmed] = [each for each in listed if each["measured"]]
     assert confirmed["predicted_peak_bytes"] == pytest.approx(confirmed["peak_bytes"], rel=0.12)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.launched.harness import DEVICE, GPUS, KIND, ROOT, deepspeed_of, start_ranks
+from tests.launched.harness import DEVICE, ROOT, deepspeed_of, start_ranks
 from tests.launched.reference import largest_difference
 
 
@@ -11,9 +11,7 @@ from tests.launched.reference import largest_difference
 def ran(request, tmp_path_factory):
     folder, results = tmp_path_factory.mktemp("faults"), {}
     for ranks in (2, 3):
-        kind = GPUS if request.param == "installed" else KIND
-        first = deepspeed_of(request.param)
-        start_ranks(ranks, ROOT / "tests/launched/zero_faults.py", folder, kind=kind, first=first)
+        start_ranks(ranks, ROOT / "tests/launched/zero_faults.py", folder, first=deepspeed_of(request.param))
         results[ranks] = torch.load(folder / f"faults-{ranks}.pt", weights_only=True)
     return results
 

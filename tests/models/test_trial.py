@@ -80,3 +80,13 @@ def test_weights_that_the_first_pass_sets_come_back_to_the_host(gpu):
     run_trial(model, GPU, first_pass)
     assert (model[0].weight.shape, model[0].weight.is_cpu) == ((3, 4), True)
     assert model[1].weight.norm(dim=1).max() < 0.11
+
+
+def test_autocast_in_traced_code_is_refused_by_name(gpu):
+    class Casting(models.Plain):
+        def middle(self, value):
+            with torch.autocast("cuda"):
+                return value * 2
+
+    with pytest.raises(SettingError, match="turns autocast on"):
+        convert(Casting(), torch.randn(2, 6), "model", GPU)
