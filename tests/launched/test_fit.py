@@ -249,5 +249,5 @@ def test_a_job_whose_context_alone_is_too_large_fits_on_no_number_of_gpus(cli, w
     config = write({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 0}})
     result = cli("plan", "--config", config, *flags, "--json", env=environment(1, GPUS))
     answer = json.loads(result.stdout)
-    assert result.returncode == 1 and answer["estimate"]["least_gpus"] == 0
+    assert result.returncode == 1 and answer["least_gpus"] == 0
     assert sum(candidate["measured"] for candidate in answer["candidates"]) == 1
