@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo gpu-check test lint
+.PHONY: demo gpu-check test test-fast lint
 
 demo: $(READY)
 	@$(BIN)/python scripts/demo.py
@@ -13,6 +13,9 @@ gpu-check: $(READY)
 
 test: $(READY) .venv/oldest
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+test-fast: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not launches"
 
 lint: $(READY)
 	$(BIN)/ruff check .

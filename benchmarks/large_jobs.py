@@ -23,8 +23,8 @@ from torch import nn
 from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import Backend
-from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.backend import Backend, StepOutcome
+from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import STEPS_FILE
 from dsbatch.records.run import Step
@@ -58,7 +58,7 @@ class SimulatedRanks(RankGroup):
 
 class IdleBackend(Backend):
     device, optimizer = torch.device("cpu"), None
-    sizes, lr = Sizes(1, 1, 1), 0.001
+    sizes = Sizes(1, 1, 1)
 
     def __init__(self, ranks: RankGroup) -> None:
         self.module, self.ranks = nn.Linear(2, 2), ranks
@@ -83,7 +83,8 @@ class Job(Controller):
         start, collectives = time.perf_counter() - self._ranks.seconds, self._ranks.collectives
         self._idle.sizes = self.before_step(self._steps)
         self.start_step()
-        record = self.after_step(2.345678, self._idle.sizes.global_batch)
+        counts = StepCounts(self._idle.sizes.global_batch, self._idle.sizes.per_rank)
+        record = self.after_step(StepOutcome(2.345678, 0.001), counts)
         seconds = time.perf_counter() - self._ranks.seconds - start - self._record_seconds
         self._steps, self.record = self._steps + 1, record
         return Cost(seconds, self._record_seconds, self._ranks.collectives - collectives)

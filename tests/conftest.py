@@ -18,8 +18,12 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that both of `make test`'s workers are busy to the end."""
+    for item in items:
+        if item.path.parent.name == "launched":
+            item.add_marker(pytest.mark.launches)
     items.sort(key=lambda item: item.path.parent.name != "launched")
 
 

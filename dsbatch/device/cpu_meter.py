@@ -6,20 +6,26 @@ import re
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import psutil
+from torch import nn
 
 from dsbatch.device import glibc_heap
 from dsbatch.device.cgroup import Cgroups
 from dsbatch.device.cluster import local_ranks
 from dsbatch.device.meter import Meter
-from dsbatch.records.memory_usage import MemoryUsage
+from dsbatch.records.memory_usage import ExpectedPeak, MemoryUsage
 
 
 class CpuMeter(Meter):
     """Measures the peak resident size. The CPU accelerator's own figure is a sample, and misses the peak."""
 
+    has_holes = True
+
     def __init__(self) -> None:
+        self._was_trimmed = False
         self._process = psutil.Process()
         self._local_ranks = local_ranks()
         self._cgroups = Cgroups.own()
@@ -44,6 +50,35 @@ class CpuMeter(Meter):
 
     def release(self) -> None:
         glibc_heap.trim()
+
+    def clear_cache(self) -> None:
+        glibc_heap.compact(self.device_bytes)
+
+    def keep_freed_memory(self) -> None:
+        glibc_heap.keep_freed_memory()
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, expected_peak: Callable[[], ExpectedPeak | None]
+    ) -> AbstractContextManager[None]:
+        """Near its budget, the rank gives freed memory back to the kernel during the step."""
+        was_trimmed = self._was_trimmed
+        self._was_trimmed = False
+        if not (expected := expected_peak()):
+            return nullcontext()
+        return glibc_heap.keeping_within(
+            model,
+            self.held_bytes,
+            budget,
+            max(expected.peak_bytes, self.held_bytes()) if expected.shapes_vary else expected.peak_bytes,
+            expected.resting_bytes,
+            shapes_vary=expected.shapes_vary,
+            is_guess=expected.is_guess,
+            was_trimmed=was_trimmed and not expected.shapes_vary,
+            on_trim=self._note_trim,
+        )
+
+    def _note_trim(self) -> None:
+        self._was_trimmed = True
 
     def _total_and_free_bytes(self) -> tuple[int, int]:
         machine = psutil.virtual_memory()

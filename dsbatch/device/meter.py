@@ -2,9 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from dsbatch.records.memory_usage import MemoryUsage
+from torch import nn
+
+from dsbatch.records.memory_usage import ExpectedPeak, MemoryUsage
 
 POLL_SECONDS = 0.25
 """How long a reading of free memory is cached. Asking the driver or the kernel would slow a short step."""
@@ -13,6 +16,8 @@ POLL_SECONDS = 0.25
 class Meter(ABC):
     device_bytes: int
     """This rank's part of its device's memory."""
+    has_holes = False
+    """True if a peak may include unused holes of the heap."""
 
     @abstractmethod
     def start_step(self, near_bytes: float = math.inf) -> None:
@@ -32,6 +37,19 @@ class Meter(ABC):
     @abstractmethod
     def release(self) -> None:
         """Release the memory that the allocator has cached for reuse."""
+
+    def clear_cache(self) -> None:
+        """Make the next steps have the peak of a fresh process, as after a resize."""
+        self.release()
+
+    def keep_freed_memory(self) -> None:  # noqa: B027
+        """Have the allocator keep what is freed, where it does not do so by itself."""
+
+    def keeping_within(
+        self, model: nn.Module, budget: int, expected_peak: Callable[[], ExpectedPeak | None]
+    ) -> AbstractContextManager[None]:
+        """A context for one step, in which memory that is cached but unused does not exceed the budget."""
+        return nullcontext()
 
     def peak_bytes(self) -> int:
         return self.peak().total_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import tee
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any
 
 import torch
 from megatron.core import num_microbatches_calculator as calculator
@@ -22,7 +22,7 @@ from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import trains_batch_norm
 from dsbatch.monitor.agreement import check_agreement, check_same_data
-from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend
+from dsbatch.monitor.backend import NO_CHECKS, StepChecks, StepConditions, StepOutcome, SteppingBackend
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
@@ -120,10 +120,6 @@ class _MegatronBackend(SteppingBackend):
     def sizes(self) -> Sizes:
         return self._sizes
 
-    @property
-    def lr(self) -> float:
-        return float(next((group["lr"] for group in self._groups_owner.param_groups), 0))
-
     def resize(self, sizes: Sizes) -> None:
         self._sizes = sizes
         calculator.reconfigure_num_microbatches_calculator(
@@ -139,16 +135,18 @@ class _MegatronBackend(SteppingBackend):
         batches: Iterator[Any],
         weights: Sequence[float] | None,
         samples: int,
+        conditions: StepConditions,
         checks: StepChecks = NO_CHECKS,
-    ) -> SupportsFloat:
+    ) -> StepOutcome:
+        lr = float(next((group["lr"] for group in self._groups_owner.param_groups), 0))
         data = list(tee(batches, len(self._chunks))) if len(self._chunks) > 1 else batches
         loss = self._train_step(data, self._sizes)
         if self._later == 1 and loss is None:
             raise SettingError("On the last stage, train_step must return the step's mean loss.")
         parts = getattr(self._groups_owner, "chained_optimizers", [self._groups_owner])
-        self.was_skipped = any(bool(part.found_inf) for part in parts if getattr(part, "grad_scaler", None))
+        was_skipped = any(bool(part.found_inf) for part in parts if getattr(part, "grad_scaler", None))
         # Return a tensor on the device, so that reading it waits for the end of the step on every stage.
         own = loss * self._stages if self._later == 1 else 0.0
-        if isinstance(own, torch.Tensor) and own.device == self.device:
-            return own.detach()
-        return torch.full((), float(own), dtype=torch.float64, device=self.device)
+        if not (isinstance(own, torch.Tensor) and own.device == self.device):
+            own = torch.full((), float(own), dtype=torch.float64, device=self.device)
+        return StepOutcome(own.detach(), lr, was_skipped)

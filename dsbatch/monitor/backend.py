@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
@@ -20,6 +20,27 @@ from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
 
+class StepConditions(NamedTuple):
+    """What the controller asks of one attempt at a step."""
+
+    memory_limit: AbstractContextManager[None]
+    """Enter it only around work that can be replayed after an OOM error."""
+    after_passes: Callable[[], None]
+    """A backend that can should call it between backward and the update."""
+    must_run_eagerly: bool
+    """True if the step's saved activations are counted, which the replay of a CUDA graph would hide."""
+
+
+class StepOutcome(NamedTuple):
+    loss: SupportsFloat
+    """Its mean over the ranks is the step's loss. Reading a tensor on the device waits for the step."""
+    lr: float
+    was_skipped: bool = False
+    """True if the step made no update, because its fp16 gradients overflowed."""
+    has_captured: bool = False
+    """True if the step captured CUDA graphs, which took time and memory that later steps will not."""
+
+
 class Backend(ABC):
     """What a `Controller` reads from the engine on this rank."""
 
@@ -32,16 +53,6 @@ class Backend(ABC):
     """The number of micro-batches whose activations this rank holds at once."""
     recovers = False
     """True if an OOM error in forward or backward drops the step on all ranks, so that it can be replayed."""
-    memory_limit: AbstractContextManager[None] = nullcontext()
-    """The controller sets this. Enter it only around work that can be replayed after an OOM error."""
-    before_update: Callable[[], None] = staticmethod(lambda: None)
-    """The controller may set this. A backend that can should call it between backward and the update."""
-    was_skipped = False
-    """True if the last step made no update, because its fp16 gradients overflowed."""
-    must_run_eagerly = False
-    """The controller sets this for a step whose saved activations it counts, which a replay would hide."""
-    has_captured = False
-    """True if the last step captured CUDA graphs, which took time and memory that later steps will not."""
     position = PipelinePosition()
     untimed_part = "compute"
     """The part of the step-time breakdown that gets all time outside the timer's marked sections."""
@@ -68,10 +79,6 @@ class Backend(ABC):
     @property
     @abstractmethod
     def sizes(self) -> Sizes: ...
-
-    @property
-    @abstractmethod
-    def lr(self) -> float: ...
 
 
 class Weigher(Protocol):
@@ -114,8 +121,6 @@ class SteppingBackend(Backend):
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
     accumulation_multiple_of = 1
-    times_micro_batches = False
-    """True if `step` runs each micro-batch to its end before it takes the next, at any size alike."""
     takes_data = True
     """False on a pipeline's middle stages."""
     has_loss = True
@@ -142,12 +147,12 @@ class SteppingBackend(Backend):
         batches: Iterator[Any],
         weights: Sequence[float] | None,
         samples: int,
+        conditions: StepConditions,
         checks: StepChecks = NO_CHECKS,
-    ) -> SupportsFloat:
-        """Take one optimizer step. The mean of the results over all ranks is the step's loss.
+    ) -> StepOutcome:
+        """Take one optimizer step.
 
-        The result may be a tensor on the device, and the step is complete once that has been read. If
-        `weights` is given, there is one micro-batch for each, its loss is multiplied by it, and the
+        If `weights` is given, there is one micro-batch for each, its loss is multiplied by it, and the
         micro-batches may differ in size. A backend that `recovers` raises `DroppedStep` after an OOM error.
         """
 

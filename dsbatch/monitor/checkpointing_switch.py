@@ -10,57 +10,61 @@ from dsbatch.models.checkpointing import turn_on_checkpointing
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.controller import Controller
 from dsbatch.policy.micro_batch import OutOfBudgetError
+from dsbatch.records.run import Step
 
 _HEADROOM = 1.05
 
 
 class CheckpointingSwitch:
-    """Make the same calls on all ranks. Each switch leaves the engine at one group, to be measured again."""
+    """A `StepHook`. Each switch leaves the engine at one group, to be measured again."""
 
-    def __init__(self, backend: SteppingBackend, note: Callable[[str], None]) -> None:
+    def __init__(self, backend: SteppingBackend, controller: Controller, note: Callable[[str], None]) -> None:
         self._backend = backend
+        self._controller = controller
         self._note = note
         self._undo = ExitStack()
         self.is_on = False
+        self._last_peak_bytes: Sequence[int] = ()
         self._needed_bytes: np.ndarray | None = None
 
-    def make_room(
-        self, controller: Controller, error: OutOfBudgetError, peak_bytes: Sequence[int] | None
-    ) -> None:
-        """Turn checkpointing on. If that is not possible, raise `error` with the group that would fit.
+    def before_step(self, step: int) -> None:
+        if self._needed_bytes is not None and (self._needed_bytes <= self._controller.budgets_at(step)).all():
+            self.turn_off()
+            self._start_again("the budget has room again without activation checkpointing")
 
-        `peak_bytes` is what each rank took in the last step, or None if the error is an OOM.
-        """
-        group = controller.limits.multiple_of
+    def after_step(self, record: Step) -> Step:
+        self._last_peak_bytes = record.peak_bytes
+        return record
+
+    def make_room(self, error: OutOfBudgetError, *, is_oom: bool) -> None:
+        """Turn checkpointing on. If that is not possible, raise `error` with the group that would fit."""
+        group = self._controller.limits.multiple_of
+        if group == 1:
+            raise error
         has_blocks = not self.is_on and turn_on_checkpointing(self._backend.module, self._undo)
         if not any(self._backend.ranks.gather([has_blocks])[0]):
-            advice = self._advice(controller, is_measured=peak_bytes is not None)
-            raise OutOfBudgetError(f"{error} {advice}") from None
+            raise OutOfBudgetError(f"{error} {self._advice(is_measured=not is_oom)}") from None
         self.is_on = True
-        self._needed_bytes = None if peak_bytes is None else _HEADROOM * np.array(peak_bytes)
+        self._needed_bytes = None if is_oom else _HEADROOM * np.array(self._last_peak_bytes)
         self._note(f"Activation checkpointing was turned on, as a BatchNorm group of {group} did not fit.")
-        self._start_again(controller, "one BatchNorm group, with activation checkpointing")
-
-    def turn_off_if_needless(self, controller: Controller, step: int) -> None:
-        if self._needed_bytes is not None and (self._needed_bytes <= controller.budgets_at(step)).all():
-            self.turn_off()
-            self._start_again(controller, "the budget has room again without activation checkpointing")
+        self._start_again("one BatchNorm group, with activation checkpointing")
 
     def turn_off(self) -> None:
         self._undo.close()
         self.is_on = False
         self._needed_bytes = None
 
-    def _start_again(self, controller: Controller, message: str) -> None:
-        controller.rebind(self._backend)
-        self._backend.resize(controller.move_near(self._backend.sizes.global_batch, 1, "memory", message))
+    def _start_again(self, message: str) -> None:
+        self._controller.rebind(self._backend)
+        sizes = self._controller.move_near(self._backend.sizes.global_batch, 1, "memory", message)
+        self._backend.resize(sizes)
 
-    def _advice(self, controller: Controller, *, is_measured: bool) -> str:
-        group = controller.limits.multiple_of
+    def _advice(self, *, is_measured: bool) -> str:
+        group = self._controller.limits.multiple_of
         cause = f"No micro-batch can be smaller than BatchNorm's group of {group} samples."
         smaller = [size for size in micro_batch_choices(self._backend.sizes.per_rank, 2) if size < group]
         if not smaller:
             return cause
-        fitting = controller.largest_fitting(smaller) if is_measured else None
+        fitting = self._controller.largest_fitting(smaller) if is_measured else None
         outlook = "is predicted to fit" if fitting else "is the next to try"
         return f'{cause} "batch_norm_group": {fitting or smaller[-1]} {outlook}, and changes what is learned.'

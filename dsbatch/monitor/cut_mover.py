@@ -14,19 +14,33 @@ from dsbatch.records.run import Step
 
 
 class CutMover:
-    """Make the same calls on all ranks."""
+    """A `StepHook`."""
 
     def __init__(
-        self, backend: SteppingBackend, controller: Controller, profile: Profile, note: Callable[[str], None]
+        self,
+        backend: SteppingBackend,
+        controller: Controller,
+        profile: Profile,
+        note: Callable[[str], None],
+        *,
+        may_move: Callable[[], bool],
+        after_move: Callable[[], None],
     ) -> None:
+        self._backend = backend
+        self._controller = controller
         self._note = note
+        self._may_move = may_move
+        self._after_move = after_move
         self._pause = Pause()
-        self._backend, self._controller = backend, controller
         self._state = CutState(profile, backend.cuts or [], backend.sizes)
         self._unrecorded: tuple[str, float] | None = None
         """The message and the seconds of a move that no step's record has yet."""
 
-    def wanted_move(self, step: int) -> CutMove | None:
+    def before_step(self, step: int) -> None:
+        if self._may_move() and (move := self._wanted_move(step)):
+            self.move(step, move)
+
+    def _wanted_move(self, step: int) -> CutMove | None:
         if self._pause.is_on(step):
             return None
         controller = self._controller
@@ -56,6 +70,7 @@ class CutMover:
         )
         controller.rebind(backend)
         controller.expect(move.expected)
+        self._after_move()
         self._unrecorded = move.message, time.perf_counter() - started_at
 
     def after_step(self, record: Step) -> Step:

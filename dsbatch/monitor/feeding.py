@@ -1,6 +1,9 @@
-"""The three ways from a source to the micro-batches of one attempt at a step, each with its controller."""
+"""The three ways from a source to the micro-batches of one attempt at a step, each with its strategy."""
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,18 +14,17 @@ from dsbatch.data.batch_source import BatchSource, StepBatches
 from dsbatch.data.collating import CollateError, CollateFn, can_pad, padded_length
 from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
-from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.backend import Backend, SteppingBackend
 from dsbatch.monitor.batch_dependence import RopeLimit
-from dsbatch.monitor.controller import Controller
-from dsbatch.monitor.judging_controller import JudgingController
+from dsbatch.monitor.controller import Controller, StartStrategy
 from dsbatch.monitor.oom import Unproven, vote
 from dsbatch.monitor.sample_exchange import exchange, gather_lengths
-from dsbatch.monitor.token_controller import TokenController
+from dsbatch.policy.by_samples import BySamples
+from dsbatch.policy.by_shapes import BatchShapes, ByShapes
+from dsbatch.policy.by_tokens import ByTokens, SampleLengths
 from dsbatch.policy.loss_kinds import ANY_SIZE, APPROXIMATE
-from dsbatch.policy.regrouping import Grouping, GroupingRules
-from dsbatch.policy.shape_model import Load
-from dsbatch.policy.state import SizeLimits
+from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
+from dsbatch.policy.shape_model import Load, mean_in_flight
 
 
 class Feeder:
@@ -36,14 +38,11 @@ class Feeder:
         self.rope: RopeLimit | None = None
         self.checks_batches = False
         """True if a user's function collates them, so that other sizes may fail or be padded otherwise."""
+        self.start_strategy: StartStrategy = BySamples.start
 
-    def make_controller(self, budget: Budget | None, limits: SizeLimits) -> Controller:
-        controller = Controller(self.backend, budget, limits)
-        controller.splits_steps = self.backend.times_micro_batches
-        return controller
-
-    def load(self, sizes: Sizes) -> tuple[Sizes, StepBatches]:
+    def load(self, controller: Controller) -> tuple[Sizes, StepBatches]:
         """The sizes to run the step at, and this rank's micro-batches. Call it on all ranks."""
+        sizes = controller.sizes
         data = self.source.micro_batches(sizes)
         if self.checks_batches and sizes.micro_batch != self.config_micro_batch:
             data = data._replace(batches=iter(self._loaded(data, sizes)))
@@ -85,12 +84,11 @@ class JudgingFeeder(Feeder):
     def __init__(self, backend: SteppingBackend, source: BatchSource, collate_fn: CollateFn | None) -> None:
         super().__init__(backend, source)
         self._can_pad = any(backend.ranks.gather([can_pad(collate_fn)])[0])
+        self._most_in_flight = int(max(backend.ranks.gather([backend.in_flight])[0]))
+        self.start_strategy = ByShapes.start
 
-    def make_controller(self, budget: Budget | None, limits: SizeLimits) -> Controller:
-        self._controller = JudgingController(self.backend, budget, limits)
-        return self._controller
-
-    def load(self, sizes: Sizes) -> tuple[Sizes, StepBatches]:
+    def load(self, controller: Controller) -> tuple[Sizes, StepBatches]:
+        sizes = controller.sizes
         while True:
             data = self.source.micro_batches(sizes)
             batches = self._loaded(data, sizes)
@@ -98,9 +96,20 @@ class JudgingFeeder(Feeder):
             loads = [
                 Load(count * length, length) for count, length in zip(data.counts, lengths, strict=False)
             ]
-            if (fitting := self._controller.judge(sizes, loads, can_pad=self._can_pad)) == sizes:
+            fitting = controller.after_loading(self._all_shapes(sizes, loads)).sizes
+            if fitting == sizes:
                 return sizes, data._replace(batches=iter(batches))
             sizes = fitting
+
+    def _all_shapes(self, sizes: Sizes, loads: Sequence[Load]) -> BatchShapes:
+        """`loads` are this rank's micro-batches, or none if it takes no data."""
+        lengths = [load.length for load in loads]
+        fullest = max(loads, default=Load(0, 0))
+        held = max(mean_in_flight(loads, self._most_in_flight)) if loads else fullest
+        extremes = min(lengths, default=np.inf), max(lengths, default=0)
+        rows = self.backend.ranks.gather_array([*extremes, *fullest, *held])
+        fullest, held = (Load(*rows[first : first + 2, rows[first].argmax()].tolist()) for first in (2, 4))
+        return BatchShapes(sizes, float(rows[0].min()), float(rows[1].max()), fullest, held, self._can_pad)
 
 
 class RegroupingFeeder(Feeder):
@@ -121,23 +130,21 @@ class RegroupingFeeder(Feeder):
         [data_ranks] = backend.ranks.gather_array([replicas.rank])
         self._first_ranks = np.unique(data_ranks, return_index=True)[1]
         """The rank whose lengths count for each data-parallel rank: that of the first stage."""
+        self.start_strategy = by_tokens(backend)
 
-    def make_controller(self, budget: Budget | None, limits: SizeLimits) -> Controller:
-        self._controller = TokenController(self.backend, budget, limits)
-        return self._controller
-
-    def load(self, sizes: Sizes) -> tuple[Sizes, StepBatches]:
+    def load(self, controller: Controller) -> tuple[Sizes, StepBatches]:
+        sizes = controller.sizes
         step, rank = self.source.samples(sizes), self._replicas.rank
         own = list(step.own) if self.backend.takes_data else []
         lengths = self._all_lengths(own, step.counts)
-        grouping, samples = self._regrouped(lengths, own, step.counts)
+        grouping, samples = self._regrouped(controller, lengths, own, step.counts)
         groups = grouping.micro_batches(rank)
         batches, failure = [], None
         try:
             for number, group in enumerate(groups if self.backend.takes_data else ()):
                 group = group or [min(samples, key=lengths.__getitem__)]  # A placeholder.
                 batches.append(self.source.collated([samples[position] for position in group], number))
-                self._controller.note_padding(lengths[group].max(), padded_length(batches[-1], len(group)))
+                controller.measurer.note_padding(lengths[group].max(), padded_length(batches[-1], len(group)))
         except CollateError as error:
             failure = error
         self._vote_on(batches, failure)
@@ -146,11 +153,17 @@ class RegroupingFeeder(Feeder):
         return sizes, StepBatches(iter(batches), weights, len(lengths), counts, step.is_full)
 
     def _regrouped(
-        self, lengths: np.ndarray, own: list[Any], counts: list[int]
+        self, controller: Controller, lengths: np.ndarray, own: list[Any], counts: list[int]
     ) -> tuple[Grouping, dict[int, Any]]:
         """The grouping, and this rank's samples by position. If one cannot be pickled, none moves."""
+
+        def regroup(rules: GroupingRules) -> Grouping:
+            grouping = controller.after_loading(SampleLengths(lengths, rules)).grouping
+            assert grouping
+            return grouping
+
         loaded = dict(enumerate(own, start=sum(counts[: self._replicas.rank])))
-        grouping = self._controller.regroup(lengths)
+        grouping = regroup(NO_RULES)
         samples = exchange(self._replicas, loaded, grouping) if self.backend.takes_data else {}
         if all(self.backend.ranks.gather([samples is not None])[0]):
             return grouping, samples or {}
@@ -160,9 +173,21 @@ class RegroupingFeeder(Feeder):
                 "samples of tensors, arrays and plain Python values, or give attach drop_last=True."
             )
         pool = [range(start, end) for start, end in pairwise(accumulate(counts, initial=0))]
-        return self._controller.regroup(lengths, GroupingRules(pools=[pool])), loaded
+        return regroup(GroupingRules(pools=[pool])), loaded
 
     def _all_lengths(self, own: list[Any], counts: list[int]) -> np.ndarray:
         is_first = self.backend.ranks.rank == self._first_ranks[self._replicas.rank]
         found = [self._length_fn(sample) for sample in own] if is_first else []
         return gather_lengths(self.backend.ranks, found, counts, self._first_ranks)
+
+
+def by_tokens(backend: Backend) -> StartStrategy:
+    """The strategy that regroups steps for this model. Call it on all ranks."""
+    elements: Counter[int] = Counter()
+    for parameter in backend.module.parameters():
+        shape = getattr(parameter, "ds_shape", parameter.shape)  # ZeRO 3 keeps the whole shape there.
+        if len(shape) == 2:
+            elements[min(shape)] += math.prod(shape)
+    # The hidden size is the shorter side that most of the matrices' elements have.
+    hidden_size = max(elements, key=elements.__getitem__, default=0)
+    return partial(ByTokens.start, hidden_size=max(backend.ranks.gather([hidden_size])[0]))

@@ -1,43 +1,38 @@
-"""A training loop around a `Controller`: it feeds the engine, resizes it, and replays a step after an OOM."""
+"""The training loop that `attach` returns, with what a user can ask of it between steps."""
 
 import math
-import time
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes, micro_batch_choices, solve
 from dsbatch.data.batch_source import BatchSource
-from dsbatch.data.batches import on_device
-from dsbatch.errors import OutOfMemoryError, SettingError
+from dsbatch.errors import SettingError
 from dsbatch.jobs.budget import Budget
-from dsbatch.models.batch_norm import has_batch_norm, lone_samples_on_running_statistics
+from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.monitor.agreement import check_agreement
-from dsbatch.monitor.backend import NO_CHECKS, LrScaler, SteppingBackend
+from dsbatch.monitor.backend import LrScaler, SteppingBackend
 from dsbatch.monitor.checkpointing_switch import CheckpointingSwitch
+from dsbatch.monitor.controller import Controller
 from dsbatch.monitor.cut_mover import CutMover
 from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.gradient_proof import GradientProof
-from dsbatch.monitor.interruptions import Interruptions
+from dsbatch.monitor.loader_steps import LoaderSteps, Safeguards
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.norm_guard import NormGuard
-from dsbatch.monitor.notes import Notes, ignored_caps
-from dsbatch.monitor.oom import DroppedStep, Unproven
-from dsbatch.monitor.partial_trial import PartialTrial
+from dsbatch.monitor.notes import Notes
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.step_recorder import StepRecorder
-from dsbatch.monitor.watchdog import watching
+from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.planning.profile import Profile
 from dsbatch.policy.cut_moves import CutMove
 from dsbatch.policy.loss_laws import Count
-from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
+from dsbatch.records.run import Step
 from dsbatch.records.run_directory import check_holds_no_job
 from dsbatch.records.step_log import StepLog
 
@@ -70,47 +65,45 @@ class Monitor:
         cleanup: ExitStack | None = None,
     ) -> None:
         """`close` unwinds `cleanup`. With no `proof`, any sizes are taken to give the same gradient."""
-        backend, source = self._backend, self._source = feeder.backend, feeder.source
-        self._feeder = feeder
-        self._cleanup, self._is_closed = cleanup or ExitStack(), False
-        self._cleanup.callback(source.close)
-        self._interruptions = Interruptions(backend.ranks)
-        self._loss_weights, self._lr_scaler = loss_weights, lr_scaler
+        backend = self._backend = feeder.backend
+        self._source = feeder.source
+        self._cleanup = cleanup or ExitStack()
+        self._cleanup.callback(self._source.close)
+        self._is_closed = False
+        self._step = 0
+        self._proof = proof
+        self._lr_scaler = lr_scaler
+        self._mover: CutMover | None = None
         self._notes = Notes(backend.ranks.rank)
-        self._recorder = StepRecorder(self._notes.add)
+        self._recorder = StepRecorder(self._notes)
         if output_dir:
             with backend.ranks.together():
                 if backend.ranks.rank == 0:
                     check_holds_no_job(output_dir)
             self.record_in(output_dir)
-        self._proof = proof
-        self._as_loaded: str | None = None
-        """Why the config's micro-batch stays."""
-        self._snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
-        self._step = 0
-        self._mover: CutMover | None = None
-        self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
-        [uses_batch_norm] = backend.ranks.gather([has_batch_norm(backend.module.modules())])
-        self._has_batch_norm = any(uses_batch_norm)
-        self._norms = norms if self._has_batch_norm else None
+        uses_batch_norm = any(backend.ranks.gather([has_batch_norm(backend.module.modules())])[0])
+        self._norms = norms if uses_batch_norm else None
         if self._norms and proof:
             self._norms.find_modules(self._cleanup)
             proof.obstacle = proof.obstacle or self._norms.obstacle
-        self._checkpointing = CheckpointingSwitch(backend, self._notes.add)
-        self._cleanup.callback(self._checkpointing.turn_off)
         limits = replace(
             limits or SizeLimits(),
-            minimum=2 if self._has_batch_norm else 1,  # BatchNorm cannot take statistics from one sample.
+            minimum=2 if uses_batch_norm else 1,  # BatchNorm cannot take statistics from one sample.
             accumulation_multiple_of=backend.accumulation_multiple_of,
         )
-        self._controller, sizes = feeder.make_controller(budget, limits), self.sizes
-        if limits.per_rank_batches and sizes.per_rank not in limits.per_rank_batches:
-            message = "the nearest global batch in the elastic range"
-            self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
-        elif sizes.micro_batch > limits.maximum:
-            message = "the largest micro-batch up to max_micro_batch"
-            self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "range", message))
-        self._limits = limits
+        self._controller = Controller(backend, budget, limits, feeder.start_strategy)
+        snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
+        self._runner = StepRunner(backend.ranks.rank, self._controller, snapshot, self._recorder)
+        self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add)
+        self._cleanup.callback(self._checkpointing.turn_off)
+        self._runner.hooks.append(self._checkpointing)
+        self._runner.make_room = self._checkpointing.make_room
+        guards = Safeguards(proof, loss_weights, self._norms, uses_batch_norm, lr_scaler)
+        self._steps = LoaderSteps(feeder, self._controller, self._runner, guards, self._notes)
+        if limits.per_rank_batches and self.sizes.per_rank not in limits.per_rank_batches:
+            self._move_near(self.sizes, "range", "the nearest global batch in the elastic range")
+        elif self.sizes.micro_batch > limits.maximum:
+            self._move_near(self.sizes, "range", "the largest micro-batch up to max_micro_batch")
 
     def __enter__(self) -> "Monitor":
         return self
@@ -154,19 +147,17 @@ class Monitor:
         epoch = self._source.epoch
         while self._source.epoch == epoch:
             self._check_open()
-            self._interruptions.check(self._step)
-            usual_seconds = self._recent[-1].seconds if self._recent else 0
-            with watching(self._backend.ranks.rank, f"in step {self._step}", usual_seconds):
-                if not (record := self._train()):
-                    return
-            self._recorder.append(record)
+            self._steps.interruptions.check(self._step)
+            self._steps.keep_config_sizes_if_unproven()
+            if not (record := self._runner.run(self._step, self._steps)):
+                return
+            self._step += 1
             self._backend.announce(record)
-            self._recent.append(record)
             yield record
 
     def summary(self) -> dict[str, Any]:
         """The throughput and each rank's step-time breakdown over the last 100 steps, and the notes."""
-        return {"steps": self._step, **summary_of(list(self._recent)), "notes": list(self._notes)}
+        return {"steps": self._step, **self._recorder.summary()}
 
     def resize(
         self,
@@ -185,13 +176,13 @@ class Monitor:
         given = {name: size for name, size in asked.items() if size is not None}
         if not given:
             raise SettingError("resize needs a micro_batch, an accumulation or a global_batch.")
-        if self._feeder.regroups and list(given) == ["micro_batch"]:
+        if self._steps.feeder.regroups and list(given) == ["micro_batch"]:
             raise SettingError(
                 "With length_fn the monitor picks the micro-batch. Give attach a max_micro_batch instead."
             )
         if (micro_batch or 0) > (most := self._controller.limits.maximum):
             raise SettingError(f"Micro-batch {micro_batch} is above max_micro_batch. Give one up to {most}.")
-        if self._feeder.regroups and list(given) == ["global_batch"]:
+        if self._steps.feeder.regroups and list(given) == ["global_batch"]:
             given["micro_batch"] = 1  # Any global batch will do, as the micro-batch is only nominal.
         if len(given) == 1:
             kept = "micro_batch" if micro_batch is None else "global_batch"
@@ -203,13 +194,13 @@ class Monitor:
                 f"Global batch {sizes.global_batch} is outside the elastic range. "
                 f"Give one from {elastic.low} to {elastic.high}."
             )
-        if self._as_loaded and (at_config := self._at_config_micro_batch(sizes)) != sizes:
-            self._notes.add(self._as_loaded)
+        if self._steps.as_loaded and (at_config := self._steps.at_config_micro_batch(sizes)) != sizes:
+            self._notes.add(self._steps.as_loaded)
             sizes = at_config
         if self._norms and self._norms.is_default and sizes.micro_batch % self._norms.size:
             sizes = self._in_whole_groups(sizes, self._norms.size)
         check_sizes(sizes, self._backend, self._source)
-        self._apply(self._controller.hold(sizes))
+        self._steps.apply(self._controller.hold(sizes))
 
     def record_in(self, directory: Path) -> None:
         """Have rank 0 write `steps.jsonl` there. Raises if another job is using the directory."""
@@ -223,7 +214,7 @@ class Monitor:
 
     def set_config_micro_batch(self, micro_batch: int) -> None:
         """Name the micro-batch that the user wrote, if the engine was started at another."""
-        self._feeder.config_micro_batch = micro_batch
+        self._steps.feeder.config_micro_batch = micro_batch
 
     def raise_on_oom(self) -> None:
         """Do not replay a step at other sizes, for a caller that must have these."""
@@ -235,27 +226,32 @@ class Monitor:
 
     def allow_moves(self, profile: Profile) -> None:
         """Let the monitor move the cuts of a job's pipeline, whose layers `profile` describes."""
-        self._mover = CutMover(self._backend, self._controller, profile, self._notes.add)
+        self._mover = CutMover(
+            self._backend,
+            self._controller,
+            profile,
+            self._notes.add,
+            may_move=lambda: not self._checkpointing.is_on and not self._controller.keeps_sizes,
+            after_move=self._after_move,
+        )
+        self._runner.hooks.append(self._mover)
 
     def move_cuts(self, move: CutMove) -> None:
         """Make a move before the next step. It needs `allow_moves`."""
         assert self._mover
         self._mover.move(self._step, move)
-        if self._norms:
-            self._norms.find_modules(self._cleanup)
-        self._snapshot = self._snapshot and Snapshot(self._backend.module, self._backend.device)
 
     def request_stop(self) -> None:
         """Make `is_stopping` true on all ranks after the step. One rank's signal handler may call it."""
-        self._controller.request_stop()
+        self._controller.measurer.wants_to_stop = True
 
     @property
     def is_stopping(self) -> bool:
-        return self._controller.is_stopping
+        return self._controller.measurer.is_stopping
 
     def time_every_step(self) -> None:
         """Measure the step-time breakdown of every step, not of a sample. That slows short GPU steps."""
-        self._controller.time_every_step()
+        self._controller.measurer.time_every_step()
 
     def state_dict(self) -> dict[str, Any]:
         """The data position. It is the same on all ranks, and valid at any batch sizes."""
@@ -285,26 +281,21 @@ class Monitor:
         # A state with no such key is from a release whose BatchNorm had no groups by default.
         if self._norms and self._norms.adopt(state.get("batch_norm_group", False)):
             self._keep_groups_of(self._norms.size)
-        self._interruptions.forget()
+        self._steps.interruptions.forget()
         self._step, controller = state["step"], self._controller
         last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
         if self._lr_scaler:
             self._lr_scaler.samples = state["scheduled_samples"] or self._source.samples_done
-        if (
-            controller.has_budget and not self._as_loaded
-        ):  # The saved micro-batch is known to fit, and the config's is not.
+        # The saved micro-batch is known to fit, and the config's is not.
+        if controller.has_budget and not self._steps.as_loaded:
             total = last.global_batch if self._lr_scaler else self.sizes.global_batch
-            self._apply(controller.move_near(total, last.micro_batch, "resume", _RESUMED))
+            self._steps.apply(controller.move_near(total, last.micro_batch, "resume", _RESUMED))
         controller.resume(last, _RESUMED)
         self._recorder.keep(self._step)
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise SettingError("This monitor is closed. Call attach again to go on.")
-
-    def _apply(self, sizes: Sizes) -> None:
-        if sizes != self._backend.sizes:
-            self._backend.resize(sizes)
 
     def _in_whole_groups(self, sizes: Sizes, group: int) -> Sizes:
         """The sizes nearest to the user's that keep what BatchNorm learns."""
@@ -328,160 +319,13 @@ class Monitor:
         self._controller.rebind(
             self._backend, replace(limits, multiple_of=size, per_rank_batches=per_rank_batches)
         )
-        self._apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, "resume", _RESUMED))
+        self._move_near(sizes, "resume", _RESUMED)
 
-    def _first_sizes(self) -> Sizes:
-        self._checkpointing.turn_off_if_needless(self._controller, self._step)
-        if self._mover and not self._checkpointing.is_on and (move := self._mover.wanted_move(self._step)):
-            self.move_cuts(move)
-        try:
-            return self._controller.before_step(self._step)
-        except OutOfBudgetError as error:
-            if self._controller.limits.multiple_of == 1:
-                raise
-            self._checkpointing.make_room(self._controller, error, self._recent[-1].peak_bytes)
-        return self._controller.before_step(self._step)
+    def _move_near(self, sizes: Sizes, reason: str, message: str) -> None:
+        self._steps.apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, reason, message))
 
-    def _train(self) -> Step | None:
-        """None if the epoch turns out to have ended."""
-        self._keep_config_sizes_if_unproven()
-        sizes = self._first_sizes()
-        started_at = time.perf_counter()
-        if not self._source.has_step(sizes):
-            return None
-        if self._snapshot:  # A stream may have drawn random numbers, which a replay must not take back.
-            self._snapshot.take()
-        if self._proof:
-            self._proof.before_step()
-        data_seconds = time.perf_counter() - started_at
-        while True:
-            try:
-                return self._attempt(sizes, data_seconds)
-            except DroppedStep as dropped:
-                rank, unproven = dropped.rank, dropped.unproven
-            except BaseException as error:
-                self._abandon(error)
-                if isinstance(error, OutOfMemoryError) and self._as_loaded:
-                    raise OutOfMemoryError(f"{error.cause} {self._as_loaded}") from error
-                raise
-            finally:
-                self._controller.abort_step()
-            # Only outside the except block has the exception released the failed step's tensors.
-            assert self._snapshot
-            self._backend.forget_step()
-            self._snapshot.restore()
-            sizes = self._after_finding(unproven, sizes) if unproven else self._after_oom(rank, sizes)
-
-    def _after_oom(self, rank: int, sizes: Sizes) -> Sizes:
-        if self._proof and self._proof.gives_up_a_probe():
-            return sizes
-        cause = f"Rank {rank} ran out of memory in step {self._step} at micro-batch {self.sizes.micro_batch}."
-        if self._as_loaded:
-            raise OutOfBudgetError(f"{cause} {self._as_loaded}")
-        if not self._backend.recovers:
-            raise OutOfMemoryError(cause)
-        try:
-            return self._controller.on_oom(rank)
-        except OutOfBudgetError as error:
-            if self._controller.limits.multiple_of == 1:
-                raise
-            self._checkpointing.make_room(self._controller, error, None)
-        return self.sizes
-
-    def _after_finding(self, unproven: Unproven, sizes: Sizes) -> Sizes:
-        assert self._proof
-        self._proof.after_finding(unproven)
-        return self._controller.before_step(self._step) if self._keep_config_sizes_if_unproven() else sizes
-
-    def _keep_config_sizes_if_unproven(self) -> bool:
-        """From the first obstacle on, the monitor only measures. True if that begins now."""
-        if self._as_loaded or not self._proof or not (obstacle := self._proof.obstacle):
-            return False
-        sizes, micro_batch = self._at_config_micro_batch(self.sizes), self._feeder.config_micro_batch
-        caps = ignored_caps(
-            self._limits.max_tokens, self._limits.maximum if self._limits.maximum < micro_batch else math.inf
-        )
-        self._as_loaded = f"dsbatch keeps the config's micro-batch of {micro_batch}, as {obstacle}{caps}"
-        if self._controller.has_budget or sizes != self.sizes or self._proof.has_lost_the_loss:
-            self._notes.add(self._as_loaded)
-        self._feeder = Feeder(self._backend, self._source)
-        self._feeder.config_micro_batch = micro_batch
-        self._mover = None
-        self._apply(sizes)
-        self._controller = self._controller.keeping_sizes(
-            "no other micro-batch is known to keep the gradient"
-        )
-        return True
-
-    def _at_config_micro_batch(self, sizes: Sizes) -> Sizes:
-        micro_batch = math.gcd(self._feeder.config_micro_batch, sizes.per_rank)
-        return Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel)
-
-    def _is_as_loaded(self, sizes: Sizes) -> bool:
-        return not self._feeder.regroups and sizes.micro_batch == self._feeder.config_micro_batch
-
-    def _with_reason(self, record: Step) -> Step:
-        if self._proof:
-            self._proof.after_attempt()
-            for note in self._proof.notes:
-                self._notes.add(note)
-        self._keep_config_sizes_if_unproven()
-        return replace(record, as_loaded=self._as_loaded) if self._as_loaded in list(self._notes) else record
-
-    def _abandon(self, error: BaseException) -> None:
-        """Undo what can be undone, as the caller may catch the error and go on."""
-        progress = None
-        with suppress(Exception):  # It must not hide the error itself.
-            undone = self._backend.abandon_step()
-            if undone is not None and self._snapshot:
-                self._snapshot.restore()
-            progress = undone
-        self._interruptions.note(error, progress)
-
-    def _attempt(self, sizes: Sizes, data_seconds: float) -> Step:
-        backend, started_at = self._backend, time.perf_counter()
-        backend.begin_step()
-        sizes, data = self._feeder.load(sizes)
-        data_seconds += time.perf_counter() - started_at
-        self._apply(sizes)
-        backend.begin_step()  # A resize moves the engine's count of micro-batches.
-        is_uneven = self._feeder.regroups or data.samples < sizes.global_batch
-        may_have_lone_samples = (
-            self._has_batch_norm and is_uneven and (self._feeder.regroups or sizes.micro_batch > 1)
-        )
-        size = None if is_uneven else self._controller.partial_trial
-        if trial := PartialTrial(backend, size) if size else None:
-            data, is_uneven = trial.split(data)._replace(is_full=False), True
-        with (
-            self._lr_scaler.step(sizes.global_batch, data.samples) if self._lr_scaler else nullcontext(),
-            lone_samples_on_running_statistics(backend.module) if may_have_lone_samples else nullcontext(),
-            self._norms.step(data.counts) if self._norms else nullcontext(),
-        ):
-            self._controller.start_step(data_seconds)
-            batches, weights = data.batches, data.weights if is_uneven else None
-            if self._loss_weights:
-                made, weights = backend.timer.run(
-                    "data", self._loss_weights.weighted_batches, batches, data.weights
-                )
-                batches = iter(made)
-            checks = NO_CHECKS
-            if self._proof:
-                is_as_loaded = bool(self._as_loaded) or (self._is_as_loaded(sizes) and not trial)
-                data, checks = backend.timer.run(
-                    "data", self._proof.prepare, data._replace(batches=batches), is_as_loaded
-                )
-                batches = data.batches
-            if self._norms and checks.is_regrouped:
-                checks = checks._replace(before_update=self._norms.confirm)
-            batches = trial.timed(batches) if trial else batches
-            moved = (on_device(each, backend.device, backend.dtype) for each in batches)
-            loss = backend.step(backend.timer.each("data", moved), weights, data.samples, checks)
-        record = self._controller.after_step(
-            loss, data.samples, epoch=self._source.epoch, own_samples=sum(data.counts), is_full=data.is_full
-        )
-        if trial:
-            self._controller.after_partial_trial(trial.extra_seconds())
-        self._source.commit()
-        self._step += 1
-        record = self._with_reason(record)
-        return self._mover.after_step(record) if self._mover else record
+    def _after_move(self) -> None:
+        if self._norms:
+            self._norms.find_modules(self._cleanup)
+        if self._runner.snapshot:
+            self._runner.snapshot = Snapshot(self._backend.module, self._backend.device)

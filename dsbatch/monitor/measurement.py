@@ -2,20 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
-from typing import SupportsFloat
 
 import numpy as np
 
 from dsbatch.device.activations import FirstStepMemory, measuring_first_step
 from dsbatch.device.meter import POLL_SECONDS, Meter
-from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.backend import Backend, StepOutcome
 from dsbatch.monitor.breakdown import BreakdownSampler, breakdown_of
+from dsbatch.policy.by_samples import BySamples
 from dsbatch.policy.memory_model import RankMemoryModel
+from dsbatch.policy.padding import Padding
 from dsbatch.policy.rank_buckets import RankBuckets
+from dsbatch.policy.step_figures import ShapeFigures, StepFigures
 from dsbatch.records.memory_usage import MemoryUsage
 from dsbatch.records.step_breakdown import Timing
 
@@ -23,38 +23,14 @@ _BREAKDOWN_PERIOD_SECONDS = {"cuda": 8.0, "cpu": 0.25}
 """Timing a step's parts takes thousands of CUDA events at ZeRO 3, and costs almost nothing on a CPU."""
 
 
-@dataclass
-class StepFigures:
-    """The measurements of one step, which are the same on all ranks."""
-
-    loss: float
-    seconds: float
-    """The step time of the slowest rank."""
-    peak_bytes: np.ndarray
-    """By rank."""
-    peaks: list[MemoryUsage]
-    """By bucket."""
-    breakdown: np.ndarray
-    """Seconds by part and rank."""
-    is_breakdown_estimated: bool
-    is_skipped: bool
-    """True if an fp16 overflow skipped the update. Early in a run, such a step has no optimizer state."""
-    is_autotuned: bool
-    """True if cuDNN benchmarked kernels or CUDA graphs were captured, at a cost that later steps lack."""
-    metrics: dict[str, float | None] | None
-    extra: np.ndarray
-    """What the caller added to the all-gather, by value and rank."""
-
-    @property
-    def is_representative(self) -> bool:
-        return not self.is_skipped and not self.is_autotuned
-
-
 class StepMeasurer:
     """Call each method on all ranks: `start`, and then `finish` or `abort`."""
 
-    def __init__(self, backend: Backend, meter: Meter, *, counts_saved: bool) -> None:
-        self._counts_saved = counts_saved
+    def __init__(self, backend: Backend, meter: Meter) -> None:
+        self._padding = Padding()
+        self._uses_shapes = False
+        self._held_bytes = 0
+        self._pass_peak_bytes = 0
         self._backend, self._meter, self._ranks = backend, meter, backend.ranks
         self._sampler = BreakdownSampler(_BREAKDOWN_PERIOD_SECONDS.get(backend.device.type, 0))
         self._hooks = ExitStack()
@@ -79,13 +55,27 @@ class StepMeasurer:
         self._are_shapes_new = True
         self._sampler.restart()
 
+    def note_padding(self, longest_sample: int, padded_length: int) -> None:
+        """Report a micro-batch that this rank has collated."""
+        self._padding = self._padding.after_batch(int(longest_sample), padded_length)
+
+    def note_end_of_passes(self) -> None:
+        if self._uses_shapes:
+            self._pass_peak_bytes = self._meter.peak_bytes()
+
     def poll_reachable(self) -> None:
         """Update `reachable_bytes`, each rank's held plus available memory. `finish` also polls at times."""
         self._own_reachable_bytes, self._polled_at = self._meter.reachable_bytes(), time.perf_counter()
         [self.reachable_bytes] = self._ranks.gather_array([self._own_reachable_bytes])
 
     def start(
-        self, near_bytes: float, within: AbstractContextManager[None], data_seconds: float, *, is_first: bool
+        self,
+        strategy: BySamples,
+        near_bytes: float,
+        within: AbstractContextManager[None],
+        data_seconds: float,
+        *,
+        is_first: bool,
     ) -> None:
         """Start a step inside the context `within`. With `is_first`, also count its saved activations.
 
@@ -99,32 +89,36 @@ class StepMeasurer:
         self._first_step = None
         if is_first:
             measuring = measuring_first_step(
-                backend.module, backend.optimizer, self._meter, counts_saved=self._counts_saved
+                backend.module, backend.optimizer, self._meter, counts_saved=strategy.counts_saved_bytes
             )
             self._first_step = self._hooks.enter_context(measuring)
         if self._is_timed:
             backend.timer.start(backend.untimed_part)
+        self._uses_shapes = strategy.uses_shapes
+        if self._uses_shapes:
+            self._held_bytes = self._meter.held_bytes()
+            self._pass_peak_bytes = 0
 
     def abort(self) -> None:
         """Remove the step's hooks. It may be called at any time, and on one rank alone."""
         self._backend.timer.stop()
         self._hooks.close()
 
-    def finish(
-        self, loss: SupportsFloat, extra: Callable[[], Sequence[float]], *, is_full: bool
-    ) -> StepFigures:
+    def finish(self, outcome: StepOutcome, *, is_full: bool) -> StepFigures:
         backend, meter = self._backend, self._meter
         self.abort()
-        own_loss = float(loss)  # This is the only synchronisation with the device in a step.
+        own_loss = float(outcome.loss)  # This is the only synchronisation with the device in a step.
         timing, now = self._timing() if self._is_timed else (), time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
             self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
-        peak, is_autotuned = meter.peak(), (self._are_shapes_new and meter.autotunes) or backend.has_captured
-        maxima = now - self._started_at, backend.was_skipped, is_autotuned, self.wants_to_stop
+        peak, is_autotuned = meter.peak(), (self._are_shapes_new and meter.autotunes) or outcome.has_captured
+        maxima = now - self._started_at, outcome.was_skipped, is_autotuned, self.wants_to_stop
         memory = peak.total_bytes, peak.floor_bytes, self._own_reachable_bytes
-        parts_of_own = (*maxima, *memory, own_loss), timing, extra(), backend.metrics.own_values()
+        pass_peak_bytes = self._pass_peak_bytes or peak.total_bytes
+        own_shapes = (pass_peak_bytes, self._held_bytes, *self._padding) if self._uses_shapes else ()
+        parts_of_own = (*maxima, *memory, own_loss), timing, own_shapes, backend.metrics.own_values()
         gathered = np.ascontiguousarray(self._ranks.gather_array(list(chain(*parts_of_own))))
-        rows, timings, extras, metrics = (
+        rows, timings, shapes, metrics = (
             gathered[start:end] for start, end in pairwise(accumulate(map(len, parts_of_own), initial=0))
         )
         seconds, skipped, autotuned, stopping = rows[:4].max(axis=1).tolist()
@@ -140,15 +134,20 @@ class StepMeasurer:
             peaks[0],
             self.buckets.usages(peaks),
             parts,
-            not self._is_timed,
-            bool(skipped),
-            bool(autotuned),
-            backend.metrics.means(metrics),
-            extras,
+            is_breakdown_estimated=not self._is_timed,
+            is_full=is_full,
+            is_skipped=bool(skipped),
+            is_autotuned=bool(autotuned),
+            metrics=backend.metrics.means(metrics),
+            shapes=self._shape_figures(shapes) if self._uses_shapes else None,
         )
         if self._is_timed and is_full and figures.is_representative:
             self._sampler.keep(parts, seconds)
         return figures
+
+    def _shape_figures(self, by_rank: np.ndarray) -> ShapeFigures:
+        pass_peak_bytes, held_bytes = np.array(self.buckets.highest(by_rank[:2]))
+        return ShapeFigures(pass_peak_bytes, held_bytes, Padding.of_all(by_rank[2:]))
 
     def _timing(self) -> Timing:
         timing = self._backend.timer.read()
@@ -185,7 +184,7 @@ class StepMeasurer:
                 fragments={sizes.micro_batch: peak.fragment_bytes},
                 provisional=sizes.micro_batch,
                 name=name,
-                has_holes=self._backend.device.type == "cpu",
+                has_holes=self._meter.has_holes,
             )
             for sample_bytes, in_flight, gradient_bytes, later_peak, resting, peak, name in rows
         ]

@@ -1,25 +1,36 @@
-"""A monitor's `steps.jsonl`, whose failure costs a note and never the job."""
+"""A monitor's records: the latest in memory, and `steps.jsonl`, whose failure never ends the job."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from dsbatch.errors import DsbatchError
-from dsbatch.records.run import Step
+from dsbatch.monitor.notes import Notes
+from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
 from dsbatch.records.step_log import StepLog
 
 
 class StepRecorder:
     """It writes nothing until it is given a log, as only rank 0 is."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
-        self._note = note
+    def __init__(self, notes: Notes) -> None:
+        self._notes = notes
         self.log: StepLog | None = None
+        self.recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
+        self.replays = 0
 
     def append(self, step: Step) -> None:
         """After a failure it tries again at the next step, as the disk may have room by then."""
+        self.recent.append(step)
+        self.replays += step.replays
         if self.log:
             with self.noting_failure():
                 self.log.append(step)
+
+    def summary(self) -> dict[str, Any]:
+        """The throughput and each rank's step-time breakdown over the last 100 steps, and the notes."""
+        return {**summary_of(list(self.recent)), "notes": list(self._notes)}
 
     def keep(self, steps: int) -> None:
         if self.log:
@@ -31,4 +42,4 @@ class StepRecorder:
         try:
             yield
         except (DsbatchError, OSError) as error:
-            self._note(f"Training goes on, but steps are missing from dsbatch's records. {error}")
+            self._notes.add(f"Training goes on, but steps are missing from dsbatch's records. {error}")

@@ -18,7 +18,7 @@ from dsbatch.planning.costs import Costs
 from dsbatch.planning.planner import Planner
 from dsbatch.planning.profile import Profile
 from dsbatch.planning.schedule import Floats
-from dsbatch.policy.state import ban_steps
+from dsbatch.policy.ban import ban_steps
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.run import Step
 

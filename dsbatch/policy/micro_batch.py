@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dsbatch.errors import DsbatchError
+from dsbatch.policy.headroom import HEADROOM_TO_STAY, HEADROOM_TO_SWITCH
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.speed_search import SpeedSearch
 from dsbatch.units import MIB, format_bytes
 
-# Headroom, as a fraction of the part of a peak that varies with the micro-batch. Switching to a size needs
-# more headroom than staying at it, so that the policy does not oscillate around a size near the budget.
-_HEADROOM_TO_SWITCH = 0.20
-_HEADROOM_TO_STAY = 0.08
 _NOISE = 0.01
 
 
@@ -97,8 +94,7 @@ def fitting_sizes(
         for size in sorted({*sizes, current})
         if (size <= reach or size == current)
         and all(
-            _need(size, sizes[0], rank, _HEADROOM_TO_STAY if size == current else _HEADROOM_TO_SWITCH)
-            <= budget
+            _need(size, sizes[0], rank, HEADROOM_TO_STAY if size == current else HEADROOM_TO_SWITCH) <= budget
             for rank, budget in zip(ranks, budgets, strict=True)
         )
     ]

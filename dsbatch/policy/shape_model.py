@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-# Headroom, as a fraction of the memory that varies with the shape: to pass a measured one, and to stay.
-_HEADROOM_TO_GROW = 0.20
-_HEADROOM_TO_STAY = 0.08
+from dsbatch.policy.headroom import HEADROOM_TO_STAY, HEADROOM_TO_SWITCH
+
 _MOST_GROWTH_BY_TREND = 1.25
 """If most of the memory is fixed, the bound allows almost no growth, so the measured trend counts."""
 _NOISE = 0.01
@@ -102,9 +101,9 @@ class ShapeModel:
         fixed = np.minimum(fixed, 0.99 * working)
         to_grow, to_stay = (
             ((room + headroom * fixed) / ((1 + headroom) * working)).min(axis=1)
-            for headroom in (_HEADROOM_TO_GROW, _HEADROOM_TO_STAY)
+            for headroom in (HEADROOM_TO_SWITCH, HEADROOM_TO_STAY)
         )
-        by_trend = ((room - fixed) / ((1 + _HEADROOM_TO_GROW) * (working - fixed))).min(axis=1)
+        by_trend = ((room - fixed) / ((1 + HEADROOM_TO_SWITCH) * (working - fixed))).min(axis=1)
         growth = np.maximum(to_grow, by_trend.clip(1, _MOST_GROWTH_BY_TREND)) * (to_stay >= 1)
         fitting: np.ndarray = (growth * tokens * np.minimum(1, known_lengths / lengths[:, None])).max(axis=1)
         return fitting

@@ -33,8 +33,6 @@ class SpeedSearch:
     span: tuple[float, float] = (0, math.inf)
     """The range of sizes that are worth timing. It is ignored if none of them fits."""
     steps_left: float = math.inf
-    partly_timed: frozenset[int] = frozenset()
-    """The sizes that have had a trial on part of a step."""
 
     def after_step(self, micro_batch: int, seconds: float) -> "SpeedSearch":
         if self.ceiling is not None and len(self.seconds.get(micro_batch, ())) >= _TIMINGS:
@@ -43,13 +41,6 @@ class SpeedSearch:
             return self
         times = (*self.seconds.get(micro_batch, ()), seconds)
         return replace(self, seconds={**self.seconds, micro_batch: times}, steps=self.steps + 1)
-
-    def after_partial_trial(self, size: int, usual: int, extra_seconds: float) -> "SpeedSearch":
-        """A size that is clearly slower than `usual` counts as timed. Any other gets its whole steps."""
-        seconds = self.time(usual) + extra_seconds
-        if seconds <= _PROMISING * self.time(usual):
-            return self
-        return replace(self, seconds={**self.seconds, size: (seconds,) * _TIMINGS})
 
     def fastest(self, fitting: Sequence[int]) -> int | None:
         return min((size for size in fitting if size in self.seconds), key=self.time, default=None)

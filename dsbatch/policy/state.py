@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dsbatch.batch import micro_batch_choices
+from dsbatch.policy.ban import NO_BAN, Ban
 from dsbatch.policy.global_batch import GlobalBatchState, Move, next_move
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError, fitting_sizes, held_by_hand
@@ -26,24 +27,14 @@ from dsbatch.records.memory_usage import MemoryUsage
 
 NEAR_BUDGET = 0.9
 """From this fraction of the budget on, a peak bears on the choice of sizes."""
-_FIRST_BAN_STEPS = 50
-_BAN_GROWTH = 4
 _BAN_RELIEF = 1.1
 """A ban ends early if the budget of the rank that failed grows by this factor."""
 _STEPS_BETWEEN_REMEASUREMENTS = 50
 """A peak that comes back sooner than this after the cache was released is the job's own."""
-_LEAST_SPLIT_ACCUMULATION = 5
-"""A partial trial splits two micro-batches, and compares them with two others that are not the last."""
 _NOISE = 0.002
 """A change of a peak or a budget, as a fraction of the budget, that is well inside the headroom asked for."""
 
 _cached_choices = lru_cache(64)(micro_batch_choices)
-
-
-def ban_steps(failed_steps: int) -> int:
-    """For how long a size is not tried again, once that many steps have run out of memory."""
-    steps: int = _FIRST_BAN_STEPS * _BAN_GROWTH ** (failed_steps - 1)
-    return steps
 
 
 @dataclass(frozen=True)
@@ -79,15 +70,6 @@ class Observation(NamedTuple):
     """True if the allocators' caches were released just before the step."""
 
 
-class _Ban(NamedTuple):
-    """After an OOM error, this micro-batch and all larger ones are not tried for a while."""
-
-    micro_batch: int
-    until_step: int
-    rank: int
-    budget_bytes: int
-
-
 class _Settled(NamedTuple):
     """What the last decision saw, if it changed nothing."""
 
@@ -106,8 +88,9 @@ class PolicyState:
     """The latest step after which the caller had to release the allocators' caches."""
     _visited: Mapping[int, GlobalBatchState] = field(default_factory=dict)
     _expected_peaks: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    _ban: _Ban | None = None
-    _failed_steps: frozenset[int] = frozenset()
+    _ban: Ban = NO_BAN
+    _failed_budget: tuple[int, int] = (0, 0)
+    """The rank that last ran out of memory, and its budget then."""
     _settled: _Settled | None = None
 
     @classmethod
@@ -125,7 +108,7 @@ class PolicyState:
 
     def choices(self, per_rank: int) -> list[int]:
         limits = self.limits
-        maximum = min(limits.maximum, self._ban.micro_batch - 1) if self._ban else limits.maximum
+        maximum = min(limits.maximum, self._ban.limit)
         return _cached_choices(
             per_rank, limits.minimum, maximum, limits.multiple_of, limits.accumulation_multiple_of
         )
@@ -162,29 +145,6 @@ class PolicyState:
             return replace(state, _settled=_Settled(move.to.search, state._peaks(), budgets.in_force))
         return state._moved(move)
 
-    def as_partial_trial(self, budgets: Budgets) -> tuple["PolicyState", int] | None:
-        """The state to run in and the size to time, if part of a step will do for the trial just begun.
-
-        It does for a smaller size than the fastest, which needs no more memory and is likely to lose.
-        """
-        current, search, size = self.current, self.current.search, self.current.micro_batch
-        is_new = (
-            self.change
-            and self.change["reason"] == "trial"
-            and size not in {*search.seconds, *search.partly_timed}
-        )
-        if not is_new or self.limits.per_rank_batches or not (usual := search.fastest(self.fitting(budgets))):
-            return None
-        if usual % size or current.per_rank < _LEAST_SPLIT_ACCUMULATION * usual:
-            return None
-        state = self._with_search(replace(search, partly_timed=search.partly_timed | {size}))
-        message = f"micro-batch {size} is timed on part of a step at {usual}"
-        return state._moved_to(current.per_rank, usual, "trial", message), size
-
-    def observe_partial_trial(self, size: int, extra_seconds: float) -> "PolicyState":
-        current = self.current
-        return self._with_search(current.search.after_partial_trial(size, current.micro_batch, extra_seconds))
-
     def observe_first(self, ranks: Sequence[RankMemoryModel]) -> "PolicyState":
         """Take each rank's memory model from the first step. That step's time says nothing."""
         expecting = [
@@ -211,7 +171,7 @@ class PolicyState:
         return replace(state, current=GlobalBatchState(current.per_rank, size, ranks, search))
 
     def on_oom(self, step: int, rank: int, budgets: Budgets, bucket: int | None = None) -> "PolicyState":
-        """Halve the micro-batch for a replay. Each further step that fails quadruples the ban.
+        """Halve the micro-batch for a replay, and ban the one that failed.
 
         `bucket` is the rank's position in `budgets`, if that is not its number.
         """
@@ -221,12 +181,10 @@ class PolicyState:
                 f"Rank {rank} runs out of memory in step {step} even at the smallest micro-batch, {failed}. "
                 "Use more stages, activation checkpointing or shorter samples."
             )
-        failed_steps = self._failed_steps | {step}
-        until_step = step + ban_steps(len(failed_steps))
         bucket = rank if bucket is None else bucket
-        ban = _Ban(failed, until_step, bucket, budgets.in_force[bucket])
+        ban = self._ban.after_oom(step, failed - 1)
         message = f"rank {rank} ran out of memory at micro-batch {failed}; the step ran again"
-        state = replace(self, _ban=ban, _failed_steps=failed_steps)
+        state = replace(self, _ban=ban, _failed_budget=(bucket, budgets.in_force[bucket]))
         state = state.moved_near(self.current.per_rank, failed // 2, "out_of_memory", message)
         return state._with_search(replace(state.current.search, steps=0, ceiling=None))
 
@@ -288,11 +246,14 @@ class PolicyState:
         return Move(smallest, "memory", "other processes have left too little memory for any size")
 
     def _without_expired_ban(self, step: int, budgets: Budgets) -> "PolicyState":
-        if not (ban := self._ban):
+        if self._ban.limit == math.inf:
             return self
-        if budgets.in_force[ban.rank] > _BAN_RELIEF * ban.budget_bytes:
-            return replace(self, _ban=None, _failed_steps=frozenset(), _settled=None)
-        return replace(self, _ban=None, _settled=None) if step >= ban.until_step else self
+        rank, budget_bytes = self._failed_budget
+        if budgets.in_force[rank] > _BAN_RELIEF * budget_bytes:
+            return replace(self, _ban=NO_BAN, _settled=None)
+        if step < self._ban.until_step:
+            return self
+        return replace(self, _ban=replace(self._ban, limit=math.inf), _settled=None)
 
     def _at_rest(self, resting: Sequence[MemoryUsage]) -> "PolicyState":
         def rested(state: GlobalBatchState, running: int) -> GlobalBatchState:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dsbatch.policy.ban import NO_BAN, Ban
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules, regroup
 from dsbatch.policy.shape_model import Load, ShapeModel
-from dsbatch.policy.state import ban_steps
 from dsbatch.policy.token_search import TokenSearch
 
 _OVERHEAD = 1 / 8
@@ -50,10 +50,8 @@ class TokenState:
     _search: TokenSearch | None = None
     _allowed_samples: np.ndarray | None = None
     """For each sample of the step, how many fit in a micro-batch in which it is the longest."""
-    _ban_tokens: float = math.inf
+    _ban: Ban = NO_BAN
     _replay_tokens: float = math.inf
-    _ban_until_step: int = 0
-    _failed_steps: frozenset[int] = frozenset()
     _oom_message: str = ""
 
     @property
@@ -71,9 +69,9 @@ class TokenState:
         distinct, positions = np.unique(lengths, return_inverse=True)
         fitting = model.fitting_tokens(distinct, budgets) if model else np.full(len(distinct), math.inf)
         is_oversized = bool(fitting[-1] < distinct[-1])
-        if step < self._ban_until_step:
-            is_replay = step in self._failed_steps
-            fitting = np.minimum(fitting, self._replay_tokens if is_replay else self._ban_tokens)
+        if step < self._ban.until_step:
+            is_replay = step in self._ban.failed_steps
+            fitting = np.minimum(fitting, self._replay_tokens if is_replay else self._ban.limit)
         wanted, most = min(search.budget, self.max_tokens), _rounded_down(fitting[0])
         cap = self.max_samples if model else min(self.max_samples, self.first_micro_batch)
         allowed = np.minimum(np.minimum(fitting, min(most, self.max_tokens)) / distinct, cap)[positions]
@@ -100,7 +98,7 @@ class TokenState:
     def searching_again(self) -> "TokenState":
         """For when much more or much less memory is available, so that another budget may be the fastest."""
         search = self._search and self._search.restarted()
-        return replace(self, _search=search, _ban_until_step=0, _failed_steps=frozenset())
+        return replace(self, _search=search, _ban=NO_BAN)
 
     def on_oom(self, step: int, rank: int) -> "TokenState":
         """Halve the fullest micro-batch that has several samples, for a replay and for a while after it."""
@@ -110,14 +108,13 @@ class TokenState:
                 f"lengths up to {max(self.loads).length}. Use activation checkpointing, shorter samples, "
                 "more pipeline stages or a higher ZeRO stage."
             )
-        failed_steps = self._failed_steps | {step}
+        halved = max(several) / 2
+        # Only the step's first failure counts for the ban, as the later ones may be a lone sample's.
+        ban = self._ban.after_oom(step, self._ban.limit if step in self._ban.failed_steps else halved)
         return replace(
             self,
-            # Only the step's first failure counts for the ban, as the later ones may be a lone sample's.
-            _ban_tokens=self._ban_tokens if step in self._failed_steps else max(several) / 2,
-            _replay_tokens=max(several) / 2,
-            _ban_until_step=step + ban_steps(len(failed_steps)),
-            _failed_steps=failed_steps,
+            _ban=ban,
+            _replay_tokens=halved,
             _oom_message=f"rank {rank} ran out of memory at {max(several)} tokens; the step ran again",
         )
 

@@ -12,3 +12,12 @@ class MemoryUsage(NamedTuple):
     def floor_bytes(self) -> int:
         """What the rank needs whatever the allocator does."""
         return self.total_bytes - self.fragment_bytes
+
+
+class ExpectedPeak(NamedTuple):
+    """What the policy tells a meter of the coming step."""
+
+    peak_bytes: int
+    resting_bytes: int
+    is_guess: bool = False
+    shapes_vary: bool = False

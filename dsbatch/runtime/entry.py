@@ -67,14 +67,13 @@ def joined() -> Iterator[None]:
     from torch import distributed
 
     import_module("dsbatch.runtime.setup")
-    from dsbatch.device import glibc_heap
+    from dsbatch.device.memory import make_meter
     from dsbatch.integrations.deepspeed.accelerator import current_device, world
     from dsbatch.integrations.deepspeed.startup import join_ranks
 
     gc.enable()
     join_ranks()
-    if current_device().type == "cpu":
-        glibc_heap.keep_freed_memory()
+    make_meter(current_device()).keep_freed_memory()
     yield
     world().barrier()
     distributed.destroy_process_group()

@@ -23,7 +23,7 @@ with joined():
     from dsbatch.integrations.deepspeed.startup import stop_engine
     from dsbatch.jobs.document import Document
     from dsbatch.jobs.job import job_for
-    from dsbatch.monitor import loop
+    from dsbatch.monitor import loader_steps
     from dsbatch.runtime.setup import prepare
     from dsbatch.runtime.tasks import plan
     from dsbatch.runtime.timed_steps import take_steps
@@ -149,7 +149,7 @@ with joined():
             return gathered
 
         faults = {
-            "a batch on the host": patch.object(loop, "on_device", lambda batch, *_: batch),
+            "a batch on the host": patch.object(loader_steps, "on_device", lambda batch, *_: batch),
             "host data over NCCL": patch.object(HostGroup, "all_gather", gather_over_nccl),
             "an early read": patch.object(HostCopies, "wait", lambda _: None),
         }

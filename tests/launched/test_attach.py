@@ -176,6 +176,7 @@ def test_a_scheduler_is_stepped_once_for_each_update(ran, how, power):
 
 
 def test_all_ranks_hear_of_a_setting_that_differs_between_them(ran):
+    assert ran["disagreeing"]
     for expected, messages in ran["disagreeing"].items():
         assert messages and all(expected in message for message in messages), (expected, messages)
 

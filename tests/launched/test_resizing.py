@@ -1,13 +1,12 @@
 """A resize, and a short last batch, do not change what is learned."""
 
-import json
 from functools import partial
 
 import pytest
 import torch
 
 from tests.launched import toys
-from tests.launched.harness import ROOT, TOYS, job, run_in_turn, start_ranks, steps_of, summary_of, weights_of
+from tests.launched.harness import TOYS, job, run_in_turn, steps_of, summary_of, weights_of
 from tests.launched.reference import largest_difference, plain_accuracy, train_plainly
 
 # Three epochs of four steps. The sizes change before a short step, after one, and between full ones.
@@ -111,14 +110,3 @@ def test_batch_norm_survives_a_lone_sample_and_the_saved_model_has_the_reported_
 def test_checkpointing_counts_a_micro_batch_once_in_the_running_statistics(run, layout):
     folders = (run(layout, case)["dsbatch"]["output_dir"] for case in ("batch norm", "norm recomputed"))
     assert largest_difference(*map(weights_of, folders)) < 1e-5
-
-
-def test_a_smaller_size_is_timed_on_part_of_a_step_and_gets_whole_steps_only_if_it_may_win(tmp_path):
-    start_ranks(2, ROOT / "tests/launched/partial_trials.py", tmp_path / "results.json")
-    results = json.loads((tmp_path / "results.json").read_text())
-    usual, mixed, halved = [[4, 8]], [[2, 4], [4, 6]], [[2, 16]]
-    assert max(each["error"] for each in results.values()) < 1e-5
-    for name in ("slower", "slower at ZeRO 3"):
-        assert results[name]["sizes"] == [usual] * 3 + [mixed] + [usual] * 3
-    assert results["faster"]["sizes"][3:5] == [mixed, halved]
-    assert results["with text"]["sizes"][3:5] == [usual, halved]

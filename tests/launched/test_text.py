@@ -120,5 +120,6 @@ def test_a_sampler_gives_the_order_and_drop_last_the_whole_steps(ran):
 
 
 def test_what_cannot_work_is_refused_on_all_ranks(ran):
+    assert ran["refused"]
     for expected, messages in ran["refused"].items():
         assert messages and all(expected in message for message in messages), (expected, messages)

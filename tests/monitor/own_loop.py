@@ -8,8 +8,8 @@ from torch import distributed, nn
 
 from dsbatch.batch import Sizes
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.backend import Backend
-from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.backend import Backend, StepOutcome
+from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import raises_oom
 from dsbatch.policy.state import SizeLimits
 
@@ -44,5 +44,6 @@ for step in range(7):
             break
         backend.sizes = controller.on_oom(rank=0)
     backend.optimizer.step()
-    records.append(vars(controller.after_step(sum(losses).detach(), samples=16)))
+    outcome = StepOutcome(sum(losses).detach(), backend.lr)
+    records.append(vars(controller.after_step(outcome, StepCounts(samples=16, own_samples=16))))
 print(json.dumps({"steps": records, "has_deepspeed": "deepspeed" in sys.modules}))

@@ -45,6 +45,7 @@ def test_each_directory_is_reported_whole(cli, tmp_path, folder):
         assert_all_kept(stored(folder), report["candidates"])
 
 
+@pytest.mark.launches
 def test_a_users_copy_of_the_launcher_resumes_the_run_from_its_checkpoint(tmp_path):
     command = deepspeed_command(2, "train.py", "--config", "job.json", "--set", "dsbatch.max_steps=7")
     subprocess.run(command, cwd=tmp_path, env=environment(2), check=True, timeout=300)
@@ -53,6 +54,7 @@ def test_a_users_copy_of_the_launcher_resumes_the_run_from_its_checkpoint(tmp_pa
     assert largest_difference(weights_of(tmp_path / "run"), unbroken) < 1e-5
 
 
+@pytest.mark.launches
 def test_the_sweep_measures_only_what_is_new(cli):
     flags = "--gpus", 2, "--device", "cpu", "--micro-batches", "8,3,5", "-o", "sweep", "--json"
     result = cli("sweep", "--config", "job.json", *flags)

@@ -26,7 +26,14 @@ from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.models.precision import without_tf32
-from dsbatch.monitor.backend import NO_CHECKS, StepChecks, SteppingBackend, Weigher
+from dsbatch.monitor.backend import (
+    NO_CHECKS,
+    StepChecks,
+    StepConditions,
+    StepOutcome,
+    SteppingBackend,
+    Weigher,
+)
 from dsbatch.monitor.graphed_stage import GraphedStage
 from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.monitor.metrics import loss_and_metrics
@@ -65,10 +72,6 @@ class DeepSpeedBackend(SteppingBackend):
             engine.dp_world_size,
         )
 
-    @property
-    def lr(self) -> float:
-        return float(self.engine.get_lr()[0])
-
     def resize(self, sizes: Sizes) -> None:
         self._drop_unfinished_accumulation()
         self._set_sizes(sizes)
@@ -98,21 +101,23 @@ class DeepSpeedBackend(SteppingBackend):
         batches: Iterator[Any],
         weights: Sequence[float] | None,
         samples: int,
+        conditions: StepConditions,
         checks: StepChecks = NO_CHECKS,
-    ) -> torch.Tensor:
+    ) -> StepOutcome:
         engine, nominal = self.engine, self.sizes
+        lr = float(engine.get_lr()[0])
         seen, boundary = engine.global_samples, engine._is_gradient_accumulation_boundary
         skipped_before, is_short = engine.skipped_steps, weights and len(weights) != nominal.accumulation
         if weights and is_short:
             self._set_sizes(Sizes(nominal.micro_batch, len(weights), nominal.data_parallel))
         graphs, is_full = self._graphs, samples >= nominal.global_batch
-        is_eager = self.must_run_eagerly or bool(checks.weigher and checks.weigher.wants_probe)
+        is_eager = conditions.must_run_eagerly or bool(checks.weigher and checks.weigher.wants_probe)
         try:
             with (
                 timing(engine, self.timer) if self.timer.is_running else nullcontext(),
                 graphs.step(is_active=not is_eager, is_full=is_full) if graphs else nullcontext(),
             ):
-                loss = self._step(batches, weights, checks)
+                loss = self._step(batches, weights, conditions, checks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -126,11 +131,10 @@ class DeepSpeedBackend(SteppingBackend):
                 self._set_sizes(nominal)
         engine.micro_steps += (self._micro_steps - engine.micro_steps) % nominal.accumulation
         engine.global_samples = seen + samples  # The engine counted every micro-batch as full.
-        self.has_captured = bool(graphs and graphs.has_captured)
-        self.was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
-        if self.scheduler and not self.was_skipped:
+        was_skipped = engine.skipped_steps > skipped_before or self._has_autocast_scale_fallen()
+        if self.scheduler and not was_skipped:
             advance(self.scheduler, 1)
-        return loss
+        return StepOutcome(loss, lr, was_skipped, has_captured=bool(graphs and graphs.has_captured))
 
     def abandon_step(self) -> int | None:
         # ZeRO 3 prefetches, so ranks that failed on the same line may have started different collectives.
@@ -190,7 +194,11 @@ class DeepSpeedBackend(SteppingBackend):
 
     @abstractmethod
     def _step(
-        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        conditions: StepConditions,
+        checks: StepChecks,
     ) -> torch.Tensor: ...
 
 
@@ -198,7 +206,6 @@ class EngineBackend(DeepSpeedBackend):
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
         self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
-        self.times_micro_batches = not self._graphs
         self._is_alone = comm.get_world_size() == 1 and not engine.zero_optimization()
 
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
@@ -215,7 +222,11 @@ class EngineBackend(DeepSpeedBackend):
         self._guard.forget_path()
 
     def _step(
-        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        conditions: StepConditions,
+        checks: StepChecks,
     ) -> torch.Tensor:
         engine, count, weigher = self.engine, self.sizes.accumulation, checks.weigher
         if not engine.module.training:
@@ -247,7 +258,7 @@ class EngineBackend(DeepSpeedBackend):
                     engine.step()
 
         def passes() -> None:
-            with self.memory_limit, self._guard.on_one_path(follows_path) as end_path:
+            with conditions.memory_limit, self._guard.on_one_path(follows_path) as end_path:
                 forward_and_backward(end_path)
 
         if self.recovers or follows_path:
@@ -260,7 +271,7 @@ class EngineBackend(DeepSpeedBackend):
             self.timer.run("idle", weigher.confirm)
         if reduces_last:
             self._reduce_unless_needless()
-        self.before_update()
+        conditions.after_passes()
         self._can_repeat = False
         engine.step()
         return (
@@ -363,7 +374,11 @@ class PipelineBackend(DeepSpeedBackend):
             self.engine.eval_batch(batches, num_micro_batches=count)
 
     def _step(
-        self, batches: Iterator[Any], weights: Sequence[float] | None, checks: StepChecks
+        self,
+        batches: Iterator[Any],
+        weights: Sequence[float] | None,
+        conditions: StepConditions,
+        checks: StepChecks,
     ) -> torch.Tensor:
         engine, self._can_repeat = self.engine, False  # A stage that fails leaves the others mid-schedule.
         # Sending shapes makes the host wait for the device, so a step reuses the last step's if it can.
@@ -377,7 +392,7 @@ class PipelineBackend(DeepSpeedBackend):
                 confirming = partial(self._confirm, stock[schedule.ReduceTiedGrads], checks)
                 override(undo, engine, _INSTRUCTION_MAP=stock | {schedule.ReduceTiedGrads: confirming})
             if self.recovers:
-                undo.enter_context(self._guard.installed(self.memory_limit))
+                undo.enter_context(self._guard.installed(conditions.memory_limit))
             if weights:
                 self._allow_uneven_sizes(undo)
             loss: torch.Tensor = engine.train_batch(batches)

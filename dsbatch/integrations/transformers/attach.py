@@ -11,8 +11,7 @@ For the length of `train`, four methods are replaced on the trainer itself:
 import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
@@ -31,13 +30,12 @@ from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
+from dsbatch.monitor.notes import Notes
 from dsbatch.monitor.step_recorder import StepRecorder
-from dsbatch.monitor.watchdog import watching
 from dsbatch.overrides import override
 from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER
-from dsbatch.records.run import SUMMARISED_STEPS, Step, summary_of
 from dsbatch.records.run_directory import check_holds_no_job
 from dsbatch.records.step_log import StepLog
 
@@ -116,9 +114,7 @@ class TrainerMonitor:
         self._trainer, self._limits = trainer, limits
         self._length_fn, self._output_dir = length_fn, output_dir
         self._loss_kind = loss_kind
-        self._recent: deque[Step] = deque(maxlen=SUMMARISED_STEPS)
-        self._notes: Iterable[str] = ()
-        self._replays = 0
+        self._recorder = StepRecorder(Notes(trainer.args.process_index))
         self._claim = ExitStack()
         self._reset()
 
@@ -128,13 +124,9 @@ class TrainerMonitor:
 
     def summary(self) -> dict[str, Any]:
         """The throughput and step-time breakdown of the last 100 steps, and what limits the regrouping."""
-        steps = self._recent[-1].step + 1 if self._recent else 0
-        return {
-            "steps": steps,
-            **summary_of(self._recent),
-            "replays": self._replays,
-            "notes": list(self._notes),
-        }
+        recorder = self._recorder
+        steps = recorder.recent[-1].step + 1 if recorder.recent else 0
+        return {"steps": steps, **recorder.summary(), "replays": recorder.replays}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -205,13 +197,7 @@ class TrainerMonitor:
         if not self._steps or self._steps.backend.engine is not engine:
             self._steps = self._start(TrainerBackend(trainer, engine, stock))
         self._steps.backend.held_substeps, self._substeps = self._substeps, []
-        usual_seconds = self._recent[-1].seconds if self._recent else 0
-        with watching(trainer.args.process_index, f"in step {trainer.state.global_step}", usual_seconds):
-            loss, record = self._steps.take(loaded, data_seconds)
-        self._recorder.append(record)
-        self._recent.append(record)
-        self._replays += record.replays
-        return loss
+        return self._steps.take(loaded, data_seconds)
 
     def _start(self, backend: TrainerBackend) -> TrainerSteps:
         ranks, limits = backend.ranks, self._limits
@@ -224,24 +210,22 @@ class TrainerMonitor:
         steps = TrainerSteps(
             backend, self._budget, limits, self._collate_fn, self._length_fn, self._loss_kind
         )
-        self._recorder = StepRecorder(steps.notes.add)
+        self._recorder = steps.recorder
         if ranks.rank == 0:
             with self._recorder.noting_failure():
                 check_holds_no_job(self.output_dir)
                 self._recorder.log = self._claim.enter_context(closing(StepLog(self.output_dir)))
             self._recorder.keep(self._trainer.state.global_step)
-        self._recent.clear()
-        self._notes, self._replays = steps.notes, 0
         return steps
 
     def _log_with_figures(
         self, stock: Callable[..., Any], logs: dict[str, Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if "loss" in logs and self._recent:
-            step = self._recent[-1]
+        if "loss" in logs and self._recorder.recent:
+            step = self._recorder.recent[-1]
             figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "token_budget")}
             figures |= dict(
-                zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True), replays=self._replays
+                zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True), replays=self._recorder.replays
             )
             logs.update({f"dsbatch/{name}": value for name, value in figures.items() if value is not None})
         return stock(logs, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Running the Trainer's own `training_step` on micro-batches, so that all ranks can drop the step."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -12,16 +12,13 @@ from torch.utils._pytree import tree_map_only
 
 from dsbatch.batch import Sizes
 from dsbatch.data.collating import tensors_in
-from dsbatch.integrations.deepspeed.backends import set_optimizer_accumulation
-from dsbatch.integrations.deepspeed.compat import check_engine
-from dsbatch.integrations.deepspeed.gradients import drop_gradients
-from dsbatch.integrations.deepspeed.guard import EngineGuard, errors_as_findings
-from dsbatch.integrations.deepspeed.timing import timing
+from dsbatch.integrations.deepspeed.engine_control import EngineControl
+from dsbatch.integrations.deepspeed.guard import errors_as_findings
 from dsbatch.integrations.transformers.counters import Counters
 from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.per_call_code import substep_callbacks
-from dsbatch.monitor.backend import Backend
+from dsbatch.monitor.backend import Backend, StepConditions
 from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.user_state import UserState
@@ -41,6 +38,12 @@ class TrainerBatch(NamedTuple):
     """By part of the loss."""
 
 
+class TrainerLosses(NamedTuple):
+    losses: list[torch.Tensor]
+    """What each call of `training_step` has returned."""
+    was_skipped: bool
+
+
 class LossCheck(Protocol):
     def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
         """It may weight the loss's gradient, and returns the weighted value. It may raise `Unproven`."""
@@ -54,12 +57,12 @@ class _AtBackward(BaseException):
 
 class TrainerBackend(Backend):
     def __init__(self, trainer: Any, engine: Any, training_step: TrainingStep) -> None:
-        check_engine(engine)
         self.trainer, self.engine, self.training_step = trainer, engine, training_step
         self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
-        self.guard = EngineGuard(engine, self.ranks, self.timer)
+        self.control = EngineControl(engine, self.ranks, self.timer)
+        self.guard = self.control.guard
         self.recovers = self.guard.can_drop
-        self._snapshot = Snapshot(self.module, self.device)
+        self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self._user_state: UserState | None = None
         self.held_substeps: Sequence[Callable[[], None]] = ()
@@ -72,12 +75,7 @@ class TrainerBackend(Backend):
     def sizes(self) -> Sizes:
         return self._sizes
 
-    @property
-    def lr(self) -> float:
-        return float(self.engine.get_lr()[0])
-
-    def take_snapshot(self) -> None:
-        self._snapshot.take()
+    def keep_counters(self) -> None:
         self.counters = Counters(self.trainer)
 
     def keep_user_state(self) -> None:
@@ -92,28 +90,34 @@ class TrainerBackend(Backend):
         """True if the state that was last kept has an iterator."""
         return bool(self._user_state and self._user_state.has_iterator)
 
-    def restore(self, *, with_user_state: bool) -> bool:
-        """Return to the snapshot. True if the user's own state had changed."""
+    def restore_user_state(self) -> None:
+        if self._user_state:
+            self._user_state.restore()
+
+    def undo_probe(self) -> bool:
+        """Return to the start of the step. True if the probe had changed the user's own state."""
         self.counters.restore()
-        user_state = self._user_state if with_user_state else None
-        has_changed = bool(user_state and user_state.has_changed())
-        self._snapshot.restore()
-        if user_state:
-            user_state.restore()
+        has_changed = bool(self._user_state and self._user_state.has_changed())
+        self.snapshot.restore()
+        self.restore_user_state()
         return has_changed
 
-    def drop_gradients(self) -> None:
-        drop_gradients(self.engine)
-
     def step(
-        self, batches: Sequence[TrainerBatch], check: LossCheck | None, *, is_regrouped: bool
-    ) -> list[torch.Tensor]:
-        """Take one optimizer step, and return what each call of `training_step` has returned.
+        self,
+        batches: Sequence[TrainerBatch],
+        check: LossCheck | None,
+        conditions: StepConditions,
+        *,
+        is_regrouped: bool,
+    ) -> TrainerLosses:
+        """Take one optimizer step.
 
         The update stays where the Trainer makes it, inside the last call. The ranks vote just before it.
         """
-        engine, losses = self.engine, []
-        backward, update, skipped_before = engine.backward, engine.step, engine.skipped_steps
+        control = self.control
+        backward, update = control.backward_and_update()
+        skipped_before = control.skipped_updates
+        losses = []
         before_the_vote = ExitStack()
         has_voted = False
 
@@ -139,12 +143,12 @@ class TrainerBackend(Backend):
                 before_the_vote.close()
                 self.guard.commit()
                 has_voted = True
-                self.before_update()
+                conditions.after_passes()
             return update(*args, **kwargs)
 
         def passes() -> None:
             with before_the_vote:
-                before_the_vote.enter_context(self.memory_limit)
+                before_the_vote.enter_context(conditions.memory_limit)
                 if is_regrouped:
                     before_the_vote.enter_context(errors_as_findings())
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
@@ -154,25 +158,21 @@ class TrainerBackend(Backend):
                     for send in self.held_substeps[max(0, number - 1) : None if is_last else number]:
                         send()
                     if is_regrouped:
-                        engine.set_gradient_accumulation_boundary(is_last)
-                    methods = {
-                        "backward": partial(checked_backward, number, end_path),
-                        "step": vote_and_update if is_last else update,
-                    }
-                    losses.append(self._run(batch, methods, is_last=is_last, may_run_again=bool(check)))
+                        control.set_boundary(is_last)
+                    with ExitStack() as undo:
+                        checked = partial(checked_backward, number, end_path)
+                        control.intercept(undo, checked, vote_and_update if is_last else update)
+                        losses.append(self._run(batch, is_last=is_last, may_run_again=bool(check)))
 
         with ExitStack() as undo:
             if is_regrouped:
-                set_optimizer_accumulation(engine, len(batches))
-                undo.callback(set_optimizer_accumulation, engine, engine.gradient_accumulation_steps())
+                control.set_accumulation(undo, len(batches))
             if check:
                 self._known_losses.install(undo)
-            if self.timer.is_running:
-                undo.enter_context(timing(engine, self.timer))
+            control.time_parts(undo)
             undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
             self.guard.run(passes)
-        self.was_skipped = engine.skipped_steps > skipped_before
-        return losses
+        return TrainerLosses(losses, control.skipped_updates > skipped_before)
 
     def probe(
         self, batches: Sequence[TrainerBatch], observe: Callable[[TrainerBatch, torch.Tensor], None]
@@ -184,8 +184,9 @@ class TrainerBackend(Backend):
                 observe(batch, loss)
                 raise _AtBackward
 
-            with suppress(_AtBackward):
-                self._run(batch, {"backward": backward}, is_last=False, may_run_again=True)
+            with suppress(_AtBackward), ExitStack() as undo:
+                self.control.intercept(undo, backward)
+                self._run(batch, is_last=False, may_run_again=True)
 
         with ExitStack() as undo:
             self._known_losses.install(undo)
@@ -193,9 +194,7 @@ class TrainerBackend(Backend):
             undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
             self.guard.probe([partial(forward, batch) for batch in batches])
 
-    def _run(
-        self, batch: TrainerBatch, methods: Mapping[str, Any], *, is_last: bool, may_run_again: bool
-    ) -> torch.Tensor:
+    def _run(self, batch: TrainerBatch, *, is_last: bool, may_run_again: bool) -> torch.Tensor:
         trainer = self.trainer
         inputs = _placed_like(copy.copy(batch.inputs), batch.origin.inputs)
         if may_run_again and isinstance(inputs, MutableMapping):
@@ -204,7 +203,6 @@ class TrainerBackend(Backend):
         trainer.accelerator.sync_gradients = is_last
         self._known_losses.items = batch.origin.items
         with ExitStack() as undo:
-            override(undo, self.engine, **methods)
             override(undo, trainer, current_gradient_accumulation_steps=batch.origin.accumulation)
             return self.training_step(self.engine, inputs, batch.origin.items)
 

@@ -125,7 +125,7 @@ class Regrouper:
                 vote(backend.ranks, False, finding if backend.has_iterator else None)
             samples = self._samples()
             has_probed = self.proof.update(loaded, samples)
-            has_own_state = has_probed and backend.restore(with_user_state=True)
+            has_own_state = has_probed and backend.undo_probe()
             self._prefers_loaded = self._is_over_a_cap and any(backend.ranks.gather([has_own_state])[0])
             if not self._prefers_loaded:
                 if has_probed and self._kind != "approximate":

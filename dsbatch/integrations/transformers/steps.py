@@ -1,6 +1,5 @@
-"""One optimizer step of the Trainer under the `TokenController`, from its loaded batches to its record."""
+"""The Trainer's steps, from their loaded batches to their records. This is a `StepSource`."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 
 from dsbatch.data.collating import CollateFn, padded_length, sequence_of
-from dsbatch.device import glibc_heap
+from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, is_out_of_memory
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
 from dsbatch.integrations.transformers.loading import LoadedBatch
@@ -16,10 +15,14 @@ from dsbatch.integrations.transformers.loss_checks import AsLoadedCheck, Regroup
 from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan
 from dsbatch.jobs.budget import Budget
-from dsbatch.monitor.oom import DroppedStep
-from dsbatch.monitor.token_controller import TokenController
+from dsbatch.monitor.backend import StepConditions, StepOutcome
+from dsbatch.monitor.controller import Controller, StepCounts
+from dsbatch.monitor.feeding import by_tokens
+from dsbatch.monitor.oom import Unproven
+from dsbatch.monitor.step_recorder import StepRecorder
+from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.monitor.user_state import UserState
-from dsbatch.policy.regrouping import Grouping
+from dsbatch.policy.by_tokens import SampleLengths
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.run import Step
 
@@ -31,6 +34,8 @@ class OutOfMemoryAsLoaded(DsbatchError, torch.cuda.OutOfMemoryError):
 class TrainerSteps:
     """Make it, and call `take`, on all ranks."""
 
+    _plan: AsLoadedPlan
+
     def __init__(
         self,
         backend: TrainerBackend,
@@ -41,103 +46,115 @@ class TrainerSteps:
         loss_kind: str,
     ) -> None:
         self.backend = backend
-        self._controller = TokenController(backend, budget, limits)
+        self._controller = Controller(backend, budget, limits, by_tokens(backend))
         self._regrouper = Regrouper(backend, limits, collate_fn, length_fn, loss_kind)
-        if backend.device.type == "cpu":
-            glibc_heap.keep_freed_memory()
+        self.recorder = StepRecorder(self._regrouper.notes)
+        self._runner = StepRunner(backend.ranks.rank, self._controller, backend.snapshot, self.recorder)
+        make_meter(backend.device).keep_freed_memory()
         self._packs_samples = False
-        self.notes = self._regrouper.notes
-        """What limits the regrouping in this job."""
 
-    def take(self, loaded: Sequence[LoadedBatch], data_seconds: float) -> tuple[torch.Tensor, Step]:
-        """This rank's loss as the Trainer sums it, and the record. Loading has taken `data_seconds`."""
-        backend, regrouper, step = self.backend, self._regrouper, self.backend.trainer.state.global_step
-        self._controller.before_step(step)
-        regrouper.begin(step, loaded)
-        backend.take_snapshot()
-        while True:
-            plan = None
-            self._has_run = False
-            try:
-                plan = regrouper.plan()
-                loss = self._attempt(plan, len(loaded), data_seconds)
-                regrouper.end()
-                return loss, self._record(plan, loaded, loss, data_seconds)
-            except DroppedStep as dropped:
-                rank, finding = dropped.rank, dropped.unproven
-            except RuntimeError as error:
-                if (
-                    is_out_of_memory(error) and plan and plan.rules.is_final
-                ):  # This engine cannot drop a step.
-                    raise OutOfMemoryAsLoaded(f"{error} {regrouper.reason}") from error
-                raise
-            finally:
-                self._controller.abort_step()
-            # Only outside the except block has the exception released the failed step's tensors.
-            if self._has_run:
-                backend.drop_gradients()
-            backend.restore(with_user_state=finding is not None)
-            if finding is not None:
-                regrouper.after_finding(finding)
-            elif plan and plan.rules.is_final:
-                # accelerate's `find_executable_batch_size` knows an OOM by its first words.
-                raise OutOfMemoryAsLoaded(
-                    f"{backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of "
-                    f"step {step}, so lower per_device_train_batch_size or use gradient checkpointing. "
-                    f"{regrouper.reason}"
-                )
-            else:
-                self._controller.on_oom(rank)
-                regrouper.after_oom()
+    def take(self, loaded: Sequence[LoadedBatch], data_seconds: float) -> torch.Tensor:
+        """Returns this rank's loss as the Trainer sums it. Loading has taken `data_seconds`."""
+        self._loaded = loaded
+        self._runner.run(self.backend.trainer.state.global_step, self, data_seconds)
+        return self._loss
 
-    def _attempt(self, plan: AsLoadedPlan, loaded_batches: int, data_seconds: float) -> torch.Tensor:
-        backend, regrouper = self.backend, self._regrouper
-        grouping, started_at = self._controller.regroup(plan.lengths, plan.rules), time.perf_counter()
-        batches = self._micro_batches(plan, grouping)
-        self._controller.start_step(data_seconds + time.perf_counter() - started_at)
-        self._has_run = True
-        if plan.rules.may_split:
-            check = RegroupedCheck(regrouper.proof, batches, regrouper.check_state)
-            backend.step(batches, check, is_regrouped=True)
-            backend.counters.average([sum(map(len, slot)) for slot in grouping.slots], loaded_batches)
-            return torch.stack([each.float() for each in check.losses]).sum(0)
-        reading = AsLoadedCheck(regrouper.proof, batches) if regrouper.reads_as_loaded else None
-        losses = backend.step(batches, reading, is_regrouped=False)
-        if reading:
-            regrouper.stop_for(reading.teach())
-        return torch.stack([each.float() for each in losses]).sum(0)
+    def begin(self, step: int) -> bool:
+        self._step = step
+        self._regrouper.begin(step, self._loaded)
+        self.backend.keep_counters()
+        return True
 
-    def _record(
-        self, plan: AsLoadedPlan, loaded: Sequence[LoadedBatch], loss: torch.Tensor, data_seconds: float
-    ) -> Step:
-        samples, sizes = len(plan.lengths), self.backend.sizes
-        record = self._controller.after_step(
-            loss,
+    def prepare(self) -> None:
+        self._has_run = False
+        self._is_final = False
+        self._plan = self._regrouper.plan()
+        self._is_final = self._plan.rules.is_final
+        grouping = self._controller.after_loading(
+            SampleLengths(self._plan.lengths, self._plan.rules)
+        ).grouping
+        assert grouping
+        self._grouping = grouping
+
+    def load(self) -> StepCounts:
+        self._batches = self._micro_batches()
+        samples = len(self._plan.lengths)
+        sizes = self.backend.sizes
+        return StepCounts(
             samples,
+            own_samples=sum(batch.count for batch in self._loaded),
+            is_full=len(self._loaded) >= sizes.accumulation and 2 * samples > sizes.global_batch,
             epoch=int(self.backend.trainer.state.epoch or 0),
-            own_samples=sum(batch.count for batch in loaded),
-            is_full=len(loaded) >= sizes.accumulation and 2 * samples > sizes.global_batch,
         )
-        tokens = plan.unmasked_tokens or record.tokens
-        record = replace(record, seconds=record.seconds + data_seconds, tokens=tokens)
+
+    def run(self, conditions: StepConditions) -> StepOutcome:
+        backend = self.backend
+        regrouper = self._regrouper
+        batches, self._batches = self._batches, []
+        lr = backend.control.lr
+        self._has_run = True
+        if self._plan.rules.may_split:
+            check = RegroupedCheck(regrouper.proof, batches, regrouper.check_state)
+            was_skipped = backend.step(batches, check, conditions, is_regrouped=True).was_skipped
+            losses = check.losses
+            backend.counters.average(
+                [sum(map(len, slot)) for slot in self._grouping.slots], len(self._loaded)
+            )
+        else:
+            reading = AsLoadedCheck(regrouper.proof, batches) if regrouper.reads_as_loaded else None
+            losses, was_skipped = backend.step(batches, reading, conditions, is_regrouped=False)
+            if reading:
+                regrouper.stop_for(reading.teach())
+        self._loss = torch.stack([loss.float() for loss in losses]).sum(0)
+        regrouper.end()
+        return StepOutcome(self._loss, lr, was_skipped)
+
+    def commit(self, record: Step) -> Step:
+        tokens = self._plan.unmasked_tokens or record.tokens
+        record = replace(record, tokens=tokens)
         if self._packs_samples:
             record = replace(record, padded_tokens=tokens)
-        if plan.rules.may_split:
+        if self._plan.rules.may_split:
             return record
         if reason := self._regrouper.reason:
-            self.notes.add(reason)
+            self._regrouper.notes.add(reason)
         return replace(record, token_budget=None, change=None, as_loaded=reason)
 
-    def _micro_batches(self, plan: AsLoadedPlan, grouping: Grouping) -> list[TrainerBatch]:
+    def drop_gradients(self) -> None:
+        if self._has_run:
+            self.backend.control.drop_gradients()
+        self.backend.counters.restore()
+
+    def after_finding(self, finding: Unproven) -> None:
+        self.backend.restore_user_state()
+        self._regrouper.after_finding(finding)
+
+    def after_oom(self, rank: int) -> bool:
+        if self._is_final:
+            # accelerate's `find_executable_batch_size` knows an OOM by its first words.
+            raise OutOfMemoryAsLoaded(
+                f"{self.backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of "
+                f"step {self._step}, so lower per_device_train_batch_size or use gradient checkpointing. "
+                f"{self._regrouper.reason}"
+            )
+        self._regrouper.after_oom()
+        return True
+
+    def abandon(self, error: BaseException) -> None:
+        """An engine that cannot drop a step raises the OOM itself."""
+        if self._is_final and isinstance(error, RuntimeError) and is_out_of_memory(error):
+            raise OutOfMemoryAsLoaded(f"{error} {self._regrouper.reason}") from error
+
+    def _micro_batches(self) -> list[TrainerBatch]:
         collator_state = UserState(None, self._regrouper.collate_fn)
         try:
-            made = plan.micro_batches(grouping)
+            made = self._plan.micro_batches(self._grouping)
         finally:
             collator_state.restore()
         for batch, positions in made:
             sequence = sequence_of(batch.inputs)
             self._packs_samples |= sequence is not None and len(positions) > 1 and sequence.shape[:1] == (1,)
             if not self._packs_samples:
-                longest = plan.lengths[positions].max()
-                self._controller.note_padding(longest, padded_length(batch.inputs, len(positions)))
+                longest = self._plan.lengths[positions].max()
+                self._controller.measurer.note_padding(longest, padded_length(batch.inputs, len(positions)))
         return [batch for batch, _ in made]

@@ -1,0 +1,148 @@
+"""The strategy that regroups each step's samples under a token budget.
+
+Its sizes keep the config's micro-batch and accumulation, and stand only for the global batch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsbatch.batch import Sizes
+from dsbatch.policy.by_samples import BySamples, Choice, ReadAtRest, StartingPoint
+from dsbatch.policy.padding import Padding
+from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
+from dsbatch.policy.shape_memory import ShapeMemory
+from dsbatch.policy.state import Budgets
+from dsbatch.policy.step_figures import StepFigures
+from dsbatch.policy.tokens import TokenState
+from dsbatch.records.memory_usage import ExpectedPeak
+from dsbatch.records.run import Step
+
+_ATTENTION_WIDTHS = 5
+"""At about this many times its hidden size, a transformer's attention takes as long as its linear layers."""
+_BUDGET_CHANGE = 0.1
+"""A memory budget that moves by this fraction starts the search again."""
+
+
+class SampleLengths(NamedTuple):
+    lengths: np.ndarray
+    """Those of all the step's samples, on all ranks."""
+    rules: GroupingRules = NO_RULES
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ByTokens(BySamples):
+    counts_saved_bytes = False
+    uses_shapes = True
+
+    tokens: TokenState
+    memory: ShapeMemory
+    _searched_under: Sequence[int]
+    """The memory budgets at which the search for the token budget began."""
+    _padding: Padding = field(default_factory=Padding)
+    _lengths: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    _recent_budgets: tuple[int, int] = (0, 0)
+    """The token budgets of the last two steps."""
+
+    @classmethod
+    def start(cls, job: StartingPoint, hidden_size: float = 0, **fields: Any) -> "ByTokens":
+        attention_length = _ATTENTION_WIDTHS * hidden_size or math.inf
+        sizes = job.sizes
+        tokens = TokenState(sizes.data_parallel, sizes.micro_batch, job.limits.max_tokens, attention_length)
+        return super().start(
+            job, tokens=tokens, memory=ShapeMemory(job), _searched_under=job.budgets.in_force
+        )
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.sizes, self.tokens.grouping)
+
+    @property
+    def most_samples(self) -> int:
+        return self._grouping.most_samples
+
+    @property
+    def can_shrink(self) -> bool:
+        return (
+            self.most_samples > 1 and not self.tokens.rules.is_final and not self.tokens.has_oversized_sample
+        )
+
+    def expected_peak(self, bucket: int, budgets: Budgets) -> ExpectedPeak | None:
+        return self.memory.expected_peak(bucket)
+
+    def decide(self, step: int, steps_left: float, budgets: Budgets, read_at_rest: ReadAtRest) -> "ByTokens":
+        self.memory.check_budget_can_be_met(budgets)
+        pairs = list(zip(budgets.in_force, self._searched_under, strict=True))
+        if all(abs(now - then) <= _BUDGET_CHANGE * then for now, then in pairs):
+            return self
+        has_tightened = bool(self.memory.model) and any(now < then for now, then in pairs)
+        return replace(
+            self,
+            tokens=self.tokens.searching_again(),
+            cache_clearings=self.cache_clearings + has_tightened,
+            _searched_under=budgets.in_force,
+        )
+
+    def after_loading(self, step: int, shapes: SampleLengths, budgets: Budgets) -> "ByTokens":
+        tokens = replace(self.tokens, max_samples=self.policy.limits.maximum, rules=shapes.rules)
+        padded = self._padding.padded(shapes.lengths)
+        tokens = tokens.decide(step, padded, self.memory.model, budgets.in_force)
+        assert tokens.grouping
+        has_accumulation = len(tokens.grouping.slots) > 1
+        memory = replace(self.memory, lanes=tokens.grouping.loads(), has_accumulation=has_accumulation)
+        return replace(self, tokens=tokens, memory=memory, _lengths=shapes.lengths)
+
+    def on_oom(self, step: int, rank: int, bucket: int, budgets: Budgets) -> "ByTokens":
+        return replace(self, tokens=self.tokens.on_oom(step, rank), _searched_under=budgets.in_force)
+
+    def observe(self, step: int, figures: StepFigures, budgets: Budgets) -> "ByTokens":
+        assert figures.shapes
+        seen = super().observe(step, replace(figures, is_full=False), budgets)
+        tokens = self.tokens
+        memory = self.memory
+        padding = figures.shapes.padding
+        warning = None
+        is_surprise = False
+        if tokens.rules.may_split:
+            memory, warning = memory.observe_excess(figures, budgets, can_shrink=self.can_shrink)
+        # Micro-batches that were shorter than their loads say would teach the wrong memory and time.
+        if (padding.padded(self._lengths) >= self._padding.padded(self._lengths)).all():
+            memory, is_surprise = memory.observe(figures, seen.policy.current.ranks, budgets)
+            if self._says_how_fast(figures):
+                tokens = tokens.observe(figures.seconds)
+        return replace(
+            seen,
+            tokens=tokens,
+            memory=memory,
+            warning=warning,
+            cache_clearings=self.cache_clearings + is_surprise,
+            _padding=padding,
+            _recent_budgets=(self._recent_budgets[-1], tokens.budget),
+        )
+
+    def described(self, record: Step, earlier: Sizes) -> Step:
+        tokens = self.tokens
+        is_changed = record.replays or self._recent_budgets[0] not in (0, tokens.budget)
+        return replace(
+            record,
+            micro_batch=self._grouping.most_samples,
+            accumulation=len(self._grouping.slots),
+            change=record.change or (dict(tokens.change) if is_changed and tokens.change else None),
+            tokens=int(np.minimum(self._lengths, self._padding.padded(self._lengths)).sum()),
+            padded_tokens=self._grouping.padded_tokens,
+            token_budget=tokens.budget,
+        )
+
+    @property
+    def _grouping(self) -> Grouping:
+        assert self.tokens.grouping
+        return self.tokens.grouping
+
+    def _says_how_fast(self, figures: StepFigures) -> bool:
+        """A step that has to refill a released cache is slow, and would let any rival win its trial."""
+        is_cold = not self.memory.model or figures.is_cache_fresh
+        is_usual = figures.is_full and self.tokens.rules.may_split and not self.tokens.has_oversized_sample
+        return is_usual and figures.is_representative and not is_cold
