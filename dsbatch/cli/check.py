@@ -6,20 +6,20 @@ from typer import Argument, Exit, Option
 
 from dsbatch.cli import fit, options
 from dsbatch.errors import UnreadableError
+from dsbatch.jobs import checking, job_file
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.document import Document
-from dsbatch.jobs.kinds.checking import check_job
-from dsbatch.jobs.kinds.config import check_config
+from dsbatch.jobs.job_file import JobFile
+from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.recognition import open_job
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.trainer import TrainerFlags
-from dsbatch.reports.tool_job import job_verdict_as_dict, print_job_verdict
 from dsbatch.reports.verdict import finding_as_dict, print_finding, print_verdict, verdict_as_dict
 from dsbatch.terminal import one_line_of, say
 
 if TYPE_CHECKING:
-    from dsbatch.jobs.megatron.script import Script
     from dsbatch.planning.fit.choices import Fit
 
 
@@ -70,18 +70,23 @@ def check(
     given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
     budget = fit.budget_of(memory, is_needed=bool(given))
     results: list[dict[str, Any]] = []
-    exit_code, environment = 0, options.pairs("--env", env)
+    exit_code = 0
+    environment = options.pairs("--env", env)
     for name in files:
         try:
             job = open_job(name, environment)
+            file: JobFile
             if isinstance(job, Document):
-                result = _check_config(job, layout, flags, num_generations, deep=deep, is_quiet=as_json)
+                file = ConfigFile(job, flags, num_generations, validator=_deep_check if deep else None)
             elif isinstance(job, ToolJob):
-                result = _check_job(job := job.with_flags(trainer_keys), layout, is_quiet=as_json)
-            elif budget:
-                raise fit.megatron_error(name)
+                job = job.with_flags(trainer_keys)
+                file = ToolFile(job)
             else:
-                result = _check_script(job, layout, is_quiet=as_json)
+                file = fit.megatron_file(job, budget)
+            verdict = job_file.check(file, layout)
+            if not as_json:
+                print_verdict(verdict)
+            result = verdict_as_dict(verdict)
             if budget and result["ok"] and isinstance(job, Document | ToolJob):
                 _add_memory(result, fit.own_estimate(job, layout, given, flags, budget), is_quiet=as_json)
         except UnreadableError as error:
@@ -107,37 +112,7 @@ def _add_memory(result: dict[str, Any], estimate: "Fit", *, is_quiet: bool) -> N
     result["memory"] = estimate.in_brief()
 
 
-def _check_job(job: ToolJob, layout: Layout, *, is_quiet: bool) -> dict[str, Any]:
-    verdict = check_job(job, layout)
-    if not is_quiet:
-        print_job_verdict(verdict)
-    return job_verdict_as_dict(verdict)
+def _deep_check(verdict: checking.Verdict) -> checking.Verdict:
+    from dsbatch.integrations.deepspeed.config_check import checked_by_deepspeed
 
-
-def _check_script(script: "Script", layout: Layout, *, is_quiet: bool) -> dict[str, Any]:
-    from dsbatch.jobs.megatron.checking import check_script
-    from dsbatch.reports.script import print_script_verdict, script_verdict_as_dict
-
-    verdict = check_script(script, layout)
-    if not is_quiet:
-        print_script_verdict(verdict)
-    return script_verdict_as_dict(verdict)
-
-
-def _check_config(
-    document: Document,
-    layout: Layout,
-    flags: TrainerFlags | None,
-    num_generations: int | None,
-    *,
-    deep: bool,
-    is_quiet: bool,
-) -> dict[str, Any]:
-    verdict, others = check_config(document, layout, flags, num_generations)
-    if deep:
-        from dsbatch.integrations.deepspeed.config_check import checked_by_deepspeed
-
-        verdict = checked_by_deepspeed(verdict)
-    if not is_quiet:
-        print_verdict(verdict, others)
-    return verdict_as_dict(verdict, others)
+    return checked_by_deepspeed(verdict)

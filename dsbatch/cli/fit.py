@@ -16,8 +16,10 @@ from dsbatch.units import MIB, parse_bytes
 
 if TYPE_CHECKING:
     from dsbatch.jobs.document import Document
+    from dsbatch.jobs.job_file import JobFile
     from dsbatch.jobs.kinds.job import ToolJob
     from dsbatch.jobs.layout import Layout
+    from dsbatch.jobs.megatron.script import Script
     from dsbatch.jobs.trainer import TrainerFlags
     from dsbatch.planning.fit.choices import Fit
 
@@ -104,6 +106,15 @@ def own_estimate(
 
     estimator = Estimator(fit_job(job, layout, given, flags), budget, progress)
     return estimator.estimate(has_alternatives=False)
+
+
+def megatron_file(script: "Script", budget: int) -> "JobFile":
+    """The script for `check` or `generate`, which take no --memory with it."""
+    from dsbatch.jobs.megatron.script_file import MegatronFile  # Megatron's rules are slow to import.
+
+    if budget:
+        raise megatron_error(script.name)
+    return MegatronFile(script)
 
 
 def megatron_error(name: str) -> UnreadableError:

@@ -15,20 +15,21 @@ from dsbatch.errors import UnreadableError
 from dsbatch.files import is_within, write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.document import Document
-from dsbatch.jobs.generating import Generated, Origin, new_config, resized_config
-from dsbatch.jobs.kinds.generating import GeneratedJob, resized_job
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import JobFile, Request, Resized
+from dsbatch.jobs.kinds.config import ConfigFile, new_config
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.recognition import open_job
 from dsbatch.jobs.kinds.replacing import check_replaceable
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import is_script, read_template
 from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.records.ownership import check_export
-from dsbatch.reports.resize import print_changes, print_resize, print_warnings
+from dsbatch.reports.resize import print_resize
 from dsbatch.terminal import console, plain, say
 
 if TYPE_CHECKING:
-    from dsbatch.jobs.megatron.script import Script as MegatronScript
     from dsbatch.jobs.scripts.script import LaunchScript
 
 
@@ -82,7 +83,7 @@ def generate(
 ) -> None:
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
-    origin = Origin(from_gpus, TrainerFlags.given(trainer_micro_batch, trainer_accumulation))
+    trainer_flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
     for is_wrong, message in (
         (base and template, "--base and --template are mutually exclusive. Give one."),
         (
@@ -91,7 +92,7 @@ def generate(
         ),
         (in_place and (output or not base), "--in-place replaces the --base file. Give --base, and no -o."),
         (
-            origin != Origin() and not base,
+            (from_gpus or trainer_flags) and not base,
             "--from-gpus and the Trainer's flags describe an existing file. Add --base.",
         ),
     ):
@@ -114,104 +115,51 @@ def generate(
     start = (
         open_job(name, options.pairs("--env", env)) if name else read_template(template) if template else None
     )
-    if start is not None and not isinstance(start, Document):
-        per_node = gpus_per_node or (layout.gpus // nodes if layout.gpus and nodes else None)
-        if isinstance(start, ToolJob):
-            if origin.flags:
-                raise UnreadableError(f"{start.name} has its own sizes. Leave out the Trainer's flags.")
-            if target:
-                check_export(target, start.inputs)
-            resized = limit.within(
-                lambda sizes: resized_job(start, layout, sizes, from_gpus, per_node), asked
-            )
-            _finish_job(start, resized, target, as_json=as_json)
-        elif budget:
-            raise fit.megatron_error(start.name)
-        else:
-            _generate_script(start, layout, asked, from_gpus, per_node, target, as_json=as_json)
-        return
-    if not layout.gpus:
-        raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus or --hostfile.")
+    per_node = gpus_per_node or (layout.gpus // nodes if layout.gpus and nodes else None)
+    job: JobFile | None
+    if start is None or isinstance(start, Document):
+        if not layout.gpus:
+            raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus or --hostfile.")
+        job = ConfigFile(start, trainer_flags, resolve_auto=resolve_auto) if start else None
+    else:
+        if isinstance(start, ToolJob) and trainer_flags:
+            raise UnreadableError(f"{start.name} has its own sizes. Leave out the Trainer's flags.")
+        job = ToolFile(start) if isinstance(start, ToolJob) else fit.megatron_file(start, budget)
+        if target:
+            check_export(target, job.inputs())
 
-    def configured(sizes: dict[str, int]) -> Generated:
-        if start:
-            return resized_config(start, layout, sizes, origin, resolve_auto=resolve_auto)
-        return new_config(layout, sizes)
+    def resized_to(sizes: dict[str, int]) -> Resized:
+        request = Request(layout, sizes, from_gpus, per_node)
+        return resize(job, request) if job else new_config(request)
 
-    made = limit.within(configured, asked)
+    resized = limit.within(resized_to, asked)
+    edited = resized.job.source
+    is_config = isinstance(resized.job, ConfigFile)
+    facts: dict[str, Any] = {"before": resized.before, "warnings": resized.warnings}
+    if isinstance(resized.job, ConfigFile) and form is Format.MEGATRON:
+        from dsbatch.jobs.megatron.script_file import new_flags
 
-    facts: dict[str, Any] = {"before": made.before, "warnings": made.warnings}
-    if form is Format.MEGATRON:
-        from dsbatch.jobs.megatron.generating import new_flags
-
-        facts["megatron_flags"] = new_flags(replace(layout, **layout.splits(made.document.data)), made.sizes)
+        splits = layout.splits(resized.job.source.data)
+        facts["megatron_flags"] = new_flags(replace(layout, **splits), resized.sizes)
         if not as_json:
             print(*facts["megatron_flags"], flush=True)
-    _write_output(made.document, target, base, as_json=as_json)
+    _write_output(edited, target, base if is_config else edited.name, as_json=as_json)
     if as_json:
-        facts["trainer_flags"] = str(TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)).split()
-        options.print_json({"ok": True, **made.sizes.as_dict(), **facts, "config": made.document.data})
+        options.print_json({"ok": True, **resized.after, **facts, **_content_fields(resized)})
         return
-    uses_stderr = not target or form is Format.MEGATRON
-    print_resize(made, has_base=bool(base), stderr=uses_stderr)
-    _say_written(target, start, made.document, stderr=uses_stderr)
+    uses_stderr = not target or "megatron_flags" in facts
+    print_resize(resized, has_base=bool(name), stderr=uses_stderr)
+    _say_written(target, job.source if job else None, edited, stderr=uses_stderr)
 
 
-def _finish_job(job: ToolJob, made: GeneratedJob, target: Path | None, *, as_json: bool) -> None:
-    edited = made.job.source
-    facts: dict[str, Any] = {"tool": job.tool.name}
-    if isinstance(edited, Document):
-        flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation)
-        facts |= {"trainer_flags": str(flags).split(), "config": edited.data}
-    else:
-        facts["script"] = edited.text
-    _finish(
-        job.source,
-        edited,
-        made.before,
-        made.sizes.as_dict(),
-        made.warnings,
-        target,
-        facts if as_json else None,
-    )
-
-
-def _generate_script(
-    script: "MegatronScript",
-    layout: Layout,
-    asked: dict[str, int],
-    from_gpus: int | None,
-    per_node: int | None,
-    target: Path | None,
-    *,
-    as_json: bool,
-) -> None:
-    from dsbatch.jobs.megatron.generating import resized_script
-    from dsbatch.jobs.scripts.embedded import inputs_of
-
-    if target:
-        check_export(target, inputs_of(script))
-    made = resized_script(script, layout, asked, from_gpus, per_node)
-    facts = {"script": made.script.text} if as_json else None
-    _finish(script, made.script, made.before, made.after, made.warnings, target, facts)
-
-
-def _finish(
-    base: "Document | LaunchScript",
-    edited: "Document | LaunchScript",
-    before: dict[str, int],
-    after: dict[str, int],
-    warnings: list[str],
-    target: Path | None,
-    json_facts: dict[str, Any] | None,
-) -> None:
-    _write_output(edited, target, base.name, as_json=json_facts is not None)
-    if json_facts is not None:
-        options.print_json({"ok": True, **after, "before": before, "warnings": warnings, **json_facts})
-        return
-    print_changes(before, after, stderr=not target)
-    print_warnings(warnings, stderr=not target)
-    _say_written(target, base, edited, stderr=False)
+def _content_fields(resized: Resized) -> dict[str, Any]:
+    """The JSON keys that give the edited file."""
+    job = resized.job
+    fields = {"tool": job.tool.name} if isinstance(job, ToolFile) else {}
+    if not isinstance(job.source, Document):
+        return {**fields, "script": job.source.text}
+    flags = TrainerFlags(resized.sizes.micro_batch, resized.sizes.accumulation)
+    return {**fields, "trainer_flags": str(flags).split(), "config": job.source.data}
 
 
 def _say_written(

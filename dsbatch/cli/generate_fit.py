@@ -2,19 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from dsbatch.cli.fit import own_estimate
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.fit.workload import Given
-from dsbatch.jobs.generating import Generated
-from dsbatch.jobs.kinds.generating import GeneratedJob
+from dsbatch.jobs.job_file import Resized
+from dsbatch.jobs.kinds.config import ConfigFile
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.trainer import TrainerFlags
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import format_bytes
-
-Made = TypeVar("Made", Generated, GeneratedJob)
 
 
 @dataclass(frozen=True)
@@ -24,18 +21,20 @@ class MemoryLimit:
     given: Given
     layout: Layout
 
-    def within(self, make: Callable[[dict[str, int]], Made], asked: dict[str, int]) -> Made:
+    def within(self, make: Callable[[dict[str, int]], Resized], asked: dict[str, int]) -> Resized:
         """What `make` gives at the largest micro-batch that fits. A given micro-batch only gets a warning."""
         if not self.budget:
             return make(asked)
-        from dsbatch.planning.fit.choices import Fit, is_safe
+        from dsbatch.planning.fit.choices import is_safe
         from dsbatch.planning.fit.verdict import OTHER_SETTINGS, verdict
 
-        made: Made = make(asked)
-        job = made.document if isinstance(made, Generated) else made.job
-        has_auto = isinstance(made, Generated) and made.is_for_trainer
-        flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation) if has_auto else None
-        fit: Fit = own_estimate(job, self.layout, self.given, flags, self.budget)
+        made = make(asked)
+        file = made.job
+        if isinstance(file, ConfigFile):
+            fit = own_estimate(file.source, self.layout, self.given, file.flags, self.budget)
+        else:
+            assert isinstance(file, ToolFile)
+            fit = own_estimate(file.job, self.layout, self.given, None, self.budget)
         remarks: list[str] = [*fit.summary.notes]
         warnings: list[str] = [*fit.summary.caveats]
         if asked.keys() & {"micro_batch", "accumulation"}:

@@ -38,6 +38,10 @@ Placed = tuple[Finding, Mark]
 """A finding with its file and line."""
 
 
+def located(finding: Finding, mark: Mark) -> str:
+    return f"{mark.file}:{mark.line}: {finding.message}"
+
+
 def in_order(findings: Iterable[Placed]) -> list[Placed]:
     """Each finding once, by file and line. Of a very long list, only the most serious are kept."""
     kept = list({(finding, *mark[:2]): (finding, mark) for finding, mark in findings}.values())

@@ -4,7 +4,9 @@ from contextlib import suppress
 from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, divisors, solve
+from dsbatch.jobs.document import lookup
 from dsbatch.jobs.layout import Layout, count
+from dsbatch.jobs.values import is_learning_rate
 
 GLOBAL_KEY = "train_batch_size"
 MICRO_KEY = "train_micro_batch_size_per_gpu"
@@ -49,3 +51,12 @@ def stage_choices(config: dict[str, Any], gpus: int) -> dict[int, Sizes]:
         with suppress(SizeError):
             choices[stages] = launched_sizes(config, Layout(gpus, pp=stages))
     return choices
+
+
+def learning_rate_of(config: dict[str, Any]) -> float | None:
+    """The learning rate, which a change of the global batch affects."""
+    rates = (
+        lookup(config, "optimizer", "params", "lr"),
+        lookup(config, "scheduler", "params", "warmup_max_lr"),
+    )
+    return next(filter(is_learning_rate, rates), None)

@@ -10,11 +10,11 @@ from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.findings import GPUS, Setting
 from dsbatch.jobs.megatron.arguments import GLOBAL, LAYERS, MICRO, PP, TP, Arguments
-from dsbatch.jobs.megatron.generating import unknown_size
 from dsbatch.jobs.megatron.known_flags import check_assumed
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.rules.model_sizes import impossible_sizes
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.jobs.scripts.embedded import configs_of, inputs_of
 from dsbatch.jobs.values import UnknownError
@@ -87,7 +87,9 @@ def estimate(
         if not fits and not arguments.is_deepspeed and (why := why_fixed(arguments, script.program)):
             notes.append(f"Context parallelism is not searched, as {why}.")
     except UnknownError as error:
-        raise DsbatchError(f"{unknown_size(script, error)} Or give --set {error.args[0]}=VALUE.") from error
+        raise DsbatchError(
+            f"{MegatronFile(script).unknown_size(error.args[0])} Or give --set {error.args[0]}=VALUE."
+        ) from error
     if not found:
         cause = "".join(f" With its current layout: {each.message}" for each in layout_errors(arguments)[:1])
         raise DsbatchError(f"No layout of {script.name} on {gpus} GPUs meets Megatron's rules.{cause}")

@@ -5,12 +5,17 @@ from dataclasses import replace
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.job_file import Request, check
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO
-from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.generating import check_world_size, global_batch_warnings, rewritten, sizes_before
 from dsbatch.jobs.megatron.rules import layout_errors
 from dsbatch.jobs.megatron.script import Script
+from dsbatch.jobs.megatron.script_file import (
+    MegatronFile,
+    check_world_size,
+    global_batch_warnings,
+    known_sizes,
+)
 from dsbatch.jobs.sizes import SIZE_NAMES
 from dsbatch.planning.megatron_layouts import by_preference, flags_of, sizes_in, split_of
 from dsbatch.records.candidates import Candidate
@@ -22,10 +27,11 @@ _BATCH_NAMES = {MICRO, GLOBAL, *SIZE_NAMES}
 
 def script_at(script: Script, gpus: int, candidate: Candidate) -> tuple[Script, list[str]]:
     """The edited script, and warnings for the user. Raises `DsbatchError` if it cannot be edited."""
-    own, sizes = script.arguments, sizes_in(candidate)
-    edited, warnings = rewritten(script, gpus, split_of(candidate, own), sizes, is_new_run=True)
-    check_world_size(edited, gpus, sizes, own)
-    return edited, warnings + global_batch_warnings(own, sizes)
+    sizes = sizes_in(candidate)
+    changes = split_of(candidate, script.arguments)
+    edited, warnings = MegatronFile(script, is_new_run=True).edited(Request(Layout(gpus)), sizes, changes)
+    check_world_size(edited.source, gpus, sizes, script.arguments)
+    return edited.source, warnings + global_batch_warnings(script.arguments, sizes)
 
 
 def without_failing(script: Script, gpus: int, candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -35,7 +41,7 @@ def without_failing(script: Script, gpus: int, candidates: Sequence[Candidate]) 
     """
     by_split: dict[tuple[int | None, ...], list[Finding]] = {}
     reasons = {}
-    before = sizes_before(script.arguments)
+    before = known_sizes(script.arguments)
     for each in by_preference([each for each in candidates if each.is_within_budget]):
         if script.negatives and (change := script.negatives.change(before, sizes_in(each))):
             reasons[id(each)] = change
@@ -55,10 +61,12 @@ def without_failing(script: Script, gpus: int, candidates: Sequence[Candidate]) 
 
 def _errors_once_edited(script: Script, gpus: int, candidate: Candidate) -> list[Finding]:
     try:
-        return check_script(script_at(script, gpus, candidate)[0], Layout(gpus)).errors
+        edited, _ = script_at(script, gpus, candidate)
+        return [error for error, _ in check(MegatronFile(edited), Layout(gpus)).errors]
     except DsbatchError:
         # The user can still make the edit by hand, and would then replace the batch sizes too.
         layout = Layout(
             gpus, tp=candidate.tensor_parallel, pp=candidate.stages, cp=candidate.context_parallel
         )
-        return [each for each in check_script(script, layout).errors if not _BATCH_NAMES & {*each.path}]
+        errors = check(MegatronFile(script), layout).errors
+        return [error for error, _ in errors if not _BATCH_NAMES & {*error.path}]

@@ -8,8 +8,8 @@ from itertools import product
 from dsbatch.batch import Sizes, divisors
 from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.megatron.arguments import HEADS, LAYERS, PP, TP, Arguments
-from dsbatch.jobs.megatron.generating import batch_flags
 from dsbatch.jobs.megatron.rules import layout_errors
+from dsbatch.jobs.megatron.script_file import batch_flags
 from dsbatch.planning.pareto import front_of
 from dsbatch.planning.transformer_memory import Transformer, bubble_fraction
 from dsbatch.records.candidates import Candidate

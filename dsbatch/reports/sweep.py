@@ -13,6 +13,7 @@ from dsbatch.batch import SizeError
 from dsbatch.jobs.document import lookup
 from dsbatch.jobs.generating import batch_change
 from dsbatch.jobs.settings import describe_options
+from dsbatch.jobs.sizes import learning_rate_of
 from dsbatch.planning.grid import own_global_batch
 from dsbatch.planning.pareto import choose, mark_front
 from dsbatch.records.candidates import Candidate, notes_of
@@ -113,7 +114,8 @@ class SweepReport:
         """The advice on the learning rate, if the fastest has another global batch than the job on `gpus`."""
         with suppress(SizeError, KeyError):
             job = self.about["job"]
-            return batch_change(job, own_global_batch(job, gpus), self.choices["fastest"].global_batch)
+            rate = learning_rate_of(job)
+            return batch_change(rate, own_global_batch(job, gpus), self.choices["fastest"].global_batch)
         return []
 
     @property

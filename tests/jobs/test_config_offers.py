@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.config_offers import applied, described, setting
-from dsbatch.jobs.generating import Origin, resized_config
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import parse
 from dsbatch.jobs.trainer import TrainerFlags
@@ -90,16 +92,16 @@ def test_each_offer_removes_its_finding_and_causes_no_error(config, gpus, flags)
 def test_generate_writes_nothing_that_check_would_fail(config, gpus, stages, asked, resolve_auto):
     layout = Layout(gpus, stages)
     try:
-        made = resized_config(document_of(config), layout, asked, Origin(), resolve_auto=resolve_auto)
+        made = resize(ConfigFile(document_of(config), resolve_auto=resolve_auto), Request(layout, asked))
     except DsbatchError as error:
         assert str(error).endswith("."), "a refusal gives its cause and its fix in sentences"
         return
-    written = parse("new.json", made.document.text, "utf-8", "hjson")
-    flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation) if made.is_for_trainer else None
+    written = parse("new.json", made.job.source.text, "utf-8", "hjson")
+    flags = TrainerFlags(made.sizes.micro_batch, made.sizes.accumulation) if made.job.flags else None
     verdict = check(written, layout, flags)
     assert not verdict.errors and verdict.sizes == made.sizes
     assert not check(written, layout).errors
-    if not made.is_for_trainer:
+    if not made.job.flags:
         sizes = {key: written.data[key] for key in (G, M, A) if key in written.data}
         assert deepspeed_sizes(sizes, made.sizes.data_parallel) == triple(made.sizes)
 

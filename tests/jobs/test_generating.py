@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.generating import Origin, new_config, resized_config
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.kinds.config import ConfigFile, new_config
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import parse, read_document, read_template
 from dsbatch.jobs.trainer import TrainerFlags
@@ -19,13 +21,17 @@ AUTO = {G: "auto", M: "auto", A: "auto"}
 
 def resized(config, gpus, from_gpus=None, flags=None, *, resolve_auto=False, pp=None, **asked):
     base = parse("ds.json", json.dumps(config, indent=2), "utf-8", "hjson")
-    return resized_config(base, Layout(gpus, pp), asked, Origin(from_gpus, flags), resolve_auto=resolve_auto)
+    return resize(
+        ConfigFile(base, flags, resolve_auto=resolve_auto), Request(Layout(gpus, pp), asked, from_gpus)
+    )
 
 
 @given(st.integers(1, 8), st.integers(1, 3), st.integers(1, 64), st.integers(1, 64))
 def test_deepspeed_accepts_a_new_config(ranks, pp, per_rank, limit):
-    made = new_config(Layout(ranks * pp, pp), {"global_batch": ranks * per_rank, "max_micro_batch": limit})
-    assert deepspeed_sizes(json.loads(made.document.text), ranks) == triple(made.sizes)
+    made = new_config(
+        Request(Layout(ranks * pp, pp), {"global_batch": ranks * per_rank, "max_micro_batch": limit})
+    )
+    assert deepspeed_sizes(json.loads(made.job.source.text), ranks) == triple(made.sizes)
 
 
 @given(st.sampled_from([(G,), (M,), (G, M), (G, A), (M, A), (G, M, A)]), *[st.integers(1, 12)] * 4)
@@ -36,7 +42,7 @@ def test_the_global_batch_stays_and_the_micro_batch_is_the_largest_no_larger(key
         with pytest.raises(SizeError, match="global batch must change"):
             resized(config, new, old)
         return
-    data = resized(config, new, old).document.data
+    data = resized(config, new, old).job.source.data
     largest = max(size for size in range(1, micro + 1) if total // new % size == 0)
     assert deepspeed_sizes(data, new) == (total, largest, total // new // largest)
     # A key was added only if the file's own cannot say the sizes, and never the one that Lightning bars.
@@ -56,15 +62,15 @@ def test_real_files_change_in_their_sizes_alone(shared):
         except UnreadableError:
             continue
         try:
-            made = resized_config(base, Layout(6), {"global_batch": 96, "max_micro_batch": 4}, Origin())
+            made = resize(ConfigFile(base), Request(Layout(6), {"global_batch": 96, "max_micro_batch": 4}))
         except DsbatchError as error:
             # A file is refused only if DeepSpeed refuses it with valid sizes too.
             assert deepspeed_sizes(base.data | {G: 96, M: 4, A: 4}, 6) is None, error
             continue
         done += 1
-        assert without_sizes(made.document) == without_sizes(base), file.name
+        assert without_sizes(made.job.source) == without_sizes(base), file.name
         if deepspeed_sizes(base.data, 1):
-            assert deepspeed_sizes(made.document.data, made.sizes.data_parallel) == triple(made.sizes), (
+            assert deepspeed_sizes(made.job.source.data, made.sizes.data_parallel) == triple(made.sizes), (
                 file.name
             )
     assert done >= 37  # Of 49 files. DeepSpeed refuses the others.
@@ -77,15 +83,15 @@ def test_a_global_batch_that_cannot_stay_gets_the_nearest_and_their_learning_rat
     ):
         resized(config, 6)
     made = resized(config, 6, global_batch=264)
-    assert made.document.data == config | {G: 264}
+    assert made.job.source.data == config | {G: 264}
     assert "changes from 256 to 264. To match it, change the learning rate" in made.warnings[0]
 
 
 def test_per_gpu_sizes_need_from_gpus_to_keep_their_global_batch():
     made = resized({M: 4, A: 6}, 6)
-    assert made.document.data == {M: 4, A: 6} and "--from-gpus" in made.warnings[0]
+    assert made.job.source.data == {M: 4, A: 6} and "--from-gpus" in made.warnings[0]
     assert "no micro-batch of its own" in resized({G: 96, A: 2}, 6).warnings[0]
-    assert resized({M: 4, A: 6}, 6, 8).document.data == {M: 4, A: 8}
+    assert resized({M: 4, A: 6}, 6, 8).job.source.data == {M: 4, A: 8}
     with pytest.raises(SizeError, match="cannot have run on 3 GPUs"):
         resized({G: 64, M: 4}, 4, 3)
 
@@ -104,15 +110,19 @@ def test_per_gpu_sizes_need_from_gpus_to_keep_their_global_batch():
     ],
 )
 def test_flags_come_before_the_file(config, asked, expected):
-    assert deepspeed_sizes(resized(config, 2, **asked).document.data, 2) == expected
+    assert deepspeed_sizes(resized(config, 2, **asked).job.source.data, 2) == expected
 
 
 def test_auto_stays_unless_it_is_to_be_resolved():
     made = resized(AUTO, 6, 8, TrainerFlags(4, 6))
-    assert (made.document.data, triple(made.sizes), made.is_for_trainer) == (AUTO, (192, 4, 8), True)
+    assert (made.job.source.data, triple(made.sizes), made.job.flags) == (
+        AUTO,
+        (192, 4, 8),
+        TrainerFlags(4, 8),
+    )
     mixed = {G: 192, M: "auto", A: "auto", "gradient_clipping": "auto"}
-    assert resized(mixed, 6, max_micro_batch=4).document.data == mixed
-    assert resized(mixed, 6, max_micro_batch=4, resolve_auto=True).document.data == mixed | {M: 4, A: 8}
+    assert resized(mixed, 6, max_micro_batch=4).job.source.data == mixed
+    assert resized(mixed, 6, max_micro_batch=4, resolve_auto=True).job.source.data == mixed | {M: 4, A: 8}
 
 
 @pytest.mark.parametrize("config", [AUTO, AUTO | {M: 4}, {G: "GBSIZE", M: 4}, {}])
@@ -122,8 +132,8 @@ def test_a_global_batch_that_is_not_known_is_not_guessed(config):
 
 
 def test_a_templates_stages_follow_pp():
-    made = resized_config(read_template("resnet18-mnist"), Layout(8, pp=4), {}, Origin())
-    assert (made.document.data["dsbatch"]["stages"], made.sizes.data_parallel) == (4, 2)
+    made = resize(ConfigFile(read_template("resnet18-mnist")), Request(Layout(8, pp=4), {}))
+    assert (made.job.source.data["dsbatch"]["stages"], made.sizes.data_parallel) == (4, 2)
 
 
 def test_an_error_of_check_is_refused_and_a_warning_is_passed_on():
@@ -146,6 +156,6 @@ def test_an_error_of_check_is_refused_and_a_warning_is_passed_on():
 def test_in_accelerates_config_the_accumulation_and_the_world_size_change(old, new):
     text = "deepspeed_config:\n  gradient_accumulation_steps: 6  # ours\n  zero_stage: 2\n"
     base = parse("a.yaml", text + old, "utf-8", "yaml")
-    made = resized_config(base, Layout(6), {}, Origin(None, TrainerFlags(4)))
-    assert made.document.text == text.replace("6", "8") + new
+    made = resize(ConfigFile(base, TrainerFlags(4)), Request(Layout(6), {}))
+    assert made.job.source.text == text.replace("6", "8") + new
     assert not made.warnings

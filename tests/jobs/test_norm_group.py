@@ -5,8 +5,10 @@ import json
 import pytest
 
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.generating import Origin, resized_config
+from dsbatch.jobs.generating import resize
 from dsbatch.jobs.hjson_syntax import parse_hjson
+from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout
 
 
@@ -16,8 +18,8 @@ def generated(gpus, asked, **section):
         "train_micro_batch_size_per_gpu": 16,
         "dsbatch": {"model": "resnet18", "monitor": {}} | section,
     }
-    return resized_config(
-        parse_hjson("job.json", json.dumps(config, indent=2)), Layout(gpus), asked, Origin()
+    return resize(
+        ConfigFile(parse_hjson("job.json", json.dumps(config, indent=2))), Request(Layout(gpus), asked)
     )
 
 
@@ -34,7 +36,7 @@ def generated(gpus, asked, **section):
 )
 def test_the_old_micro_batch_is_written_as_the_group(asked, section, group):
     made = generated(2, asked, **section)
-    assert (made.document.data["dsbatch"].get("batch_norm_group"), made.warnings) == (group, [])
+    assert (made.job.source.data["dsbatch"].get("batch_norm_group"), made.warnings) == (group, [])
 
 
 def test_a_micro_batch_that_cannot_keep_the_groups_must_be_named():

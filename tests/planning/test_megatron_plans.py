@@ -6,9 +6,10 @@ import pytest
 from rich.console import Console
 
 from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.job_file import check
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.checking import check_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 from dsbatch.measuring.estimate import estimate
 from dsbatch.planning import best_script
 from dsbatch.planning.best_script import script_at
@@ -167,9 +168,10 @@ def test_each_recommended_script_passes_check(text):
     found = [(work, recommended(work.candidates)) for work in (plan(text, gib) for gib in (20, 32, 56, 200))]
     assert found[-1][1]
     for work, best in (each for each in found if each[1]):
-        verdict = check_script(script_at(work.script, 8, best)[0], Layout(None))
+        verdict = check(MegatronFile(script_at(work.script, 8, best)[0]), Layout(None))
         assert not verdict.errors and verdict.sizes.data_parallel == best.data_parallel
-        assert (verdict.arguments.tp, verdict.arguments.cp) == (best.tensor_parallel, best.context_parallel)
+        arguments = verdict.job.source.arguments
+        assert (arguments.tp, arguments.cp) == (best.tensor_parallel, best.context_parallel)
 
 
 def test_a_script_that_fails_check_at_any_layout_is_not_recommended():

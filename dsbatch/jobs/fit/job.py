@@ -8,16 +8,16 @@ from typing import Any
 
 from dsbatch.batch import Sizes, data_parallel
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs import accelerate
+from dsbatch.jobs import accelerate, job_file
 from dsbatch.jobs.checking import check, check_content
 from dsbatch.jobs.document import Document
-from dsbatch.jobs.findings import Placed
+from dsbatch.jobs.findings import Placed, located
 from dsbatch.jobs.fit.model_sizes import check_local_model
 from dsbatch.jobs.fit.tools import reader_of
 from dsbatch.jobs.fit.workload import Caveat, Given, Workload
-from dsbatch.jobs.kinds.checking import check_job
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.options import DEEPSPEED
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.shell.text import Mark
@@ -76,18 +76,15 @@ def fit_job(
 
 
 def _of_tool(job: ToolJob, layout: Layout) -> FitJob:
-    reader, verdict = reader_of(job), check_job(job, layout)
+    reader = reader_of(job)
+    file = ToolFile(job)
+    verdict = job_file.check(file, layout)
+    options = file.options(layout)
     _raise_errors(verdict.errors)
-    if not (gpus := verdict.options.gpus):
+    if not (gpus := options.gpus):
         raise _no_world_size()
-    config, unknown = (
-        verdict.options.value(DEEPSPEED),
-        [
-            f"{mark.file}:{mark.line}: {each.message}"
-            for each, mark in verdict.findings
-            if each.level == "warning"
-        ],
-    )
+    config = options.value(DEEPSPEED)
+    unknown = [located(finding, mark) for finding, mark in verdict.findings if finding.level == "warning"]
     if not config:
         raise UnreadableError(
             f"{job.name} names no DeepSpeed config, and only jobs under DeepSpeed have an estimate. "
@@ -135,7 +132,7 @@ def _of_config(
 
 def _raise_errors(errors: Sequence[Placed]) -> None:
     if errors:
-        lines = (f"{mark.file}:{mark.line}: {each.message}" for each, mark in errors)
+        lines = (located(*error) for error in errors)
         raise DsbatchError("\n".join(["The job would not start, so it has no estimate.", *lines]))
 
 

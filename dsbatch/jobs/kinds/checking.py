@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from dsbatch.batch import SizeError, Sizes, data_parallel, divisors
+from dsbatch.batch import SizeError, data_parallel, divisors
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs import rules
 from dsbatch.jobs.config_offers import gpu_counts, nearest_first, with_working_offers
@@ -25,38 +25,25 @@ from dsbatch.units import counted
 _SPLITS = {"pp": "pipeline", "tp": "tensor", "cp": "context"}
 
 
-@dataclass(frozen=True)
-class JobVerdict:
-    job: ToolJob
-    options: Options
-    """The job's options, overridden by the sizes on dsbatch's command line."""
-    sizes: Sizes | None
-    findings: list[Placed]
-
-    @property
-    def errors(self) -> list[Placed]:
-        return [(finding, mark) for finding, mark in self.findings if finding.level == "error"]
-
-
-def check_job(job: ToolJob, layout: Layout) -> JobVerdict:
-    tool, given = job.tool, given_by(job, layout)
-    options, sizes = job.options.changed(given), None
-    with suppress(UnknownError, SizeError):
-        sizes = tool.sizes(options)
+def job_findings(job: ToolJob, given: dict[str, int]) -> list[Placed]:
+    """Every finding about the job, with the `given` keys in place of its own."""
+    options = job.options.changed(given)
 
     def judge(offer: Offer) -> list[Finding]:
-        return size_findings(tool, options.changed(dict(offer)))
+        return size_findings(job.tool, options.changed(dict(offer)))
 
-    found = [with_working_offers(each, judge) for each in judge(())] + list(_overridden(job, given))
-    placed = [(each, options.mark_of(each.path)) for each in found]
-    return JobVerdict(job, options, sizes, in_order([*placed, *job.findings, *_form_findings(job, options)]))
+    findings = [with_working_offers(finding, judge) for finding in judge(())]
+    findings += _overridden(job, given)
+    placed = [(finding, options.mark_of(finding.path)) for finding in findings]
+    return in_order([*placed, *job.findings, *_form_findings(job, options)])
 
 
 def given_by(job: ToolJob, layout: Layout) -> dict[str, int]:
     """The layout on dsbatch's command line, as the tool's keys."""
     given = {GPUS: layout.gpus} if layout.gpus else {}
     for name, word in _SPLITS.items():
-        size, keys = getattr(layout, name), job.tool.split_keys.get(name)
+        size = getattr(layout, name)
+        keys = job.tool.split_keys.get(name)
         if size and keys:
             key = job.options.first(*keys)
             given |= {key: size} if size > 1 or job.options.value(key) else {}
@@ -95,16 +82,17 @@ def _invalid_values(tool: Tool, options: Options) -> Iterator[Finding]:
 
 
 def _equation_findings(tool: Tool, options: Options) -> Iterator[Finding]:
-    gpus, splits = options.size(GPUS), tool.splits(options)
+    gpus = options.size(GPUS)
+    splits = tool.splits(options)
     keys = {name: options.first(*keys) for name, keys in tool.split_keys.items()}
     try:
         data_parallel(gpus, **splits)
         tool.sizes(options)
     except SizeError as cause:
         if gpus % (replica := math.prod(splits.values())):
-            own = [key for name, key in keys.items() if splits[name] > 1 and options.has(key)]
-            offers = (values(key, *nearest_first(divisors(gpus), options.split(key))) for key in own)
-            yield error(next(iter(own), GPUS), cause.cause, gpu_counts(gpus, replica), *offers)
+            split_keys = [key for name, key in keys.items() if splits[name] > 1 and options.has(key)]
+            offers = (values(key, *nearest_first(divisors(gpus), options.split(key))) for key in split_keys)
+            yield error(next(iter(split_keys), GPUS), cause.cause, gpu_counts(gpus, replica), *offers)
         else:
             changes = tuple(tuple(tool.batch_changes(options, sizes).items()) for sizes in cause.nearest)
             key = options.first(*(key for keys in tool.batch_keys.values() for key in keys))
@@ -115,17 +103,17 @@ def _equation_findings(tool: Tool, options: Options) -> Iterator[Finding]:
 def _startup_findings(options: Options) -> Iterator[Finding]:
     if isinstance(config := options.value(DEEPSPEED), dict):
         _, findings = rules.launch_findings(config, Layout(options.gpus), None, has_valid_sizes=False)
-        yield from (within(DEEPSPEED, each) for each in findings)
+        yield from (within(DEEPSPEED, finding) for finding in findings)
 
 
 def _overridden(job: ToolJob, given: dict[str, int]) -> Iterator[Finding]:
     for key, size in given.items():
-        own = job.options.gpus if key == GPUS else as_size(job.options.value(key))
-        if own not in (None, size):
+        stated = job.options.gpus if key == GPUS else as_size(job.options.value(key))
+        if stated not in (None, size):
             subject = (
-                f"The job launches {counted(own or 0, 'rank')}"
+                f"The job launches {counted(stated or 0, 'rank')}"
                 if key == GPUS
-                else f"{key} is {own} in the job"
+                else f"{key} is {stated} in the job"
             )
             cause = f"{subject}, but the sizes are checked for {size}."
             yield Finding("warning", tuple(key.split(".")), cause, "Make them agree.")
@@ -145,7 +133,9 @@ def _form_findings(job: ToolJob, options: Options) -> Iterator[Placed]:
 
         yield from shell_findings(script)
         unknown = [key for key in job.tool.size_keys if options.value(key) is UNKNOWN]
-        for key in (*unknown, *[GPUS] * (options.gpus is None)):
+        if options.gpus is None:
+            unknown.append(GPUS)
+        for key in unknown:
             path = tuple(key.split("."))
             yield Finding("warning", path, *why_unknown(job, key)), options.mark_of(path)
 

@@ -3,16 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from dsbatch.batch import SizeError, Sizes
 from dsbatch.jobs.findings import GPUS, Finding, Placed, in_order
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import EP, EXPERTS, HEADS, LAYERS, MICRO, NUMBERS, PP, TP, Arguments
 from dsbatch.jobs.megatron.connections import connection_findings
 from dsbatch.jobs.megatron.embedded import config_findings
 from dsbatch.jobs.megatron.offers import findings_of, respelled
-from dsbatch.jobs.megatron.rules import sizes_of
 from dsbatch.jobs.megatron.script import Script
 from dsbatch.jobs.scripts.checking import shell_findings
 from dsbatch.jobs.scripts.embedded import configs_of
@@ -23,40 +21,25 @@ from dsbatch.jobs.values import UnknownError
 _SPLIT_BY = {LAYERS: (PP, "layers"), HEADS: (TP, "attention heads"), EXPERTS: (EP, "experts")}
 
 
-@dataclass(frozen=True)
-class ScriptVerdict:
-    script: Script
-    arguments: Arguments
-    """The script's flags, overridden by the sizes on dsbatch's command line."""
-    sizes: Sizes | None
-    findings: list[Placed]
-
-    @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding, _ in self.findings if finding.level == "error"]
-
-    @property
-    def unknowns(self) -> list[str]:
-        unread = [flag for flag in NUMBERS if self.arguments.values.get(flag, ()) is None]
-        return [*unread, *_split_model_sizes(self.arguments)]
-
-
 def given_by(layout: Layout, arguments: Arguments) -> dict[str, int]:
     sizes = {GPUS: layout.gpus, TP: layout.tp, PP: layout.pp, arguments.cp_flag: layout.cp}
     return {flag: size for flag, size in sizes.items() if size}
 
 
-def check_script(script: Script, layout: Layout) -> ScriptVerdict:
-    given = given_by(layout, script.arguments)
-    arguments, sizes = script.arguments.changed(given), None
-    with suppress(UnknownError, SizeError):
-        sizes = sizes_of(arguments)
-    found = [_with_json_reminder(each, script) for each in findings_of(arguments)]
-    found += [respelled(each, arguments) for each in _overridden(script, given)]
-    found += [*model_findings(arguments), *connection_findings(script, arguments)]
-    placed = [(finding, script.mark_of(finding.path[0])) for finding in found]
+def script_findings(script: Script, given: dict[str, int]) -> list[Placed]:
+    """Every finding about the script, with the `given` flags in place of its own."""
+    arguments = script.arguments.changed(given)
+    findings = [_with_json_reminder(finding, script) for finding in findings_of(arguments)]
+    findings += [respelled(finding, arguments) for finding in _overridden(script, given)]
+    findings += [*model_findings(arguments), *connection_findings(script, arguments)]
+    placed = [(finding, script.mark_of(finding.path[0])) for finding in findings]
     placed += [*_unknowns(script, arguments), *shell_findings(script), *_misspelt_flags(script)]
-    return ScriptVerdict(script, arguments, sizes, in_order([*placed, *config_findings(script, arguments)]))
+    return in_order([*placed, *config_findings(script, arguments)])
+
+
+def unknown_flags(arguments: Arguments) -> list[str]:
+    unread = [flag for flag in NUMBERS if arguments.values.get(flag, ()) is None]
+    return [*unread, *_split_model_sizes(arguments)]
 
 
 def _with_json_reminder(finding: Finding, script: Script) -> Finding:
@@ -89,9 +72,11 @@ def model_findings(arguments: Arguments) -> Iterator[Finding]:
 def _overridden(script: Script, given: dict[str, int]) -> Iterator[Finding]:
     for flag, size in given.items():
         with suppress(UnknownError):
-            if (own := script.arguments.number(flag, 1)) != size:
+            if (stated := script.arguments.number(flag, 1)) != size:
                 subject = (
-                    f"The script launches {own} ranks" if flag == GPUS else f"--{flag} is {own} in the script"
+                    f"The script launches {stated} ranks"
+                    if flag == GPUS
+                    else f"--{flag} is {stated} in the script"
                 )
                 yield Finding(
                     "warning",

@@ -1,6 +1,6 @@
 """The user's own file, with a candidate's sizes and settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ from dsbatch.jobs.document import Document, KeyPath
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.fit.job import FitJob
 from dsbatch.jobs.fit.tools import reader_of
-from dsbatch.jobs.generating import Origin, resized_config
-from dsbatch.jobs.kinds.generating import resized_job
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.kinds.job import ToolJob, job_of_document
 from dsbatch.jobs.kinds.options import DEEPSPEED
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import read_document
 from dsbatch.jobs.sizes import SIZE_NAMES, size_keys, stated_sizes
@@ -43,27 +45,22 @@ class BestJob:
     def write(self) -> list[str]:
         """Returns warnings. Raises if the job's files cannot be edited."""
         source = self.job.source
+        request = Request(Layout(self.job.gpus), self._asked)
         if isinstance(source, Document):
-            if self._zero_values and accelerate.root_of(source):
-                raise DsbatchError(f"dsbatch changes only the sizes in accelerate's config, {source.name}.")
-            edited = with_values(source, self._zero_values)
-            made = resized_config(edited, Layout(self.job.gpus), self._asked, self._origin(source))
-            content, warnings = made.document.to_bytes(), made.warnings
+            resized = resize(self._config_file(source), request)
         else:
-            old_gpus = source.options.gpus or self.job.gpus
-            resized = resized_job(self._with_settings(source), Layout(self.job.gpus), self._asked, old_gpus)
-            content, warnings = resized.job.source.to_bytes(), resized.warnings
-        self.output.write(best_name(source.name), content, like=Path(source.name))
-        return warnings
+            request = replace(request, from_gpus=source.options.gpus or self.job.gpus)
+            resized = resize(ToolFile(self._with_settings(source)), request)
+        self.output.write(best_name(source.name), resized.job.source.to_bytes(), like=Path(source.name))
+        return resized.warnings
 
-    def _origin(self, config: Document) -> Origin:
-        """Only accelerate's config says what world size it was written for."""
-        sizes = self.job.sizes
-        return (
-            Origin(flags=TrainerFlags(sizes.micro_batch, sizes.accumulation))
-            if accelerate.processes(config)
-            else Origin()
-        )
+    def _config_file(self, config: Document) -> ConfigFile:
+        if self._zero_values and accelerate.root_of(config):
+            raise DsbatchError(f"dsbatch changes only the sizes in accelerate's config, {config.name}.")
+        flags = None
+        if accelerate.processes(config):  # Only accelerate's config says what world size it was written for.
+            flags = TrainerFlags(self.job.sizes.micro_batch, self.job.sizes.accumulation)
+        return ConfigFile(with_values(config, self._zero_values), flags)
 
     @property
     def _asked(self) -> dict[str, int]:

@@ -82,7 +82,7 @@ class Target(ABC):
 
     def batch_advice(self, sizes: Sizes) -> list[str]:
         """The advice on the learning rate, if `sizes` have another global batch than the user's."""
-        return batch_change({}, self.own.global_batch, sizes.global_batch)
+        return batch_change(None, self.own.global_batch, sizes.global_batch)
 
     def implied_group(self) -> ImpliedGroup | None:
         return None

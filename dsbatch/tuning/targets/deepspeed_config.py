@@ -7,16 +7,17 @@ from typing import Any
 
 from dsbatch.batch import Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs import accelerate
+from dsbatch.jobs import accelerate, job_file
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
-from dsbatch.jobs.generating import Origin, batch_change, resized_config
+from dsbatch.jobs.generating import batch_change, resize
+from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout, count, stated_parallel_sizes
 from dsbatch.jobs.norm_group import ImpliedGroup
 from dsbatch.jobs.reading import parse, read_document
 from dsbatch.jobs.rules import has_unscaled_fp16, zero_stage
-from dsbatch.jobs.sizes import SIZE_NAMES, stated_sizes
+from dsbatch.jobs.sizes import SIZE_NAMES, learning_rate_of, stated_sizes
 from dsbatch.jobs.trainer import TrainerFlags, auto_paths
 from dsbatch.records.candidates import own_output_dir
 from dsbatch.tuning.command import Command
@@ -143,14 +144,10 @@ class DeepSpeedConfig(Target):
         parallel = layout.resolved(accelerate.deepspeed_part(document).data)
         sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
-        document = resized_config(
-            document,
-            of_config,
-            asked,
-            Origin(),
-            resolve_auto=not self._is_trainer,
-            tolerated=self._existing_errors,
-        ).document
+        file = ConfigFile(document, resolve_auto=not self._is_trainer, tolerated=self._existing_errors)
+        edited = resize(file, job_file.Request(of_config, asked)).job
+        assert isinstance(edited, ConfigFile)
+        document = edited.source
         for name, flag in _FLAGS.items() if self._is_trainer else ():
             if command.value(flag) is not None or not command.uses(name):
                 command = command.with_flag(flag, asked[name])
@@ -174,7 +171,7 @@ class DeepSpeedConfig(Target):
         return self._edited(setup, {("dsbatch", "output_dir"): folder})
 
     def batch_advice(self, sizes: Sizes) -> list[str]:
-        advice = batch_change(self._config, self.own.global_batch, sizes.global_batch)
+        advice = batch_change(learning_rate_of(self._config), self.own.global_batch, sizes.global_batch)
         implied = self.implied_group()
         change = implied and implied.change_at(sizes.micro_batch)
         return [*advice, change] if change else advice

@@ -10,13 +10,13 @@ from typing import Any
 
 from dsbatch.batch import Sizes, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs import job_file
+from dsbatch.jobs.findings import GPUS, located
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import PP, RAMP, SCHEDULE, SEQUENCE, TP, Arguments
-from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.generating import batch_flags, global_batch_warnings, rewritten, unknown_size
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
 from dsbatch.jobs.megatron.script import Script, parse_script, read_script
+from dsbatch.jobs.megatron.script_file import MegatronFile, batch_flags, global_batch_warnings
 from dsbatch.jobs.negatives import Negatives
 from dsbatch.jobs.rules import has_unscaled_fp16
 from dsbatch.jobs.scripts.editing import with_settings
@@ -43,11 +43,11 @@ class MegatronScript(Target):
             script.to_bytes(),
         )
         self.stays_in_its_folder = bool(re.search(r"\$\{?0\b|BASH_SOURCE", script.text))
-        verdict = check_script(script, Layout(request.layout.gpus))
-        for finding, mark in verdict.findings:
-            if finding.level == "error":
-                raise DsbatchError(f"{mark.file}:{mark.line}: {finding.message}")
-        self._arguments = replace(verdict.arguments, is_open=False)
+        file = MegatronFile(script)
+        layout = Layout(request.layout.gpus)
+        if errors := job_file.check(file, layout).errors:
+            raise DsbatchError(located(*errors[0]))
+        self._arguments = replace(file.arguments(layout), is_open=False)
         if self._arguments.has(SCHEDULE) or (self._arguments.has(RAMP) and self._arguments.is_deepspeed):
             raise DsbatchError(
                 f"{script.name} ramps up its global batch, so a trial would time only the ramp-up. "
@@ -56,7 +56,7 @@ class MegatronScript(Target):
         try:
             self.own = sizes_of(self._arguments)
         except UnknownError as error:
-            raise unknown_size(script, error) from error
+            raise file.unknown_size(error.args[0]) from error
 
     def axes(self, role: str) -> list[Axis]:
         given = self._arguments
@@ -129,16 +129,17 @@ class MegatronScript(Target):
         if arguments.has(_OVERLAPS[1]) and lacks and {_SHARDED, *_OVERLAPS} & dict(point.settings).keys():
             raise DsbatchError(f"--{_OVERLAPS[1]} needs --{_SHARDED} and --{_OVERLAPS[0]}.")
         settings = {key: value for key, value in point.settings if key not in placeholders}
-        keys = {tuple(key.split(".")): settings.pop(key) for key in list(settings) if "." in key}
-        if (stage := keys.get(("zero_optimization", "stage"))) is not None and arguments.has("zero-stage"):
+        if (stage := settings.get("zero_optimization.stage")) is not None and arguments.has("zero-stage"):
             settings["zero-stage"] = stage
         own = self._script
         script = parse_script(
             own.name, own.text, self._environment({**placeholders, **sizes.as_dict()}), own.encoding
         )
-        script = rewritten(script, gpus, settings, sizes, keys, is_new_run=True)[0]
-        for finding in check_script(script, Layout(gpus)).errors:
+        layout = Layout(gpus)
+        edited, _ = MegatronFile(script, is_new_run=True).edited(job_file.Request(layout), sizes, settings)
+        for finding, _ in job_file.check(edited, layout).errors:
             raise DsbatchError(finding.message)
+        script = edited.source
         content = (self._with_frequent_logging(script) if is_trial else script).to_bytes()
         return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command)
 

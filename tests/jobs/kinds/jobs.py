@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from dsbatch.jobs.kinds.checking import check_job
-from dsbatch.jobs.kinds.generating import resized_job
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request, check
 from dsbatch.jobs.kinds.recognition import open_job
+from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
 
 LLAMA_FACTORY = "model_name_or_path: m\nstage: sft\n"
@@ -31,7 +32,7 @@ def job(text, name=None):
 
 
 def verdict(text, gpus=None):
-    return check_job(job(text), Layout(gpus))
+    return check(ToolFile(job(text)), Layout(gpus))
 
 
 def errors(text, gpus=None):
@@ -39,4 +40,4 @@ def errors(text, gpus=None):
 
 
 def resized(text, gpus, from_gpus=None, **asked):
-    return resized_job(job(text), Layout(gpus), asked, from_gpus)
+    return resize(ToolFile(job(text)), Request(Layout(gpus), asked, from_gpus))

@@ -3,9 +3,10 @@
 import shlex
 
 from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.job_file import check
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.checking import check_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 
 MEGATRON = "CUDA_DEVICE_MAX_CONNECTIONS=1 torchrun --nproc_per_node {} pretrain_gpt.py"
 SWIFT = "NPROC_PER_NODE={} megatron rlhf --model some-org/model"
@@ -22,7 +23,7 @@ def text_of(launch, flags):
 
 
 def checked(text, **environment):
-    return check_script(parse_script("run.sh", text, environment), Layout(None))
+    return check(MegatronFile(parse_script("run.sh", text, environment)), Layout(None))
 
 
 def messages(text, level="error", **environment):

@@ -4,9 +4,11 @@ import pytest
 
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.generating import resized_script, rewritten
-from dsbatch.reports.script import script_verdict_as_dict
+from dsbatch.jobs.megatron.script_file import MegatronFile
+from dsbatch.reports.verdict import verdict_as_dict
 from tests.jobs.megatron.launches import checked, messages
 
 SWIFT = "NPROC_PER_NODE=8 megatron sft --model some-org/model"
@@ -18,7 +20,7 @@ SLIME = """ray job submit --address=http://127.0.0.1:8265 \\
 
 
 def resized(text, layout, **asked):
-    return resized_script(checked(text).script, layout, asked, None)
+    return resize(MegatronFile(checked(text).job.source), Request(layout, asked))
 
 
 @pytest.mark.parametrize(
@@ -39,14 +41,14 @@ def resized(text, layout, **asked):
 )
 def test_a_forks_defaults(text, fork, sizes):
     verdict = checked(text)
-    assert (script_verdict_as_dict(verdict)["megatron"], verdict.sizes) == (fork, sizes)
+    assert (verdict_as_dict(verdict)["megatron"], verdict.sizes) == (fork, sizes)
     assert [each.message for each, _ in verdict.findings if each.level != "note"] == []
 
 
 def test_what_comes_from_the_model_is_unknown():
     text = f"{SWIFT} --pipeline_model_parallel_size 2 --decoder_last_pipeline_num_layers 13"
     assert not messages(text) and "layers is unknown: it comes from the model" in messages(text, "note")[0]
-    assert script_verdict_as_dict(checked(text))["values"]["--num-layers"]["state"] == "unknown"
+    assert verdict_as_dict(checked(text))["values"]["--num-layers"]["state"] == "unknown"
     assert "layers is unknown" in resized(SWIFT, Layout(None, pp=2)).warnings[0]
 
 
@@ -58,7 +60,11 @@ def test_a_model_file_that_is_not_found_gives_no_error():
 def test_an_unknown_wrapper_gets_no_defaults():
     text = "torchrun --nproc_per_node 8 own.py --tensor_model_parallel_size 2 --expert_model_parallel_size 8"
     verdict = checked(f"{text} --sequence_parallel true --micro_batch_size 1")
-    assert not verdict.errors and not verdict.sizes and "global-batch-size" in verdict.unknowns
+    assert (
+        not verdict.errors
+        and not verdict.sizes
+        and verdict_as_dict(verdict)["values"]["--global-batch-size"]["state"] == "unknown"
+    )
 
 
 MOE = "--tensor_model_parallel_size 2 --expert_model_parallel_size 4"
@@ -113,34 +119,36 @@ def test_what_cannot_be_judged_is_refused(text, named):
 
 
 def test_generate_writes_the_forks_spelling_and_leaves_its_defaults_out():
-    assert resized(SWIFT, Layout(4)).script.text == SWIFT.replace("=8", "=4")
+    assert resized(SWIFT, Layout(4)).job.source.text == SWIFT.replace("=8", "=4")
     made = resized(SWIFT, Layout(None, tp=2), micro_batch=4)
     assert made.sizes == Sizes(4, 1, 4)
-    assert made.script.text.endswith(
+    assert made.job.source.text.endswith(
         "sft --micro_batch_size 4 --tensor_model_parallel_size 2 --model some-org/model"
     )
 
 
 def test_a_switch_of_ms_swift_is_written_as_true_or_false():
     settings = {"sequence-parallel": False, "use-distributed-optimizer": False, "overlap-grad-reduce": True}
-    edited, _ = rewritten(checked(f"{SWIFT} --sequence_parallel true").script, 8, settings, Sizes(1, 2, 8))
+    edited, _ = MegatronFile(checked(f"{SWIFT} --sequence_parallel true").job.source).edited(
+        Request(Layout(8)), Sizes(1, 2, 8), settings
+    )
     for words in ("--sequence_parallel false", "--use_distributed_optimizer false", "_grad_reduce true"):
-        assert words in edited.text
+        assert words in edited.source.text
 
 
 def test_generate_lowers_the_micro_batch_to_keep_whole_groups_of_prompts():
     text = f"{GRPO} --global_batch_size 128 --micro_batch_size 4".replace("=8", "=4")
-    assert resized(text, Layout(8)).script.text == text.replace("=4", "=8").replace("size 4", "size 2")
+    assert resized(text, Layout(8)).job.source.text == text.replace("=4", "=8").replace("size 4", "size 2")
 
 
 def test_generate_keeps_a_global_batch_that_slime_derives():
     text = f"{SLIME} --num-steps-per-rollout 2"
     made = resized(text, Layout(8))
-    assert made.script.text == text.replace("nodes 2", "nodes 1") and made.sizes.global_batch == 128
+    assert made.job.source.text == text.replace("nodes 2", "nodes 1") and made.sizes.global_batch == 128
     assert "Ray cluster" in made.warnings[-1]
     with pytest.raises(DsbatchError, match="Set --num-steps-per-rollout to 4"):
         resized(text, Layout(None), global_batch=64)
 
 
 def test_generate_keeps_the_global_batch_that_slime_takes_from_the_world_size():
-    assert checked(resized(SLIME, Layout(8)).script.text).sizes == Sizes(1, 2, 8)
+    assert checked(resized(SLIME, Layout(8)).job.source.text).sizes == Sizes(1, 2, 8)

@@ -10,7 +10,7 @@ CASES = Path(__file__).parent / "job-files"
 
 
 def error_of(case):
-    [error] = checked((CASES / case / "run.sh").read_text()).errors
+    [(error, _)] = checked((CASES / case / "run.sh").read_text()).errors
     return error
 
 

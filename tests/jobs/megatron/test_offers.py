@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.findings import GPUS
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import END_LAYERS, EP, GLOBAL, LAYERS, LAYOUT, MICRO, PP, TP
 from dsbatch.jobs.megatron.forks.swift import SwiftMegatron
-from dsbatch.jobs.megatron.generating import resized_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 from tests.jobs.megatron.launches import MEGATRON, SLIME, SWIFT, checked, text_of
 
 
@@ -69,14 +71,14 @@ def test_each_offer_removes_its_finding_and_causes_no_error(job):
     launch, given_flags = job
     before = checked(text_of(launch, given_flags))
     for finding, _ in before.findings:
-        others = {each.cause for each in before.errors} - {finding.cause}
+        others = {each.cause for each, _ in before.errors} - {finding.cause}
         for offer in finding.offers:
             after = checked(text_of(launch, given_flags | dict(offer)))
-            assert {each.cause for each in after.errors} <= others, (finding, offer)
+            assert {each.cause for each, _ in after.errors} <= others, (finding, offer)
             assert finding.cause not in [each.cause for each, _ in after.findings]
             assert all(key in finding.fix for key, _ in offer if key != GPUS) or finding.level != "error"
     if len(before.errors) == 1:
-        assert before.errors[0].offers
+        assert before.errors[0][0].offers
 
 
 @settings(max_examples=12, suppress_health_check=[HealthCheck.filter_too_much, HealthCheck.too_slow])
@@ -84,11 +86,11 @@ def test_each_offer_removes_its_finding_and_causes_no_error(job):
 def test_what_generate_writes_passes_check_with_the_same_global_batch(job, gpus, pp):
     before = checked(text_of(*job))
     try:
-        after = checked(resized_script(before.script, Layout(gpus, pp=pp), {}, None).script.text)
+        after = checked(resize(MegatronFile(before.job.source), Request(Layout(gpus, pp=pp))).job.source.text)
     except DsbatchError:
         reject()
-    assert not after.errors and after.arguments.number(GPUS) == gpus
-    assert after.sizes.global_batch == before.arguments.number(GLOBAL)
+    assert not after.errors and after.job.source.arguments.number(GPUS) == gpus
+    assert after.sizes.global_batch == before.job.source.arguments.number(GLOBAL)
 
 
 @pytest.mark.parametrize(
@@ -100,17 +102,17 @@ def test_what_generate_writes_passes_check_with_the_same_global_batch(job, gpus,
 )
 def test_layers_that_the_stages_do_not_divide(gpus, layers, pp, expected):
     sizes = {GPUS: gpus, f"--{LAYERS}": layers, f"--{PP}": pp, f"--{MICRO}": 1, f"--{GLOBAL}": 1024}
-    [error] = checked(text_of(MEGATRON, sizes)).errors
+    [(error, _)] = checked(text_of(MEGATRON, sizes)).errors
     assert [{flag[2:]: value for flag, value in offer} for offer in error.offers] == expected
 
 
 def test_generate_names_only_batches_that_virtual_stages_can_schedule():
     text = f"{MEGATRON.format(8)} --{LAYERS} 8 --{PP} 4 --num-virtual-stages-per-pipeline-rank 2 --{MICRO} 1"
     with pytest.raises(DsbatchError, match=f"--{GLOBAL} to 16 or 24"):
-        resized_script(parse_script("run.sh", text, {}), Layout(None), {"global_batch": 21}, None)
+        resize(MegatronFile(parse_script("run.sh", text, {})), Request(Layout(None), {"global_batch": 21}))
 
 
 def test_generate_refuses_a_script_with_an_error_that_no_size_fixes():
     script = parse_script("run.sh", f"{MEGATRON.format(8)} --{MICRO} 1 --fp16 --bf16", {})
     with pytest.raises(DsbatchError, match="mutually exclusive"):
-        resized_script(script, Layout(4), {}, None)
+        resize(MegatronFile(script), Request(Layout(4)))

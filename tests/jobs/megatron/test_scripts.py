@@ -1,10 +1,11 @@
 import pytest
 
 from dsbatch.errors import DsbatchError
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request, check
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.checking import check_script
-from dsbatch.jobs.megatron.generating import resized_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 
 RUN = "torchrun --nproc_per_node 8 pretrain_gpt.py"
 SIZES = "--micro-batch-size $M --global-batch-size $G"
@@ -21,12 +22,12 @@ def script(text, **environment):
 
 
 def findings(text, level, **environment):
-    verdict = check_script(script(text, **environment), Layout(None))
+    verdict = check(MegatronFile(script(text, **environment)), Layout(None))
     return [(mark.line, each.message) for each, mark in verdict.findings if each.level == level]
 
 
 def resized(text, layout=None, **asked):
-    return resized_script(script(text), layout or Layout(None), asked, None).script.text
+    return resize(MegatronFile(script(text)), Request(layout or Layout(None), asked)).job.source.text
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import pytest
 
 from dsbatch.errors import DsbatchError
+from dsbatch.jobs.generating import resize
+from dsbatch.jobs.job_file import Request
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.generating import resized_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 from tests.jobs.kinds.jobs import after, before
 
 JOB = "pretrain_gpt.py --micro-batch-size 1 --global-batch-size 64"
@@ -13,7 +15,9 @@ GUARDED = "torchrun --nproc_per_node 8 pretrain_gpt.py --micro-batch-size $MBS -
 
 
 def resized(text, gpus=None, per_node=None, **asked):
-    return resized_script(parse_script("run.sh", before(text), {}), Layout(gpus), asked, None, per_node)
+    return resize(
+        MegatronFile(parse_script("run.sh", before(text), {})), Request(Layout(gpus), asked, None, per_node)
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,12 +35,12 @@ def resized(text, gpus=None, per_node=None, **asked):
     ],
 )
 def test_a_plain_world_size_is_edited(text, gpus):
-    assert resized(text, gpus).script.text == after(text)
+    assert resized(text, gpus).job.source.text == after(text)
 
 
 def test_the_gpus_per_node_can_be_chosen():
     text = f"torchrun --nnodes «2→4» --nproc_per_node «8→4» {JOB}"
-    assert resized(text, 16, per_node=4).script.text == after(text)
+    assert resized(text, 16, per_node=4).job.source.text == after(text)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +53,7 @@ def test_the_gpus_per_node_can_be_chosen():
 )
 def test_a_world_size_that_cannot_be_edited_is_named(text, advice):
     made = resized(text, 32)
-    assert made.script.text == text
+    assert made.job.source.text == text
     assert any(advice in warning for warning in made.warnings)
 
 
@@ -64,7 +68,7 @@ GUARDS = ["[ $MBS -gt 4 ] && MBS=4", "if (( MBS > 4 )); then MBS=4; fi", "MBS=$(
 @pytest.mark.parametrize("guard", GUARDS)
 def test_the_value_before_a_guard_is_edited(guard):
     text = f"MBS=«8→2»\n{guard}\n{GUARDED}"
-    assert resized(text, micro_batch=2).script.text == after(text)
+    assert resized(text, micro_batch=2).job.source.text == after(text)
 
 
 @pytest.mark.parametrize("guard", GUARDS)

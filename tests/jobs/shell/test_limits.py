@@ -6,9 +6,10 @@ import pytest
 
 from benchmarks.script_limits import LAUNCH, repeated, scripts
 from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.jobs.job_file import check
 from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.megatron.checking import check_script
 from dsbatch.jobs.megatron.script import parse_script
+from dsbatch.jobs.megatron.script_file import MegatronFile
 from dsbatch.jobs.scripts.editing import with_settings
 from dsbatch.jobs.shell.budget import MAX_WORK
 
@@ -16,7 +17,7 @@ SCRIPTS = dict(scripts())
 
 
 def checked(text):
-    return check_script(parse_script("run.sh", text, {}), Layout(None))
+    return check(MegatronFile(parse_script("run.sh", text, {})), Layout(None))
 
 
 def work(text):
