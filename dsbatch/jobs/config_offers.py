@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from dsbatch.batch import MAX_SIZE, Sizes
-from dsbatch.jobs.document import KeyPath, dotted, lookup
+from dsbatch.jobs.document import REMOVED, KeyPath, dotted, lookup, set_value
 from dsbatch.jobs.findings import GPUS, Finding, Offer, Setting
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.sizes import size_keys
@@ -25,9 +25,10 @@ _OTHERS_FIRST = "Fix the file's other errors, and check it again."
 _SEVERAL_CHANGES = "Several settings must change together: change this one, and check the file again."
 
 
-def setting(path: KeyPath, *values: Setting) -> tuple[Offer, ...]:
-    """One offer for each value of a key."""
-    return tuple(((dotted(path), value),) for value in values)
+def setting(key: str | KeyPath, *values: Setting) -> tuple[Offer, ...]:
+    """One offer for each value of a key or a flag."""
+    name = key if isinstance(key, str) else dotted(key)
+    return tuple(((name, value),) for value in values)
 
 
 def deleting(path: KeyPath) -> tuple[Offer, ...]:
@@ -42,7 +43,7 @@ def gpu_counts(gpus: int, multiple_of: int) -> tuple[Offer, ...]:
     """The world sizes near `gpus` that are multiples of a number."""
     middle = gpus // multiple_of
     counts = (n * multiple_of for n in range(middle - _MOST_PROPOSED, middle + _MOST_PROPOSED))
-    return setting((GPUS,), *nearest_first((n for n in counts if 0 < n <= MAX_SIZE), gpus))
+    return setting(GPUS, *nearest_first((n for n in counts if 0 < n <= MAX_SIZE), gpus))
 
 
 def resizing(config: dict[str, Any], sizes: Sizes) -> Offer:
@@ -52,24 +53,15 @@ def resizing(config: dict[str, Any], sizes: Sizes) -> Offer:
 
 def applied(config: dict[str, Any], layout: Layout, offer: Offer) -> tuple[dict[str, Any], Layout]:
     """Copies of the config and the layout with the offer's changes. The Trainer's flags are left out."""
+    config = dict(config)
     for key, value in offer:
         if key == "dsbatch.stages" and layout.pp == lookup(config, "dsbatch", "stages"):
             layout = replace(layout, pp=None)  # A dsbatch job's layout is read from this key.
         if key == GPUS:
             layout = replace(layout, gpus=int(value))
         elif not key.startswith("--"):
-            config = _with_value(config, key.split("."), value)
+            set_value(config, key.split("."), REMOVED if value is False else value)
     return config, layout
-
-
-def _with_value(section: Any, path: list[str], value: Setting) -> dict[str, Any]:
-    key, *rest = path
-    copy = dict(section) if isinstance(section, dict) else {}
-    if value is False and (not rest or key not in copy):
-        copy.pop(key, None)
-    else:
-        copy[key] = _with_value(copy.get(key), rest, value) if rest else value
-    return copy
 
 
 def with_working_offers(finding: Finding, judge: Judge) -> Finding:
@@ -132,28 +124,35 @@ def _gives(offer: Offer, sizes: Sizes) -> bool:
     return set(offer) <= set(size_keys(sizes).items())
 
 
-def described(offers: Iterable[Offer]) -> str:
-    """The offers as a sentence.
+def _config_phrase(key: str, values: list[Setting]) -> str:
+    if values[0] is False:
+        return f"delete {key}"
+    shown = " or ".join(map(json.dumps, values))
+    return f"pass {key} {shown}" if key.startswith("--") else f"set {key} to {shown}"
+
+
+def described(
+    offers: Iterable[Offer], phrase_of: Callable[[str, list[Setting]], str] = _config_phrase
+) -> str:
+    """The offers as a sentence. `phrase_of` words the change of one key to any of some values.
 
     >>> described([*setting(("pipeline", "stages"), 2, 4), (("gpus", 6), ("data_parallel_size", False))])
     'Set pipeline.stages to 2 or 4, or use 6 GPUs and delete data_parallel_size.'
     """
+
+    def phrase(key: str, values: list[Setting]) -> str:
+        if key != GPUS:
+            return phrase_of(key, values)
+        *smaller, largest = sorted(map(int, values))
+        return f"use {' or '.join([*map(str, smaller), counted(largest, 'GPU')])}"
+
     # Offers that differ only in the value of their first key share a phrase.
-    groups: dict[tuple[str, bool, Offer], list[Setting]] = {}
+    groups: dict[tuple[str, bool | None, Offer], list[Setting]] = {}
     for (key, value), *rest in offers:
-        groups.setdefault((key, value is False, tuple(rest)), []).append(value)
+        switch = value if isinstance(value, bool) else None
+        groups.setdefault((key, switch, tuple(rest)), []).append(value)
     text = ", or ".join(
-        " and ".join([_phrase(key, values), *(_phrase(other, [value]) for other, value in rest)])
+        " and ".join([phrase(key, values), *(phrase(other, [value]) for other, value in rest)])
         for (key, _, rest), values in groups.items()
     )
     return text and f"{text[0].upper()}{text[1:]}."
-
-
-def _phrase(key: str, values: list[Setting]) -> str:
-    if values[0] is False:
-        return f"delete {key}"
-    if key == GPUS:
-        *smaller, largest = sorted(map(int, values))
-        return f"use {' or '.join([*map(str, smaller), counted(largest, 'GPU')])}"
-    shown = " or ".join(map(json.dumps, values))
-    return f"pass {key} {shown}" if key.startswith("--") else f"set {key} to {shown}"

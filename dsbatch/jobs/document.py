@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -15,6 +15,8 @@ MAX_DIGITS = 100
 """A longer number could overflow a float, or take long to convert."""
 
 KeyPath = tuple[str, ...]
+REMOVED = object()
+"""The value by which `set_value` removes a key."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,18 @@ def lookup(data: Any, *path: str, default: Any = None) -> Any:
             return default
         data = data[key]
     return data
+
+
+def set_value(data: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    """Set the key at `path`, adding missing sections. Sections are copied, so only `data` itself changes."""
+    key, *rest = path
+    if value is REMOVED and (not rest or key not in data):
+        data.pop(key, None)
+    elif rest:
+        data[key] = dict(data[key]) if isinstance(data.get(key), dict) else {}
+        set_value(data[key], rest, value)
+    else:
+        data[key] = value
 
 
 def texts(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:

@@ -1,7 +1,8 @@
 """An error, warning or note about one key of a file."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 from dsbatch.batch import Sizes
@@ -36,6 +37,20 @@ class Finding:
 
 Placed = tuple[Finding, Mark]
 """A finding with its file and line."""
+
+
+def error(key: str, cause: str, *offers: Iterable[Offer], fix: str = "") -> Finding:
+    """An error about a dotted key or a flag. Without `fix`, that is worded from the offers that work."""
+    return Finding("error", tuple(key.split(".")), cause, fix, offers=tuple(dict.fromkeys(chain(*offers))))
+
+
+def within(section: str, finding: Finding) -> Finding:
+    """A finding about a linked file, with its keys as the job's options have them."""
+    offers = tuple(
+        tuple((key if key == GPUS else f"{section}.{key}", value) for key, value in offer)
+        for offer in finding.offers
+    )
+    return replace(finding, path=(section, *finding.path), offers=offers)
 
 
 def located(finding: Finding, mark: Mark) -> str:

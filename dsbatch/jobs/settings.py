@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsbatch.batch import Sizes
-from dsbatch.jobs.document import lookup
+from dsbatch.jobs.document import lookup, set_value
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.jobs.sizes import SIZE_NAMES, size_keys
 
@@ -83,13 +83,7 @@ def added_options(config: dict[str, Any], given: dict[str, Any]) -> dict[str, An
 def with_options(config: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     config = copy.deepcopy(config)
     for key, value in options.items():
-        *path, name = key.split(".")
-        section = config
-        for step in path:
-            if not isinstance(section.get(step), dict):
-                section[step] = {}
-            section = section[step]
-        section[name] = value
+        set_value(config, key.split("."), value)
     if options.get(_ZERO) and not config["optimizer"]["type"].lower().startswith("adam"):
         config[_UNTESTED] = True  # ZeRO needs this flag for optimizers that DeepSpeed has not tested.
     return config

@@ -9,13 +9,12 @@ from functools import partial
 from dsbatch.batch import SizeError, data_parallel, divisors
 from dsbatch.errors import UnreadableError
 from dsbatch.jobs import rules
-from dsbatch.jobs.config_offers import gpu_counts, nearest_first, with_working_offers
+from dsbatch.jobs.config_offers import gpu_counts, nearest_first, setting, with_working_offers
 from dsbatch.jobs.document import Document, dotted
-from dsbatch.jobs.findings import GPUS, Finding, Offer, Placed, in_order
+from dsbatch.jobs.findings import GPUS, Finding, Offer, Placed, error, in_order, within
 from dsbatch.jobs.kinds.job import ToolJob
-from dsbatch.jobs.kinds.linked import within
 from dsbatch.jobs.kinds.options import DEEPSPEED, UNKNOWN, Options, as_size
-from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values
+from dsbatch.jobs.kinds.tools.base import Rule, Tool
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.schema import shown
 from dsbatch.jobs.shell.text import Mark
@@ -78,7 +77,7 @@ def _invalid_values(tool: Tool, options: Options) -> Iterator[Finding]:
         if not (size := as_size(value)):
             yield error(key, f"{key} is {shown(value)}.", fix="Give a whole number from 1 up.")
         elif isinstance(value, str) and not tool.converts_text:
-            yield error(key, f"{key} is {shown(value)}, and {tool.name} needs a number.", values(key, size))
+            yield error(key, f"{key} is {shown(value)}, and {tool.name} needs a number.", setting(key, size))
 
 
 def _equation_findings(tool: Tool, options: Options) -> Iterator[Finding]:
@@ -91,12 +90,12 @@ def _equation_findings(tool: Tool, options: Options) -> Iterator[Finding]:
     except SizeError as cause:
         if gpus % (replica := math.prod(splits.values())):
             split_keys = [key for name, key in keys.items() if splits[name] > 1 and options.has(key)]
-            offers = (values(key, *nearest_first(divisors(gpus), options.split(key))) for key in split_keys)
+            offers = (setting(key, *nearest_first(divisors(gpus), options.split(key))) for key in split_keys)
             yield error(next(iter(split_keys), GPUS), cause.cause, gpu_counts(gpus, replica), *offers)
         else:
             changes = tuple(tuple(tool.batch_changes(options, sizes).items()) for sizes in cause.nearest)
             key = options.first(*(key for keys in tool.batch_keys.values() for key in keys))
-            fitting = values(GPUS, *filter(None, [cause.fitting_gpus]))
+            fitting = setting(GPUS, *filter(None, [cause.fitting_gpus]))
             yield replace(error(key, cause.cause, changes, fitting), nearest=cause.nearest)
 
 

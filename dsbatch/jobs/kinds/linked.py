@@ -9,7 +9,7 @@ from dsbatch.errors import UnreadableError
 from dsbatch.jobs import accelerate, saved_form
 from dsbatch.jobs.checking import check_content
 from dsbatch.jobs.document import Document, KeyPath, lookup
-from dsbatch.jobs.findings import GPUS, Finding, Placed
+from dsbatch.jobs.findings import Finding, Placed, within
 from dsbatch.jobs.hjson_syntax import parse_hjson
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, marks_of
 from dsbatch.jobs.kinds.tools.base import Tool
@@ -129,12 +129,3 @@ class Links:
         config = accelerate.built_config(lookup(options.data, *section))
         marks: dict[KeyPath, Mark] = {(key,): options.mark_of((*section, key)) for key in config}
         return options.with_section(DEEPSPEED, config, {(): options.mark_of(section), **marks})
-
-
-def within(section: str, finding: Finding) -> Finding:
-    """A finding about a linked file, with its keys as the job's options have them."""
-    offers = tuple(
-        tuple((key if key == GPUS else f"{section}.{key}", value) for key, value in offer)
-        for offer in finding.offers
-    )
-    return replace(finding, path=(section, *finding.path), offers=offers)

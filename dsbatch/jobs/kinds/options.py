@@ -1,13 +1,12 @@
 """The settings of a tool's job, gathered from its file, its flags and the files that it names."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsbatch.batch import MAX_SIZE
 from dsbatch.jobs.config_offers import applied
-from dsbatch.jobs.document import MAX_DEPTH, Document, KeyPath, lookup
+from dsbatch.jobs.document import MAX_DEPTH, Document, KeyPath, lookup, set_value
 from dsbatch.jobs.findings import GPUS, Setting
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.shell.text import Mark
@@ -67,16 +66,11 @@ class Options:
 
     def with_values(self, values: Mapping[str, Any]) -> "Options":
         """Unlike `changed`, this takes any value, and False is a value."""
-        data = copy.deepcopy(self.data, {id(UNKNOWN): UNKNOWN})
+        data = dict(self.data)
         for key, value in values.items():
-            *parents, last = key.split(".")[:MAX_DEPTH]
-            section = data
-            for name in parents:
-                if not isinstance(section.get(name), dict):
-                    section[name] = {}
-                section = section[name]
-            is_merged = isinstance(value, dict) and isinstance(section.get(last), dict)
-            section[last] = section[last] | value if is_merged else value
+            path = key.split(".")[:MAX_DEPTH]
+            old = lookup(data, *path)
+            set_value(data, path, old | value if isinstance(value, dict) and isinstance(old, dict) else value)
         return replace(self, data=data)
 
     def with_section(self, name: str, data: Any, marks: Mapping[KeyPath, Mark]) -> "Options":

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from dsbatch.jobs.batch_rules import bubble_findings
-from dsbatch.jobs.findings import GPUS, Finding, Level
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import GPUS, Finding, Level, error
 from dsbatch.jobs.megatron.arguments import (
     COUNTED_ENDS,
     END_LAYERS,
@@ -22,7 +23,7 @@ from dsbatch.jobs.megatron.arguments import (
 )
 from dsbatch.jobs.megatron.forks.base import MEGATRON, Rule
 from dsbatch.jobs.megatron.rules import sizes_of
-from dsbatch.jobs.megatron.rules.proposals import dropping, error, setting
+from dsbatch.jobs.megatron.rules.proposals import dropping
 from dsbatch.jobs.sizes import MICRO_KEY
 from dsbatch.jobs.values import size_of
 
@@ -55,11 +56,11 @@ def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
             yield Finding("warning" if is_loaded else "error", (flag,), f"--{flag} {state}.", fix)
     for old, new in _RENAMED.items():
         if old in given:
-            yield error(old, f"Megatron refuses --{old}.", f"Use --{new}.")
+            yield error(old, f"Megatron refuses --{old}.", fix=f"Use --{new}.")
     for first, second in _EXCLUSIVE:
         if first in given and second in given:
             cause = f"--{first} and --{second} are mutually exclusive."
-            yield error(first, cause, "Keep one.", dropping(first), dropping(second))
+            yield error(first, cause, dropping(first), dropping(second), fix="Keep one.")
     if not arguments.is_deepspeed:
         if RAMP in given:
             yield Finding(
@@ -67,7 +68,7 @@ def _flag_usage(arguments: Arguments) -> Iterator[Finding]:
             )
     elif "context-parallel-size" in given:
         cause = "Megatron-DeepSpeed has no --context-parallel-size."
-        yield error("context-parallel-size", cause, "Use --ds-sequence-parallel-size.")
+        yield error("context-parallel-size", cause, fix="Use --ds-sequence-parallel-size.")
 
 
 def _sequence_parallelism(arguments: Arguments) -> Iterator[Finding]:

@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
-from dsbatch.jobs.config_offers import Judge, with_working_offers
+from dsbatch.jobs.config_offers import Judge, described, with_working_offers
 from dsbatch.jobs.findings import GPUS, Finding, Offer, Setting
 from dsbatch.jobs.megatron.advice import FORM_RULES, SPEED_RULES
 from dsbatch.jobs.megatron.arguments import EP, GLOBAL, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.jobs.megatron.rules import LAYOUT_RULES, MODEL_RULES, applied
 from dsbatch.jobs.megatron.rules.batches import global_batch_of
 from dsbatch.jobs.values import UnknownError
-from dsbatch.units import counted
 
 _MOST_NAMED = 4
 
@@ -65,22 +64,11 @@ def _is_risky(offer: Offer, arguments: Arguments) -> bool:
 
 
 def _described(offers: Iterable[Offer], arguments: Arguments) -> str:
-    # Offers that differ only in the value of their first flag share a phrase.
-    groups: dict[tuple[str, bool, Offer], list[Setting]] = {}
-    for (flag, value), *rest in offers:
-        groups.setdefault((flag, isinstance(value, bool), tuple(rest)), []).append(value)
-    text = ", or ".join(
-        " and ".join(_phrase(*each, arguments) for each in ((flag, values), *((f, [v]) for f, v in rest)))
-        for (flag, _, rest), values in groups.items()
-    )
-    text = re.sub(r"(add --\S+ \w+ and) add", r"\1", text)
-    return text and f"{text[0].upper()}{text[1:]}."
+    text = described(offers, lambda flag, values: _phrase(flag, values, arguments))
+    return re.sub(r"([Aa]dd --\S+ \w+ and) add", r"\1", text)
 
 
 def _phrase(flag: str, values: Sequence[Setting], arguments: Arguments) -> str:
-    if flag == GPUS:
-        *smaller, largest = sorted(map(int, values))
-        return f"use {' or '.join([*map(str, smaller), counted(largest, 'GPU')])}"
     if values[0] is False:
         return f"drop --{flag}"
     if values[0] is True:

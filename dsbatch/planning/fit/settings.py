@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dsbatch.jobs.document import set_value
 from dsbatch.jobs.fit.workload import Workload
 from dsbatch.jobs.rules import zero_stage
 from dsbatch.planning.fit.engine_config import OFFLOADS, ZERO, offloaded, precision_of
@@ -76,12 +77,7 @@ def with_changes(
     config = copy.deepcopy(config)
     for key, value in changes.items():
         if key.startswith(ZERO):
-            *parents, last = key.split(".")
-            section = config
-            for name in parents:
-                section[name] = section[name] if isinstance(section.get(name), dict) else {}
-                section = section[name]
-            section[last] = value
+            set_value(config, key.split("."), value)
     checkpointing = changes.get(CHECKPOINTING, workload.checkpointing)
     return config, replace(
         workload, checkpointing=checkpointing, is_reentrant=changes.get(REENTRANT, workload.is_reentrant)

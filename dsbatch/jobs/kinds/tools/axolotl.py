@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from dsbatch.batch import divisors
-from dsbatch.jobs.config_offers import gpu_counts, nearest_first
-from dsbatch.jobs.findings import GPUS, Finding, Setting
+from dsbatch.jobs.config_offers import gpu_counts, nearest_first, setting
+from dsbatch.jobs.findings import GPUS, Finding, Setting, error
 from dsbatch.jobs.kinds.options import Options
-from dsbatch.jobs.kinds.tools.base import Rule, error, values
+from dsbatch.jobs.kinds.tools.base import Rule
 from dsbatch.jobs.kinds.tools.shared_values import shared_value_findings
 from dsbatch.jobs.kinds.tools.trainer import ACCUMULATION, AUTOTP, Trainer
 from dsbatch.jobs.scripts.launcher import Role, Way, visible_devices
@@ -82,7 +82,7 @@ class Axolotl(Trainer):
         expert, shard, replicate = map(options.split, (_EXPERT, _SHARD, _REPLICATE))
         if ranks % expert:
             cause = f"{_EXPERT} {expert} does not divide the {ranks} data-parallel ranks."
-            fitting = values(_EXPERT, *nearest_first(divisors(ranks), expert))
+            fitting = setting(_EXPERT, *nearest_first(divisors(ranks), expert))
             yield error(_EXPERT, cause, fitting, gpu_counts(gpus, expert * gpus // ranks))
             return
         ranks //= expert
@@ -95,7 +95,7 @@ class Axolotl(Trainer):
             cause = f"{_SHARD} {shard} × {_REPLICATE} {replicate} does not fit {ranks} ranks."
             cause += f" {_SHARD} also needs fsdp_config." * (shard > 1 and not is_fsdp)
             both = (((_SHARD, False), (_REPLICATE, False)),)
-            yield error(key, cause, values(key, *nearest_first(divisors(ranks), options.split(key))), both)
+            yield error(key, cause, setting(key, *nearest_first(divisors(ranks), options.split(key))), both)
 
     def _packing(self, options: Options) -> Iterator[Finding]:
         is_split = self.splits(options)["cp"] > 1 and options.value("sample_packing") is True
@@ -111,7 +111,7 @@ class Axolotl(Trainer):
             yield error(
                 _GROUP,
                 "GRPO compares the completions of a prompt, so it needs at least 2.",
-                values(_GROUP, 2),
+                setting(_GROUP, 2),
             )
             return
         own, gpus = self.stated(options), options.gpus or 1
@@ -126,13 +126,15 @@ class Axolotl(Trainer):
             step = math.lcm(unit, group)
             better = -(-max(total, group * gpus) // step) * step // unit
             groups = (size for size in divisors(total)[1:] if size * gpus <= total)
-            yield error(_GROUP, cause, values(key, better), values(_GROUP, *nearest_first(groups, group)[:1]))
+            yield error(
+                _GROUP, cause, setting(key, better), setting(_GROUP, *nearest_first(groups, group)[:1])
+            )
 
 
 def _key_findings(options: Options) -> Iterator[Finding]:
     if options.has(_PER_RANK):
         yield error(
-            _PER_RANK, f"axolotl refuses {_PER_RANK} beside {ACCUMULATION}.", values(_PER_RANK, False)
+            _PER_RANK, f"axolotl refuses {_PER_RANK} beside {ACCUMULATION}.", setting(_PER_RANK, False)
         )
     elif not options.is_open and (missing := [key for key in (_MICRO, ACCUMULATION) if not options.has(key)]):
         cause = f"axolotl needs both {_MICRO} and {ACCUMULATION}."

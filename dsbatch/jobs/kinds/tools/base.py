@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from dsbatch.batch import Sizes, divisors, solve
 from dsbatch.jobs.config_offers import gpu_counts, nearest_first, setting
-from dsbatch.jobs.findings import GPUS, Finding, Offer, Setting
+from dsbatch.jobs.findings import GPUS, Finding, Setting, error
 from dsbatch.jobs.kinds.options import UNKNOWN, Options, as_size
 from dsbatch.jobs.scripts.launcher import Way
 from dsbatch.jobs.shell.state import Call
@@ -111,17 +111,8 @@ class Tool:
         return {}
 
 
-def error(key: str, cause: str, *offers: tuple[Offer, ...], fix: str = "") -> Finding:
-    """An error about a key. Unless `fix` is given, it is worded from the offers that work."""
-    return Finding("error", tuple(key.split(".")), cause, fix, offers=sum(offers, ()))
-
-
-def values(key: str, *settings: Setting) -> tuple[Offer, ...]:
-    return setting((key,), *settings)
-
-
 def world_divisor_findings(options: Options, key: str) -> Iterator[Finding]:
     gpus, size = options.size(GPUS), options.split(key)
     if gpus % size:
         cause = f"{key} is {size}, which does not divide the world size, {gpus}."
-        yield error(key, cause, values(key, *nearest_first(divisors(gpus), size)), gpu_counts(gpus, size))
+        yield error(key, cause, setting(key, *nearest_first(divisors(gpus), size)), gpu_counts(gpus, size))

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsbatch.batch import SizeError, divisors
-from dsbatch.jobs.config_offers import nearest_first
-from dsbatch.jobs.findings import GPUS, Finding, Setting
+from dsbatch.jobs.config_offers import nearest_first, setting
+from dsbatch.jobs.findings import GPUS, Finding, Setting, error
 from dsbatch.jobs.kinds.options import Options
-from dsbatch.jobs.kinds.tools.base import error, values
 from dsbatch.units import counted
 
 GROUP, GENERATION_BATCH, STEPS = "num_generations", "generation_batch_size", "steps_per_generation"
@@ -40,11 +39,13 @@ class Grpo:
             key, total, how = GENERATION_BATCH, options.size(GENERATION_BATCH), ""
             better = _next_multiple(total, math.lcm(unit, group))
             if total % unit:
-                yield error(key, f"{key} {total} is not a multiple of {ranks} ({unit}).", values(key, better))
+                yield error(
+                    key, f"{key} {total} is not a multiple of {ranks} ({unit}).", setting(key, better)
+                )
                 return
             if options.has(STEPS) and total != unit * options.size(STEPS):
                 cause = f"{key} {total} is not {ranks} × {STEPS} {options.size(STEPS)}."
-                yield error(STEPS, cause, values(STEPS, False, total // unit))
+                yield error(STEPS, cause, setting(STEPS, False, total // unit))
         else:
             key = STEPS if options.has(STEPS) else _ACCUMULATION
             steps = options.size(STEPS) if key == STEPS else self.accumulation
@@ -55,7 +56,7 @@ class Grpo:
             groups = nearest_first(divisors(total)[1:], group)[:1]
             fix = f"Set {key} to {better}" + f", for a generation batch of {unit * better}" * bool(how)
             fix += "".join(f", or set {GROUP} to {size}" for size in groups)
-            yield error(GROUP, cause, values(key, better), values(GROUP, *groups), fix=f"{fix}.")
+            yield error(GROUP, cause, setting(key, better), setting(GROUP, *groups), fix=f"{fix}.")
 
     def eval_findings(self, default_batch: int) -> Iterator[Finding]:
         if (better := self.valid_eval_batch(default_batch)) != self.options.size(EVAL_BATCH, default_batch):
@@ -64,7 +65,7 @@ class Grpo:
                 f"The evaluation batch, {EVAL_BATCH} {self.options.size(EVAL_BATCH, default_batch)} × "
                 f"{counted(self.options.size(GPUS), 'rank')}, is not a multiple of {key} {self._eval_group}."
             )
-            yield error(EVAL_BATCH, cause, values(EVAL_BATCH, better))
+            yield error(EVAL_BATCH, cause, setting(EVAL_BATCH, better))
 
     def valid_eval_batch(self, default_batch: int) -> int:
         """The smallest valid per-device evaluation batch that is no smaller than the job's."""

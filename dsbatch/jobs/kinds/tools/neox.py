@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.jobs.config_offers import nearest_first
-from dsbatch.jobs.findings import Finding, Setting
+from dsbatch.jobs.config_offers import nearest_first, setting
+from dsbatch.jobs.findings import Finding, Setting, error
 from dsbatch.jobs.kinds.options import Options, as_size
-from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values
+from dsbatch.jobs.kinds.tools.base import Rule, Tool
 from dsbatch.jobs.rules import bubble_findings, zero_stage
 from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys
 from dsbatch.jobs.values import UnknownError
@@ -82,12 +82,12 @@ def _other_files(options: Options) -> Iterator[Finding]:
 def _head_counts(options: Options) -> Iterator[Finding]:
     tp, layers = options.split(_TP), str(options.value("attention_config"))
     if "rwkv" in layers and tp > 1:
-        yield error(_TP, f"RWKV layers need {_TP} 1.", values(_TP, 1))
+        yield error(_TP, f"RWKV layers need {_TP} 1.", setting(_TP, 1))
     keys = (_HIDDEN,) if "mamba" in layers else (_HIDDEN, _HEADS, _KV_HEADS)
     for key in (*keys, *[_EXPERTS] * (options.split(_EXPERTS) > 1)):
         if (size := as_size(options.value(key))) and size % tp:
             cause = f"{_TP} {tp} does not divide {key} {size}."
-            yield error(_TP, cause, values(_TP, *nearest_first(divisors(size), tp)))
+            yield error(_TP, cause, setting(_TP, *nearest_first(divisors(size), tp)))
             return
 
 
@@ -97,20 +97,20 @@ def _model_sizes(options: Options) -> Iterator[Finding]:
     )
     if hidden and heads and hidden % heads and "mamba" not in str(options.value("attention_config")):
         cause = f"{_HEADS} {heads} does not divide {_HIDDEN} {hidden}."
-        yield error(_HEADS, cause, values(_HEADS, *nearest_first(divisors(hidden), heads)))
+        yield error(_HEADS, cause, setting(_HEADS, *nearest_first(divisors(hidden), heads)))
     if heads and kv_heads and heads % kv_heads:
         cause = f"{_KV_HEADS} {kv_heads} does not divide {_HEADS} {heads}."
-        yield error(_KV_HEADS, cause, values(_KV_HEADS, *nearest_first(divisors(heads), kv_heads)))
+        yield error(_KV_HEADS, cause, setting(_KV_HEADS, *nearest_first(divisors(heads), kv_heads)))
     if length and positions and length > positions:
         cause = f"{_SEQUENCE} {length} is above {_POSITIONS} {positions}."
-        yield error(_SEQUENCE, cause, values(_POSITIONS, length), values(_SEQUENCE, positions))
+        yield error(_SEQUENCE, cause, setting(_POSITIONS, length), setting(_SEQUENCE, positions))
 
 
 def _zero_findings(options: Options) -> Iterator[Finding]:
     if (stage := zero_stage(options.data)) < 2:
         return
     if options.split(_EXPERTS) > 1:
-        yield error(_STAGE, f"GPT-NeoX's experts do not run at ZeRO stage {stage}.", values(_STAGE, 1))
+        yield error(_STAGE, f"GPT-NeoX's experts do not run at ZeRO stage {stage}.", setting(_STAGE, 1))
     elif options.value(_PP):
         cause = f"ZeRO stage {stage} cannot run on DeepSpeed's pipeline engine, which any {_PP} above 0 uses."
-        yield error(_STAGE, cause, values(_STAGE, 1), values(_PP, 0))
+        yield error(_STAGE, cause, setting(_STAGE, 1), setting(_PP, 0))

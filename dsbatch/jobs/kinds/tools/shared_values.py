@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import Finding, error
 from dsbatch.jobs.kinds.options import DEEPSPEED, Options
-from dsbatch.jobs.kinds.tools.base import error, values
 
 _TRAINERS_KEYS = {
     "gradient_clipping": "max_grad_norm",
@@ -30,7 +30,7 @@ def shared_value_findings(options: Options) -> Iterator[Finding]:
                 f"The DeepSpeed config says {path} {json.dumps(theirs)}, but the job gives {key} "
                 f"{json.dumps(own)}. The Trainer stops when they differ."
             )
-            yield error(f"{DEEPSPEED}.{path}", cause, values(f"{DEEPSPEED}.{path}", "auto"))
+            yield error(f"{DEEPSPEED}.{path}", cause, setting(f"{DEEPSPEED}.{path}", "auto"))
 
 
 def with_precision(config: dict[str, Any], options: Options) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.findings import GPUS, Finding, error
 from dsbatch.jobs.kinds.options import DEEPSPEED, Options, as_size
-from dsbatch.jobs.kinds.tools.base import Rule, error
+from dsbatch.jobs.kinds.tools.base import Rule
 from dsbatch.jobs.kinds.tools.trainer import ACCUMULATION, AUTOTP, MICRO, Trainer
 from dsbatch.jobs.scripts.launcher import DEVICE_VARIABLES, Role, Way, listed_devices, on_nodes
 from dsbatch.jobs.shell.state import Call

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from dsbatch.batch import SizeError, Sizes, solve
+from dsbatch.jobs.config_offers import setting
 from dsbatch.jobs.document import lookup
-from dsbatch.jobs.findings import GPUS, Finding, Level, Offer, Setting
+from dsbatch.jobs.findings import GPUS, Finding, Level, Offer, Setting, error
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, as_size
 from dsbatch.jobs.kinds.tools import grpo
-from dsbatch.jobs.kinds.tools.base import Rule, Tool, error, values, world_divisor_findings
+from dsbatch.jobs.kinds.tools.base import Rule, Tool, world_divisor_findings
 from dsbatch.jobs.kinds.tools.shared_values import shared_value_findings
 from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
 from dsbatch.jobs.shell import slurm
@@ -109,10 +110,10 @@ class Trainer(Tool):
             return
         if options.has(grpo.GENERATION_BATCH) and options.has(grpo.STEPS):
             cause = f"TRL takes {grpo.GENERATION_BATCH} or {grpo.STEPS}, but not both."
-            yield error(grpo.STEPS, cause, values(grpo.STEPS, False), values(grpo.GENERATION_BATCH, False))
+            yield error(grpo.STEPS, cause, setting(grpo.STEPS, False), setting(grpo.GENERATION_BATCH, False))
         elif self._grpo(options).group < 2 and "rloo" not in options.program:
             cause = "GRPO compares the completions of a prompt, so it needs at least 2."
-            yield error(grpo.GROUP, cause, values(grpo.GROUP, 2))
+            yield error(grpo.GROUP, cause, setting(grpo.GROUP, 2))
         else:
             yield from self._grpo(options).batch_findings()
 
@@ -179,4 +180,4 @@ def mesh_findings(options: Options) -> Iterator[Finding]:
         key = max(sizes, key=lambda each: (each == _MESH["dp_shard"] and sizes[each] > 1, sizes[each]))
         cause = f"The sizes in parallelism_config multiply to {total}, not to the world size, {gpus}."
         fitting = [gpus * sizes[key] // total] * (gpus * sizes[key] % total == 0)
-        yield error(key, cause, values(key, *fitting), values(GPUS, total))
+        yield error(key, cause, setting(key, *fitting), setting(GPUS, total))

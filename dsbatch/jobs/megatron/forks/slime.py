@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import GPUS, Finding, error
 from dsbatch.jobs.megatron.arguments import CP, GLOBAL, MICRO, MICRO_BATCH_GROUP, SEQUENCE, Arguments
 from dsbatch.jobs.megatron.forks.base import Fork, Rule, Values
 from dsbatch.jobs.megatron.rules.batches import global_batch_of, sizes_of
 from dsbatch.jobs.megatron.rules.pipeline import end_stages_need_a_pipeline
-from dsbatch.jobs.megatron.rules.proposals import dropping, error, multiples, setting, to_divisors
+from dsbatch.jobs.megatron.rules.proposals import dropping, multiples, to_divisors
 from dsbatch.jobs.scripts.launcher import Way, on_nodes, program_index
 from dsbatch.jobs.scripts.script import mentions
 from dsbatch.jobs.shell import slurm
@@ -40,17 +41,17 @@ def _rollout(arguments: Arguments) -> Iterator[Finding]:
     source = f"A rollout has {counted(samples, 'sample')} (--{_PROMPTS} × --{_SAMPLES})"
     if steps > samples:
         cause = f"{source}, which is too few for --{_STEPS} {steps}."
-        yield error(_STEPS, cause, "Use fewer steps.", to_divisors(_STEPS, steps, samples))
+        yield error(_STEPS, cause, to_divisors(_STEPS, steps, samples), fix="Use fewer steps.")
         return
     total = global_batch_of(arguments) or sizes_of(arguments).global_batch
     if steps and total != samples // steps:
         cause = f"{source}, so --{_STEPS} {steps} gives a global batch of {samples // steps}, not {total}."
         offers = setting(_STEPS, samples // total or 1), setting(GLOBAL, samples // steps), dropping(_STEPS)
-        yield error(GLOBAL, cause, "Make them agree.", *offers)
+        yield error(GLOBAL, cause, *offers, fix="Make them agree.")
     elif total > samples and not arguments.has("rollout-function-path"):
         cause = f"{source}, which is less than the global batch, {total}."
         prompts = setting(_PROMPTS, -(-total // arguments.number(_SAMPLES, 1)))
-        yield error(GLOBAL, cause, "Use more prompts.", prompts, setting(GLOBAL, samples))
+        yield error(GLOBAL, cause, prompts, setting(GLOBAL, samples), fix="Use more prompts.")
     elif total < samples and samples % total:
         cause = f"{source}, and steps of {total} leave {samples % total} of them unused."
         yield Finding("warning", (GLOBAL,), cause, "Choose a global batch that divides them.")
@@ -60,13 +61,13 @@ def _oversampling(arguments: Arguments) -> Iterator[Finding]:
     flag, prompts = "over-sampling-batch-size", arguments.needed(_PROMPTS)
     if (size := arguments.needed(flag)) < prompts:
         cause = f"--{flag} {size} is less than --{_PROMPTS} {prompts}."
-        yield error(flag, cause, "Raise it.", setting(flag, prompts))
+        yield error(flag, cause, setting(flag, prompts), fix="Raise it.")
 
 
 def _micro_batches(arguments: Arguments) -> Iterator[Finding]:
     if arguments.has(_DYNAMIC):
         if not arguments.has(_TOKENS):
-            yield error(_DYNAMIC, f"--{_DYNAMIC} has no token budget.", f"Add --{_TOKENS}.")
+            yield error(_DYNAMIC, f"--{_DYNAMIC} has no token budget.", fix=f"Add --{_TOKENS}.")
         cause = f"With --{_DYNAMIC}, --{_TOKENS} decides the size and the number of the micro-batches."
         yield Finding("note", (_DYNAMIC,), cause, f"The global batch must still be a multiple of --{MICRO}.")
     elif arguments.virtual_stages > 1:
@@ -75,7 +76,7 @@ def _micro_batches(arguments: Arguments) -> Iterator[Finding]:
             cause = f"slime needs whole groups of {group} micro-batches, and a step has {sizes.accumulation}."
             totals = multiples(sizes.micro_batch * sizes.data_parallel * group, sizes.global_batch)
             offers = dropping(MICRO_BATCH_GROUP), setting(GLOBAL, *totals)
-            yield error(GLOBAL, cause, "Change the group size.", *offers)
+            yield error(GLOBAL, cause, *offers, fix="Change the group size.")
 
 
 def _default_sequence(arguments: Arguments) -> Iterator[Finding]:
@@ -84,7 +85,7 @@ def _default_sequence(arguments: Arguments) -> Iterator[Finding]:
         cause = (
             f"With --{CP}, --{SEQUENCE} must be a multiple of {unit}. It is {_DEFAULT_SEQUENCE} by default."
         )
-        yield error(CP, cause, "Give one.", setting(SEQUENCE, *multiples(unit, _DEFAULT_SEQUENCE)))
+        yield error(CP, cause, setting(SEQUENCE, *multiples(unit, _DEFAULT_SEQUENCE)), fix="Give one.")
 
 
 def _engines(arguments: Arguments) -> Iterator[Finding]:
@@ -95,13 +96,13 @@ def _engines(arguments: Arguments) -> Iterator[Finding]:
     if size > gpus:
         cause = f"One rollout engine takes {size} GPUs, but the rollout has {gpus}."
         offers = setting(_ENGINE, gpus), setting(GPUS if is_shared else _ROLLOUT_GPUS, size)
-        yield error(_ENGINE, cause, "Use smaller engines, or more GPUs.", *offers)
+        yield error(_ENGINE, cause, *offers, fix="Use smaller engines, or more GPUs.")
         return
     for flag in ("sglang-dp-size", "sglang-ep-size", "sglang-pp-size"):
         splits_engine = flag != "sglang-dp-size" or arguments.has("sglang-enable-dp-attention")
         if splits_engine and size % (part := arguments.number(flag, 1)):
             cause = f"--{flag} {part} does not divide the GPUs of a rollout engine, {size}."
-            yield error(flag, cause, "Change one.", to_divisors(flag, part, size))
+            yield error(flag, cause, to_divisors(flag, part, size), fix="Change one.")
 
 
 def _custom_config(arguments: Arguments) -> Iterator[Finding]:

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
-from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import GPUS, Finding, error
 from dsbatch.jobs.megatron.arguments import (
     EXPERT_TP,
     GLOBAL,
@@ -24,7 +25,7 @@ from dsbatch.jobs.megatron.forks.base import Rule, Values
 from dsbatch.jobs.megatron.forks.wrapper import Wrapper
 from dsbatch.jobs.megatron.rules.batches import sizes_of
 from dsbatch.jobs.megatron.rules.pipeline import end_stages_need_a_pipeline
-from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, error, multiples, setting, to_divisors
+from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, multiples, to_divisors
 from dsbatch.jobs.scripts.launcher import Way, on_nodes
 from dsbatch.jobs.shell.state import Call
 from dsbatch.units import counted
@@ -44,7 +45,7 @@ def _generation_batch(arguments: Arguments) -> Iterator[Finding]:
         wanted = f"--{GLOBAL} {total} × --{_STEPS} {steps}" if steps else f"a multiple of --{GLOBAL} {total}"
         offers = setting(_GENERATION_BATCH, *([total * steps] if steps else multiples(total, batch)))
         yield error(
-            _GENERATION_BATCH, f"--{_GENERATION_BATCH} {batch} is not {wanted}.", "Change it.", offers
+            _GENERATION_BATCH, f"--{_GENERATION_BATCH} {batch} is not {wanted}.", offers, fix="Change it."
         )
         return
     group = arguments.number(_GROUP, _DEFAULT_GROUP) if kind == "grpo" else 1
@@ -65,7 +66,7 @@ def _generation_batch(arguments: Arguments) -> Iterator[Finding]:
     else:
         offers = setting(_STEPS, *(size // total for size in larger))
     smaller = to_divisors(MICRO, sizes.micro_batch, sizes.micro_batch)
-    yield error(GLOBAL, cause, "Generate for more steps at once.", smaller, offers)
+    yield error(GLOBAL, cause, smaller, offers, fix="Generate for more steps at once.")
 
 
 def _whole_groups(arguments: Arguments) -> Iterator[Finding]:
@@ -73,7 +74,9 @@ def _whole_groups(arguments: Arguments) -> Iterator[Finding]:
         group, size = arguments.number(_GROUP, _DEFAULT_GROUP), arguments.needed(MICRO)
         if size % group:
             cause = f"--loss-type real needs whole groups of {group} in a micro-batch, which is {size}."
-            yield error(MICRO, cause, f"Use a multiple of {group}.", setting(MICRO, *multiples(group, size)))
+            yield error(
+                MICRO, cause, setting(MICRO, *multiples(group, size)), fix=f"Use a multiple of {group}."
+            )
 
 
 def _vllm_ranks(arguments: Arguments) -> Iterator[Finding]:
@@ -86,7 +89,7 @@ def _frozen_layers(arguments: Arguments) -> Iterator[Finding]:
     flag = "freeze-parameters-ratio"
     if re.fullmatch(r"0?\.0*[1-9]\d*", arguments.word(flag)) and arguments.pp > 1:
         cause = f"--{flag} does not work with pipeline parallelism."
-        yield error(flag, cause, "Drop it, or use one stage.", setting(PP, 1), dropping(flag))
+        yield error(flag, cause, setting(PP, 1), dropping(flag), fix="Drop it, or use one stage.")
 
 
 class SwiftMegatron(Wrapper):

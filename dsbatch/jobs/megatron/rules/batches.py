@@ -4,17 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, solve
-from dsbatch.jobs.findings import GPUS, Finding, Offer
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import GPUS, Finding, Offer, error
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, RAMP, SCHEDULE, Arguments
-from dsbatch.jobs.megatron.rules.proposals import (
-    dividing,
-    dropping,
-    error,
-    multiples,
-    near_divisors,
-    setting,
-    to_divisors,
-)
+from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, multiples, near_divisors, to_divisors
 from dsbatch.jobs.values import UnknownError, size_of
 from dsbatch.units import counted
 
@@ -56,10 +49,10 @@ def _batch(arguments: Arguments) -> Iterator[Finding]:
         found = error(
             GLOBAL,
             failure.cause,
-            f"Use a multiple of {micro_batch * ranks}, or change the micro-batch.",
             tuple(_resizing(sizes, micro_batch, total) for sizes in failure.nearest),
-            setting(GLOBAL, *multiples(micro_batch * ranks * arguments.pp, total)),  # For virtual stages.
+            setting(GLOBAL, *multiples(micro_batch * ranks * arguments.pp, total)),
             setting(GPUS, *(count * replica for count in counts)),
+            fix=f"Use a multiple of {micro_batch * ranks}, or change the micro-batch.",
         )
         yield replace(found, nearest=failure.nearest)
 
@@ -96,7 +89,7 @@ def _other_batches(arguments: Arguments) -> Iterator[Finding]:
             offers = () if total % ranks else to_divisors(micro_flag, size, total // ranks)
             if micro_flag != MICRO:
                 offers += setting(f"eval-{GLOBAL}", *multiples(size * ranks, total))
-            yield error(flag, cause, f"Use multiples of {size * ranks}.", offers)
+            yield error(flag, cause, offers, fix=f"Use multiples of {size * ranks}.")
 
 
 def _ramp(arguments: Arguments) -> Iterator[Finding]:
@@ -106,7 +99,9 @@ def _ramp(arguments: Arguments) -> Iterator[Finding]:
         if total <= start or (total - start) % step:
             cause = f"A ramp-up from {start} in steps of {step} does not end at the global batch, {total}."
             ends = (start + size for size in multiples(step, max(0, total - start)))
-            yield error(RAMP, cause, "Change its start or its step.", setting(GLOBAL, *ends), dropping(RAMP))
+            yield error(
+                RAMP, cause, setting(GLOBAL, *ends), dropping(RAMP), fix="Change its start or its step."
+            )
 
 
 def _reinforcement_learning(arguments: Arguments) -> Iterator[Finding]:
@@ -114,7 +109,7 @@ def _reinforcement_learning(arguments: Arguments) -> Iterator[Finding]:
         return
     if arguments.has("rl-use-sequence-packing") and arguments.needed(MICRO) > 1:
         cause = "--rl-use-sequence-packing needs a micro-batch of 1."
-        yield error(MICRO, cause, "Use 1, or drop it.", setting(MICRO, 1))
+        yield error(MICRO, cause, setting(MICRO, 1), fix="Use 1, or drop it.")
     prompts, group, iterations = map(arguments.needed, _RL_FACTORS)
     what = f"the samples of one rollout ({' × '.join(f'--{flag}' for flag in _RL_FACTORS)})"
     yield from dividing(GLOBAL, sizes_of(arguments).global_batch, prompts * group * iterations, what)

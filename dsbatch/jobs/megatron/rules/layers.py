@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import Finding, error
 from dsbatch.jobs.megatron.arguments import (
     CP,
     EXPERTS,
@@ -16,7 +17,7 @@ from dsbatch.jobs.megatron.arguments import (
     Arguments,
 )
 from dsbatch.jobs.megatron.layer_lists import layer_list
-from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, error, multiples, setting, to_divisors
+from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, multiples, to_divisors
 from dsbatch.jobs.values import size_of
 
 _POSITIONS = "max-position-embeddings"
@@ -84,7 +85,7 @@ def _sequence(arguments: Arguments) -> Iterator[Finding]:
     if arguments.is_deepspeed and cp > 1 and tp * arguments.pp > 1:
         cause = "DeepSpeed's sequence parallelism cannot be combined with tensor or pipeline parallelism."
         alone = tuple((split, 1) for split in (TP, PP) if arguments.number(split, 1) > 1)
-        yield error(flag, cause, "Use one kind.", setting(flag, 1), (alone,))
+        yield error(flag, cause, setting(flag, 1), (alone,), fix="Use one kind.")
     if length % (unit := cp if arguments.is_deepspeed or cp == 1 else 2 * cp):
         subject, others = f"--{flag} {cp}", to_divisors(flag, cp, length)
     elif (
@@ -98,14 +99,14 @@ def _sequence(arguments: Arguments) -> Iterator[Finding]:
         return
     cause = f"{subject} splits the sequence into {unit} parts, but its length is {length}."
     lengths = setting(SEQUENCE, *multiples(unit, length))
-    yield error(SEQUENCE, cause, f"Use a multiple of {unit}.", lengths, others)
+    yield error(SEQUENCE, cause, lengths, others, fix=f"Use a multiple of {unit}.")
 
 
 def _positions(arguments: Arguments) -> Iterator[Finding]:
     length = max(arguments.needed(SEQUENCE, "encoder-seq-length"), arguments.number("decoder-seq-length"))
     if length > (limit := arguments.needed(_POSITIONS)):
         cause = f"The sequence length, {length}, exceeds --{_POSITIONS}, {limit}."
-        yield error(SEQUENCE, cause, f"Raise --{_POSITIONS}.", setting(_POSITIONS, length))
+        yield error(SEQUENCE, cause, setting(_POSITIONS, length), fix=f"Raise --{_POSITIONS}.")
 
 
 def _communication_types(arguments: Arguments) -> Iterator[Finding]:
@@ -113,18 +114,18 @@ def _communication_types(arguments: Arguments) -> Iterator[Finding]:
     kinds = arguments.words(flag) or ()
     if arguments.cp > 1 and len(kinds) not in (0, 1, layers := arguments.needed(LAYERS)):
         cause = f"--{flag} lists {len(kinds)} types for {layers} layers."
-        yield error(flag, cause, "Give one type, or one for each layer.", setting(flag, kinds[0]))
+        yield error(flag, cause, setting(flag, kinds[0]), fix="Give one type, or one for each layer.")
 
 
 def _head_size(arguments: Arguments) -> Iterator[Finding]:
     heads = arguments.needed(HEADS)
     if not arguments.has("kv-channels") and (hidden := arguments.needed(HIDDEN)) % heads:
         cause = f"{heads} heads do not divide the hidden size, {hidden}."
-        yield error(HEADS, cause, "Change one, or give --kv-channels.", to_divisors(HEADS, heads, hidden))
+        yield error(HEADS, cause, to_divisors(HEADS, heads, hidden), fix="Change one, or give --kv-channels.")
     if heads % (groups := arguments.query_groups):
         flag = "num-key-value-heads" if arguments.is_deepspeed else "num-query-groups"
         cause = f"{groups} query groups do not divide the {heads} heads."
-        yield error(HEADS, cause, "Change one.", to_divisors(flag, groups, heads))
+        yield error(HEADS, cause, to_divisors(flag, groups, heads), fix="Change one.")
 
 
 def _lists_by_layer(arguments: Arguments) -> Iterator[Finding]:
@@ -136,7 +137,7 @@ def _lists_by_layer(arguments: Arguments) -> Iterator[Finding]:
         is_read = flag != "moe-layer-freq" or (arguments.has(EXPERTS) and not arguments.hybrid_pattern)
         if is_read and (entries := layer_list(text)) and len(entries) != layers:
             cause = f"--{flag} lists {len(entries)} layers, but --{LAYERS} is {layers}."
-            yield error(flag, cause, "Give it one entry for each layer.")
+            yield error(flag, cause, fix="Give it one entry for each layer.")
 
 
 LAYOUT_RULES = (

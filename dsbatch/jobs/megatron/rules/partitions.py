@@ -3,6 +3,7 @@
 from contextlib import suppress
 from itertools import groupby
 
+from dsbatch.jobs.config_offers import setting
 from dsbatch.jobs.findings import Offer, Setting
 from dsbatch.jobs.megatron.arguments import (
     COUNTED_ENDS,
@@ -14,7 +15,7 @@ from dsbatch.jobs.megatron.arguments import (
     Arguments,
 )
 from dsbatch.jobs.megatron.pipeline_layout import LayoutError, parse_layout
-from dsbatch.jobs.megatron.rules.proposals import Offers, multiples, setting
+from dsbatch.jobs.megatron.rules.proposals import Offers, multiples
 from dsbatch.jobs.values import UnknownError
 
 _MAX_SEGMENTS = 2000

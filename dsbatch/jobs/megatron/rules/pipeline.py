@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import Finding, error
 from dsbatch.jobs.megatron.arguments import (
     END_LAYERS,
     GLOBAL,
@@ -20,7 +21,7 @@ from dsbatch.jobs.megatron.arguments import (
 from dsbatch.jobs.megatron.pipeline_layout import LayoutError, parse_layout
 from dsbatch.jobs.megatron.rules.batches import sizes_of
 from dsbatch.jobs.megatron.rules.partitions import even_layouts, uneven_ends
-from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, error, multiples, setting, to_divisors
+from dsbatch.jobs.megatron.rules.proposals import dividing, dropping, multiples, to_divisors
 from dsbatch.jobs.values import UnknownError
 from dsbatch.units import counted
 
@@ -32,7 +33,7 @@ def _stages(arguments: Arguments) -> Iterator[Finding]:
     if arguments.is_deepspeed:
         if arguments.has(flag := "no-pipeline-parallel") and pp > 1:
             cause = f"--{flag} rules out {pp} stages."
-            yield error(PP, cause, "Drop it, or use one stage.", setting(PP, 1))
+            yield error(PP, cause, setting(PP, 1), fix="Drop it, or use one stage.")
         elif not arguments.has_deepspeeds_pipeline and pp > (
             own := arguments.has("standalone-embedding-stage")
         ):
@@ -65,7 +66,9 @@ def _uneven_stages(arguments: Arguments) -> Iterator[Finding]:
                 f"for {counted(stages, 'other stage')}."
             )
             fix = "Change their layer counts so that the remaining layers divide evenly."
-            yield error(PP, cause, fix, dropping(*filter(arguments.has, END_LAYERS)), uneven_ends(arguments))
+            yield error(
+                PP, cause, dropping(*filter(arguments.has, END_LAYERS)), uneven_ends(arguments), fix=fix
+            )
             return
         sizes |= {layers // stages} if stages else set()
     for size in sorted(size for size in sizes if size % virtual)[:1]:
@@ -76,7 +79,7 @@ def end_stages_need_a_pipeline(arguments: Arguments) -> Iterator[Finding]:
     """A rule of some forks. Megatron-LM accepts one stage that is given all of the layers."""
     if arguments.pp == 1 and (given := [*filter(arguments.has, END_LAYERS)]):
         cause = f"--{given[0]} needs more than one pipeline stage."
-        yield error(given[0], cause, "Drop it.", dropping(*given))
+        yield error(given[0], cause, dropping(*given), fix="Drop it.")
 
 
 def _interleaving(arguments: Arguments) -> Iterator[Finding]:
@@ -93,7 +96,7 @@ def _interleaving(arguments: Arguments) -> Iterator[Finding]:
     if arguments.pp < min_stages:
         cause = f"Virtual stages need a pipeline of {min_stages} stages or more."
         offers = () if flag == PP else dropping(flag)
-        yield error(flag, cause, "Use more stages, or no virtual ones.", offers, setting(PP, 2, 4))
+        yield error(flag, cause, offers, setting(PP, 2, 4), fix="Use more stages, or no virtual ones.")
     elif not arguments.has_deepspeeds_pipeline:
         yield from _micro_batch_groups(arguments)
 
@@ -110,10 +113,10 @@ def _micro_batch_groups(arguments: Arguments) -> Iterator[Finding]:
         yield error(
             GLOBAL,
             cause,
-            f"Choose sizes that give a multiple of {max(group, pp)}.",
             dropping(MICRO_BATCH_GROUP) if group != pp else (),
             () if sizes.per_rank % group else to_divisors(MICRO, sizes.micro_batch, sizes.per_rank // group),
             setting(GLOBAL, *multiples(unit, sizes.global_batch)),
+            fix=f"Choose sizes that give a multiple of {max(group, pp)}.",
         )
 
 
@@ -123,7 +126,7 @@ def _features_of_virtual_stages(arguments: Arguments) -> Iterator[Finding]:
     for flag in filter(arguments.has, flags):
         if arguments.virtual_stages == 1:
             cause = f"--{flag} needs virtual pipeline stages."
-            yield error(flag, cause, "Add them, or drop it.", setting(VIRTUAL_STAGES, 2), dropping(flag))
+            yield error(flag, cause, setting(VIRTUAL_STAGES, 2), dropping(flag), fix="Add them, or drop it.")
 
 
 def _layers_in_bf16(arguments: Arguments) -> Iterator[Finding]:
@@ -132,7 +135,7 @@ def _layers_in_bf16(arguments: Arguments) -> Iterator[Finding]:
         for flag in ("num-layers-at-start-in-bf16", "num-layers-at-end-in-bf16"):
             if (count := arguments.number(flag, 1)) > most:
                 cause = f"--{flag} {count} is more than a stage's layers, {most}."
-                yield error(flag, cause, "Lower it.", setting(flag, most))
+                yield error(flag, cause, setting(flag, most), fix="Lower it.")
 
 
 def _mtp_placement(arguments: Arguments) -> Iterator[Finding]:
@@ -141,7 +144,9 @@ def _mtp_placement(arguments: Arguments) -> Iterator[Finding]:
         is_early = any(segment.mtp for segments in ranks for segment in segments[:-1])
         if is_early or sum(bool(segments[-1].mtp) for segments in ranks) > 1:
             cause = "The layout's MTP layers are not all in the last virtual stage of one rank."
-            yield error(LAYOUT, cause, "Put them together, just before the loss.", even_layouts(arguments))
+            yield error(
+                LAYOUT, cause, even_layouts(arguments), fix="Put them together, just before the loss."
+            )
 
 
 def _layout(arguments: Arguments) -> Iterator[Finding]:
@@ -150,22 +155,22 @@ def _layout(arguments: Arguments) -> Iterator[Finding]:
     try:
         layout = parse_layout(arguments.layout)
     except LayoutError as failure:
-        yield error(LAYOUT, str(failure), "Write it like Et*3|t*4|t*3L.", even_layouts(arguments))
+        yield error(LAYOUT, str(failure), even_layouts(arguments), fix="Write it like Et*3|t*4|t*3L.")
         return
     order, total = layout.symbols.replace("|", ""), layout.total
     if (order[:1], order[-1:], total.embedding, total.loss) != ("E", "L", 1, 1) or "mt" in order:
         cause = "The layout must have one E first, then its t layers, then any m layers, and one L last."
-        yield error(LAYOUT, cause, "Put them in that order.", even_layouts(arguments))
+        yield error(LAYOUT, cause, even_layouts(arguments), fix="Put them in that order.")
     elif total.mtp != arguments.mtp_layers:
         cause = (
             f"The layout has {counted(total.mtp, 'MTP layer')}, but --{MTP_LAYERS} is {arguments.mtp_layers}."
         )
         offers = even_layouts(arguments), setting(MTP_LAYERS, total.mtp or False)
-        yield error(LAYOUT, cause, "Make them agree.", *offers)
+        yield error(LAYOUT, cause, *offers, fix="Make them agree.")
     elif total.decoder != (layers := arguments.needed(LAYERS)):
         cause = f"The layout has {counted(total.decoder, 'decoder layer')}, but --{LAYERS} is {layers}."
         offers = even_layouts(arguments), setting(LAYERS, total.decoder) if total.decoder else ()
-        yield error(LAYOUT, cause, "Make them agree.", *offers)
+        yield error(LAYOUT, cause, *offers, fix="Make them agree.")
 
 
 LAYOUT_RULES = (_stages, _interleaving, _features_of_virtual_stages, _layers_in_bf16, _mtp_placement)

@@ -2,23 +2,13 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
 
 from dsbatch.batch import MAX_SIZE, divisors
-from dsbatch.jobs.config_offers import nearest_first
-from dsbatch.jobs.findings import Finding, Offer, Setting
+from dsbatch.jobs.config_offers import nearest_first, setting
+from dsbatch.jobs.findings import Finding, Offer, error
 
 Offers = tuple[Offer, ...]
 _MOST_DIVISORS = 8
-
-
-def error(flag: str, cause: str, fix: str, *offers: Offers) -> Finding:
-    return Finding("error", (flag,), cause, fix, offers=tuple(dict.fromkeys(chain(*offers))))
-
-
-def setting(flag: str, *values: Setting) -> Offers:
-    """One offer for each value of a flag."""
-    return tuple(((flag, value),) for value in values)
 
 
 def dropping(*flags: str) -> Offers:
@@ -46,4 +36,4 @@ def dividing(flag: str, part: int, whole: int, what: str, *others: Offers) -> It
     """An error unless the flag's value divides `whole`. `others` are proposed after its other values."""
     if whole % part:
         cause = f"--{flag} {part} does not divide {what}, {whole}."
-        yield error(flag, cause, f"Use a divisor of {whole}.", to_divisors(flag, part, whole), *others)
+        yield error(flag, cause, to_divisors(flag, part, whole), *others, fix=f"Use a divisor of {whole}.")

@@ -4,17 +4,10 @@ import math
 from collections.abc import Iterator
 
 from dsbatch.batch import SizeError, data_parallel
-from dsbatch.jobs.findings import GPUS, Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import GPUS, Finding, error
 from dsbatch.jobs.megatron.arguments import CP, EP, EXPERT_TP, PP, SEQUENCE_PARALLEL, TP, Arguments
-from dsbatch.jobs.megatron.rules.proposals import (
-    Offers,
-    dividing,
-    dropping,
-    error,
-    multiples,
-    setting,
-    to_divisors,
-)
+from dsbatch.jobs.megatron.rules.proposals import Offers, dividing, dropping, multiples, to_divisors
 from dsbatch.jobs.values import size_of
 
 _NAMES = {TP: "tensor", PP: "pipeline", EP: "expert"}
@@ -54,7 +47,7 @@ def _world_size(arguments: Arguments) -> Iterator[Finding]:
         factors = {TP: arguments.tp, PP: arguments.pp, arguments.cp_flag: arguments.cp}
         flag = next((flag for flag, size in factors.items() if size > 1), TP)
         offers = _refitted(arguments.number(GPUS), factors)
-        yield error(flag, failure.cause, "Change the number of GPUs, or the parallel sizes.", offers)
+        yield error(flag, failure.cause, offers, fix="Change the number of GPUs, or the parallel sizes.")
 
 
 def _expert_replica(arguments: Arguments) -> dict[str, int]:
@@ -73,7 +66,7 @@ def _expert_ranks(arguments: Arguments) -> Iterator[Finding]:
             f"which does not divide the world size, {gpus}."
         )
         fix = f"Use a multiple of {product} GPUs, or change the parallel sizes."
-        yield error(EP, cause, fix, _refitted(gpus, factors))
+        yield error(EP, cause, _refitted(gpus, factors), fix=fix)
 
 
 def _optimizer_instances(arguments: Arguments) -> Iterator[Finding]:
@@ -92,7 +85,7 @@ def _weight_shards(arguments: Arguments) -> Iterator[Finding]:
     ranks = data_parallel(**arguments.parallel) * tp
     if shards % tp or ranks % shards:
         cause = f"--{flag} {shards} must be a multiple of TP, {tp}, and divide TP × data-parallel, {ranks}."
-        yield error(flag, cause, "Change it.", to_divisors(flag, shards, ranks), setting(flag, tp))
+        yield error(flag, cause, to_divisors(flag, shards, ranks), setting(flag, tp), fix="Change it.")
 
 
 def _context_hierarchy(arguments: Arguments) -> Iterator[Finding]:
@@ -100,21 +93,21 @@ def _context_hierarchy(arguments: Arguments) -> Iterator[Finding]:
     product = math.prod(size_of(word) or 0 for word in (arguments.words(flag) or ("",))[:8])
     if product and product != arguments.cp:
         cause = f"The product of --{flag} is {product}, but --{CP} is {arguments.cp}."
-        yield error(flag, cause, "Make them agree.", setting(CP, product))
+        yield error(flag, cause, setting(CP, product), fix="Make them agree.")
 
 
 def _features(arguments: Arguments) -> Iterator[Finding]:
     if arguments.has("tp-comm-overlap") and not (arguments.tp > 1 and arguments.has(SEQUENCE_PARALLEL)):
         cause = f"--tp-comm-overlap needs tensor parallelism with --{SEQUENCE_PARALLEL}."
         offers = setting(SEQUENCE_PARALLEL, True), dropping("tp-comm-overlap")
-        yield error("tp-comm-overlap", cause, "Use both, or drop it.", *offers)
+        yield error("tp-comm-overlap", cause, *offers, fix="Use both, or drop it.")
     for flag, split in _NEEDS:
         if arguments.has(flag) and (arguments.tp if split == TP else arguments.number(split, 1)) == 1:
-            yield error(split, f"--{flag} needs {_NAMES[split]} parallelism.", "Drop it.", dropping(flag))
+            yield error(split, f"--{flag} needs {_NAMES[split]} parallelism.", dropping(flag), fix="Drop it.")
     for flag, split in _RULES_OUT:
         if arguments.has(flag) and arguments.word(flag) != "0" and arguments.number(split, 1) > 1:
             cause = f"--{flag} does not work with {_NAMES[split]} parallelism."
-            yield error(split, cause, "Use one of the two.", setting(split, 1), dropping(flag))
+            yield error(split, cause, setting(split, 1), dropping(flag), fix="Use one of the two.")
 
 
 LAYOUT_RULES = (

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from dsbatch.jobs.findings import Finding
+from dsbatch.jobs.config_offers import setting
+from dsbatch.jobs.findings import Finding, error
 from dsbatch.jobs.megatron.arguments import (
     COUNTED_ENDS,
     END_LAYERS,
@@ -17,7 +18,7 @@ from dsbatch.jobs.megatron.arguments import (
     Arguments,
 )
 from dsbatch.jobs.megatron.pipeline_layout import LayoutError, parse_layout
-from dsbatch.jobs.megatron.rules.proposals import dropping, error, setting, to_divisors
+from dsbatch.jobs.megatron.rules.proposals import dropping, to_divisors
 from dsbatch.jobs.values import UnknownError
 
 _METHOD, _GROUP = "recompute-method", "recompute-num-layers"
@@ -60,7 +61,7 @@ def _uniform_groups(arguments: Arguments) -> Iterator[Finding]:
         return
     if arguments.mtp_layers:
         cause = f"With --{MTP_LAYERS}, uniform recomputation works only in groups of one layer, not {group}."
-        yield error(_GROUP, cause, "Use 1.", setting(_GROUP, 1))
+        yield error(_GROUP, cause, setting(_GROUP, 1), fix="Use 1.")
         return
     sizes = _chunk_sizes(arguments)
     for size in sorted(size for size in sizes if size % group)[:1]:
@@ -69,14 +70,14 @@ def _uniform_groups(arguments: Arguments) -> Iterator[Finding]:
             f"Uniform recomputation in groups of {group} layers does not divide {stage}'s layers, {size}, "
             "so megatron-core 0.16 indexes past the last layer."
         )
-        yield error(_GROUP, cause, f"Change --{_GROUP}.", to_divisors(_GROUP, group, math.gcd(*sizes)))
+        yield error(_GROUP, cause, to_divisors(_GROUP, group, math.gcd(*sizes)), fix=f"Change --{_GROUP}.")
 
 
 def _saved_activations(arguments: Arguments) -> Iterator[Finding]:
     is_split = arguments.has(SEQUENCE_PARALLEL) and arguments.tp > 1
     if is_split and arguments.has(_DISTRIBUTED) and _granularity(arguments):
         cause = f"--{_DISTRIBUTED} does not work with --{SEQUENCE_PARALLEL}."
-        yield error(_DISTRIBUTED, cause, "Drop it.", dropping(_DISTRIBUTED))
+        yield error(_DISTRIBUTED, cause, dropping(_DISTRIBUTED), fix="Drop it.")
 
 
 def _settings(arguments: Arguments) -> Iterator[Finding]:
@@ -85,11 +86,11 @@ def _settings(arguments: Arguments) -> Iterator[Finding]:
     if granularity == "full" and (missing := [flag for flag in usual if flag not in given]):
         cause = f"Full recomputation needs {' and '.join(f'--{flag}' for flag in missing)}."
         offer = tuple((flag, "uniform" if flag == _METHOD else 1) for flag in missing)
-        yield error(GRANULARITY, cause, "Give both the method and the number of layers.", (offer,))
+        yield error(GRANULARITY, cause, (offer,), fix="Give both the method and the number of layers.")
     elif granularity == "selective" and given:
         cause = f"Selective recomputation takes no {' or '.join(f'--{flag}' for flag in given)}."
         yield error(
-            given[0], cause, "Use full recomputation.", dropping(*given), setting(GRANULARITY, "full")
+            given[0], cause, dropping(*given), setting(GRANULARITY, "full"), fix="Use full recomputation."
         )
 
 
