@@ -41,11 +41,8 @@ class MemoryLimit:
             (remarks if fit.fits else warnings).insert(0, verdict(fit))
         else:
             most = asked.get("max_micro_batch", made.sizes.per_rank)
-            if not (
-                best := next(
-                    (each for each in fit.ordered if is_safe(each) and each.micro_batch <= most), None
-                )
-            ):
+            safe = filter(is_safe, fit.ordered)
+            if not (best := next((choice for choice in safe if choice.micro_batch <= most), None)):
                 fix = "Choose one with --micro-batch." if fit.summary.largest_micro_batch else OTHER_SETTINGS
                 lead = "No micro-batch is known to fit, so nothing is written."
                 raise DsbatchError(" ".join([lead, verdict(fit), *warnings, fix]))

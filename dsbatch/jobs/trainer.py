@@ -1,7 +1,7 @@
 """Hugging Face's Trainer: the values that it fills in, and the flags that must agree with the file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, solve
@@ -14,7 +14,6 @@ from dsbatch.jobs.sizes import (
     MICRO_KEY,
     SIZE_NAMES,
     first_size_key,
-    size_keys,
     stated_sizes,
 )
 from dsbatch.units import counted
@@ -86,43 +85,56 @@ def auto_findings(config: dict[str, Any]) -> Iterator[Finding]:
                 yield Finding("warning", path, cause, "Give a value, unless your script fills it in.")
 
 
-def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> Iterator[Finding]:
-    theirs = Sizes(flags.micro_batch, flags.accumulation, ranks)
+def disagreement(
+    config: dict[str, Any], flags: TrainerFlags, ranks: int | None, subject: str
+) -> Finding | None:
+    """The finding if the config's sizes are not the Trainer's. Its one offer sets keys to "auto".
+
+    `subject` says where the Trainer's sizes come from, such as "the job gives".
+    """
+    given = dict(vars(flags))
+    how = f"micro-batch {flags.micro_batch} × accumulation {flags.accumulation}"
+    if ranks:
+        given["global_batch"] = flags.micro_batch * flags.accumulation * ranks
+        how = f"{given['global_batch']} = {how} × {counted(ranks, 'rank')}"
     stated = stated_sizes(config)
-    differing = [key for key, size in size_keys(theirs).items() if stated.get(SIZE_NAMES[key], size) != size]
+    shared = stated.keys() & given.keys()
+    differing = [key for key, name in SIZE_NAMES.items() if name in shared and stated[name] != given[name]]
+    to_auto: Offer = (*((key, "auto") for key in differing), *_adding_accumulation(config, flags))
     if differing:
         says = " and ".join(f"{key} {stated[SIZE_NAMES[key]]}" for key in differing)
-        gives = " and ".join(str(size_keys(theirs)[key]) for key in differing)
-        ours, on_ranks = completed_file_sizes(stated, flags, ranks), f"on {counted(ranks, 'rank')}"
-        cause = f"The file says {says}, but the Trainer's flags give {gives}"
-        if GLOBAL_KEY in differing:
-            cause += f": {flags} {on_ranks}"
-        elif ours and ours.global_batch != theirs.global_batch:
-            cause += f": global batch {ours.global_batch} against {theirs.global_batch} {on_ranks}"
-        cause += ". The Trainer stops when they differ."
-        to_auto = [*differing, *_missing_accumulation(config, flags)]
-        fix = f'Set {" and ".join(to_auto)} to "auto"'
-        offers: list[Offer] = [tuple((key, "auto") for key in to_auto)]
-        if ours:
-            matching = TrainerFlags(ours.micro_batch, ours.accumulation)
-            added = _missing_accumulation(config, matching)
-            fix += f", or pass {matching} for the file's global batch of {ours.global_batch}"
-            fix += f' and add "{ACCUMULATION_KEY}": "auto"' * len(added)
-            offers.append((*matching.as_offer(), *((key, "auto") for key in added)))
-        yield Finding("error", (differing[0],), cause, f"{fix}.", offers=tuple(offers))
-    elif _missing_accumulation(config, flags):
-        cause = (
-            f"The file has no {ACCUMULATION_KEY}, so accelerate tells DeepSpeed 1, not {flags.accumulation}."
-        )
-        # With both other keys in the config, that 1 breaks DeepSpeed's equation.
-        level: Level = "error" if config.get(GLOBAL_KEY) and config.get(MICRO_KEY) else "warning"
-        fix = f'Add "{ACCUMULATION_KEY}": "auto".'
-        yield Finding(level, first_size_key(config), cause, fix, offers=(((ACCUMULATION_KEY, "auto"),),))
+        cause = f"The DeepSpeed config says {says}, but {subject} {how}. The Trainer stops when they differ."
+        return Finding("error", (differing[0],), cause, "", offers=(to_auto,))
+    if not to_auto:
+        return None
+    cause = f"The DeepSpeed config has no {ACCUMULATION_KEY}, "
+    cause += f"so accelerate tells DeepSpeed 1, not {flags.accumulation}."
+    # With both other keys in the config, that 1 breaks DeepSpeed's equation.
+    level: Level = "error" if config.get(GLOBAL_KEY) and config.get(MICRO_KEY) else "warning"
+    return Finding(level, (ACCUMULATION_KEY,), cause, "", offers=(to_auto,))
 
 
-def _missing_accumulation(config: dict[str, Any], flags: TrainerFlags) -> list[str]:
-    """The accumulation's key, if the flags need it and the config lacks it."""
-    return [ACCUMULATION_KEY] if flags.accumulation > 1 and ACCUMULATION_KEY not in config else []
+def flag_findings(config: dict[str, Any], flags: TrainerFlags, ranks: int) -> Iterator[Finding]:
+    """The disagreement with the Trainer's flags on dsbatch's command line, and its fix in those flags."""
+    if not (finding := disagreement(config, flags, ranks, "the Trainer's flags give")):
+        return
+    if finding.path[0] not in config:
+        yield replace(finding, path=first_size_key(config), fix=f'Add "{ACCUMULATION_KEY}": "auto".')
+        return
+    offers = finding.offers
+    fix = f'Set {" and ".join(key for key, _ in offers[0])} to "auto"'
+    if sizes := completed_file_sizes(stated_sizes(config), flags, ranks):
+        matching = TrainerFlags(sizes.micro_batch, sizes.accumulation)
+        fix += f", or pass {matching} for the file's global batch of {sizes.global_batch}"
+        if added := _adding_accumulation(config, matching):
+            fix += f' and add "{ACCUMULATION_KEY}": "auto"'
+        offers += (matching.as_offer() + added,)
+    yield replace(finding, fix=f"{fix}.", offers=offers)
+
+
+def _adding_accumulation(config: dict[str, Any], flags: TrainerFlags) -> Offer:
+    """The offer that adds the accumulation's key, if the flags need it and the config lacks it."""
+    return ((ACCUMULATION_KEY, "auto"),) if flags.accumulation > 1 and ACCUMULATION_KEY not in config else ()
 
 
 def completed_file_sizes(stated: dict[str, int], flags: TrainerFlags, ranks: int) -> Sizes | None:

@@ -19,7 +19,12 @@ FLAGS = "--per_device_train_batch_size {} --gradient_accumulation_steps {}"
             1,
             "refuses gradient_accumulation_steps, zero_stage, mixed_precision beside",
         ),
-        ("accelerate-num-processes", f"check accelerate.yaml {FLAGS.format(4, 2)}", 1, "112 against 56 on 7"),
+        (
+            "accelerate-num-processes",
+            f"check accelerate.yaml {FLAGS.format(4, 2)}",
+            1,
+            "56 = micro-batch 4 × accumulation 2 × 7 ranks",
+        ),
         ("axolotl-check", "check job.yml --gpus 8", 0, "batch 8 = micro-batch 1 × accumulation 2 × 4 data"),
         (
             "grpo-generations",

@@ -96,7 +96,7 @@ def test_one_rank_where_eight_were_launched():
 
 def test_the_file_and_the_trainer_disagree():
     message = said(verdict({G: 8}, 8, TrainerFlags(2, 8)), "error")
-    assert "The file says train_batch_size 8, but the Trainer's flags give 128" in message
+    assert "The DeepSpeed config says train_batch_size 8, but the Trainer's flags give 128" in message
     assert '"auto", or pass --per_device_train_batch_size 1 --gradient_accumulation_steps 1' in message
     assert triple(verdict({G: 128, M: "auto", A: "auto"}, 8, TrainerFlags(2, 8)).sizes) == (128, 2, 8)
 

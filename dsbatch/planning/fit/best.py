@@ -33,7 +33,9 @@ def trainer_flags(best: Candidate) -> str:
     flags = str(TrainerFlags(best.micro_batch, best.accumulation or 1))
     if CHECKPOINTING in best.options:
         flags += f" --{CHECKPOINTING} {str(best.options[CHECKPOINTING]).lower()}"
-    return flags + f""" --{CHECKPOINTING}_kwargs '{{"{REENTRANT}": false}}'""" * (REENTRANT in best.options)
+    if REENTRANT in best.options:
+        flags += f""" --{CHECKPOINTING}_kwargs '{{"{REENTRANT}": false}}'"""
+    return flags
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ class BestJob:
         return values
 
     def _with_settings(self, job: ToolJob) -> ToolJob:
-        reader, options = reader_of(job), self.best.options
+        reader = reader_of(job)
+        options = self.best.options
         changes: dict[str, Any] = (
             reader.checkpointing_changes(options[CHECKPOINTING]) if CHECKPOINTING in options else {}
         )
@@ -105,10 +108,8 @@ class BestJob:
         linked = read_document(name) if name in job.inputs else None
         if not linked or accelerate.root_of(linked) or (job.settings and job.settings.name == name):
             linked = None
-        stated, sizes = (
-            stated_sizes(linked.data if linked else {}),
-            Sizes(data_parallel=self.job.gpus, **self._asked),
-        )
+        stated = stated_sizes(linked.data if linked else {})
+        sizes = Sizes(data_parallel=self.job.gpus, **self._asked)
         values: dict[KeyPath, Any] = {
             (key,): size
             for key, size in size_keys(sizes).items()

@@ -3,12 +3,11 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from dsbatch.batch import SizeError, Sizes, solve
 from dsbatch.jobs.config_offers import setting
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.findings import GPUS, Finding, Level, Offer, Setting, error
+from dsbatch.jobs.findings import GPUS, Finding, Setting, error, within
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options, as_size
 from dsbatch.jobs.kinds.tools import grpo
 from dsbatch.jobs.kinds.tools.base import Rule, Tool, world_divisor_findings
@@ -17,8 +16,8 @@ from dsbatch.jobs.scripts.launcher import Role, Way, on_nodes
 from dsbatch.jobs.shell import slurm
 from dsbatch.jobs.shell.state import Call
 from dsbatch.jobs.shell.text import Text
-from dsbatch.jobs.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, stated_sizes
-from dsbatch.units import counted
+from dsbatch.jobs.sizes import stated_sizes
+from dsbatch.jobs.trainer import TrainerFlags, completed_file_sizes, disagreement
 
 MICRO, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 AUTOTP = f"{DEEPSPEED}.tensor_parallel.autotp_size"
@@ -132,44 +131,16 @@ class Trainer(Tool):
         """Compare the DeepSpeed config's sizes with the job's. Its global batch must count every rank."""
         if not isinstance(config := options.value(DEEPSPEED), dict):
             return
-        own, theirs = self.stated(options), stated_sizes(config)
-        how = f"micro-batch {own['micro_batch']} × accumulation {own['accumulation']}"
-        if options.gpus:
-            own["global_batch"] = own["micro_batch"] * own["accumulation"] * options.gpus
-            how = f"{own['global_batch']} = {how} × {counted(options.gpus, 'rank')}"
-        keys = [
-            key
-            for key, name in SIZE_NAMES.items()
-            if name in own and theirs.get(name, own[name]) != own[name]
-        ]
-        missing = [ACCUMULATION_KEY] * (own["accumulation"] > 1 and ACCUMULATION_KEY not in config)
-        to_auto: Offer = tuple((f"{DEEPSPEED}.{key}", "auto") for key in (*keys, *missing))
-        if keys:
-            says = " and ".join(f"{key} {theirs[SIZE_NAMES[key]]}" for key in keys)
-            cause = f"The DeepSpeed config says {says}, but the job gives {how}."
-            cause += " The Trainer stops when they differ."
-            yield error(f"{DEEPSPEED}.{keys[0]}", cause, (to_auto,), self._matching(options, theirs))
-        elif missing:
-            cause = (
-                f"The DeepSpeed config has no {ACCUMULATION_KEY}, so accelerate tells DeepSpeed 1, "
-                f"not {own['accumulation']}."
-            )
-            level: Level = "error" if lookup(config, GLOBAL_KEY) and lookup(config, MICRO_KEY) else "warning"
-            yield Finding(level, (DEEPSPEED, ACCUMULATION_KEY), cause, "", offers=(to_auto,))
-
-    def _matching(self, options: Options, theirs: dict[str, int]) -> tuple[Offer, ...]:
-        """The offer that gives the job the sizes of its DeepSpeed config."""
-        own = self.stated(options)
-        if "global_batch" not in theirs:
-            theirs = own | theirs
-        elif len(theirs) == 1:
-            theirs = theirs | {"max_micro_batch": own["micro_batch"]}
-        try:
-            sizes: Sizes = solve(options.gpus or 1, **theirs)
-        except SizeError:
-            return ()
-        is_determined = options.gpus or "global_batch" not in theirs
-        return (tuple(self.batch_changes(options, sizes).items()),) if is_determined else ()
+        flags = TrainerFlags(**self.stated(options))
+        if not (finding := disagreement(config, flags, options.gpus, "the job gives")):
+            return
+        stated = stated_sizes(config)
+        can_match = finding.path[0] in config and (options.gpus or "global_batch" not in stated)
+        finding = within(DEEPSPEED, finding)
+        if can_match and (sizes := completed_file_sizes(stated, flags, options.gpus or 1)):
+            matching = tuple(self.batch_changes(options, sizes).items())
+            finding = replace(finding, offers=(*finding.offers, matching))
+        yield finding
 
 
 def mesh_findings(options: Options) -> Iterator[Finding]:
