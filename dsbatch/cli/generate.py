@@ -16,7 +16,7 @@ from dsbatch.files import is_within, write_atomically
 from dsbatch.jobs.cluster import total_gpus
 from dsbatch.jobs.document import Document
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import JobFile, Request, Resized
+from dsbatch.jobs.job_file import JobFile, Resized, ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile, new_config
 from dsbatch.jobs.kinds.job import ToolJob
 from dsbatch.jobs.kinds.recognition import open_job
@@ -129,7 +129,7 @@ def generate(
             check_export(target, job.inputs())
 
     def resized_to(sizes: dict[str, int]) -> Resized:
-        request = Request(layout, sizes, from_gpus, per_node)
+        request = ResizeRequest(layout, sizes, from_gpus, per_node)
         return resize(job, request) if job else new_config(request)
 
     resized = limit.within(resized_to, asked)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.job_file import JobFile, Request, Resized
+from dsbatch.jobs.job_file import JobFile, Resized, ResizeRequest
 from dsbatch.jobs.layout import PARALLEL_KEYS
 from dsbatch.jobs.negatives import keeping_the_loss
 from dsbatch.jobs.values import UnknownError, is_learning_rate
@@ -15,7 +15,7 @@ from dsbatch.units import counted
 FROM_GPUS_FIX = "To keep its previous value, give the previous number of GPUs with --from-gpus."
 
 
-def resize(job: JobFile, request: Request) -> Resized:
+def resize(job: JobFile, request: ResizeRequest) -> Resized:
     """The job with sizes that are valid on the layout. Those not asked for change as little as possible.
 
     Raises if `check` would find an error in the result.
@@ -88,7 +88,7 @@ def _completed(
     return {"global_batch": total, "max_micro_batch": before.get("micro_batch", implied)}
 
 
-def _chosen(job: JobFile, request: Request, parallel: dict[str, int], wanted: dict[str, int]) -> Sizes:
+def _chosen(job: JobFile, request: ResizeRequest, parallel: dict[str, int], wanted: dict[str, int]) -> Sizes:
     """Solve for the sizes. If the micro-batch is free, it is the largest that the job's rules allow."""
     try:
         first = solve(**parallel, **wanted)

@@ -23,7 +23,7 @@ Changes = Mapping[str, Setting]
 
 
 @dataclass(frozen=True)
-class Request:
+class ResizeRequest:
     """What `resize` is asked for."""
 
     layout: Layout
@@ -35,7 +35,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class JobVerdict:
     job: "JobFile"
     layout: Layout
     sizes: Sizes | None
@@ -107,30 +107,30 @@ class JobFile(ABC):
     def learning_rate(self) -> float | None: ...
 
     @abstractmethod
-    def sizes_before(self, request: Request) -> dict[str, int]:
+    def sizes_before(self, request: ResizeRequest) -> dict[str, int]:
         """The sizes that the job has run with, as far as they are known."""
 
     @abstractmethod
-    def parallel_sizes(self, request: Request) -> dict[str, int]:
+    def parallel_sizes(self, request: ResizeRequest) -> dict[str, int]:
         """The new world size and parallel sizes, as arguments for `solve`."""
 
     @abstractmethod
-    def allows(self, request: Request, sizes: Sizes) -> bool:
+    def allows(self, request: ResizeRequest, sizes: Sizes) -> bool:
         """True if the job's own rules accept these sizes."""
 
     @abstractmethod
-    def changes_for(self, request: Request, sizes: Sizes) -> Changes:
+    def changes_for(self, request: ResizeRequest, sizes: Sizes) -> Changes:
         """What `edited` needs for the job to run with these sizes."""
 
     @abstractmethod
-    def edited(self, request: Request, sizes: Sizes, changes: Changes) -> tuple["JobFile", list[str]]:
+    def edited(self, request: ResizeRequest, sizes: Sizes, changes: Changes) -> tuple["JobFile", list[str]]:
         """The edited job, and warnings about the edit. Raises if the file cannot be edited."""
 
     @abstractmethod
-    def reviewed(self, request: Request, resized: Resized, advice: list[str]) -> list[str]:
+    def reviewed(self, request: ResizeRequest, resized: Resized, advice: list[str]) -> list[str]:
         """Check the edited job, and raise if it would fail. Returns every warning, `advice` included."""
 
-    def with_working_fix(self, request: Request, error: SizeError, wanted: dict[str, int]) -> SizeError:
+    def with_working_fix(self, request: ResizeRequest, error: SizeError, wanted: dict[str, int]) -> SizeError:
         """`solve` knows only the arithmetic, so the job's own rules may refuse the sizes that it names."""
         return error
 
@@ -138,12 +138,12 @@ class JobFile(ABC):
         return DsbatchError(f"{self.name}: {key} is unknown.")
 
 
-def check(job: JobFile, layout: Layout) -> Verdict:
+def check(job: JobFile, layout: Layout) -> JobVerdict:
     findings = job.findings(layout)
     sizes = None
     with suppress(UnknownError, SizeError):
         sizes = job.sizes(layout)
-    return Verdict(job, layout, sizes, findings)
+    return JobVerdict(job, layout, sizes, findings)
 
 
 def summary_for(program: str, sizes: Sizes | None, parallel: Mapping[str, int], *, is_complete: bool) -> str:

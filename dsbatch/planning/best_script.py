@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.findings import GPUS, Finding
-from dsbatch.jobs.job_file import Request, check
+from dsbatch.jobs.job_file import ResizeRequest, check
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO
 from dsbatch.jobs.megatron.rules import layout_errors
@@ -29,7 +29,9 @@ def script_at(script: Script, gpus: int, candidate: Candidate) -> tuple[Script, 
     """The edited script, and warnings for the user. Raises `DsbatchError` if it cannot be edited."""
     sizes = sizes_in(candidate)
     changes = split_of(candidate, script.arguments)
-    edited, warnings = MegatronFile(script, is_new_run=True).edited(Request(Layout(gpus)), sizes, changes)
+    edited, warnings = MegatronFile(script, is_new_run=True).edited(
+        ResizeRequest(Layout(gpus)), sizes, changes
+    )
     check_world_size(edited.source, gpus, sizes, script.arguments)
     return edited.source, warnings + global_batch_warnings(script.arguments, sizes)
 

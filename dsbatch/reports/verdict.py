@@ -4,7 +4,7 @@ from typing import Any
 
 from dsbatch.jobs.document import dotted
 from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.job_file import Verdict
+from dsbatch.jobs.job_file import JobVerdict
 from dsbatch.terminal import one_line_of, say
 
 _STYLES = {"error": "red", "warning": "yellow", "note": ""}
@@ -26,7 +26,7 @@ def finding_as_dict(finding: Finding, line: int) -> dict[str, Any]:
     }
 
 
-def print_verdict(verdict: Verdict) -> None:
+def print_verdict(verdict: JobVerdict) -> None:
     job = verdict.job
     for finding, mark in verdict.findings:
         print_finding(mark.file or job.name, mark.line, finding)
@@ -42,7 +42,7 @@ def print_verdict(verdict: Verdict) -> None:
         say(one_line_of(f"{job.name}: {summary}"), "green" if is_complete else "yellow")
 
 
-def verdict_as_dict(verdict: Verdict) -> dict[str, Any]:
+def verdict_as_dict(verdict: JobVerdict) -> dict[str, Any]:
     fields = verdict.job.json_fields(verdict.layout, verdict.sizes.as_dict() if verdict.sizes else None)
     findings = [
         finding_as_dict(finding, mark.line) | ({"file": mark.file} if mark.file else {})

@@ -9,7 +9,7 @@ from dsbatch.errors import DsbatchError
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.config_offers import applied, described, setting
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import parse
@@ -92,7 +92,9 @@ def test_each_offer_removes_its_finding_and_causes_no_error(config, gpus, flags)
 def test_generate_writes_nothing_that_check_would_fail(config, gpus, stages, asked, resolve_auto):
     layout = Layout(gpus, stages)
     try:
-        made = resize(ConfigFile(document_of(config), resolve_auto=resolve_auto), Request(layout, asked))
+        made = resize(
+            ConfigFile(document_of(config), resolve_auto=resolve_auto), ResizeRequest(layout, asked)
+        )
     except DsbatchError as error:
         assert str(error).endswith("."), "a refusal gives its cause and its fix in sentences"
         return

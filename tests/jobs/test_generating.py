@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dsbatch.batch import SizeError
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile, new_config
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.reading import parse, read_document, read_template
@@ -22,14 +22,14 @@ AUTO = {G: "auto", M: "auto", A: "auto"}
 def resized(config, gpus, from_gpus=None, flags=None, *, resolve_auto=False, pp=None, **asked):
     base = parse("ds.json", json.dumps(config, indent=2), "utf-8", "hjson")
     return resize(
-        ConfigFile(base, flags, resolve_auto=resolve_auto), Request(Layout(gpus, pp), asked, from_gpus)
+        ConfigFile(base, flags, resolve_auto=resolve_auto), ResizeRequest(Layout(gpus, pp), asked, from_gpus)
     )
 
 
 @given(st.integers(1, 8), st.integers(1, 3), st.integers(1, 64), st.integers(1, 64))
 def test_deepspeed_accepts_a_new_config(ranks, pp, per_rank, limit):
     made = new_config(
-        Request(Layout(ranks * pp, pp), {"global_batch": ranks * per_rank, "max_micro_batch": limit})
+        ResizeRequest(Layout(ranks * pp, pp), {"global_batch": ranks * per_rank, "max_micro_batch": limit})
     )
     assert deepspeed_sizes(json.loads(made.job.source.text), ranks) == triple(made.sizes)
 
@@ -62,7 +62,9 @@ def test_real_files_change_in_their_sizes_alone(shared):
         except UnreadableError:
             continue
         try:
-            made = resize(ConfigFile(base), Request(Layout(6), {"global_batch": 96, "max_micro_batch": 4}))
+            made = resize(
+                ConfigFile(base), ResizeRequest(Layout(6), {"global_batch": 96, "max_micro_batch": 4})
+            )
         except DsbatchError as error:
             # A file is refused only if DeepSpeed refuses it with valid sizes too.
             assert deepspeed_sizes(base.data | {G: 96, M: 4, A: 4}, 6) is None, error
@@ -132,7 +134,7 @@ def test_a_global_batch_that_is_not_known_is_not_guessed(config):
 
 
 def test_a_templates_stages_follow_pp():
-    made = resize(ConfigFile(read_template("resnet18-mnist")), Request(Layout(8, pp=4), {}))
+    made = resize(ConfigFile(read_template("resnet18-mnist")), ResizeRequest(Layout(8, pp=4), {}))
     assert (made.job.source.data["dsbatch"]["stages"], made.sizes.data_parallel) == (4, 2)
 
 
@@ -156,6 +158,6 @@ def test_an_error_of_check_is_refused_and_a_warning_is_passed_on():
 def test_in_accelerates_config_the_accumulation_and_the_world_size_change(old, new):
     text = "deepspeed_config:\n  gradient_accumulation_steps: 6  # ours\n  zero_stage: 2\n"
     base = parse("a.yaml", text + old, "utf-8", "yaml")
-    made = resize(ConfigFile(base, TrainerFlags(4)), Request(Layout(6), {}))
+    made = resize(ConfigFile(base, TrainerFlags(4)), ResizeRequest(Layout(6), {}))
     assert made.job.source.text == text.replace("6", "8") + new
     assert not made.warnings

@@ -7,7 +7,7 @@ import pytest
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.generating import resize
 from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout
 
@@ -19,7 +19,7 @@ def generated(gpus, asked, **section):
         "dsbatch": {"model": "resnet18", "monitor": {}} | section,
     }
     return resize(
-        ConfigFile(parse_hjson("job.json", json.dumps(config, indent=2))), Request(Layout(gpus), asked)
+        ConfigFile(parse_hjson("job.json", json.dumps(config, indent=2))), ResizeRequest(Layout(gpus), asked)
     )
 
 

@@ -15,7 +15,7 @@ from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.findings import Placed
 from dsbatch.jobs.generating import FROM_GPUS_FIX, per_gpu_warning
 from dsbatch.jobs.hjson_syntax import parse_hjson
-from dsbatch.jobs.job_file import Changes, JobFile, Request, Resized
+from dsbatch.jobs.job_file import Changes, JobFile, Resized, ResizeRequest
 from dsbatch.jobs.kinds.options import Options
 from dsbatch.jobs.kinds.tools.grpo import GROUP, Grpo
 from dsbatch.jobs.layout import PARALLEL_KEYS, Layout, count, stated_parallel_sizes
@@ -98,7 +98,7 @@ class ConfigFile(JobFile):
     def learning_rate(self) -> float | None:
         return learning_rate_of(self._config)
 
-    def sizes_before(self, request: Request) -> dict[str, int]:
+    def sizes_before(self, request: ResizeRequest) -> dict[str, int]:
         if self._linked:
             raise DsbatchError(
                 f"{self.source.name} leaves the sizes to {self._linked}. Give that file as --base."
@@ -106,16 +106,16 @@ class ConfigFile(JobFile):
         old_gpus = request.from_gpus or accelerate.processes(self.source)
         return _sizes_before(self._config, replace(request.layout, gpus=old_gpus), self.flags)
 
-    def parallel_sizes(self, request: Request) -> dict[str, int]:
+    def parallel_sizes(self, request: ResizeRequest) -> dict[str, int]:
         return request.layout.resolved(self._config)
 
-    def allows(self, request: Request, sizes: Sizes) -> bool:
+    def allows(self, request: ResizeRequest, sizes: Sizes) -> bool:
         """A micro-batch must hold whole groups of BatchNorm."""
         implied = self._implied_group(request)
         group = implied.size if implied and implied.is_certain else count(lookup(self._config, *GROUP_KEY))
         return not group or sizes.micro_batch % group == 0
 
-    def changes_for(self, request: Request, sizes: Sizes) -> Changes:
+    def changes_for(self, request: ResizeRequest, sizes: Sizes) -> Changes:
         implied = self._implied_group(request)
         is_named = request.sizes.keys() & {"micro_batch", "max_micro_batch"}
         if implied and not is_named and (refusal := implied.refusal_at(sizes.micro_batch)):
@@ -133,13 +133,15 @@ class ConfigFile(JobFile):
         values |= accelerate.world_size_changes(self.source, parallel["gpus"])
         return {dotted(path): size for path, size in values.items()}
 
-    def edited(self, request: Request, sizes: Sizes, changes: Changes) -> tuple["ConfigFile", list[str]]:
+    def edited(
+        self, request: ResizeRequest, sizes: Sizes, changes: Changes
+    ) -> tuple["ConfigFile", list[str]]:
         document = with_values(self.source, {tuple(key.split(".")): value for key, value in changes.items()})
         is_for_trainer = any(self._config.get(key) == "auto" for key in SIZE_NAMES)
         flags = TrainerFlags(sizes.micro_batch, sizes.accumulation) if is_for_trainer else None
         return ConfigFile(document, flags), self._remaining_warnings(document, request.layout, flags)
 
-    def reviewed(self, request: Request, resized: Resized, advice: list[str]) -> list[str]:
+    def reviewed(self, request: ResizeRequest, resized: Resized, advice: list[str]) -> list[str]:
         warnings = resized.warnings + _world_size_warnings(self.name, resized.before, request.sizes) + advice
         implied = self._implied_group(request)
         if implied and (change := implied.change_at(resized.sizes.micro_batch)):
@@ -157,7 +159,7 @@ class ConfigFile(JobFile):
             self._verdicts[layout] = checking.check(document, layout, self.flags)
         return self._verdicts[layout]
 
-    def _implied_group(self, request: Request) -> ImpliedGroup | None:
+    def _implied_group(self, request: ResizeRequest) -> ImpliedGroup | None:
         return ImpliedGroup.of(self._config, self.sizes_before(request).get("micro_batch"))
 
     def _remaining_warnings(self, edited: Document, layout: Layout, flags: TrainerFlags | None) -> list[str]:
@@ -182,7 +184,7 @@ class ConfigFile(JobFile):
         ]
 
 
-def new_config(request: Request) -> Resized:
+def new_config(request: ResizeRequest) -> Resized:
     """A config of just the three sizes."""
     sizes = solve(**request.layout.resolved({}), **request.sizes)
     document = parse_hjson("config", json.dumps(size_keys(sizes), indent=2) + "\n")

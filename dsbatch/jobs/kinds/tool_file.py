@@ -12,7 +12,7 @@ from dsbatch.jobs.document import Document, KeyPath
 from dsbatch.jobs.editing import check_not_interpolated, with_values
 from dsbatch.jobs.findings import GPUS, Placed, Setting, located
 from dsbatch.jobs.generating import per_gpu_warning, world_size_error
-from dsbatch.jobs.job_file import Changes, JobFile, Request, Resized, check, summary_for
+from dsbatch.jobs.job_file import Changes, JobFile, Resized, ResizeRequest, check, summary_for
 from dsbatch.jobs.kinds.checking import given_by, job_findings, size_findings, why_unknown
 from dsbatch.jobs.kinds.job import ToolJob, job_of_document
 from dsbatch.jobs.kinds.options import ACCELERATE, DEEPSPEED, Options
@@ -43,7 +43,7 @@ class ToolFile(JobFile):
     def summary(self, layout: Layout, sizes: Sizes | None) -> tuple[str, bool]:
         options = self.options(layout)
         is_complete = bool(sizes) and not options.is_open
-        parallel = self.parallel_sizes(Request(layout)) if sizes else {}
+        parallel = self.parallel_sizes(ResizeRequest(layout)) if sizes else {}
         text = summary_for(self.tool.name, sizes, parallel, is_complete=is_complete)
         if not options.gpus and isinstance(self.source, Document):
             text += ", but without --gpus the sizes are not checked against a world size"
@@ -64,15 +64,15 @@ class ToolFile(JobFile):
             return float(options.value(options.first("learning_rate", "optimizer.params.lr", "adam.lr")))
         return None
 
-    def sizes_before(self, request: Request) -> dict[str, int]:
+    def sizes_before(self, request: ResizeRequest) -> dict[str, int]:
         self._new_options(request).size(GPUS)  # An unknown world size is reported before any other value.
         return _sizes_before(self.job, self._old_options(request), request.sizes)
 
-    def parallel_sizes(self, request: Request) -> dict[str, int]:
+    def parallel_sizes(self, request: ResizeRequest) -> dict[str, int]:
         options = self._new_options(request)
         return {GPUS: options.size(GPUS), **self.tool.splits(options)}
 
-    def allows(self, request: Request, sizes: Sizes) -> bool:
+    def allows(self, request: ResizeRequest, sizes: Sizes) -> bool:
         try:
             changes = self.changes_for(request, sizes)
         except SizeError:
@@ -81,12 +81,12 @@ class ToolFile(JobFile):
         # The DeepSpeed config is not compared yet, as its sizes may be edited too.
         return not any(finding.level == "error" and finding.path[0] != DEEPSPEED for finding in findings)
 
-    def changes_for(self, request: Request, sizes: Sizes) -> Changes:
+    def changes_for(self, request: ResizeRequest, sizes: Sizes) -> Changes:
         options = self._new_options(request)
         changes = self.tool.batch_changes(options, sizes)
         return changes | self.tool.dependent_changes(self._old_options(request), options.changed(changes))
 
-    def edited(self, request: Request, sizes: Sizes, changes: Changes) -> tuple["ToolFile", list[str]]:
+    def edited(self, request: ResizeRequest, sizes: Sizes, changes: Changes) -> tuple["ToolFile", list[str]]:
         job = self.job
         batch_keys = {key for keys in self.tool.batch_keys.values() for key in keys}
         warnings = [
@@ -103,7 +103,7 @@ class ToolFile(JobFile):
         _check_world_size(edited, gpus, sizes, old_gpus)
         return ToolFile(edited), warnings + edit_warnings
 
-    def reviewed(self, request: Request, resized: Resized, advice: list[str]) -> list[str]:
+    def reviewed(self, request: ResizeRequest, resized: Resized, advice: list[str]) -> list[str]:
         sizes = resized.sizes
         verdict = check(resized.job, Layout(self._new_options(request).gpus))
         if verdict.errors:
@@ -121,10 +121,10 @@ class ToolFile(JobFile):
         cause, fix = why_unknown(self.job, key)
         return DsbatchError(f"{mark.file}:{mark.line}: {cause} {fix}")
 
-    def _old_options(self, request: Request) -> Options:
+    def _old_options(self, request: ResizeRequest) -> Options:
         return self.options(Layout(request.from_gpus))
 
-    def _new_options(self, request: Request) -> Options:
+    def _new_options(self, request: ResizeRequest) -> Options:
         return self.options(request.layout, request.from_gpus)
 
 

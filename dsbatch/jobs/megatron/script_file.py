@@ -10,7 +10,7 @@ from dsbatch.errors import DsbatchError
 from dsbatch.jobs.document import KeyPath
 from dsbatch.jobs.findings import GPUS, Placed, Setting, located
 from dsbatch.jobs.generating import batch_change, world_size_error
-from dsbatch.jobs.job_file import Changes, JobFile, Request, Resized, check, summary_for
+from dsbatch.jobs.job_file import Changes, JobFile, Resized, ResizeRequest, check, summary_for
 from dsbatch.jobs.layout import PARALLEL_KEYS, Layout
 from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, NUMBERS, PP, SCHEDULE, TP, Arguments
 from dsbatch.jobs.megatron.checking import given_by, model_findings, script_findings, unknown_flags
@@ -65,14 +65,14 @@ class MegatronFile(JobFile):
     def learning_rate(self) -> float | None:
         return _learning_rate(self.source.arguments)
 
-    def sizes_before(self, request: Request) -> dict[str, int]:
+    def sizes_before(self, request: ResizeRequest) -> dict[str, int]:
         old = self._old_arguments(request)
         for flag, name in ((MICRO, "micro_batch"), (GLOBAL, "global_batch")):
             if name not in request.sizes and flag in old.values:
                 old.needed(flag)
         return known_sizes(old)
 
-    def parallel_sizes(self, request: Request) -> dict[str, int]:
+    def parallel_sizes(self, request: ResizeRequest) -> dict[str, int]:
         arguments = self._new_arguments(request)
         try:
             data_parallel(**arguments.parallel)
@@ -80,15 +80,17 @@ class MegatronFile(JobFile):
             raise self._first_error(arguments) from error
         return arguments.parallel
 
-    def allows(self, request: Request, sizes: Sizes) -> bool:
+    def allows(self, request: ResizeRequest, sizes: Sizes) -> bool:
         """A batch-size ramp-up or virtual pipeline stages can rule out a micro-batch."""
         arguments = self._new_arguments(request)
         return not layout_errors(arguments.changed(batch_flags(arguments, sizes)))
 
-    def changes_for(self, request: Request, sizes: Sizes) -> Changes:
+    def changes_for(self, request: ResizeRequest, sizes: Sizes) -> Changes:
         return given_by(replace(request.layout, gpus=None), self.source.arguments)
 
-    def edited(self, request: Request, sizes: Sizes, changes: Changes) -> tuple["MegatronFile", list[str]]:
+    def edited(
+        self, request: ResizeRequest, sizes: Sizes, changes: Changes
+    ) -> tuple["MegatronFile", list[str]]:
         """The batch sizes need not be in `changes`. A dotted key is one of the script's DeepSpeed JSON."""
         script = self.source
         gpus = self._new_arguments(request).number(GPUS)
@@ -110,7 +112,7 @@ class MegatronFile(JobFile):
         edited = MegatronFile(script)
         return edited, warnings + check(edited, Layout(gpus)).warnings
 
-    def reviewed(self, request: Request, resized: Resized, advice: list[str]) -> list[str]:
+    def reviewed(self, request: ResizeRequest, resized: Resized, advice: list[str]) -> list[str]:
         assert isinstance(resized.job, MegatronFile)
         old = self._old_arguments(request)
         new = self._new_arguments(request)
@@ -124,7 +126,7 @@ class MegatronFile(JobFile):
             warnings.append(old.fork.resize_warning)
         return warnings + advice + _train_iters_warnings(old, resized.sizes)
 
-    def with_working_fix(self, request: Request, error: SizeError, wanted: dict[str, int]) -> SizeError:
+    def with_working_fix(self, request: ResizeRequest, error: SizeError, wanted: dict[str, int]) -> SizeError:
         micro_batch = wanted.get("micro_batch") or wanted.get("max_micro_batch")
         if micro_batch and "global_batch" in wanted and "accumulation" not in wanted:
             flags = {MICRO: micro_batch, GLOBAL: wanted["global_batch"]}
@@ -139,10 +141,10 @@ class MegatronFile(JobFile):
             cause, fix = f"--{key} is not a whole number from 1 up.", "Fix it first."
         return DsbatchError(f"{self.name}:{self.source.mark_of(key).line}: {cause} {fix}")
 
-    def _old_arguments(self, request: Request) -> Arguments:
+    def _old_arguments(self, request: ResizeRequest) -> Arguments:
         return self.arguments(Layout(request.from_gpus))
 
-    def _new_arguments(self, request: Request) -> Arguments:
+    def _new_arguments(self, request: ResizeRequest) -> Arguments:
         return self.arguments(request.layout, request.from_gpus)
 
     def _first_error(self, arguments: Arguments) -> DsbatchError:

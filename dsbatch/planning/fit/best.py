@@ -12,7 +12,7 @@ from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.fit.job import FitJob
 from dsbatch.jobs.fit.tools import reader_of
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.kinds.job import ToolJob, job_of_document
 from dsbatch.jobs.kinds.options import DEEPSPEED
@@ -47,7 +47,7 @@ class BestJob:
     def write(self) -> list[str]:
         """Returns warnings. Raises if the job's files cannot be edited."""
         source = self.job.source
-        request = Request(Layout(self.job.gpus), self._asked)
+        request = ResizeRequest(Layout(self.job.gpus), self._asked)
         if isinstance(source, Document):
             resized = resize(self._config_file(source), request)
         else:

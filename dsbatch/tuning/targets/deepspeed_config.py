@@ -7,11 +7,12 @@ from typing import Any
 
 from dsbatch.batch import Sizes, data_parallel, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs import accelerate, job_file
+from dsbatch.jobs import accelerate
 from dsbatch.jobs.checking import check
 from dsbatch.jobs.document import Document, KeyPath, lookup
 from dsbatch.jobs.editing import with_values
 from dsbatch.jobs.generating import batch_change, resize
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.kinds.config import ConfigFile
 from dsbatch.jobs.layout import Layout, count, stated_parallel_sizes
 from dsbatch.jobs.norm_group import ImpliedGroup
@@ -145,7 +146,7 @@ class DeepSpeedConfig(Target):
         sizes = solve(**parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         asked = {"micro_batch": sizes.micro_batch, "accumulation": sizes.accumulation}
         file = ConfigFile(document, resolve_auto=not self._is_trainer, tolerated=self._existing_errors)
-        edited = resize(file, job_file.Request(of_config, asked)).job
+        edited = resize(file, ResizeRequest(of_config, asked)).job
         assert isinstance(edited, ConfigFile)
         document = edited.source
         for name, flag in _FLAGS.items() if self._is_trainer else ():

@@ -10,8 +10,8 @@ from typing import Any
 
 from dsbatch.batch import Sizes, divisors, solve
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs import job_file
 from dsbatch.jobs.findings import GPUS, located
+from dsbatch.jobs.job_file import ResizeRequest, check
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import PP, RAMP, SCHEDULE, SEQUENCE, TP, Arguments
 from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
@@ -45,7 +45,7 @@ class MegatronScript(Target):
         self.stays_in_its_folder = bool(re.search(r"\$\{?0\b|BASH_SOURCE", script.text))
         file = MegatronFile(script)
         layout = Layout(request.layout.gpus)
-        if errors := job_file.check(file, layout).errors:
+        if errors := check(file, layout).errors:
             raise DsbatchError(located(*errors[0]))
         self._arguments = replace(file.arguments(layout), is_open=False)
         if self._arguments.has(SCHEDULE) or (self._arguments.has(RAMP) and self._arguments.is_deepspeed):
@@ -136,8 +136,8 @@ class MegatronScript(Target):
             own.name, own.text, self._environment({**placeholders, **sizes.as_dict()}), own.encoding
         )
         layout = Layout(gpus)
-        edited, _ = MegatronFile(script, is_new_run=True).edited(job_file.Request(layout), sizes, settings)
-        for finding, _ in job_file.check(edited, layout).errors:
+        edited, _ = MegatronFile(script, is_new_run=True).edited(ResizeRequest(layout), sizes, settings)
+        for finding, _ in check(edited, layout).errors:
             raise DsbatchError(finding.message)
         script = edited.source
         content = (self._with_frequent_logging(script) if is_trial else script).to_bytes()

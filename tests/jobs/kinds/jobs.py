@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request, check
+from dsbatch.jobs.job_file import ResizeRequest, check
 from dsbatch.jobs.kinds.recognition import open_job
 from dsbatch.jobs.kinds.tool_file import ToolFile
 from dsbatch.jobs.layout import Layout
@@ -40,4 +40,4 @@ def errors(text, gpus=None):
 
 
 def resized(text, gpus, from_gpus=None, **asked):
-    return resize(ToolFile(job(text)), Request(Layout(gpus), asked, from_gpus))
+    return resize(ToolFile(job(text)), ResizeRequest(Layout(gpus), asked, from_gpus))

@@ -4,7 +4,7 @@ import pytest
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.script import parse_script
 from dsbatch.jobs.megatron.script_file import MegatronFile
@@ -92,4 +92,4 @@ def test_a_settings_file_and_a_megatron_script_are_held_to_the_same():
         resized(text, 2, from_gpus=8)
     text = "NPROC_PER_NODE=8 megatron sft --micro_batch_size 4 --global_batch_size 32 --task_type embedding"
     with pytest.raises(DsbatchError, match="from 32 samples to 8"):
-        resize(MegatronFile(parse_script("run.sh", text, {})), Request(Layout(2)))
+        resize(MegatronFile(parse_script("run.sh", text, {})), ResizeRequest(Layout(2)))

@@ -5,7 +5,7 @@ import pytest
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.script_file import MegatronFile
 from dsbatch.reports.verdict import verdict_as_dict
@@ -20,7 +20,7 @@ SLIME = """ray job submit --address=http://127.0.0.1:8265 \\
 
 
 def resized(text, layout, **asked):
-    return resize(MegatronFile(checked(text).job.source), Request(layout, asked))
+    return resize(MegatronFile(checked(text).job.source), ResizeRequest(layout, asked))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_generate_writes_the_forks_spelling_and_leaves_its_defaults_out():
 def test_a_switch_of_ms_swift_is_written_as_true_or_false():
     settings = {"sequence-parallel": False, "use-distributed-optimizer": False, "overlap-grad-reduce": True}
     edited, _ = MegatronFile(checked(f"{SWIFT} --sequence_parallel true").job.source).edited(
-        Request(Layout(8)), Sizes(1, 2, 8), settings
+        ResizeRequest(Layout(8)), Sizes(1, 2, 8), settings
     )
     for words in ("--sequence_parallel false", "--use_distributed_optimizer false", "_grad_reduce true"):
         assert words in edited.source.text

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.findings import GPUS
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.arguments import END_LAYERS, EP, GLOBAL, LAYERS, LAYOUT, MICRO, PP, TP
 from dsbatch.jobs.megatron.forks.swift import SwiftMegatron
@@ -86,7 +86,9 @@ def test_each_offer_removes_its_finding_and_causes_no_error(job):
 def test_what_generate_writes_passes_check_with_the_same_global_batch(job, gpus, pp):
     before = checked(text_of(*job))
     try:
-        after = checked(resize(MegatronFile(before.job.source), Request(Layout(gpus, pp=pp))).job.source.text)
+        after = checked(
+            resize(MegatronFile(before.job.source), ResizeRequest(Layout(gpus, pp=pp))).job.source.text
+        )
     except DsbatchError:
         reject()
     assert not after.errors and after.job.source.arguments.number(GPUS) == gpus
@@ -109,10 +111,12 @@ def test_layers_that_the_stages_do_not_divide(gpus, layers, pp, expected):
 def test_generate_names_only_batches_that_virtual_stages_can_schedule():
     text = f"{MEGATRON.format(8)} --{LAYERS} 8 --{PP} 4 --num-virtual-stages-per-pipeline-rank 2 --{MICRO} 1"
     with pytest.raises(DsbatchError, match=f"--{GLOBAL} to 16 or 24"):
-        resize(MegatronFile(parse_script("run.sh", text, {})), Request(Layout(None), {"global_batch": 21}))
+        resize(
+            MegatronFile(parse_script("run.sh", text, {})), ResizeRequest(Layout(None), {"global_batch": 21})
+        )
 
 
 def test_generate_refuses_a_script_with_an_error_that_no_size_fixes():
     script = parse_script("run.sh", f"{MEGATRON.format(8)} --{MICRO} 1 --fp16 --bf16", {})
     with pytest.raises(DsbatchError, match="mutually exclusive"):
-        resize(MegatronFile(script), Request(Layout(4)))
+        resize(MegatronFile(script), ResizeRequest(Layout(4)))

@@ -2,7 +2,7 @@ import pytest
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request, check
+from dsbatch.jobs.job_file import ResizeRequest, check
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.script import parse_script
 from dsbatch.jobs.megatron.script_file import MegatronFile
@@ -27,7 +27,7 @@ def findings(text, level, **environment):
 
 
 def resized(text, layout=None, **asked):
-    return resize(MegatronFile(script(text)), Request(layout or Layout(None), asked)).job.source.text
+    return resize(MegatronFile(script(text)), ResizeRequest(layout or Layout(None), asked)).job.source.text
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.script import parse_script
 from dsbatch.jobs.megatron.script_file import MegatronFile
@@ -93,16 +93,16 @@ def test_a_runs_label_follows_its_sizes():
 def test_a_megatron_script_is_held_to_the_same(flag):
     text = f"N=8\ntorchrun --nproc_per_node $N pretrain_gpt.py --micro-batch-size 1 {flag}"
     with pytest.raises(DsbatchError, match="is derived from a size"):
-        resize(MegatronFile(parse_script("run.sh", text, {})), Request(Layout(4)))
+        resize(MegatronFile(parse_script("run.sh", text, {})), ResizeRequest(Layout(4)))
 
 
 def test_the_checkpoint_folder_of_a_new_run_follows_its_sizes():
     text = "M=1\nD=out/m$M\nssh node ls $D/latest\ntorchrun --nproc_per_node 2 pretrain_gpt.py "
     text += "--micro-batch-size $M --global-batch-size 4 --save $D --load $D"
     edited, _ = MegatronFile(parse_script("run.sh", text, {}), is_new_run=True).edited(
-        Request(Layout(2)), Sizes(2, 1, 2), {}
+        ResizeRequest(Layout(2)), Sizes(2, 1, 2), {}
     )
     assert edited.source.text == text.replace("M=1", "M=2")
     with pytest.raises(DsbatchError, match="--load is derived"):
         script = parse_script("run.sh", text.replace("--load $D", "--load base$M"), {})
-        MegatronFile(script, is_new_run=True).edited(Request(Layout(2)), Sizes(2, 1, 2), {})
+        MegatronFile(script, is_new_run=True).edited(ResizeRequest(Layout(2)), Sizes(2, 1, 2), {})

@@ -4,7 +4,7 @@ import pytest
 
 from dsbatch.errors import DsbatchError
 from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import Request
+from dsbatch.jobs.job_file import ResizeRequest
 from dsbatch.jobs.layout import Layout
 from dsbatch.jobs.megatron.script import parse_script
 from dsbatch.jobs.megatron.script_file import MegatronFile
@@ -16,7 +16,8 @@ GUARDED = "torchrun --nproc_per_node 8 pretrain_gpt.py --micro-batch-size $MBS -
 
 def resized(text, gpus=None, per_node=None, **asked):
     return resize(
-        MegatronFile(parse_script("run.sh", before(text), {})), Request(Layout(gpus), asked, None, per_node)
+        MegatronFile(parse_script("run.sh", before(text), {})),
+        ResizeRequest(Layout(gpus), asked, None, per_node),
     )
 
 
