@@ -13,14 +13,14 @@ import torch
 from torch import nn
 
 import dsbatch
-from dsbatch.data.datasets import load_datasets
 from dsbatch.data.sampling import epoch_order
-from dsbatch.jobs.job import Job, job_for, read_job
+from dsbatch.job_files.job import Job, job_for, read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch_job
 from dsbatch.models.lazy_model import LazyModel
 from dsbatch.records.run import read_summary
 from dsbatch.records.step_log import read_steps
+from dsbatch.train.datasets.loading import load_datasets
 
 EPOCHS = {"resnet18-mnist": 1, "resnet18-cifar10": 5, "vgg11-cifar10": 2}
 

@@ -10,7 +10,7 @@ from itertools import cycle
 from pathlib import Path
 from statistics import median
 
-from dsbatch.jobs.reading import templates
+from dsbatch.job_files.syntax.reading import templates
 
 
 def seconds(command: list[str]) -> float:

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from statistics import fmean, stdev
 
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 from dsbatch.units import MIB
 
 MICRO_BATCH, WARM_UP = 32, 3
@@ -48,7 +48,7 @@ def speed(rounds: int, device: str) -> None:
 
 def holding() -> None:
     from dsbatch.device.cpu_meter import CpuMeter
-    from dsbatch.runtime.setup import build_engine, prepare
+    from dsbatch.train.setup import build_engine, prepare
 
     job, meter = (
         job_for(read_job("vgg11-cifar10", ["dsbatch.dataset=synthetic", "dsbatch.cuts=[8]"]), 2),

@@ -13,11 +13,11 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.diagnose.command import diagnose
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.measuring.diagnose import diagnose
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 ROUNDS, STEPS = 3, 3
 COMMON = [
@@ -67,8 +67,8 @@ def slowed_resnet(num_classes):
 def take_turns(sides: list[list[str]], result: Path) -> None:
     from torch import distributed
 
-    from dsbatch.runtime.setup import build_engine, prepare
-    from dsbatch.runtime.timed_steps import timed_steps
+    from dsbatch.train.setup import build_engine, prepare
+    from dsbatch.train.timed_steps import timed_steps
 
     jobs = [job_for(read_job("resnet18-mnist", side), 2) for side in sides]
     parts = [(job, prepared := prepare(job), build_engine(job, prepared)) for job in jobs]

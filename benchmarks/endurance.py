@@ -5,7 +5,7 @@ from itertools import cycle
 
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 STEPS, HELD, WINDOW = 2000, 10, 100
 SIZES = (4, 16, 8, 32, 16)
@@ -19,7 +19,7 @@ def run() -> None:
     from dsbatch import attach
     from dsbatch.integrations.deepspeed.pipeline import CutPipeline
     from dsbatch.integrations.deepspeed.startup import start_engine
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.train.timed_steps import take_steps
 
     layers = [nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, 2), nn.Flatten()]
     layers.append(nn.Linear(16 * 7 * 7, 10))

@@ -22,9 +22,9 @@ from torch import nn
 
 from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
-from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import Backend, StepOutcome
 from dsbatch.monitor.controller import Controller, StepCounts
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import STEPS_FILE
 from dsbatch.records.run import Step

@@ -14,12 +14,12 @@ from types import ModuleType, SimpleNamespace
 import yaml
 
 from dsbatch.batch import SizeError
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.findings import GPUS
-from dsbatch.jobs.megatron.arguments import GLOBAL, MICRO, PP, TP, Arguments
-from dsbatch.jobs.megatron.rules import layout_errors, sizes_of
-from dsbatch.jobs.values import UnknownError
-from dsbatch.planning.transformer_memory import Memory, Transformer
+from dsbatch.fit.megatron.transformer_memory import Memory, Transformer
+from dsbatch.job_files.findings import GPUS
+from dsbatch.job_files.megatron.arguments import GLOBAL, MICRO, PP, TP, Arguments
+from dsbatch.job_files.megatron.rules import layout_errors, sizes_of
+from dsbatch.job_files.syntax.document import lookup
+from dsbatch.job_files.syntax.values import UnknownError
 from dsbatch.units import GIB
 
 # Korthikanti et al. 2022, table 3 and figure 1. Heads, hidden size, layers, stages, virtual stages, micro-

@@ -13,7 +13,7 @@ from statistics import median
 
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 MOVING = "dsbatch.monitor.move_cuts=true"
 MOVES, ENDS = 50, ([4], [8])
@@ -23,8 +23,8 @@ def from_cut_1(rounds: int) -> None:
     from in_turn import ratio, report
 
     from dsbatch.gpu_check.in_turn import seconds_in_turn, started
-    from dsbatch.jobs.settings import added_options
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.job_files.settings import added_options
+    from dsbatch.train.timed_steps import take_steps
 
     monitor, layout = started("resnet18", [MOVING, "dsbatch.cuts=[1]"])
     for step in take_steps(monitor, 20):
@@ -48,15 +48,15 @@ def back_and_forth() -> None:
     from in_turn import report
 
     from dsbatch.gpu_check.in_turn import started
-    from dsbatch.policy.cut_moves import CutMove
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.train.cut_moves import CutMove
+    from dsbatch.train.timed_steps import take_steps
 
     pinned = ["train_micro_batch_size_per_gpu=64", "dsbatch.monitor.max_micro_batch=64"]
     monitor, _ = started("resnet18", [MOVING, f"dsbatch.cuts={ENDS[1]}", *pinned])
     list(take_steps(monitor, 2))
     pairs = []
     for number in range(MOVES):
-        monitor.move_cuts(CutMove(ENDS[number % 2], 64, "moved by the benchmark"))
+        monitor.hooks[-1].move(monitor.steps_done, CutMove(ENDS[number % 2], 64, "moved by the benchmark"))
         pairs.append(list(take_steps(monitor, 2)))
     costs = [first.seconds / second.seconds - 1 for first, second in pairs]
     report(f"a move costs {median(costs):.2f} steps, and at most {max(costs):.2f}")

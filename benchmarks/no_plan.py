@@ -12,7 +12,7 @@ from typing import Any
 
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 
 def compare(arguments: argparse.Namespace) -> None:
@@ -20,8 +20,8 @@ def compare(arguments: argparse.Namespace) -> None:
     from in_turn import ratio, report
 
     from dsbatch.gpu_check.in_turn import seconds_in_turn, started
-    from dsbatch.jobs.settings import added_options
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.job_files.settings import added_options
+    from dsbatch.train.timed_steps import take_steps
 
     begin = time.perf_counter()
     monitor, layout = started(arguments.model, arguments.set)

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from statistics import fmean, stdev
 from typing import Any
 
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 MICRO_BATCH, CUT, WARM_UP = 64, 5, 4
 
@@ -25,9 +25,9 @@ def compare(pairs: int, output_dir: str) -> None:
     from torch import distributed
 
     from dsbatch import attach
-    from dsbatch.runtime.progress import showing_progress
-    from dsbatch.runtime.setup import build_engine, prepare
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.train.progress import showing_progress
+    from dsbatch.train.setup import build_engine, prepare
+    from dsbatch.train.timed_steps import take_steps
 
     plain, data = plain_deepspeed.start(MICRO_BATCH, CUT), plain_deepspeed.batches(MICRO_BATCH)
     overrides = [

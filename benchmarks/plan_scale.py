@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from dsbatch.planning.profile import Profile, read_profile, write_profile
+from dsbatch.cost_model.profile import Profile, read_profile, write_profile
 
 LAYERS, ROUNDS = 200, 5
 

@@ -9,17 +9,17 @@ import time
 from pathlib import Path
 from statistics import median
 
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.job import job_for
+from dsbatch.cost_model.grid import Lists
+from dsbatch.cost_model.profile import read_profile
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.syntax.document import Document
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.measuring.candidates import config_of
-from dsbatch.measuring.plan import Plan
-from dsbatch.planning.grid import Lists
-from dsbatch.planning.pareto import choose
-from dsbatch.planning.profile import read_profile
+from dsbatch.plan.candidates import config_of
+from dsbatch.plan.command import Plan
+from dsbatch.records.pareto import choose
 from dsbatch.reports.sweep import describe
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 WARM_UP = 1
 
@@ -28,8 +28,8 @@ def compare(config: dict, sizes: list[int], rounds: int) -> None:
     import plain_deepspeed
     from torch import distributed
 
-    from dsbatch.runtime.setup import build_engine, prepare
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.train.setup import build_engine, prepare
+    from dsbatch.train.timed_steps import take_steps
 
     job = job_for(Document("the pick", "", config), 2)
     prepared, total = prepare(job), job.sizes.global_batch

@@ -7,15 +7,15 @@ from pathlib import Path
 from statistics import fmean, median
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.jobs.job import read_job
+from dsbatch.cost_model.grid import Lists, grid
+from dsbatch.cost_model.planner import Planner
+from dsbatch.cost_model.profile import write_profile
+from dsbatch.job_files.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.candidates import measure
-from dsbatch.measuring.plan import Plan, take_profile
-from dsbatch.planning.grid import Lists, grid
-from dsbatch.planning.pareto import choose
-from dsbatch.planning.planner import Planner
-from dsbatch.planning.profile import write_profile
+from dsbatch.plan.candidates import measure
+from dsbatch.plan.command import Plan, take_profile
 from dsbatch.records.candidates import Candidate, write_candidates
+from dsbatch.records.pareto import choose
 from dsbatch.reports.sweep import describe
 
 GPUS = 2

@@ -11,10 +11,10 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from dsbatch.jobs.job import read_job
+from dsbatch.job_files.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch_job
-from dsbatch.measuring.candidates import measure
+from dsbatch.plan.candidates import measure
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.step_log import read_steps
 from dsbatch.units import MIB

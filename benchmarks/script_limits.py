@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dsbatch.jobs.shell.syntax import MAX_CHARS
+from dsbatch.job_files.shell.syntax import MAX_CHARS
 
 LAUNCH = (
     "\ntorchrun --nproc_per_node 8 pretrain_gpt.py --micro-batch-size ${M:-1} --global-batch-size ${G:-64} "

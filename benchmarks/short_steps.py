@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dsbatch.gpu_check.paired_steps import StepCase, TakeStep, both_ways, resnet18_case, timed_rounds
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 _READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__"}
 

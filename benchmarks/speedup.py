@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
-from dsbatch.jobs.job import read_job
+from dsbatch.job_files.job import read_job
 from dsbatch.launching.devices import Device, Placement, place_ranks
 from dsbatch.launching.launcher import launch, launch_job
 from dsbatch.records.run import read_summary

@@ -15,15 +15,15 @@ from statistics import median
 
 import optuna
 
-from dsbatch.jobs.layout import Layout
+from dsbatch.job_files.layout import Layout
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
-from dsbatch.runtime.entry import joined
-from dsbatch.tuning.command import Command
-from dsbatch.tuning.search import Result, Search, TrialsExhaustedError
-from dsbatch.tuning.space import Point, Space
-from dsbatch.tuning.targets.base import Request
-from dsbatch.tuning.varying import space_of, target_of
+from dsbatch.train.joining import joined
+from dsbatch.tune.command import Command
+from dsbatch.tune.search import Result, Search, TrialsExhaustedError
+from dsbatch.tune.space import Point, Space
+from dsbatch.tune.targets.base import Request
+from dsbatch.tune.varying import space_of, target_of
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 VARIED = ["micro_batch=1,2,4,8,16,32,64", "zero_stage", "overlap"]

@@ -16,7 +16,7 @@ from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from pydantic import BaseModel
 
-from dsbatch.jobs.schema import SCHEMA_FILE, schema
+from dsbatch.job_files.deepspeed.schema import SCHEMA_FILE, schema
 
 SECTIONS = {
     "fp16": DeepSpeedFP16Config,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import dsbatch
 from dsbatch import SizeError, solve
 from dsbatch.batch import micro_batch_choices
-from dsbatch.jobs.sizes import SIZE_NAMES, size_keys
+from dsbatch.job_files.sizes import SIZE_NAMES, size_keys
 from tests.oracle import deepspeed_sizes, triple
 
 totals = st.sampled_from([16, 48, 96, 100, 240, 256, 720]) | st.integers(1, 600)

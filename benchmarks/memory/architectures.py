@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.memory.estimates import model_folder
-from dsbatch.jobs.fit.workload import Workload
-from dsbatch.launching import forks
-from dsbatch.planning.fit.engine_config import engine_config
-from dsbatch.planning.fit.need import allocated_peak
-from dsbatch.planning.fit.trace import RankRun
+from dsbatch.fit.hugging_face import forks
+from dsbatch.fit.hugging_face.engine_config import engine_config
+from dsbatch.fit.hugging_face.need import allocated_peak
+from dsbatch.fit.hugging_face.trace import RankRun
+from dsbatch.fit.hugging_face.workload import Workload
 from dsbatch.units import GIB
 
 NAMES = """
@@ -34,7 +34,9 @@ def main() -> None:
             workload = Workload(model_folder(Path(scratch), config), 256, precision="bf16")
             zero = engine_config({"zero_optimization": {"stage": arguments.stage}}, workload, 0)
             runs.append(RankRun(workload, zero, 8, 2, 1, 80 * GIB))
-        for index, trace in forks.calls("dsbatch.estimating.tracing:trace_of", [(run,) for run in runs]):
+        for index, trace in forks.calls(
+            "dsbatch.fit.hugging_face.tracing.calls:trace_of", [(run,) for run in runs]
+        ):
             if isinstance(trace, Exception):
                 print(f"{names[index]}: failed: {trace}", flush=True)
                 continue

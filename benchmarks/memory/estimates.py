@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.fit.job import FitJob
-from dsbatch.jobs.fit.workload import Workload
-from dsbatch.launching import forks
-from dsbatch.measuring.fit import Estimator
-from dsbatch.planning.fit.choices import Fit
+from dsbatch.fit.hugging_face import forks
+from dsbatch.fit.hugging_face.choices import Fit
+from dsbatch.fit.hugging_face.estimate import Estimator
+from dsbatch.fit.hugging_face.job import FitJob
+from dsbatch.fit.hugging_face.workload import Workload
+from dsbatch.job_files.syntax.document import Document
 
 
 def model_folder(parent: Path, config: dict[str, Any]) -> str:
@@ -34,7 +34,7 @@ def _of_deepspeed(workload: Workload, stage: int, gpus: int) -> int:
     import torch
     from deepspeed.runtime.zero import stage3, stage_1_and_2
 
-    from dsbatch.estimating.model import build_model, load_config
+    from dsbatch.fit.hugging_face.tracing.model import build_model, load_config
 
     with torch.device("meta"):
         plain = Workload(workload.model, lora=workload.lora)

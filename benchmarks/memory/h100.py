@@ -13,8 +13,8 @@ from statistics import median
 
 from benchmarks.memory.estimates import deepspeeds_estimate, estimate, model_folder
 from dsbatch.batch import Sizes
-from dsbatch.jobs.fit.workload import Lora, Workload
-from dsbatch.planning.fit.need import outside_allocator
+from dsbatch.fit.hugging_face.need import outside_allocator
+from dsbatch.fit.hugging_face.workload import Lora, Workload
 from dsbatch.units import GIB, counted
 
 

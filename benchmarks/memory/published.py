@@ -16,11 +16,11 @@ from typing import Any
 
 from benchmarks.memory.estimates import deepspeeds_estimate, estimate, model_folder
 from dsbatch.batch import Sizes
-from dsbatch.jobs.fit.workload import ALL_LINEAR, Lora, Workload
-from dsbatch.launching import forks
-from dsbatch.planning.fit.engine_config import engine_config
-from dsbatch.planning.fit.need import Need, need_of
-from dsbatch.planning.fit.trace import RankRun
+from dsbatch.fit.hugging_face import forks
+from dsbatch.fit.hugging_face.engine_config import engine_config
+from dsbatch.fit.hugging_face.need import Need, need_of
+from dsbatch.fit.hugging_face.trace import RankRun
+from dsbatch.fit.hugging_face.workload import ALL_LINEAR, Lora, Workload
 from dsbatch.units import GIB, counted
 
 Row = dict[str, str]

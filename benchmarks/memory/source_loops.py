@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from dsbatch.estimating import engine
-from dsbatch.estimating.allocation_log import AllocationLog
-from dsbatch.estimating.model import batch_for, build_model, load_config
-from dsbatch.estimating.placement import GPU
-from dsbatch.estimating.tracing import STEPS, trace_of, traced, with_traceable_attention
-from dsbatch.jobs.fit.workload import Workload
-from dsbatch.planning.fit.trace import AllocationTrace, RankRun
+from dsbatch.fit.hugging_face.trace import AllocationTrace, RankRun
+from dsbatch.fit.hugging_face.tracing import engine
+from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
+from dsbatch.fit.hugging_face.tracing.calls import STEPS, trace_of, traced, with_traceable_attention
+from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model, load_config
+from dsbatch.fit.hugging_face.tracing.placement import GPU
+from dsbatch.fit.hugging_face.workload import Workload
 
 
 def under_deepspeed(run: RankRun, remarks: str) -> AllocationTrace:

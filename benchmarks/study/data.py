@@ -4,8 +4,8 @@ import os
 
 from torch.utils.data import Subset
 
-from dsbatch.data.datasets import load_datasets
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
+from dsbatch.train.datasets.loading import load_datasets
 
 TEST_SAMPLES = 1000
 

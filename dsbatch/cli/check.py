@@ -6,21 +6,22 @@ from typer import Argument, Exit, Option
 
 from dsbatch.cli import fit, options
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs import checking, job_file
-from dsbatch.jobs.cluster import total_gpus
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.job_file import JobFile
-from dsbatch.jobs.kinds.config import ConfigFile
-from dsbatch.jobs.kinds.job import ToolJob
-from dsbatch.jobs.kinds.recognition import open_job
-from dsbatch.jobs.kinds.tool_file import ToolFile
-from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.job_files import job_file
+from dsbatch.job_files.cluster import total_gpus
+from dsbatch.job_files.config_file import ConfigFile
+from dsbatch.job_files.deepspeed import checking
+from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+from dsbatch.job_files.job_file import JobFile
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.recognition import open_job
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.job_files.tools.job import ToolJob
+from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.reports.verdict import finding_as_dict, print_finding, print_verdict, verdict_as_dict
 from dsbatch.terminal import one_line_of, say
 
 if TYPE_CHECKING:
-    from dsbatch.planning.fit.choices import Fit
+    from dsbatch.fit.hugging_face.choices import Fit
 
 
 def check(
@@ -103,7 +104,7 @@ def check(
 
 def _add_memory(result: dict[str, Any], estimate: "Fit", *, is_quiet: bool) -> None:
     """A job that does not fit gets a warning and no error, as that is an estimate."""
-    from dsbatch.planning.fit.verdict import findings_of
+    from dsbatch.fit.hugging_face.verdict import findings_of
 
     for finding in findings_of(estimate):
         result["findings"].append(finding_as_dict(finding, 1))

@@ -7,12 +7,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dsbatch.cli.options import AnyGpus, AsJson, DeviceChoice, Overrides, Steps, print_json
+from dsbatch.diagnose import command as diagnosing
+from dsbatch.diagnose.diagnosis import Diagnosis
+from dsbatch.diagnose.recorded_diagnosis import RecordedDiagnosis, diagnosis_of
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring import diagnose as diagnosing
-from dsbatch.planning.diagnosis import Diagnosis
-from dsbatch.planning.recorded_diagnosis import RecordedDiagnosis, diagnosis_of
 from dsbatch.records.names import STEPS_FILE, records_folder
 from dsbatch.records.step_log import stream_steps
 from dsbatch.reports.diagnosis import render, render_recorded

@@ -10,18 +10,18 @@ from typer import Option
 
 from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.fit.workload import Given
+from dsbatch.fit.hugging_face.workload import Given
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import MIB, parse_bytes
 
 if TYPE_CHECKING:
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job_file import JobFile
-    from dsbatch.jobs.kinds.job import ToolJob
-    from dsbatch.jobs.layout import Layout
-    from dsbatch.jobs.megatron.script import Script
-    from dsbatch.jobs.trainer import TrainerFlags
-    from dsbatch.planning.fit.choices import Fit
+    from dsbatch.fit.hugging_face.choices import Fit
+    from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+    from dsbatch.job_files.job_file import JobFile
+    from dsbatch.job_files.layout import Layout
+    from dsbatch.job_files.megatron.script import Script
+    from dsbatch.job_files.syntax.document import Document
+    from dsbatch.job_files.tools.job import ToolJob
 
 _PANEL = "The memory of a Hugging Face job"
 
@@ -101,8 +101,8 @@ def own_estimate(
     budget: int,
 ) -> "Fit":
     """The estimate for the job's own settings alone."""
-    from dsbatch.jobs.fit.job import fit_job
-    from dsbatch.measuring.fit import Estimator
+    from dsbatch.fit.hugging_face.estimate import Estimator
+    from dsbatch.fit.hugging_face.job import fit_job
 
     estimator = Estimator(fit_job(job, layout, given, flags), budget, progress)
     return estimator.estimate(has_alternatives=False)
@@ -110,7 +110,7 @@ def own_estimate(
 
 def megatron_file(script: "Script", budget: int) -> "JobFile":
     """The script for `check` or `generate`, which take no --memory with it."""
-    from dsbatch.jobs.megatron.script_file import MegatronFile  # Megatron's rules are slow to import.
+    from dsbatch.job_files.megatron.script_file import MegatronFile  # Megatron's rules are slow to import.
 
     if budget:
         raise megatron_error(script.name)

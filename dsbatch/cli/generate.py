@@ -13,24 +13,24 @@ from dsbatch.cli.generate_fit import MemoryLimit
 from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
 from dsbatch.files import is_within, write_atomically
-from dsbatch.jobs.cluster import total_gpus
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.generating import resize
-from dsbatch.jobs.job_file import JobFile, Resized, ResizeRequest
-from dsbatch.jobs.kinds.config import ConfigFile, new_config
-from dsbatch.jobs.kinds.job import ToolJob
-from dsbatch.jobs.kinds.recognition import open_job
-from dsbatch.jobs.kinds.replacing import check_replaceable
-from dsbatch.jobs.kinds.tool_file import ToolFile
-from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.reading import is_script, read_template
-from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.job_files.cluster import total_gpus
+from dsbatch.job_files.config_file import ConfigFile, new_config
+from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+from dsbatch.job_files.job_file import JobFile, Resized, ResizeRequest
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.recognition import open_job
+from dsbatch.job_files.replacing import check_replaceable
+from dsbatch.job_files.resizing import resize
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.job_files.syntax.reading import is_script, read_template
+from dsbatch.job_files.tools.job import ToolJob
+from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.records.ownership import check_export
 from dsbatch.reports.resize import print_resize
 from dsbatch.terminal import console, plain, say
 
 if TYPE_CHECKING:
-    from dsbatch.jobs.scripts.script import LaunchScript
+    from dsbatch.job_files.scripts.script import LaunchScript
 
 
 class Format(str, Enum):
@@ -137,7 +137,7 @@ def generate(
     is_config = isinstance(resized.job, ConfigFile)
     facts: dict[str, Any] = {"before": resized.before, "warnings": resized.warnings}
     if isinstance(resized.job, ConfigFile) and form is Format.MEGATRON:
-        from dsbatch.jobs.megatron.script_file import new_flags
+        from dsbatch.job_files.megatron.script_file import new_flags
 
         splits = layout.splits(resized.job.source.data)
         facts["megatron_flags"] = new_flags(replace(layout, **splits), resized.sizes)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from dsbatch.cli.fit import own_estimate
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.fit.workload import Given
-from dsbatch.jobs.job_file import Resized
-from dsbatch.jobs.kinds.config import ConfigFile
-from dsbatch.jobs.kinds.tool_file import ToolFile
-from dsbatch.jobs.layout import Layout
+from dsbatch.fit.hugging_face.workload import Given
+from dsbatch.job_files.config_file import ConfigFile
+from dsbatch.job_files.job_file import Resized
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.terminal import one_line_of, say
 from dsbatch.units import format_bytes
 
@@ -25,8 +25,8 @@ class MemoryLimit:
         """What `make` gives at the largest micro-batch that fits. A given micro-batch only gets a warning."""
         if not self.budget:
             return make(asked)
-        from dsbatch.planning.fit.choices import is_safe
-        from dsbatch.planning.fit.verdict import OTHER_SETTINGS, verdict
+        from dsbatch.fit.hugging_face.choices import is_safe
+        from dsbatch.fit.hugging_face.verdict import OTHER_SETTINGS, verdict
 
         made = make(asked)
         file = made.job

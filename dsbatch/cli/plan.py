@@ -26,20 +26,20 @@ from dsbatch.cli.options import (
 )
 from dsbatch.cli.plan_fit import plan_fit
 from dsbatch.cli.report import show
+from dsbatch.cost_model.grid import MAX_GPUS, Lists
+from dsbatch.cost_model.profile import read_profile, write_profile
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
-from dsbatch.jobs.budget import Budget, BudgetError
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.fit.job import fit_job
-from dsbatch.jobs.job import overridden_job
-from dsbatch.jobs.kinds.job import ToolJob
-from dsbatch.jobs.kinds.recognition import open_job
-from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.settings import PRECISIONS
-from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.fit.hugging_face.job import fit_job
+from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+from dsbatch.job_files.job import overridden_job
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.recognition import open_job
+from dsbatch.job_files.settings import PRECISIONS
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.plan import Plan, take_profile
-from dsbatch.planning.grid import MAX_GPUS, Lists
-from dsbatch.planning.profile import read_profile, write_profile
+from dsbatch.plan.command import Plan, take_profile
+from dsbatch.policy.budget import Budget, BudgetError
 from dsbatch.records.names import BEST_CONFIG_FILE, BEST_FILE, CANDIDATES_FILE, PROFILE_FILE, best_name
 from dsbatch.records.ownership import OutputDirectory
 from dsbatch.reports.layouts import LayoutReport
@@ -49,7 +49,7 @@ from dsbatch.terminal import say
 from dsbatch.units import counted, parse_bytes
 
 if TYPE_CHECKING:
-    from dsbatch.jobs.megatron.script import Script
+    from dsbatch.job_files.megatron.script import Script
 
 
 def plan(
@@ -218,7 +218,7 @@ def _plan_script(
     *,
     as_json: bool,
 ) -> NoReturn:
-    from dsbatch.measuring.estimate import estimate
+    from dsbatch.fit.megatron.estimate import estimate
 
     if not (budget_bytes := parse_bytes(memory)):
         raise UnreadableError("A plan for a script needs the memory of one GPU, such as --memory 80GiB.")

@@ -11,16 +11,16 @@ from dsbatch.cli.fit import progress
 from dsbatch.cli.options import print_json
 from dsbatch.cli.report import show
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.fit.job import FitJob
-from dsbatch.jobs.kinds.job import ToolJob
+from dsbatch.fit.hugging_face.best import BestJob, trainer_flags
+from dsbatch.fit.hugging_face.choices import Fit
+from dsbatch.fit.hugging_face.confirmation import confirmed, one_device
+from dsbatch.fit.hugging_face.estimate import Estimator
+from dsbatch.fit.hugging_face.job import FitJob
+from dsbatch.fit.hugging_face.record import KIND
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.launching.devices import Device
-from dsbatch.measuring.fit import Estimator
-from dsbatch.measuring.fit_confirmation import confirmed, one_device
-from dsbatch.planning.fit.best import BestJob, trainer_flags
-from dsbatch.planning.fit.choices import Fit
 from dsbatch.records.candidates import write_candidates
-from dsbatch.records.fit import KIND
 from dsbatch.records.names import BEST_CONFIG_FILE, best_name
 from dsbatch.records.ownership import OutputDirectory
 from dsbatch.reports.fit import FitReport

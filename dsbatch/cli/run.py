@@ -8,9 +8,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from dsbatch.errors import DsbatchError, UnreadableError
-from dsbatch.jobs.budget import Budget
 from dsbatch.launching.foreground import run_in_foreground
 from dsbatch.launching.trainer_hook import with_hook
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.terminal import say
 

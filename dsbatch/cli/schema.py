@@ -1,6 +1,6 @@
 """`dsbatch schema`."""
 
-from dsbatch.jobs.schema import SCHEMA_FILE
+from dsbatch.job_files.deepspeed.schema import SCHEMA_FILE
 
 
 def schema() -> None:

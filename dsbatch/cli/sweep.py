@@ -19,11 +19,11 @@ from dsbatch.cli.options import (
     print_json,
 )
 from dsbatch.cli.report import show
-from dsbatch.jobs.job import read_job
-from dsbatch.jobs.norm_group import ImpliedGroup
+from dsbatch.cost_model.grid import Lists, grid
+from dsbatch.job_files.deepspeed.norm_group import ImpliedGroup
+from dsbatch.job_files.job import read_job
 from dsbatch.launching.devices import Device, place_ranks
-from dsbatch.measuring.sweep import DEFAULT_HALVINGS, Sweep
-from dsbatch.planning.grid import Lists, grid
+from dsbatch.plan.sweep_command import DEFAULT_HALVINGS, Sweep
 from dsbatch.records.candidates import read_candidates
 from dsbatch.records.names import BEST_FILE, CANDIDATES_FILE
 from dsbatch.records.ownership import OutputDirectory

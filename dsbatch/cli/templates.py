@@ -3,9 +3,9 @@
 from typing import Any
 
 from dsbatch.cli.options import AsJson, print_json
-from dsbatch.jobs import reading
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.rules import zero_stage
+from dsbatch.job_files.deepspeed.rules import zero_stage
+from dsbatch.job_files.syntax import reading
+from dsbatch.job_files.syntax.document import lookup
 from dsbatch.reports.tables import table
 from dsbatch.terminal import console, say
 

@@ -7,7 +7,7 @@ from functools import partial
 from typer import Exit
 
 from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, Overwrite, print_json
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.supervisor import supervise
 from dsbatch.records.names import SUMMARY_FILE

@@ -10,16 +10,16 @@ from dsbatch.cli.options import size_option
 from dsbatch.cli.report import show
 from dsbatch.device import nvml
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.layout import Layout
+from dsbatch.job_files.layout import Layout
 from dsbatch.records.candidates import Candidate, read_candidates
 from dsbatch.reports.tables import speed
 from dsbatch.reports.tuning import TuningReport, describe
 from dsbatch.terminal import say
-from dsbatch.tuning.command import Command
-from dsbatch.tuning.logs import Metric
-from dsbatch.tuning.study import DEFAULT_TRIALS, Study
-from dsbatch.tuning.targets.base import Request
-from dsbatch.tuning.varying import ROLES, space_of, target_of
+from dsbatch.tune.command import Command
+from dsbatch.tune.logs import Metric
+from dsbatch.tune.study import DEFAULT_TRIALS, Study
+from dsbatch.tune.targets.base import Request
+from dsbatch.tune.varying import ROLES, space_of, target_of
 from dsbatch.units import counted, parse_bytes
 
 

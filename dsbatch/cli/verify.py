@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from dsbatch.cli.options import AsJson, Config, DeviceChoice, Gpus, Overrides, print_json
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.reports.verification import print_verification
 from dsbatch.terminal import say
@@ -30,7 +30,7 @@ def verify(
     placement = place_ranks(gpus, device)
     say(f"{placement.note} Running {steps} steps of the job, then of the unsplit model.".strip(), stderr=True)
     with redirect_stdout(sys.stderr):  # A user's factory may print.
-        from dsbatch.measuring import verify as verifying
+        from dsbatch.verify import command as verifying
 
         result = verifying.verify(job, placement, steps)
     if as_json:

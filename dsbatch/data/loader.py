@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import StepBatches, StepSamples
@@ -20,6 +20,21 @@ from dsbatch.data.randomness import seed_all, seeded_randomness
 from dsbatch.data.sampling import MicroBatch, shard, shard_in_groups
 from dsbatch.data.workers import Workers, from_workers
 from dsbatch.errors import SettingError
+
+
+def check_map_style(dataset: Any) -> None:
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, DataLoader):
+        raise SettingError(
+            "A DataLoader decides its own batch sizes, in samples or in tokens: give its dataset instead."
+        )
+    if isinstance(dataset, IterableDataset) or not indexed:
+        raise SettingError(
+            f"A {type(dataset).__name__} is not a map-style dataset. Give one with __len__ and __getitem__. "
+            "Only dsbatch.attach also takes an iterable dataset."
+        )
+    if len(dataset) == 0:
+        raise SettingError("The dataset is empty: give one with samples.")
 
 
 class _Request(NamedTuple):

@@ -8,15 +8,15 @@ import psutil
 import torch
 
 from dsbatch.batch import Sizes
+from dsbatch.fit.hugging_face.choices import Fit
+from dsbatch.fit.hugging_face.confirmation import confirmed, one_device
+from dsbatch.fit.hugging_face.estimate import Estimator
+from dsbatch.fit.hugging_face.job import FitJob
+from dsbatch.fit.hugging_face.workload import Lora, Workload
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.fit.job import FitJob
-from dsbatch.jobs.fit.workload import Lora, Workload
+from dsbatch.job_files.syntax.document import Document
 from dsbatch.launching.devices import Device
-from dsbatch.measuring.fit import Estimator
-from dsbatch.measuring.fit_confirmation import confirmed, one_device
-from dsbatch.planning.fit.choices import Fit
 from dsbatch.terminal import say
 from dsbatch.units import GIB
 

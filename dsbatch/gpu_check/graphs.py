@@ -19,7 +19,7 @@ from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.monitor import graph_capture
 from dsbatch.monitor.loop import Monitor
-from dsbatch.runtime.timed_steps import take_steps
+from dsbatch.train.timed_steps import take_steps
 
 _TARGET = 2.3
 

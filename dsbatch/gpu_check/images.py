@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from dsbatch.data import cifar
 from dsbatch.data.images import Images, Raw
+from dsbatch.train.datasets import cifar
 
 _SAMPLES = 2048
 _CLASSES = 10

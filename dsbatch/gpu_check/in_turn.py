@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import distributed
 
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.monitor.loop import Monitor
-from dsbatch.runtime.auto_layout import StartingLayout, choose_layout
-from dsbatch.runtime.setup import build_engine, prepare
-from dsbatch.runtime.tasks.train import monitor_of
+from dsbatch.train.auto_layout import StartingLayout, choose_layout
+from dsbatch.train.ranks import monitor_of
+from dsbatch.train.setup import build_engine, prepare
 
 
 def started(model: str, overrides: Sequence[str] = (), ranks: int = 2) -> tuple[Monitor, StartingLayout]:

@@ -14,12 +14,12 @@ from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
-from dsbatch.jobs.job import Job, job_for, read_job
+from dsbatch.job_files.job import Job, job_for, read_job
 from dsbatch.records.run import summary_of
 from dsbatch.records.step_log import read_steps
-from dsbatch.runtime.setup import build_engine, prepare
-from dsbatch.runtime.tasks.train import train
-from dsbatch.runtime.timed_steps import time_and_peaks, timed_steps
+from dsbatch.train.ranks import train
+from dsbatch.train.setup import build_engine, prepare
+from dsbatch.train.timed_steps import time_and_peaks, timed_steps
 from dsbatch.units import GIB, format_bytes
 
 

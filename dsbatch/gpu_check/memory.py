@@ -26,7 +26,7 @@ from dsbatch.integrations.deepspeed.startup import start_engine, stop_engine
 from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.monitor.loop import Monitor
 from dsbatch.records.run import Step
-from dsbatch.runtime.timed_steps import take_steps
+from dsbatch.train.timed_steps import take_steps
 from dsbatch.units import GIB, MIB, format_bytes
 
 _GPU_TAKER = """

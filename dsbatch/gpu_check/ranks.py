@@ -9,8 +9,8 @@ from pathlib import Path
 from dsbatch.gpu_check.checks import call_check
 from dsbatch.gpu_check.running import MACHINE_FILE
 from dsbatch.gpu_check.setup import CheckSetup
-from dsbatch.runtime.entry import joined
-from dsbatch.runtime.shutdown import as_rank
+from dsbatch.train.joining import joined
+from dsbatch.train.shutdown import as_rank
 
 
 def main() -> None:

@@ -13,19 +13,18 @@ from megatron.core import parallel_state
 from torch import distributed, nn
 
 from dsbatch.batch import Sizes, solve
-from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
-from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.loader import IndexedLoader, check_map_style
 from dsbatch.data.order import EpochOrder
 from dsbatch.data.workers import Workers
 from dsbatch.errors import SettingError
-from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import trains_batch_norm
 from dsbatch.monitor.agreement import check_agreement, check_same_data
 from dsbatch.monitor.backend import NO_CHECKS, StepChecks, StepConditions, StepOutcome, SteppingBackend
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
+from dsbatch.policy.budget import Budget
 
 TrainStep = Callable[[Any, Sizes], Any]
 

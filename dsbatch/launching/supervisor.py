@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from dsbatch.device.environment import STATUS_VARIABLE, read_status
 from dsbatch.errors import DsbatchError, OutOfMemoryError
-from dsbatch.jobs.job import Job
+from dsbatch.job_files.job import Job
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
 from dsbatch.records import checkpoints

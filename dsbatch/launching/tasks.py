@@ -10,7 +10,7 @@ from typing import Any
 from dsbatch.errors import OutOfMemoryError
 from dsbatch.launching.devices import Placement
 from dsbatch.launching.launcher import launch_job
-from dsbatch.runtime.tasks.requests import RESULT_FILE, Request, encode
+from dsbatch.launching.requests import RESULT_FILE, Request, encode
 
 
 @contextmanager

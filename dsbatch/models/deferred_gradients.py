@@ -13,7 +13,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import nn
 
-from dsbatch.planning.optimizer_costs import POOLED_BYTES
+from dsbatch.cost_model.optimizer_costs import POOLED_BYTES
 
 _Module = nn.Linear | nn.Conv2d
 _INPUT, _WEIGHT = 0, 1

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from dsbatch.jobs.settings import Settings
+from dsbatch.job_files.settings import Settings
 from dsbatch.models import wire
 from dsbatch.models.calling import tensors_of
 from dsbatch.models.recomputation import recomputed

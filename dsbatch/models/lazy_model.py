@@ -13,8 +13,8 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError, SettingError
 from dsbatch.factories import call_factory
-from dsbatch.jobs.job import Job
-from dsbatch.jobs.settings import Settings
+from dsbatch.job_files.job import Job
+from dsbatch.job_files.settings import Settings
 from dsbatch.models import builtin
 from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.libraries import is_library_model

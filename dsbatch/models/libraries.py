@@ -8,7 +8,7 @@ from torch import nn
 
 from dsbatch.errors import DsbatchError, did_you_mean, one_line
 from dsbatch.factories import is_function
-from dsbatch.jobs.fit.model_sizes import check_model_sizes
+from dsbatch.models.config_sizes import check_model_sizes
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 

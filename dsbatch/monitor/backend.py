@@ -13,8 +13,8 @@ from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
 from dsbatch.errors import SettingError
-from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.monitor.metrics import MetricMeans
+from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_laws import HALF
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition

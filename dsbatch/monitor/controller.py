@@ -24,10 +24,10 @@ import numpy as np
 from dsbatch.batch import Sizes
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
-from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import Backend, StepConditions, StepOutcome
 from dsbatch.monitor.breakdown import as_record
 from dsbatch.monitor.measurement import StepMeasurer
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.by_samples import BySamples, Choice, StartingPoint
 from dsbatch.policy.by_shapes import BatchShapes
 from dsbatch.policy.by_tokens import SampleLengths

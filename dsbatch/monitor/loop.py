@@ -10,13 +10,11 @@ from typing import Any
 from dsbatch.batch import Sizes, micro_batch_choices, solve
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.errors import SettingError
-from dsbatch.jobs.budget import Budget
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import LrScaler, SteppingBackend
 from dsbatch.monitor.checkpointing_switch import CheckpointingSwitch
 from dsbatch.monitor.controller import Controller
-from dsbatch.monitor.cut_mover import CutMover
 from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loader_steps import LoaderSteps, Safeguards
@@ -25,9 +23,8 @@ from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.monitor.notes import Notes
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.step_recorder import StepRecorder
-from dsbatch.monitor.step_runner import StepRunner
-from dsbatch.planning.profile import Profile
-from dsbatch.policy.cut_moves import CutMove
+from dsbatch.monitor.step_runner import HookContext, StepRunner
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_laws import Count
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records import json_io
@@ -73,7 +70,6 @@ class Monitor:
         self._step = 0
         self._proof = proof
         self._lr_scaler = lr_scaler
-        self._mover: CutMover | None = None
         self._notes = Notes(backend.ranks.rank)
         self._recorder = StepRecorder(self._notes)
         if output_dir:
@@ -96,7 +92,8 @@ class Monitor:
         self._runner = StepRunner(backend.ranks.rank, self._controller, snapshot, self._recorder)
         self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add)
         self._cleanup.callback(self._checkpointing.turn_off)
-        self._runner.hooks.append(self._checkpointing)
+        self.hooks = self._runner.hooks
+        self.hooks.append(self._checkpointing)
         self._runner.make_room = self._checkpointing.make_room
         guards = Safeguards(proof, loss_weights, self._norms, uses_batch_norm, lr_scaler)
         self._steps = LoaderSteps(feeder, self._controller, self._runner, guards, self._notes)
@@ -224,22 +221,15 @@ class Monitor:
         """Say how many steps the whole run has, so that nothing is tried that the rest cannot repay."""
         self._controller.last_step = steps - 1
 
-    def allow_moves(self, profile: Profile) -> None:
-        """Let the monitor move the cuts of a job's pipeline, whose layers `profile` describes."""
-        self._mover = CutMover(
+    def hook_context(self) -> HookContext:
+        """What a hook needs to change the engine between two steps."""
+        return HookContext(
             self._backend,
             self._controller,
-            profile,
             self._notes.add,
-            may_move=lambda: not self._checkpointing.is_on and not self._controller.keeps_sizes,
-            after_move=self._after_move,
+            may_move_layers=lambda: not self._checkpointing.is_on and not self._controller.keeps_sizes,
+            after_moving_layers=self._after_move,
         )
-        self._runner.hooks.append(self._mover)
-
-    def move_cuts(self, move: CutMove) -> None:
-        """Make a move before the next step. It needs `allow_moves`."""
-        assert self._mover
-        self._mover.move(self._step, move)
 
     def request_stop(self) -> None:
         """Make `is_stopping` true on all ranks after the step. One rank's signal handler may call it."""

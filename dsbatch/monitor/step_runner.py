@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from dsbatch.monitor.backend import StepConditions, StepOutcome
+from dsbatch.monitor.backend import StepConditions, StepOutcome, SteppingBackend
 from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.snapshot import Snapshot
@@ -49,6 +49,16 @@ class StepHook(Protocol):
     def before_step(self, step: int) -> None: ...
 
     def after_step(self, record: Step) -> Step: ...
+
+
+@dataclass(frozen=True)
+class HookContext:
+    backend: SteppingBackend
+    controller: Controller
+    note: Callable[[str], None]
+    may_move_layers: Callable[[], bool]
+    after_moving_layers: Callable[[], None]
+    """Call it once this rank holds other layers."""
 
 
 def _give_up(error: OutOfBudgetError, *, is_oom: bool) -> None:

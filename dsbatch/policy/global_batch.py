@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from dsbatch.planning.pareto import NEARLY_AS_FAST
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError, decide, fits
 from dsbatch.policy.speed_search import SpeedSearch
+from dsbatch.records.pareto import NEARLY_AS_FAST
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.planning.diagnosis import Diagnosis
-from dsbatch.planning.recorded_diagnosis import RecordedDiagnosis
-from dsbatch.records.diagnosis import VariantRun
+from dsbatch.diagnose.diagnosis import Diagnosis
+from dsbatch.diagnose.record import VariantRun
+from dsbatch.diagnose.recorded_diagnosis import RecordedDiagnosis
 from dsbatch.reports.step_breakdown import breakdown_table
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain

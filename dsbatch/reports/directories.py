@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError
-from dsbatch.records import fit
+from dsbatch.fit.hugging_face.record import KIND as FIT_KIND
 from dsbatch.records.candidates import read_candidates
 from dsbatch.records.names import CANDIDATES_FILE, STEPS_FILE, records_folder
 from dsbatch.reports.fit import FitReport
@@ -16,7 +16,7 @@ Report = SweepReport | LayoutReport | FitReport | RunReport
 _KINDS: dict[str, type[SweepReport | LayoutReport | FitReport]] = {
     "estimate": LayoutReport,
     "tuning": TuningReport,
-    fit.KIND: FitReport,
+    FIT_KIND: FitReport,
 }
 
 

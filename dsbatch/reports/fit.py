@@ -7,11 +7,11 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.planning.fit.choices import Fit, is_within
-from dsbatch.planning.fit.settings import MemorySettings
-from dsbatch.planning.fit.verdict import gpus_advice, sizes_in_words, verdict
+from dsbatch.fit.hugging_face.choices import Fit, is_within
+from dsbatch.fit.hugging_face.record import KIND, FitSummary
+from dsbatch.fit.hugging_face.settings import MemorySettings
+from dsbatch.fit.hugging_face.verdict import gpus_advice, sizes_in_words, verdict
 from dsbatch.records.candidates import Candidate
-from dsbatch.records.fit import KIND, FitSummary
 from dsbatch.records.json_io import build, damaged
 from dsbatch.records.names import CANDIDATES_FILE
 from dsbatch.reports.tables import table

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.planning.megatron_layouts import by_preference, mark_front, recommended
+from dsbatch.fit.megatron.layouts import by_preference, mark_front, recommended
 from dsbatch.records.candidates import Candidate, notes_of, strings_of
 from dsbatch.reports.tables import table
 from dsbatch.terminal import plain

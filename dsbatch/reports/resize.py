@@ -1,8 +1,8 @@
 """The output of `dsbatch generate`: the sizes before and after, and warnings."""
 
-from dsbatch.jobs.job_file import Resized
-from dsbatch.jobs.kinds.config import ConfigFile
-from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.job_files.config_file import ConfigFile
+from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+from dsbatch.job_files.job_file import Resized
 from dsbatch.reports.tables import table
 from dsbatch.terminal import console, one_line_of, say
 

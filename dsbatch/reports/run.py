@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import RenderableType
 from rich.table import Table
 
-from dsbatch.jobs.document import lookup
+from dsbatch.job_files.syntax.document import lookup
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run import Step, read_summary
 from dsbatch.records.step_log import stream_steps

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 from rich.console import RenderableType
 
 from dsbatch.batch import SizeError
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.generating import batch_change
-from dsbatch.jobs.settings import describe_options
-from dsbatch.jobs.sizes import learning_rate_of
-from dsbatch.planning.grid import own_global_batch
-from dsbatch.planning.pareto import choose, mark_front
+from dsbatch.cost_model.grid import own_global_batch
+from dsbatch.job_files.resizing import batch_change
+from dsbatch.job_files.settings import describe_options
+from dsbatch.job_files.sizes import learning_rate_of
+from dsbatch.job_files.syntax.document import lookup
 from dsbatch.records.candidates import Candidate, notes_of
+from dsbatch.records.pareto import choose, mark_front
 from dsbatch.reports.plot import PlotPoint, scatter
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain

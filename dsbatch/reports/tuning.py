@@ -8,12 +8,12 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from dsbatch.jobs.settings import describe_options
-from dsbatch.planning.confirmation import gain_of, is_confirmed, own_if_usable
+from dsbatch.job_files.settings import describe_options
 from dsbatch.records.candidates import Candidate, candidates_of
 from dsbatch.reports.sweep import SweepReport
 from dsbatch.reports.tables import speed, table
 from dsbatch.terminal import plain
+from dsbatch.tune.confirmation import gain_of, is_confirmed, own_if_usable
 from dsbatch.units import counted, format_bytes
 
 

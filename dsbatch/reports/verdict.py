@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dsbatch.jobs.document import dotted
-from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.job_file import JobVerdict
+from dsbatch.job_files.findings import Finding
+from dsbatch.job_files.job_file import JobVerdict
+from dsbatch.job_files.syntax.document import dotted
 from dsbatch.terminal import one_line_of, say
 
 _STYLES = {"error": "red", "warning": "yellow", "note": ""}

@@ -1,9 +1,9 @@
 """The result of `dsbatch verify`."""
 
-from dsbatch.records.verification import Verification
 from dsbatch.reports.tables import table
 from dsbatch.terminal import console, say
 from dsbatch.units import counted
+from dsbatch.verify.record import Verification
 
 
 def print_verification(result: Verification) -> None:

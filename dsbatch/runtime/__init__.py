@@ -1,1 +1,1 @@
-"""What runs inside a rank."""
+"""The entry point of each launched rank."""

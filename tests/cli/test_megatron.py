@@ -1,7 +1,7 @@
 import json
 import os
 
-from dsbatch.jobs.reading import script_templates
+from dsbatch.job_files.syntax.reading import script_templates
 from dsbatch.units import GIB
 
 SCRIPT = script_templates()["megatron-gpt"].read_text()

@@ -6,11 +6,11 @@ from operator import getitem
 
 import pytest
 
+from dsbatch.cost_model.profile import CalibrationRun, read_profile, write_profile
 from dsbatch.errors import UnreadableError
-from dsbatch.jobs.job import job_for, read_job
-from dsbatch.planning.profile import CalibrationRun, read_profile, write_profile
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.units import MIB
-from tests.planning.profiles import made_up
+from tests.cost_model.profiles import made_up
 
 
 @pytest.fixture

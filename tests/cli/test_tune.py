@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-PROGRAM = Path(__file__).parents[1] / "tuning/program.py"
+PROGRAM = Path(__file__).parents[1] / "tune/program.py"
 SCRIPT = f"""#!/bin/bash
 source "$(dirname "$0")/beside.sh"
 TP=4

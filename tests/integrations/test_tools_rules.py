@@ -6,10 +6,10 @@ from unittest.mock import patch
 import pytest
 import yaml
 
-from dsbatch.jobs.accelerate import refused_key_findings
-from dsbatch.jobs.kinds.options import Options
-from dsbatch.jobs.kinds.tools.trainer import Trainer
-from dsbatch.jobs.reading import read_document
+from dsbatch.job_files.deepspeed.accelerate import refused_key_findings
+from dsbatch.job_files.syntax.reading import read_document
+from dsbatch.job_files.tools.options import Options
+from dsbatch.job_files.tools.trainer import Trainer
 
 
 def test_grpos_batches_are_judged_as_trl_judges_them(tmp_path):

@@ -80,13 +80,13 @@ if __name__ == "__main__":
     import sys
     from pathlib import Path
 
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job import job_for
-    from dsbatch.runtime.entry import joined
+    from dsbatch.job_files.job import job_for
+    from dsbatch.job_files.syntax.document import Document
+    from dsbatch.train.joining import joined
 
     with joined():
-        from dsbatch.runtime.tasks import diagnose
-        from dsbatch.runtime.tasks.requests import DiagnoseRequest
+        from dsbatch.diagnose import ranks as diagnose
+        from dsbatch.launching.requests import DiagnoseRequest
 
         for name, config in JOBS.items():
             diagnose.run(job_for(Document("job", "", config), 2), DiagnoseRequest(3), Path(sys.argv[1], name))

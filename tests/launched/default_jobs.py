@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock, patch
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder, results = Path(sys.argv[-1]), {}
 
@@ -19,12 +19,12 @@ with joined():
     from dsbatch.integrations.deepspeed import repartition
     from dsbatch.integrations.deepspeed.accelerator import world
     from dsbatch.integrations.deepspeed.startup import stop_engine
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job import job_for
-    from dsbatch.policy.cut_moves import CutMove
+    from dsbatch.job_files.job import job_for
+    from dsbatch.job_files.syntax.document import Document
     from dsbatch.records import checkpoints
-    from dsbatch.runtime import checkpoint, saving
-    from dsbatch.runtime.tasks import train as training
+    from dsbatch.train import checkpoint, saving
+    from dsbatch.train import ranks as training
+    from dsbatch.train.cut_moves import CutMove
     from tests.launched.harness import TOYS, job, steps_of
     from tests.launched.reference import make_exact
 
@@ -113,7 +113,9 @@ with joined():
 
     def moving(monitor, step):
         if step == 0:
-            monitor.move_cuts(CutMove([3], monitor.sizes.micro_batch, "moved by the test"))
+            monitor.hooks[-1].move(
+                monitor.steps_done, CutMove([3], monitor.sizes.micro_batch, "moved by the test")
+            )
 
     odd = {"model": f"{TOYS}:with_odd_buffers", "max_steps": 2}
     movable = odd | {"stages": 2, "cuts": [2], "monitor": {"move_cuts": True}}

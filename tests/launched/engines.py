@@ -13,7 +13,7 @@ import dsbatch
 from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.startup import join_ranks
 from dsbatch.integrations.deepspeed.weights import collect_state
-from dsbatch.runtime.timed_steps import take_steps
+from dsbatch.train.timed_steps import take_steps
 from tests.launched import words
 from tests.launched.reference import make_exact
 

@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 from dsbatch.launching.launcher import free_port
-from dsbatch.runtime import entry, shutdown
+from dsbatch.runtime import entry
+from dsbatch.train import shutdown
 
 
 def run(path, rank, port):

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder, wanted = Path(sys.argv[1]), sys.argv[2:]
 
@@ -21,12 +21,12 @@ with joined():
     from dsbatch.device.host_copies import HostCopies
     from dsbatch.device.host_group import HostGroup
     from dsbatch.integrations.deepspeed.startup import stop_engine
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job import job_for
+    from dsbatch.job_files.job import job_for
+    from dsbatch.job_files.syntax.document import Document
     from dsbatch.monitor import loader_steps
-    from dsbatch.runtime.setup import prepare
-    from dsbatch.runtime.tasks import plan
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.plan import ranks as plan
+    from dsbatch.train.setup import prepare
+    from dsbatch.train.timed_steps import take_steps
     from dsbatch.units import MIB
     from tests.emulated_gpu import nccl
     from tests.launched import harness, trainer_runs

@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 with joined():
     import deepspeed
@@ -23,7 +23,7 @@ with joined():
     from dsbatch.integrations.deepspeed.accelerator import world
     from dsbatch.integrations.deepspeed.startup import stop_engine
     from dsbatch.monitor import measurement
-    from dsbatch.runtime.timed_steps import take_steps
+    from dsbatch.train.timed_steps import take_steps
     from dsbatch.units import GIB
     from tests.emulated_gpu import runtime
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 orders = json.loads(Path(sys.argv[-1]).read_text())
 
@@ -13,11 +13,11 @@ with joined():
     from deepspeed.accelerator import get_accelerator
 
     from dsbatch.integrations.deepspeed.startup import stop_engine
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job import job_for
+    from dsbatch.job_files.job import job_for
+    from dsbatch.job_files.syntax.document import Document
     from dsbatch.monitor import graph_capture
-    from dsbatch.policy.cut_moves import CutMove
-    from dsbatch.runtime.tasks import train as training
+    from dsbatch.train import ranks as training
+    from dsbatch.train.cut_moves import CutMove
     from tests.emulated_gpu.graphs import Graph
     from tests.launched.reference import make_exact
 
@@ -35,7 +35,9 @@ with joined():
             if step.step + 1 in resizes:
                 monitor.resize(micro_batch=resizes[step.step + 1])
             if cuts := moves.get(step.step + 1):
-                monitor.move_cuts(CutMove(cuts, step.micro_batch, "moved by the test"))
+                monitor.hooks[-1].move(
+                    monitor.steps_done, CutMove(cuts, step.micro_batch, "moved by the test")
+                )
 
     def build_engine_and_keep(*arguments):
         engines.append(build_engine(*arguments))

@@ -16,8 +16,8 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 
 import dsbatch
-from dsbatch.jobs.megatron.arguments import Arguments
-from dsbatch.planning.transformer_memory import Transformer
+from dsbatch.fit.megatron.transformer_memory import Transformer
+from dsbatch.job_files.megatron.arguments import Arguments
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 import train_megatron as example

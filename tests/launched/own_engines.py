@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, default_collate
 import dsbatch
 from dsbatch.device.meter import POLL_SECONDS
 from dsbatch.integrations.deepspeed.accelerator import world
-from dsbatch.runtime.setup import JobEngine
-from dsbatch.runtime.timed_steps import timed_steps
+from dsbatch.train.setup import JobEngine
+from dsbatch.train.timed_steps import timed_steps
 from tests.launched import mishaps, toys
 from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start, talker
 

@@ -5,13 +5,13 @@ from itertools import accumulate
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from dsbatch.estimating import tracing
-from dsbatch.estimating.allocation_log import AllocationLog
-from dsbatch.estimating.engine import build_engine, join_world, take_steps
-from dsbatch.estimating.hollow import HollowKernels
-from dsbatch.estimating.model import load_config
-from dsbatch.estimating.recorder import Recorder
-from dsbatch.planning.fit.need import levels_of
+from dsbatch.fit.hugging_face.need import levels_of
+from dsbatch.fit.hugging_face.tracing import calls as tracing
+from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
+from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
+from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
+from dsbatch.fit.hugging_face.tracing.model import load_config
+from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 
 CPU = torch.device("cpu")
 

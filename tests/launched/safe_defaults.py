@@ -7,7 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder, results = Path(sys.argv[-1]), {}
 

@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder, count, seed = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 

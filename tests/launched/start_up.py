@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 with joined():
     import deepspeed
@@ -13,10 +13,10 @@ with joined():
     from torch import distributed, nn
 
     from dsbatch.integrations.deepspeed.clipping import clip_all_at_once
-    from dsbatch.jobs.document import Document
-    from dsbatch.jobs.job import job_for
-    from dsbatch.runtime.auto_layout import choose_layout
-    from dsbatch.runtime.setup import prepare
+    from dsbatch.job_files.job import job_for
+    from dsbatch.job_files.syntax.document import Document
+    from dsbatch.train.auto_layout import choose_layout
+    from dsbatch.train.setup import prepare
     from tests.launched.harness import TOYS, job
 
     def weights_with_experts(change):

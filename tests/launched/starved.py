@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dsbatch.device.cluster import local_rank
 from dsbatch.runtime.entry import main
-from dsbatch.runtime.tasks import train as training
+from dsbatch.train import ranks as training
 
 
 def starve_and_finish(*arguments, finish=training._finish):

@@ -1,9 +1,9 @@
 import pytest
 
-from dsbatch.planning.bottlenecks import causes
+from dsbatch.diagnose.bottlenecks import causes
+from dsbatch.diagnose.record import DiagnosisRuns
+from dsbatch.launching.requests import RESULT_FILE
 from dsbatch.records import json_io
-from dsbatch.records.diagnosis import DiagnosisRuns
-from dsbatch.runtime.tasks.requests import RESULT_FILE
 from tests.launched.ailing import JOBS
 from tests.launched.harness import GPUS, ROOT, environment, start_ranks
 

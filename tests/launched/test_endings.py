@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from dsbatch.records import checkpoints
-from dsbatch.runtime.shutdown import is_alive
+from dsbatch.train.shutdown import is_alive
 from tests.launched.harness import ROOT, TRAIN, deepspeed, deepspeed_command, environment, job, steps_of
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.fit.workload import Lora, Workload
-from dsbatch.launching import forks
-from dsbatch.planning.fit.engine_config import engine_config
-from dsbatch.planning.fit.need import allocated_peak, levels_of, need_of
-from dsbatch.planning.fit.trace import HOST, RankRun
+from dsbatch.fit.hugging_face import forks
+from dsbatch.fit.hugging_face.engine_config import engine_config
+from dsbatch.fit.hugging_face.need import allocated_peak, levels_of, need_of
+from dsbatch.fit.hugging_face.trace import HOST, RankRun
+from dsbatch.fit.hugging_face.workload import Lora, Workload
 from dsbatch.units import GIB
 from tests.launched.harness import GPUS, environment
 
@@ -29,7 +29,10 @@ LLAMA = {
     "vocab_size": 4096,
 }
 PARAMETERS = 2 * 4096 * 128 + 2 * (128 * (128 + 64 + 64 + 128) + 3 * 128 * 256 + 2 * 128) + 128
-FACTS, TRACE = "dsbatch.estimating.tracing:model_facts", "dsbatch.estimating.tracing:trace_of"
+FACTS, TRACE = (
+    "dsbatch.fit.hugging_face.tracing.calls:model_facts",
+    "dsbatch.fit.hugging_face.tracing.calls:trace_of",
+)
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 

@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.job import job_for
-from dsbatch.measuring.layers import list_layers
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.train.layer_list import list_layers
 from tests.launched.harness import job, run_in_turn, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 from tests.models import written_for_gpus as models

@@ -6,9 +6,9 @@ import pytest
 import torchvision
 
 import dsbatch
-from dsbatch.data.datasets import load_datasets
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.job import job_for
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.train.datasets.loading import load_datasets
 from tests.launched.harness import DEVICE, job, run_in_turn, steps_of, summary_of, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 

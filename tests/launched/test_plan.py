@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dsbatch.planning.profile import read_profile
+from dsbatch.cost_model.profile import read_profile
 from dsbatch.units import MIB
 from tests.launched.harness import TOYS, environment, job
 

@@ -5,8 +5,8 @@ import math
 import pytest
 import torchvision
 
-from dsbatch.jobs.job import read_job
-from dsbatch.jobs.reading import templates
+from dsbatch.job_files.job import read_job
+from dsbatch.job_files.syntax.reading import templates
 from tests.launched.harness import run_in_turn, steps_of, weights_of
 
 NAMES = [name for name in templates() if name.startswith("zero")]

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from dsbatch.jobs.checking import check
-from dsbatch.jobs.document import Document
-from dsbatch.jobs.layout import Layout
-from dsbatch.jobs.trainer import TrainerFlags
+from dsbatch.job_files.deepspeed.checking import check
+from dsbatch.job_files.deepspeed.trainer import TrainerFlags
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.syntax.document import Document
 from tests.launched.harness import ROOT, start_ranks
 from tests.oracle import triple
 

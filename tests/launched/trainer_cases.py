@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder, wanted = Path(sys.argv[1]), sys.argv[2:]
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from dsbatch.runtime.entry import joined
+from dsbatch.train.joining import joined
 
 folder = Path(sys.argv[-1])
 

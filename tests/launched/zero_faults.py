@@ -19,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import dsbatch
 from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.weights import collect_state
-from dsbatch.runtime.timed_steps import take_steps
+from dsbatch.train.timed_steps import take_steps
 from dsbatch.units import MIB
 from tests.launched.engines import FOLDER, RANK, RANKS
 

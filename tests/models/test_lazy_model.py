@@ -5,7 +5,7 @@ from torch import nn
 
 import dsbatch
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.job import job_for, read_job
+from dsbatch.job_files.job import job_for, read_job
 from dsbatch.models.batch_norm import lone_samples_on_running_statistics
 from dsbatch.models.dry_run import make_dry_run
 from dsbatch.models.layers import unsplit_state

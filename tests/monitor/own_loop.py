@@ -7,10 +7,10 @@ import torch
 from torch import distributed, nn
 
 from dsbatch.batch import Sizes
-from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import Backend, StepOutcome
 from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import raises_oom
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.state import SizeLimits
 
 

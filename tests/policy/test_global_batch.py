@@ -5,7 +5,7 @@ import random
 import pytest
 
 from dsbatch.batch import Sizes
-from dsbatch.jobs.elasticity import Elasticity
+from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.state import PolicyState, SizeLimits
 from dsbatch.units import MIB

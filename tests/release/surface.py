@@ -9,7 +9,7 @@ import typer
 
 import dsbatch
 from dsbatch.cli import COMMANDS
-from dsbatch.jobs.schema import schema
+from dsbatch.job_files.deepspeed.schema import schema
 from dsbatch.runtime.entry import main
 
 

@@ -17,9 +17,8 @@ from dsbatch.batch import MAX_SIZE
 from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import is_uniform
 from dsbatch.data.collating import CheckedCollate, can_pad
-from dsbatch.data.datasets import check_map_style
 from dsbatch.data.fingerprint import fingerprint
-from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.loader import IndexedLoader, check_map_style
 from dsbatch.data.order import EpochOrder
 from dsbatch.data.stream import StreamLoader, is_stream
 from dsbatch.data.stream_kind import check_stream_kind
@@ -29,8 +28,6 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.integrations.deepspeed.backends import LossFn, PipelineBackend, backend_for
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
-from dsbatch.jobs.budget import Budget
-from dsbatch.jobs.elasticity import Elasticity
 from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
 from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
@@ -38,6 +35,8 @@ from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loop import Monitor, check_sizes
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.norm_guard import NormGuard
+from dsbatch.policy.budget import Budget
+from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
 from dsbatch.policy.state import SizeLimits
 

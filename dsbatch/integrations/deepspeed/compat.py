@@ -8,8 +8,8 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch import nn
 
 from dsbatch.errors import SettingError
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.rules import UNSCALED_FP16, has_unscaled_fp16
+from dsbatch.job_files.deepspeed.rules import UNSCALED_FP16, has_unscaled_fp16
+from dsbatch.job_files.syntax.document import lookup
 
 OLDEST = (0, 19, 3)
 """Before this version, a pipeline divided its gradients by the accumulation twice."""

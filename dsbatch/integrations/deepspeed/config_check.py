@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 from dsbatch.batch import SizeError, Sizes, data_parallel, solve
 from dsbatch.errors import DsbatchError, one_line
-from dsbatch.jobs.checking import Verdict
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.findings import Finding
-from dsbatch.jobs.sizes import SIZE_NAMES, size_keys, stated_sizes
-from dsbatch.jobs.trainer import auto_paths
+from dsbatch.job_files.deepspeed.checking import Verdict
+from dsbatch.job_files.deepspeed.trainer import auto_paths
+from dsbatch.job_files.findings import Finding
+from dsbatch.job_files.sizes import SIZE_NAMES, size_keys, stated_sizes
+from dsbatch.job_files.syntax.document import lookup
 
 
 def checked_by_deepspeed(verdict: Verdict) -> Verdict:

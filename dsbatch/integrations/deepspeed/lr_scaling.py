@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dsbatch.jobs.elasticity import Elasticity
+from dsbatch.policy.elasticity import Elasticity
 
 
 class EngineLrScaler:

@@ -10,8 +10,8 @@ from deepspeed.accelerator import get_accelerator
 
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.accelerator import world
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.rules import TORCH_ADAM_OPTIONS
+from dsbatch.job_files.deepspeed.rules import TORCH_ADAM_OPTIONS
+from dsbatch.job_files.syntax.document import lookup
 
 _OF_EITHER_ADAM = {"lr", "betas", "eps", "weight_decay", "adam_w_mode"}
 # By optimizer: the op builder that it needs on the device, and the one that it needs when offloaded.

@@ -20,9 +20,9 @@ from torch import nn
 from dsbatch.device.cluster import local_ranks
 from dsbatch.errors import DsbatchError, one_line
 from dsbatch.integrations.deepspeed.optimizers import build_failure, usable_optimizer
-from dsbatch.jobs.document import lookup
-from dsbatch.jobs.rules import needs_zero_for_fp16, zero_stage
-from dsbatch.jobs.sizes import MICRO_KEY
+from dsbatch.job_files.deepspeed.rules import needs_zero_for_fp16, zero_stage
+from dsbatch.job_files.sizes import MICRO_KEY
+from dsbatch.job_files.syntax.document import lookup
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _REPORTING = (

@@ -11,7 +11,7 @@ from deepspeed import comm, zero
 from torch import nn
 
 from dsbatch.errors import DsbatchError
-from dsbatch.jobs.document import lookup
+from dsbatch.job_files.syntax.document import lookup
 from dsbatch.tensors import assign
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")

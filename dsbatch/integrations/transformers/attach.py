@@ -28,11 +28,11 @@ from dsbatch.integrations.transformers.compat import check_trainer
 from dsbatch.integrations.transformers.loading import Carried, LoadedBatch, carry_samples, next_with_samples
 from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.steps import TrainerSteps
-from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.agreement import check_agreement, check_counts
 from dsbatch.monitor.notes import Notes
 from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.overrides import override
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER

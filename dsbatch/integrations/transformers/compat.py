@@ -6,7 +6,7 @@ import transformers
 
 from dsbatch.errors import SettingError
 from dsbatch.integrations.deepspeed.compat import check_fp16
-from dsbatch.jobs.document import lookup
+from dsbatch.job_files.syntax.document import lookup
 
 OLDEST = (4, 57)
 _TESTED_OF_TRL = {"BaseTrainer", "_BaseTrainer", "SFTTrainer", "DPOTrainer", "RewardTrainer"}

@@ -14,7 +14,6 @@ from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.loss_checks import AsLoadedCheck, RegroupedCheck
 from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan
-from dsbatch.jobs.budget import Budget
 from dsbatch.monitor.backend import StepConditions, StepOutcome
 from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.feeding import by_tokens
@@ -22,6 +21,7 @@ from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.monitor.user_state import UserState
+from dsbatch.policy.budget import Budget
 from dsbatch.policy.by_tokens import SampleLengths
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.run import Step

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dsbatch.jobs.settings import describe_options
-from dsbatch.planning.fit.verdict import sizes_in_words
-from dsbatch.planning.megatron_layouts import by_preference
+from dsbatch.fit.hugging_face.verdict import sizes_in_words
+from dsbatch.fit.megatron.layouts import by_preference
+from dsbatch.job_files.settings import describe_options
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.step_breakdown import PARTS, Breakdown, mean_breakdown
 from dsbatch.reports.directories import Report

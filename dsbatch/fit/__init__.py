@@ -1,0 +1,1 @@
+"""Whether a job will fit in memory, answered before it is launched."""

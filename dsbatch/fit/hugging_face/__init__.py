@@ -1,0 +1,1 @@
+"""The memory of a Hugging Face job, estimated from traces of the real engine."""

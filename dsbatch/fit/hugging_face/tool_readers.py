@@ -1,0 +1,148 @@
+"""The keys and defaults by which LLaMA-Factory, axolotl and ms-swift differ from the Trainer."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dsbatch.errors import UnreadableError
+from dsbatch.fit.hugging_face.trainer_reader import WorkloadReader
+from dsbatch.fit.hugging_face.workload import ALL_LINEAR, Caveat, Lora
+from dsbatch.job_files.tools.axolotl import Axolotl
+from dsbatch.job_files.tools.job import ToolJob
+from dsbatch.job_files.tools.llamafactory import LlamaFactory
+from dsbatch.job_files.tools.swift import Swift
+from dsbatch.job_files.tools.trainer import Trainer
+
+
+class LlamaFactoryReader(WorkloadReader):
+    length_keys = ("cutoff_len",)
+
+    def default_length(self) -> int:
+        return 2048
+
+    def lora(self) -> Lora | None:
+        if self.value("finetuning_type", "lora") != "lora":
+            return None
+        targets = self.names("lora_target") or (ALL_LINEAR,)
+        return self.lora_of(self.size("lora_rank", 8), targets, 0.0, "additional_target")
+
+    def checkpointing(self) -> bool:
+        return not self.is_on("disable_gradient_checkpointing")
+
+    def checkpointing_changes(self, is_on: bool) -> dict[str, bool]:
+        return {"disable_gradient_checkpointing": not is_on}
+
+    def is_reentrant(self) -> bool:
+        return self.is_on("use_reentrant_gc", default=True)
+
+    def reentrant_changes(self) -> dict[str, bool]:
+        return {"use_reentrant_gc": False}
+
+    def attention(self) -> Any:
+        name = self.value("flash_attn", "auto")
+        return {"auto": None, "disabled": "eager"}.get(str(name), name)
+
+    def precision(self) -> Any:
+        return "bf16" if self.is_on("pure_bf16") else super().precision()
+
+    def other_loss(self) -> str | None:
+        return None if (stage := self.value("stage", "sft")) in ("sft", "pt") else f"stage {stage}"
+
+    def caveats(self) -> Iterator[Caveat]:
+        yield from super().caveats()
+        if (kind := self.value("finetuning_type", "lora")) not in ("lora", "full"):
+            yield Caveat(
+                f"finetuning_type {str(kind)[:40]}", "lower" if kind == "freeze" else "lower or higher"
+            )
+
+
+class AxolotlReader(WorkloadReader):
+    model_keys = ("base_model",)
+    length_keys = ("sequence_len",)
+    optimizer_key = "optimizer"
+
+    def default_length(self) -> int:
+        return 512
+
+    def lora(self) -> Lora | None:
+        if self.value("adapter") not in ("lora", "qlora"):
+            return None
+        targets = (ALL_LINEAR,) if self.is_on("lora_target_linear") else self.names("lora_target_modules")
+        return self.lora_of(self.size("lora_r"), targets or None, 0.0, "lora_modules_to_save")
+
+    def attention(self) -> Any:
+        names = {"sdp": "sdpa", "eager": "eager"}
+        keys = (
+            key for key in self.options.own_keys() if key.endswith("_attention") and self.value(key) is True
+        )
+        chosen = next((names.get(key.removesuffix("_attention"), key) for key in keys), None)
+        return self.value("attn_implementation", chosen)
+
+    def precision(self) -> Any:
+        is_bf16 = self.is_on("bf16", default=True)
+        return "fp16" if self.is_on("fp16") else "bf16" if is_bf16 else "fp32"
+
+    def other_loss(self) -> str | None:
+        return next(filter(self.is_on, ("rl", "reward_model", "process_reward_model", "kd_trainer")), None)
+
+    def caveats(self) -> Iterator[Caveat]:
+        yield from super().caveats()
+        if (adapter := self.value("adapter")) and adapter not in ("lora", "qlora"):
+            yield Caveat(f"the adapter {str(adapter)[:40]}", "lower or higher")
+        for plugin in self.names("plugins"):
+            is_lean = re.search("liger|cut_cross_entropy|kernels|spectrum", plugin)
+            yield Caveat(
+                f"the plugin {plugin.rpartition('.')[2][:60]}", "lower" if is_lean else "lower or higher"
+            )
+
+
+class SwiftReader(WorkloadReader):
+    model_keys = ("model",)
+    length_keys = ("max_length",)
+
+    def lora(self) -> Lora | None:
+        if self._tuner != "lora":
+            return None
+        targets = self.names("target_modules") or (ALL_LINEAR,)
+        return self.lora_of(self.size("lora_rank", 8), targets, 0.05, "modules_to_save")
+
+    def checkpointing(self) -> bool:
+        return self.is_on("gradient_checkpointing", default=True)
+
+    def attention(self) -> Any:
+        return self.value("attn_impl")
+
+    def precision(self) -> Any:
+        named = {"float16": "fp16", "float32": "fp32"}.get(str(self.value("torch_dtype")), "bf16")
+        return "fp16" if self.is_on("fp16") else named
+
+    def other_loss(self) -> str | None:
+        return "rlhf" if "rlhf" in self.options.program else super().other_loss()
+
+    def caveats(self) -> Iterator[Caveat]:
+        yield from super().caveats()
+        if self._tuner not in ("lora", "full"):
+            yield Caveat(f"the tuner {self._tuner[:40]}", "lower or higher")
+        if (task := self.value("task_type", "causal_lm")) != "causal_lm":
+            yield Caveat(f"task_type {str(task)[:40]}", "lower or higher")
+
+    @property
+    def _tuner(self) -> str:
+        return str(self.value(self.options.first("tuner_type", "train_type"), "lora"))
+
+
+_READERS: dict[type, type[WorkloadReader]] = {
+    Trainer: WorkloadReader,
+    LlamaFactory: LlamaFactoryReader,
+    Axolotl: AxolotlReader,
+    Swift: SwiftReader,
+}
+
+
+def reader_of(job: ToolJob) -> WorkloadReader:
+    if not (reader := _READERS.get(type(job.tool))):
+        raise UnreadableError(
+            f"{job.name} is a job for {job.tool.name}, whose memory dsbatch does not estimate. "
+            "Only jobs that are built on the Hugging Face Trainer have an estimate."
+        )
+    return reader(job)

@@ -1,0 +1,131 @@
+"""The two things that a tracing process can be asked for: a model's facts, and a run's allocations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import torch
+import transformers
+from deepspeed.runtime.zero import partitioned_param_coordinator
+from deepspeed.utils import nvtx
+from torch import Tensor, nn
+
+from dsbatch.fit.hugging_face.trace import AllocationTrace, ModelFacts, RankRun
+from dsbatch.fit.hugging_face.tracing.accelerator import act_as_gpu
+from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
+from dsbatch.fit.hugging_face.tracing.cuda_kernels import CudaKernels, FusedAttention
+from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
+from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
+from dsbatch.fit.hugging_face.tracing.model import build_model, head_of, load_config
+from dsbatch.fit.hugging_face.tracing.older_transformers import (
+    allow_sdpa_with_softcap,
+    checkpoint_around_hooks,
+    keep_bias_layout,
+)
+from dsbatch.fit.hugging_face.tracing.placement import GPU, track_placement
+from dsbatch.fit.hugging_face.tracing.private_calls import check_private_calls
+from dsbatch.fit.hugging_face.tracing.recorder import Recorder
+from dsbatch.fit.hugging_face.workload import FLASH_ATTENTION, Caveat, Workload
+
+STEPS = 2
+_FUSED = "dsbatch_fused"
+_LEAST_PROBE = 11
+
+
+def model_facts(workload: Workload, gpus: int) -> ModelFacts:
+    """This also downloads the model's config, and its code if that is trusted."""
+    config = load_config(workload, is_cached=False)
+    allow_sdpa_with_softcap(workload, config)
+    is_flash, takes_images = workload.attention == FLASH_ATTENTION, head_of(config) == "ForImageTextToText"
+    workload = with_traceable_attention(replace(workload, checkpointing=False))
+    with traced(AllocationLog(1, 1, 0), tokens=0, device_bytes=0):
+        model = build_model(workload, config, torch.bfloat16, is_reentrant=False)
+    weights, text = list(model.parameters()), config.get_text_config()
+    sizes = {each.numel() for each in (*weights, *model.buffers())} | {gpus}
+    sizes |= {value for value in text.to_dict().values() if type(value) is int}
+    sizes |= {workload.seq_length + offset for offset in (-1, 0, 1)}
+    primes = (n for n in count(_LEAST_PROBE) if all(n % factor for factor in range(2, n)))
+    caveats = [Caveat("the model's quantized weights", "lower")] * hasattr(config, "quantization_config")
+    caveats += [Caveat("the activations of images", "higher")] * (takes_images and workload.may_have_images)
+    return ModelFacts(
+        type(model.get_base_model() if workload.lora else model).__name__,
+        sum(each.numel() for each in weights),
+        sum(each.numel() for each in weights if each.requires_grad),
+        getattr(config, "hidden_size", None) or text.hidden_size,
+        FLASH_ATTENTION if is_flash else model.config._attn_implementation,
+        takes_images,
+        getattr(text, "max_position_embeddings", None),
+        next(prime for prime in primes if all(size % prime for size in sizes - {0})),
+        tuple(caveats),
+    )
+
+
+def trace_of(run: RankRun) -> AllocationTrace:
+    config = load_config(run.workload, is_cached=True)
+    allow_sdpa_with_softcap(run.workload, config)
+    run, length = replace(run, workload=with_traceable_attention(run.workload)), run.workload.seq_length
+    log = AllocationLog(run.micro_batch, length, config.get_text_config().vocab_size)
+    join_world(run.gpus)
+    with traced(log, run.micro_batch * length, run.device_bytes) as caveats:
+        engine = build_engine(run, config)
+        _cache_parameter_lists()
+        if run.may_keep_frozen_weights:
+            checkpoint_around_hooks(engine.module)
+        take_steps(engine, run, config, GPU, log, STEPS)
+        log.count_as("optimizer", _optimizer_state(engine))
+        log.count_as("weights", (getattr(each, "ds_tensor", each) for each in engine.module.parameters()))
+        trace = log.trace()
+    return replace(trace, caveats=tuple(caveats))
+
+
+@contextmanager
+def traced(log: AllocationLog, tokens: int, device_bytes: int) -> Iterator[list[Caveat]]:
+    """Run the block on hollow tensors, as if on a GPU. The list is filled when the block ends."""
+    check_private_calls()
+    hollow, cuda = HollowKernels(tokens), CudaKernels(log)
+    recorder = Recorder(log, hollow.run, cuda.observe)
+    cuda.install()
+    track_placement(recorder)
+    act_as_gpu(log, device_bytes)
+    caveats: list[Caveat] = []
+    keep_bias_layout(caveats)
+    with recorder:
+        yield caveats
+    if hollow.guessed:
+        caveats.append(
+            Caveat(f"shapes that depend on the data ({', '.join(sorted(hollow.guessed))})", "higher")
+        )
+
+
+def with_traceable_attention(workload: Workload) -> Workload:
+    """FlashAttention allocates as PyTorch's fused kernels do, but never needs a mask."""
+    if workload.attention != FLASH_ATTENTION:
+        return workload
+
+    def fused(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        heads_last = query.transpose(1, 2).contiguous().transpose(1, 2)
+        return FusedAttention.apply(heads_last, key, value, None).transpose(1, 2), None
+
+    transformers.AttentionInterface.register(_FUSED, fused)
+    return replace(workload, attention=_FUSED)
+
+
+def _cache_parameter_lists() -> None:
+    """ZeRO 3 lists each module's parameters thousands of times, which takes a third of a trace with LoRA."""
+    listed, known = partitioned_param_coordinator.iter_params, dict[Any, list[Any]]()
+
+    def iter_params(module: nn.Module, recurse: bool = False) -> list[Any]:
+        key = module, recurse, len(vars(module).get("_external_params", ()))
+        if key not in known:
+            known[key] = list(listed(module, recurse))
+        return known[key]
+
+    partitioned_param_coordinator.iter_params, nvtx.enable_nvtx = iter_params, False
+
+
+def _optimizer_state(engine: Any) -> Iterator[Tensor]:
+    """The optimizer's moments, and the fp32 weights that key them."""
+    for weights, state in engine.basic_optimizer.state.items():
+        yield from (each for each in (weights, *state.values()) if isinstance(each, Tensor))

@@ -1,0 +1,109 @@
+"""Train for a few steps under DeepSpeed, as rank 0 of a world whose other ranks do not exist."""
+
+import copy
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Protocol
+
+import deepspeed
+import torch
+import transformers
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+from dsbatch.errors import DsbatchError
+from dsbatch.fit.hugging_face.engine_config import offloaded
+from dsbatch.fit.hugging_face.trace import Phase, RankRun
+from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model
+from dsbatch.fit.hugging_face.tracing.private_calls import join_fake_world
+from dsbatch.fit.hugging_face.workload import TRAINERS_OPTIMIZER
+from dsbatch.job_files.sizes import ACCUMULATION_KEY, MICRO_KEY
+from dsbatch.job_files.syntax.document import lookup
+
+_LEARNING_RATE = 1e-6
+_OPTIMIZERS: dict[str, Callable[[list[Any]], Any]] = {
+    TRAINERS_OPTIMIZER: lambda weights: torch.optim.AdamW(weights, _LEARNING_RATE, fused=True),
+    # `foreach` is the default on CUDA, and takes more memory than the default on a CPU.
+    "adamw_torch": lambda weights: torch.optim.AdamW(weights, _LEARNING_RATE, foreach=True),
+    "sgd": lambda weights: torch.optim.SGD(weights, _LEARNING_RATE, foreach=True),
+    "adafactor": lambda weights: transformers.Adafactor(weights, _LEARNING_RATE, relative_step=False),
+}
+
+
+class PhaseListener(Protocol):
+    def begin_step(self) -> None: ...
+
+    def begin(self, phase: Phase) -> None: ...
+
+
+def join_world(gpus: int) -> None:
+    os.environ.update(RANK="0", LOCAL_RANK="0", LOCAL_SIZE="1", WORLD_SIZE=str(gpus))
+    join_fake_world(gpus)
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        # So that DeepSpeed neither probes for its ops, which takes a second, nor compiles one.
+        deepspeed.ops.__compatible_ops__ = defaultdict(bool)
+    deepspeed.init_distributed()
+
+
+def dtype_of(config: dict[str, Any]) -> torch.dtype:
+    if lookup(config, "bf16", "enabled"):
+        return torch.bfloat16
+    return torch.float16 if lookup(config, "fp16", "enabled") else torch.float32
+
+
+def build_engine(run: RankRun, model_config: Any, device: torch.device | None = None) -> Any:
+    """On a `device`, the random weights are made there, which is much quicker than on the host."""
+    config = copy.deepcopy(run.config) | {MICRO_KEY: run.micro_batch, ACCUMULATION_KEY: run.accumulation}
+    config["zero_allow_untested_optimizer"] = True
+    # While this object lives, transformers partitions a model for ZeRO 3 as it builds it.
+    hint = HfDeepSpeedConfig(config)
+    with device or nullcontext():
+        model = build_model(run.workload, model_config, dtype_of(config), is_reentrant=run.is_reentrant)
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    optimizer = None if "optimizer" in config else _trainers_optimizer(run, trainable)
+    engine = deepspeed.initialize(
+        model=model, optimizer=optimizer, model_parameters=trainable, config=config
+    )[0]
+    engine.transformers_hint = hint
+    _ignore_overflows(engine.optimizer)
+    engine.train()
+    return engine
+
+
+def take_steps(
+    engine: Any, run: RankRun, model_config: Any, device: torch.device, listener: PhaseListener, steps: int
+) -> None:
+    """The first step's peak is too low, as the optimizer makes its state only in that step's update."""
+    batch = None
+    for _ in range(steps):
+        listener.begin_step()
+        for _ in range(run.accumulation):
+            listener.begin("forward")
+            batch = batch or batch_for(run.workload, model_config, run.micro_batch, device)
+            loss = engine(**batch).loss
+            listener.begin("backward")
+            engine.backward(loss)
+            listener.begin("update")
+            engine.step()
+            del loss
+    if engine.skipped_steps or engine.global_steps != steps:
+        raise DsbatchError(
+            "DeepSpeed skipped an update, whose memory is therefore unknown. Please report this."
+        )
+
+
+def _trainers_optimizer(run: RankRun, weights: list[Any]) -> Any:
+    if offloaded(run.config) and run.config.get("zero_force_ds_cpu_optimizer", True):
+        return DeepSpeedCPUAdam(weights, _LEARNING_RATE)  # accelerate makes this replacement.
+    return _OPTIMIZERS[run.workload.optimizer](weights)
+
+
+def _ignore_overflows(optimizer: Any) -> None:
+    """The weights are made up and the peers send nothing, but the update must run."""
+    owner = getattr(optimizer, "overflow_checker", optimizer)
+    if check := getattr(owner, "has_overflow", None):
+        owner.has_overflow = lambda *args, **kwargs: check(*args, **kwargs) and False
+    vars(sys.modules[type(optimizer).__module__])["is_invalid_grad_norm"] = lambda _: False

@@ -1,0 +1,107 @@
+"""Build a workload's model from its config.json alone, and a batch for it."""
+
+import json
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from dsbatch.errors import UnreadableError, one_line
+from dsbatch.fit.hugging_face.workload import Lora, Workload
+from dsbatch.models.config_sizes import check_model_sizes
+
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
+
+
+def load_config(workload: Workload, *, is_cached: bool) -> Any:
+    try:
+        content = transformers.PretrainedConfig.get_config_dict(workload.model, local_files_only=is_cached)[0]
+        check_model_sizes(workload.model, content)
+        config = transformers.AutoConfig.from_pretrained(
+            workload.model, trust_remote_code=workload.trusts_remote_code, local_files_only=is_cached
+        )
+    except UnreadableError:
+        raise
+    except Exception as error:  # The Hub's client raises many kinds, and so do the classes of configs.
+        if "trust_remote_code" in str(error):
+            raise UnreadableError(
+                f"{workload.model} needs its own Python code. If you trust it, add --trust-remote-code."
+            ) from error
+        is_malformed = isinstance(error.__context__, json.JSONDecodeError | UnicodeError)
+        cause = f"it is not JSON in plain UTF-8: {error.__context__}" if is_malformed else one_line(error)
+        raise UnreadableError(
+            f"The config.json of {workload.model} cannot be loaded ({cause}). "
+            "Give --model a folder with that file, or an ID that you can download."
+        ) from error
+    for each in (config, config.get_text_config()):
+        each.use_cache = False  # As the Trainer sets it.
+    # A config.json may name kernels on the Hub here, which would be remote code.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def head_of(config: Any) -> str:
+    """The end of the name of the auto class that trains this model."""
+    named = " ".join(config.architectures or ())
+    if classifier := next((each for each in _CLASSIFIERS if each in named), None):
+        return classifier
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and "ForCausalLM" not in named
+    heads = {
+        "ForSeq2SeqLM": type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        "ForMaskedLM": is_encoder and not getattr(config, "is_decoder", False),
+        "ForImageTextToText": type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        "ForCausalLM": not config.is_encoder_decoder
+        and (
+            type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            or "ForCausalLM" in str(getattr(config, "auto_map", ""))
+        ),
+    }
+    if head := next(filter(heads.get, heads), None):
+        return head
+    raise UnreadableError(
+        f"A {config.model_type} model does not train on text, and the estimate covers only such models. "
+        "Measure the job with `dsbatch tune`."
+    )
+
+
+def build_model(workload: Workload, config: Any, dtype: torch.dtype, *, is_reentrant: bool) -> Any:
+    auto = getattr(transformers, f"AutoModel{head_of(config)}")
+    chosen = {"attn_implementation": workload.attention} if workload.attention else {}
+    model = auto.from_config(config, dtype=dtype, trust_remote_code=workload.trusts_remote_code, **chosen)
+    if workload.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        model.enable_input_require_grads()
+    return _with_lora(model, workload.lora) if workload.lora else model
+
+
+def _with_lora(model: Any, lora: Lora) -> Any:
+    import peft
+
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        target_modules=list(lora.targets) if isinstance(lora.targets, tuple) else lora.targets,
+        lora_dropout=lora.dropout,
+        modules_to_save=list(lora.trained_modules) or None,
+    )
+    return peft.get_peft_model(model, settings)
+
+
+def batch_for(workload: Workload, config: Any, micro_batch: int, device: torch.device) -> dict[str, Tensor]:
+    text, head = config.get_text_config(), head_of(config)
+    # A model may give special meaning to the tokens at either end of its vocabulary.
+    tokens = torch.randint(
+        text.vocab_size // 4, text.vocab_size // 2, (micro_batch, workload.seq_length), device=device
+    )
+    mask = torch.ones_like(tokens)
+    if workload.is_padded:
+        mask[1:, workload.seq_length // 2 :] = 0
+    if head == "ForSequenceClassification":
+        if getattr(text, "pad_token_id", None) is None:
+            text.pad_token_id = 0
+        if config.is_encoder_decoder:
+            tokens[:, -1] = config.eos_token_id
+        labels = tokens.new_zeros(micro_batch, dtype=torch.long if config.num_labels > 1 else torch.float32)
+    else:
+        labels = torch.zeros_like(tokens) if head in _CLASSIFIERS else tokens
+    return {"input_ids": tokens, "attention_mask": mask, "labels": labels}

@@ -1,0 +1,50 @@
+"""The answers of a memory estimate, as the sentences that plan, check and generate share."""
+
+from dsbatch.fit.hugging_face.choices import MAX_MICRO_BATCH, Fit, is_within
+from dsbatch.fit.hugging_face.world_size import MOST_GPUS
+from dsbatch.job_files.findings import Finding
+from dsbatch.records.candidates import Candidate
+from dsbatch.units import format_bytes
+
+OTHER_SETTINGS = "`dsbatch plan` with the same flags tries other settings, and more GPUs."
+
+
+def verdict(fit: Fit) -> str:
+    summary, own = fit.summary, fit.as_written
+    lead = {
+        True: "The job as written fits",
+        False: f"The job as written {'may' if summary.may_be_lower else 'does'} not fit",
+        None: "It is unknown whether the job as written fits",
+    }[fit.fits]
+    source = "a measured" if own.predicted_peak_bytes else "an estimated"
+    need = f"{source} {format_bytes(own.highest_peak_bytes)}"
+    found = "runs out of memory" if own.error else f"needs {need}"
+    budget = format_bytes(summary.budget_bytes)
+    return f"{lead}: on a GPU of {budget}, micro-batch {own.micro_batch} {found}. {_largest(fit)}"
+
+
+def findings_of(fit: Fit) -> list[Finding]:
+    fix = "" if fit.summary.largest_micro_batch else OTHER_SETTINGS
+    first = Finding("note" if fit.fits else "warning", (), verdict(fit), fix)
+    return [first, *(Finding("note", (), text, "") for text in (*fit.summary.caveats, *fit.summary.notes))]
+
+
+def sizes_in_words(fit: Fit, candidate: Candidate) -> str:
+    sizes = f"micro-batch {candidate.micro_batch} × accumulation {candidate.accumulation}"
+    return f"{fit.settings_of(candidate)}, {sizes}"
+
+
+def gpus_advice(least_gpus: int) -> str:
+    if least_gpus:
+        return f"Without offload, the job needs at least {least_gpus} GPUs, at ZeRO 3 with checkpointing."
+    return f"Without offload, not even {MOST_GPUS:,} GPUs would do. Shorten the samples, or use larger GPUs."
+
+
+def _largest(fit: Fit) -> str:
+    if not (largest := fit.summary.largest_micro_batch):
+        return "With these settings, even micro-batch 1 needs more."
+    text = "Its largest micro-batch is " + (
+        "at most " if fit.summary.may_be_higher else "at least " * (largest >= MAX_MICRO_BATCH)
+    )
+    kept = next((each.micro_batch for each in fit.ordered if not each.options and is_within(each)), largest)
+    return f"{text}{largest}{f', or {kept} to keep the global batch' * (kept != largest)}."

@@ -1,1 +1,0 @@
-"""Measuring a job by launching it."""

@@ -1,0 +1,54 @@
+"""Measuring one candidate of a sweep or a plan.
+
+Each candidate gets its own launch: a deleted engine leaves about 100 MB behind in its process, which would
+count towards the next candidate's peak memory.
+"""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from dsbatch.batch import data_parallel, solve
+from dsbatch.errors import DsbatchError
+from dsbatch.job_files.deepspeed.norm_group import ImpliedGroup
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.settings import with_layout, with_options
+from dsbatch.job_files.syntax.document import Document, dotted
+from dsbatch.launching.devices import Placement
+from dsbatch.launching.requests import RESULT_FILE, SweepRequest
+from dsbatch.launching.tasks import run_task
+from dsbatch.records.candidates import Candidate
+
+
+def config_of(
+    config: dict[str, Any], candidate: Candidate, gpus: int, has_batch_norm: bool | None = None
+) -> dict[str, Any]:
+    """The job's config with the candidate's sizes, stages, cuts and options, and BatchNorm's old groups."""
+    sizes = solve(
+        gpus, pp=candidate.stages, global_batch=candidate.global_batch, micro_batch=candidate.micro_batch
+    )
+    implied = ImpliedGroup.of(config, has_batch_norm=has_batch_norm)
+    group = (
+        {dotted(key): size for key, size in implied.values_at(sizes.micro_batch).items()} if implied else {}
+    )
+    return with_options(
+        with_layout(config, sizes, candidate.stages, candidate.cuts), group | candidate.options
+    )
+
+
+def measure(
+    job: Document, candidate: Candidate, placement: Placement, steps: int
+) -> tuple[Candidate, dict[str, Any] | None]:
+    """The candidate with its measurements or its error, and a description of the machine if it ran."""
+    gpus = len(placement.slots)
+    try:
+        candidate = replace(candidate, data_parallel=data_parallel(gpus, pp=candidate.stages))
+        config = config_of(job.data, candidate, gpus)
+        checked = job_for(Document(job.name, "", config), gpus)
+        candidate = replace(candidate, accumulation=checked.sizes.accumulation)
+        config["dsbatch"].pop("monitor", None)
+        with run_task(config, SweepRequest(steps, checked.memory_budget), placement) as folder:
+            measured = json.loads((folder / RESULT_FILE).read_text())
+    except DsbatchError as error:
+        return replace(candidate, error=str(error), seconds_per_step=None, peak_bytes=None), None
+    return replace(candidate, measured=True, **measured["figures"]), measured["machine"]

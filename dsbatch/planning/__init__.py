@@ -1,1 +1,0 @@
-"""Pure calculations on measurements: where to cut, and which candidates are worth a look."""

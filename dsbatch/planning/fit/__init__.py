@@ -1,1 +1,0 @@
-"""Whether a Hugging Face job fits a GPU, from a trace of its allocations."""

@@ -1,1 +1,0 @@
-"""What the ranks do for each command, in a module named after it."""

@@ -1,0 +1,1 @@
+"""The built-in datasets, and the batches of a job's samples."""

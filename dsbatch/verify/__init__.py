@@ -1,0 +1,1 @@
+"""`dsbatch verify`: compare a launched job with the same model in plain PyTorch."""

@@ -1,0 +1,228 @@
+"""Reading what a Hugging Face job trains from each tool's files, and writing a candidate back to them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from dsbatch.errors import DsbatchError
+from dsbatch.fit.hugging_face.best import BestJob, trainer_flags
+from dsbatch.fit.hugging_face.engine_config import config_caveats, engine_config
+from dsbatch.fit.hugging_face.job import fit_job
+from dsbatch.fit.hugging_face.settings import MemorySettings
+from dsbatch.fit.hugging_face.workload import ALL_LINEAR, FLASH_ATTENTION, Given, Lora
+from dsbatch.job_files.layout import Layout
+from dsbatch.job_files.recognition import open_job
+from dsbatch.records.candidates import Candidate
+from dsbatch.records.ownership import OutputDirectory
+
+CONFIG = """{
+  "train_batch_size": "auto",
+  "train_micro_batch_size_per_gpu": "auto",
+  "gradient_accumulation_steps": "auto",
+  "bf16": {"enabled": "auto"},
+  "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}
+}
+"""
+SIZES = "per_device_train_batch_size: 4\ngradient_accumulation_steps: 2\ndeepspeed: ds.json\n"
+LLAMA_FACTORY = f"model_name_or_path: org/m\nstage: sft\nbf16: true\n{SIZES}"
+AXOLOTL = "base_model: org/m\nmicro_batch_size: 4\ngradient_accumulation_steps: 2\ndeepspeed: ds.json\n"
+TRL = f"model_name_or_path: org/m\n{SIZES}"
+FLAGS = "--per_device_train_batch_size 4 --gradient_accumulation_steps 2"
+TRAINER = f"deepspeed --num_gpus 4 run_clm.py --model_name_or_path org/m --deepspeed ds.json {FLAGS}"
+TRAINER += " --block_size 512"
+SWIFT = f"NPROC_PER_NODE=4 swift sft --model org/m --max_length 512 {FLAGS}"
+ACCELERATE = """distributed_type: DEEPSPEED
+num_processes: 4
+mixed_precision: fp16
+deepspeed_config: {zero_stage: 3, offload_optimizer_device: cpu}
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ds.json").write_text(CONFIG)
+    Path("accelerate.yaml").write_text(ACCELERATE)
+
+    def job_of(text, given=None, **more):
+        name = (
+            "job.json"
+            if text.startswith("{")
+            else "job.yaml"
+            if ": " in text.split("\n")[0][:30]
+            else "job.sh"
+        )
+        Path(name).write_text(text)
+        return fit_job(open_job(name, {}), Layout(4), given or Given(), **more)
+
+    return job_of
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (LLAMA_FACTORY, {"seq_length": 2048, "lora": Lora(8), "checkpointing": True, "is_reentrant": True}),
+        (
+            LLAMA_FACTORY
+            + "lora_target: q_proj,v_proj\nflash_attn: fa2\ndisable_gradient_checkpointing: true",
+            {"lora": Lora(8, ("q_proj", "v_proj")), "attention": FLASH_ATTENTION, "checkpointing": False},
+        ),
+        (LLAMA_FACTORY + "finetuning_type: full\nflash_attn: disabled", {"lora": None, "attention": "eager"}),
+        (AXOLOTL, {"seq_length": 512, "lora": None, "checkpointing": False, "precision": "bf16"}),
+        (
+            AXOLOTL + "adapter: lora\nlora_r: 32\nlora_target_linear: true\nlora_modules_to_save: [lm_head]\n"
+            "flash_attention: true\noptimizer: adamw_torch\nsequence_len: 4096",
+            {
+                "lora": Lora(32, ALL_LINEAR, 0, ("lm_head",)),
+                "attention": FLASH_ATTENTION,
+                "optimizer": "adamw_torch",
+            },
+        ),
+        (TRL + "use_peft: true", {"seq_length": 1024, "lora": Lora(16, None, 0.05), "checkpointing": True}),
+        (TRL + "block_size: 64", {"seq_length": 64, "precision": "fp32", "checkpointing": False}),
+        (TRAINER, {"seq_length": 512, "precision": "fp32", "checkpointing": False, "caveats": ()}),
+        (
+            TRAINER
+            + " --bf16 --gradient_checkpointing"
+            + """ --gradient_checkpointing_kwargs '{"use_reentrant":false}'""",
+            {"precision": "bf16", "checkpointing": True, "is_reentrant": False},
+        ),
+        (TRAINER + " --activation_checkpointing True", {"checkpointing": True}),
+        (
+            SWIFT + " --deepspeed zero2 --target_modules q_proj v_proj --attn_impl flash_attn",
+            {"lora": Lora(8, ("q_proj", "v_proj"), 0.05), "attention": FLASH_ATTENTION, "caveats": ()},
+        ),
+    ],
+)
+def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
+    job = read(text)
+    assert {name: getattr(job.workload, name) for name in expected} == expected
+    assert (job.workload.model, job.sizes.global_batch, job.config["zero_optimization"]["stage"]) == (
+        "org/m",
+        32,
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "what", "direction"),
+    [
+        (LLAMA_FACTORY + "quantization_bit: 4", "quantization_bit", "lower"),
+        (LLAMA_FACTORY + "use_galore: true", "use_galore", "lower or higher"),
+        (LLAMA_FACTORY + "use_dora: true", "use_dora", "higher"),
+        (AXOLOTL + "load_in_4bit: true\nload_in_8bit: false", "load_in_4bit", "lower"),
+        (AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin]", "LigerPlugin", "lower"),
+        (AXOLOTL + "optimizer: adamw_bnb_8bit", "adamw_bnb_8bit", "lower"),
+        (AXOLOTL + "rl: dpo", "reference model", "higher"),
+        (AXOLOTL + "flex_attention: true", "flex_attention", "lower or higher"),
+        (TRAINER + " --torch_compile", "torch_compile", "lower or higher"),
+        (TRAINER + " --use_liger_kernel true", "use_liger_kernel", "lower"),
+        (TRAINER.replace("run_clm", "scripts/dpo"), "(dpo)", "higher"),
+        (TRAINER + " --bf16 true $(cat extra_args)", "when the script runs", "lower or higher"),
+    ],
+)
+def test_what_is_not_modelled_is_named_with_its_direction(read, text, what, direction):
+    (caveat,) = read(text).workload.caveats
+    assert what in caveat.what and caveat.direction == direction
+
+
+def test_presets_and_accelerates_config_keep_their_offload(read):
+    launch = f"accelerate launch --config_file accelerate.yaml sft.py --model_name_or_path org/m {FLAGS}"
+    launch += " --max_length 64"
+    own, preset = read(launch), read(SWIFT + " --deepspeed zero3_offload")
+    assert (MemorySettings.of_job(own.config, own.workload), own.workload.precision) == (
+        MemorySettings(1, False, 3),
+        "fp16",
+    )
+    assert MemorySettings.of_job(preset.config, preset.workload) == MemorySettings(2, True, 3)
+
+
+def test_the_command_line_overrides_the_file_and_alone_allows_remote_code(read):
+    job = read(LLAMA_FACTORY + "trust_remote_code: true\nlora_dropout: 0.1", Given({"seq_length": 9}, 64))
+    assert (job.workload.seq_length, job.workload.lora) == (9, Lora(64, dropout=0.1))
+    assert not job.workload.trusts_remote_code and "Change the job to match" in job.notes[0]
+
+
+def test_auto_values_are_filled_in_as_the_trainer_does(read):
+    from transformers import LlamaConfig, TrainingArguments
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+    auto = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+    config = json.loads(CONFIG) | {
+        "gradient_clipping": "auto",
+        "zero_optimization": {"stage": 3, **dict.fromkeys(auto, "auto")},
+    }
+    job = read(json.dumps(config), Given({"model": "m", "seq_length": 8}))
+    theirs, arguments = HfTrainerDeepSpeedConfig(config), TrainingArguments(use_cpu=True, bf16=True)
+    theirs.trainer_config_process(arguments)
+    theirs.trainer_config_finalize(arguments, type("Model", (), {"config": LlamaConfig()}), 10)
+    ours = engine_config(job.config, job.workload, LlamaConfig().hidden_size)
+    assert all(ours[key] == theirs.config[key] for key in ("zero_optimization", "gradient_clipping", "bf16"))
+    assert job.sizes.micro_batch == theirs.config["train_micro_batch_size_per_gpu"]
+
+
+def test_a_config_key_that_is_not_modelled_is_named_and_left_out(read):
+    config = {"train_batch_size": 8, "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}
+    job = read(json.dumps(config), Given({"model": "m", "seq_length": 8}))
+    assert [each.direction for each in config_caveats(job.config)] == ["higher"]
+    assert engine_config(job.config, job.workload, 8)["zero_optimization"] == {"stage": 3}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (CONFIG, "Add --model and --seq-length"),
+        (TRAINER.replace(" --block_size 512", ""), "Add --seq-length"),
+        (TRAINER.replace("org/m", "$MODEL"), "Add --model"),
+        (TRAINER + " --gradient_checkpointing $SAVE", "job.sh:1: gradient_checkpointing is unknown"),
+        (LLAMA_FACTORY.replace("deepspeed: ds.json", ""), "names no DeepSpeed config"),
+        (LLAMA_FACTORY.replace("ds.json", "lost.json"), "lost.json was not found"),
+        (LLAMA_FACTORY + "lora_rank: many", "job.yaml:7: lora_rank must be a whole number"),
+        ('{"train_batch_size": 7, "train_micro_batch_size_per_gpu": 2}', "would not start"),
+    ],
+)
+def test_a_job_that_cannot_be_estimated_gets_the_cause(read, text, expected):
+    with pytest.raises(DsbatchError, match=expected):
+        read(text)
+
+
+def written(job, settings):
+    own = MemorySettings.of_job(job.config, job.workload)
+    best = Candidate(1, 1, 32, 4, 8, options=(settings or own).changes_from(own))
+    with OutputDirectory(Path("out")).claimed([]) as output:
+        BestJob(job, best, output).write()
+    return best, f"out/best{Path(job.source.name).suffix}"
+
+
+@pytest.mark.parametrize("text", [LLAMA_FACTORY, AXOLOTL, TRL + "max_length: 64\n", TRAINER + "\n"])
+@pytest.mark.parametrize("settings", [None, MemorySettings(2, True, 3), MemorySettings(0, False, 1)])
+def test_best_reads_back_with_the_candidates_settings_and_the_same_global_batch(read, text, settings):
+    job = read(text)
+    again = fit_job(open_job(written(job, settings)[1], {}), Layout(4), Given())
+    assert (again.sizes.micro_batch, again.sizes.global_batch) == (1, 32)
+    assert MemorySettings.of_job(again.config, again.workload) == (
+        settings or MemorySettings.of_job(job.config, job.workload)
+    )
+    assert Path("ds.json").read_text() == CONFIG and Path("out/best-deepspeed.json").exists() == bool(
+        settings
+    )
+
+
+def test_best_resizes_a_linked_config_that_has_numbers(read):
+    Path("ds.json").write_text(CONFIG.replace('gpu": "auto"', 'gpu": 4'))
+    written(read(LLAMA_FACTORY), None)
+    assert Path("out/best-deepspeed.json").read_text() == CONFIG.replace('gpu": "auto"', 'gpu": 1')
+
+
+def test_best_for_a_config_keeps_auto_and_leaves_checkpointing_to_the_flags(read):
+    job = read(CONFIG, Given({"model": "m", "seq_length": 8}))
+    best, name = written(job, MemorySettings(0, True, 1))
+    assert Path(name).read_text() == CONFIG.replace('"stage": 2', '"stage": 1')
+    assert trainer_flags(best).endswith("--gradient_accumulation_steps 8 --gradient_checkpointing true")
+
+
+def test_no_best_is_written_whose_settings_are_not_in_it(read):
+    with pytest.raises(DsbatchError, match="is not a file that the job itself names"):
+        written(read(SWIFT + " --deepspeed zero2\n"), MemorySettings(0, True, 3))
+    assert not Path("out/best.sh").exists()
