@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,13 +11,13 @@ from dsbatch.batch import Sizes
 from dsbatch.cost_model.optimizer_costs import POOLED_BYTES, update_costs
 from dsbatch.cost_model.profile import Profile
 from dsbatch.cost_model.schedule import Floats, finish_seconds, ticks
+from dsbatch.cost_model.stage_memory import StageMemory
+from dsbatch.cost_model.tables import Positions, highest, running, spans
 from dsbatch.job_files.settings import Settings
 from dsbatch.job_files.syntax.document import lookup
 
 Bounds = NDArray[np.int64]
 """The layer at which each stage starts, and where the last stops. It has a column for each set of cuts."""
-
-_HEADROOM_OF_IDLE, _HEADROOM_ABOVE_IDLE, _HEADROOM_OF_ACTIVATIONS = 0.015, 0.05, 0.3
 
 
 @dataclass(frozen=True)
@@ -36,30 +35,14 @@ class Correction:
     """By stage, its time for any layer relative to the fastest stage's. Lower bounds leave these out."""
 
 
-class _Tables(NamedTuple):
-    resting: Floats
-    """The bytes held between steps."""
-    passing: Floats
-    """The extra bytes for weight gradients during forward and backward."""
-    updating: Floats
-    """The extra bytes during the optimizer's update."""
-    kept: Floats
-    """1 where the update is too large to reuse the activations' freed memory, so that the two add up."""
-    waiting: Floats
-    """The bytes for each micro-batch that is waiting for its backward pass."""
-
-
 class Costs:
-    """The costs at one choice of settings and sizes.
-
-    A table has the figure for a stage of layers `start:stop` in row `start` and column `stop`.
-    """
+    """The costs at one choice of settings and sizes."""
 
     def __init__(self, profile: Profile, settings: Settings, sizes: Sizes, correction: Correction) -> None:
         passes = profile.passes_of(settings)
         assert passes is not None
         self._profile, self._sizes, self._correction = profile, sizes, correction
-        self._max_in_flight: dict[float, Floats] = {}
+        self.layers = len(profile.weights)
         self._update = update = update_costs(profile, settings, sizes.data_parallel)
 
         def at_size(table: Any) -> Floats:
@@ -72,10 +55,10 @@ class Costs:
         # The profile adds each gradient to an earlier one, which a step's first gradient does not need.
         backward = np.maximum(0, backward - (deferred == 0) * update.accumulate_seconds / sizes.accumulation)
         deferred = np.maximum(0, deferred - update.accumulate_seconds)
-        self._deferred, self._is_deferring = _running(deferred), bool(passes.deferred_seconds)
+        self._deferred, self._is_deferring = running(deferred), bool(passes.deferred_seconds)
         # The first and the last stage each load the micro-batch. A single stage loads it once.
         self._fetch = float(at_size(profile.fetch_seconds))
-        self._forward, self._backward = _running(forward), _running(backward + update.pass_seconds)
+        self._forward, self._backward = running(forward), running(backward + update.pass_seconds)
         self._saved, self._workspace = at_size(passes.saved_bytes), at_size(passes.workspace_bytes)
         self._crossing = np.append(profile.input_bytes * sizes.micro_batch, at_size(passes.output_bytes))
         self._send = np.zeros_like(self._crossing)
@@ -85,8 +68,8 @@ class Costs:
         # Clipping takes one norm over all stages, so each waits for the last before it updates.
         is_joint = lookup(profile.job, "gradient_clipping", default=1) or settings.precision != "fp32"
         alone = 0 if is_joint or settings.zero_stage else 1
-        self._alone = _running(deferred + update.reduce_seconds + alone * update.update_seconds)
-        self._joint = _running((1 - alone) * update.update_seconds)
+        self._alone = running(deferred + update.reduce_seconds + alone * update.update_seconds)
+        self._joint = running((1 - alone) * update.update_seconds)
 
     def step_seconds(self, bounds: Bounds) -> Floats:
         forward, backward = np.diff(self._forward[bounds], axis=0), np.diff(self._backward[bounds], axis=0)
@@ -105,104 +88,73 @@ class Costs:
         return step
 
     def seconds_with(self, cuts: Sequence[int]) -> float:
-        return float(self.step_seconds(np.array([0, *cuts, len(self._saved)])[:, None])[0])
+        return float(self.step_seconds(np.array([0, *cuts, self.layers])[:, None])[0])
 
     def compute_seconds(self, cuts: Sequence[int]) -> Floats:
         """Each stage's time for a step's forward and backward passes, as profiled."""
-        running = self._sizes.accumulation * (self._forward + self._backward) + self._deferred
-        return np.diff(running[[0, *cuts, -1]])
+        totals = self._sizes.accumulation * (self._forward + self._backward) + self._deferred
+        return np.diff(totals[[0, *cuts, -1]])
 
     def ticks(self, stages: int) -> int:
         return stages * ticks(stages, self._sizes.accumulation)
 
-    def least_seconds(self, stages: int) -> Floats:
+    def least_seconds(self, stages: int, positions: Positions) -> Floats:
         """The table of lower bounds on the step time of any pipeline that has that stage."""
         overhead = self._profile.overhead_of(stages)
-        sends = 2 * (self._send[:, None] + self._send) + overhead.micro_batch_seconds
-        own = self._sizes.accumulation * (_spans(self._forward + self._backward) + sends)
-        after = np.maximum(self._backward[:, None], _spans(self._alone))
-        joint = np.maximum(_spans(self._joint), self._joint[-1] / stages) + overhead.step_seconds
-        learns = _spans(_running(self._profile.trainable)) > 0
-        return np.where(
-            learns, self._correction.time_factor * (self._forward[:, None] + own + after + joint), np.inf
-        )
+        forward = self._forward[positions]
+        backward = self._backward[positions]
+        send = self._send[positions]
+        sends = 2 * (send[:, None] + send) + overhead.micro_batch_seconds
+        passes = self._sizes.accumulation * (spans(forward + backward) + sends)
+        after = np.maximum(backward[:, None], spans(self._alone[positions]))
+        joint = np.maximum(spans(self._joint[positions]), self._joint[-1] / stages) + overhead.step_seconds
+        learns = spans(running(self._profile.trainable)[positions]) > 0
+        seconds = self._correction.time_factor * (forward[:, None] + passes + after + joint)
+        return np.where(learns, seconds, np.inf)
 
-    def in_flight(self, stage: int, stages: int) -> int:
-        return min(stages - stage, self._sizes.accumulation)
-
-    def peak_bytes(self, in_flight: Any, where: Any = ...) -> Floats:
-        """The table of peaks for a stage with `in_flight` micro-batches, or only its entries `where`."""
-        resting, passing, updating, kept, _ = (table[where] for table in self._memory)
-        activations = self.activation_bytes(in_flight, where)
-        peak: Floats = resting + np.maximum(passing + activations, updating + kept * activations)
-        return peak + self._correction.slack * activations
-
-    def activation_bytes(self, in_flight: Any, where: Any = ...) -> Floats:
-        held, running = self._memory.waiting[where], self._running_bytes[where]
-        activations: Floats = (in_flight - 1) * held + running
-        return activations
-
-    def headroom_bytes(self, in_flight: Any, where: Any = ...) -> Floats:
-        """The headroom that a predicted peak needs below the budget to count as fitting."""
-        idle, activations = self._profile.idle_bytes, self.activation_bytes(in_flight, where)
-        above_idle = self.peak_bytes(in_flight, where) - idle
-        return (
-            _HEADROOM_OF_IDLE * idle
-            + _HEADROOM_ABOVE_IDLE * above_idle
-            + _HEADROOM_OF_ACTIVATIONS * activations
-        )
+    def in_flight(self, stages: int) -> list[int]:
+        """The number of micro-batches whose activations each stage holds at once."""
+        return [min(stages - stage, self._sizes.accumulation) for stage in range(stages)]
 
     def stage_bytes(self, cuts: Sequence[int]) -> tuple[Floats, Floats]:
         """Each stage's peak, and its headroom."""
-        where, holding = self.stages_of(cuts)
-        return self.peak_bytes(holding, where), self.headroom_bytes(holding, where)
+        memory = self.memory(np.array([0, *cuts, self.layers]))
+        in_flight = np.array(self.in_flight(len(cuts) + 1))
+        stages = np.arange(len(in_flight))
+        where = stages, stages + 1
+        return memory.peak_bytes(in_flight, where), memory.headroom_bytes(in_flight, where)
 
-    def stages_of(self, cuts: Sequence[int]) -> tuple[Any, Any]:
-        """The stages' indices into a table, and the number of micro-batches that each has in flight."""
-        holding = np.minimum(np.arange(len(cuts) + 1, 0, -1), self._sizes.accumulation)
-        return (np.array([0, *cuts]), np.array([*cuts, len(self._saved)])), holding
+    def memory(self, positions: Positions) -> StageMemory:
+        update = self._update
+        saved = running(self._saved)
+        gradients = running(update.pass_bytes)
+        crossing = self._crossing[positions]
 
-    def max_in_flight(self, budget: float) -> Floats:
-        """The table of how many micro-batches a stage can have in flight under `budget`, with headroom."""
-        if budget not in self._max_in_flight:
-            resting, passing, updating, kept, held = self._memory
-            idle, slack = self._profile.idle_bytes, self._correction.slack
-            left = (budget - (1 + _HEADROOM_OF_IDLE) * idle) / (1 + _HEADROOM_ABOVE_IDLE) + idle - resting
-            rate = slack + _HEADROOM_OF_ACTIVATIONS / (1 + _HEADROOM_ABOVE_IDLE)
-            activations = np.minimum((left - passing) / (1 + rate), (left - updating) / (kept + rate))
-            self._max_in_flight[budget] = 1 + (activations - self._running_bytes) / np.maximum(held, 1)
-        return self._max_in_flight[budget]
+        def peak_above_start(extra: Floats) -> Floats:
+            """The most that a pass holds, if each layer takes `extra` beside the saved activations."""
+            return highest(saved[1:] + extra, positions) - saved[positions, None]
 
-    @cached_property
-    def _running_bytes(self) -> Floats:
-        """The table of the running micro-batch's peak memory, without the weight gradients."""
-        saved = _running(self._saved)
-        scratch = np.maximum(0, self._workspace - self._update.gradient_bytes)
-        # The engine keeps two copies of a stage's input, and a buffer for each direction.
-        buffers = 3 * self._crossing[:, None] + self._crossing
-        running: Floats = _highest(saved[1:] + scratch) - saved[:, None] + buffers
-        return running
-
-    @cached_property
-    def _memory(self) -> _Tables:
-        update, saved = self._update, _running(self._saved)
-        resting = self._profile.idle_bytes + self._correction.runtime_bytes + update.bucket_bytes
-        gradients = _running(update.pass_bytes)
+        without_gradients = peak_above_start(np.maximum(0, self._workspace - update.gradient_bytes))
         # A layer's new gradient exists at the same time as the accumulated one.
         if self._sizes.accumulation > 1 or self._is_deferring:
-            passing = _spans(gradients) + _highest(saved[1:] + self._workspace) - saved[:, None]
+            with_gradients = spans(gradients[positions]) + peak_above_start(self._workspace)
         else:  # Gradients are allocated as activations are freed.
-            passing = _highest(saved[1:] + self._workspace - gradients[1:]) - saved[:, None] + gradients
-        scratch = np.maximum(0, self._workspace - update.gradient_bytes)
-        passing -= _highest(saved[1:] + scratch) - saved[:, None]
-        extra = np.maximum(_highest(update.workspace_bytes), _spans(_running(update.flat_bytes)))
-        churned = self._correction.churn * update.churned_bytes
-        return _Tables(
-            resting=resting + _spans(_running(update.resting_bytes + churned)),
-            passing=passing,
-            updating=_spans(gradients) + extra,
-            kept=(extra > POOLED_BYTES).astype(np.float64),
-            waiting=_spans(saved) + 2 * self._crossing[:, None],
+            with_gradients = peak_above_start(self._workspace - gradients[1:]) + gradients[positions]
+        update_workspace = np.maximum(
+            highest(update.workspace_bytes, positions), spans(running(update.flat_bytes)[positions])
+        )
+        base = self._profile.idle_bytes + self._correction.runtime_bytes + update.bucket_bytes
+        weights = running(update.resting_bytes + self._correction.churn * update.churned_bytes)
+        return StageMemory(
+            idle_bytes=self._profile.idle_bytes,
+            slack=self._correction.slack,
+            resting=base + spans(weights[positions]),
+            passing=with_gradients - without_gradients,
+            updating=spans(gradients[positions]) + update_workspace,
+            kept=(update_workspace > POOLED_BYTES).astype(np.float64),
+            # The engine keeps two copies of a stage's input, and a buffer for each direction.
+            running=without_gradients + 3 * crossing[:, None] + crossing,
+            waiting=spans(saved[positions]) + 2 * crossing[:, None],
         )
 
 
@@ -224,19 +176,3 @@ def along(points: Sequence[tuple[int, float]], amounts: Floats) -> Floats:
     sizes, seconds = zip(*points, strict=True)
     found: Floats = np.interp(amounts, sizes, seconds) * np.maximum(1, amounts / sizes[-1])
     return found
-
-
-def _running(values: Any) -> Floats:
-    return np.concatenate([[0.0], np.cumsum(values, dtype=np.float64)])
-
-
-def _spans(running: Floats) -> Floats:
-    return running - running[:, None]
-
-
-def _highest(values: Floats) -> Floats:
-    """The table of the largest of `values[start:stop]`."""
-    layers = np.arange(len(values) + 1)
-    spread = np.where(layers > layers[:, None], np.append(0.0, values), values.min())
-    highest: Floats = np.maximum.accumulate(spread, axis=1)
-    return highest

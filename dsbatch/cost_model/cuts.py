@@ -1,5 +1,6 @@
 """Where to cut a list of layers into stages."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,10 +10,12 @@ import numpy as np
 
 from dsbatch.cost_model.costs import Bounds, Costs
 from dsbatch.cost_model.schedule import Floats
+from dsbatch.cost_model.tables import Positions, running, spans
 from dsbatch.errors import DsbatchError
 from dsbatch.units import counted
 
 _MOST_TRIED = 5000
+_MOST_POSITIONS = 128
 # Effort is counted in array elements. The numpy calls of one tick take as long as this many.
 _TICK_EFFORT = 3000
 
@@ -28,46 +31,66 @@ class Cuts:
     seconds: float
 
 
-def best_cuts(costs: Costs, budgets: Sequence[float], effort: float) -> Cuts:
+def best_cuts(
+    costs: Costs, budgets: Sequence[float], effort: float, positions: Positions | None = None
+) -> Cuts:
     """The cuts with the shortest step within each stage's budget, or else those that exceed it least.
 
     Every stage gives a lower bound on the step time. The sets of cuts with the lowest bounds are simulated,
     as many as `effort` allows. The best of them is optimal if its time is below the bound of every set that
     was not simulated. Otherwise a local search moves its cuts for as long as that helps.
+
+    With `positions`, only those are tried as cuts, and the gap is that among them.
     """
+    if positions is None:
+        positions = np.arange(costs.layers + 1)
     stages = len(budgets)
-    floors = costs.least_seconds(stages)
-    holding = [costs.in_flight(stage, stages) for stage in range(stages)]
-    always_fitting = {budget: costs.max_in_flight(budget).min() for budget in set(budgets)}
+    floors = costs.least_seconds(stages, positions)
+    memory = costs.memory(positions)
+    holding = costs.in_flight(stages)
+    max_in_flight = {budget: memory.max_in_flight(budget) for budget in set(budgets)}
+    always_fitting = {budget: counts.min() for budget, counts in max_in_flight.items()}
 
     @cache
     def table(budget: float, held: int) -> Floats:
-        return (
-            floors
-            if held <= always_fitting[budget]
-            else np.where(costs.max_in_flight(budget) >= held, floors, np.inf)
-        )
+        if held <= always_fitting[budget]:
+            return floors
+        return np.where(max_in_flight[budget] >= held, floors, np.inf)
 
     tables = list(map(table, budgets, holding))
     each_way = costs.ticks(stages) + 2 * stages * len(floors)
     bounds, untried = lowest(tables, int(min(max(1, effort / each_way), _MOST_TRIED)))
     if bounds.size:
-        seconds = costs.step_seconds(bounds)
+        seconds = costs.step_seconds(positions[bounds])
         best, least = bounds[:, seconds.argmin()], float(seconds.min())
         each_round = costs.ticks(stages) * (4 * stages + _TICK_EFFORT / stages)
         for _ in range(int(effort / each_round) if untried < least else 0):
             near = _neighbours(best, tables)
-            seconds = costs.step_seconds(near)
+            seconds = costs.step_seconds(positions[near])
             if seconds.min() >= least:
                 break
             best, least = near[:, seconds.argmin()], float(seconds.min())
-        return Cuts(best[1:-1].tolist(), max(0.0, round(1 - untried / least, 9)), least)
+        return Cuts(positions[best[1:-1]].tolist(), max(0.0, round(1 - untried / least, 9)), least)
     excess = [
-        np.where(floors < np.inf, costs.peak_bytes(held) - budget, np.inf)
+        np.where(floors < np.inf, memory.peak_bytes(held) - budget, np.inf)
         for budget, held in zip(budgets, holding, strict=True)
     ]
-    cuts = lowest(excess, 1)[0][1:-1, 0].tolist()
+    cuts = positions[lowest(excess, 1)[0][1:-1, 0]].tolist()
     return Cuts(cuts, None, costs.seconds_with(cuts))
+
+
+def quick_cuts(costs: Costs, budgets: Sequence[float], effort: float, known: Sequence[int]) -> Cuts:
+    """Like `best_cuts`, at a cost that grows only in proportion to the layers. `known` are valid cuts.
+
+    In a deep model it searches among evenly spaced layers, and then among all layers near what it has found.
+    """
+    stride = math.ceil(costs.layers / _MOST_POSITIONS)
+    spaced = np.unique([*range(0, costs.layers, stride), *known, costs.layers])
+    found = best_cuts(costs, budgets, effort, spaced)
+    if stride == 1:
+        return found
+    near = np.add.outer(found.cuts, np.arange(-2 * stride, 2 * stride + 1)).clip(0, costs.layers)
+    return best_cuts(costs, budgets, effort, np.unique([0, *near.flat, costs.layers]))
 
 
 def _neighbours(bounds: Bounds, tables: Sequence[Floats]) -> Bounds:
@@ -107,8 +130,7 @@ def lowest(tables: Sequence[Floats], count: int) -> tuple[Bounds, float]:
 
 def even_cuts(amounts: Sequence[float], trainable: Sequence[bool], stages: int) -> list[int]:
     """The cuts that minimise the largest stage's sum of `amounts`."""
-    total, learners = (np.append(0.0, np.cumsum(values)) for values in (amounts, trainable))
-    table = np.where(learners > learners[:, None], total - total[:, None], np.inf)
+    table = np.where(spans(running(trainable)) > 0, spans(running(amounts)), np.inf)
     cuts: list[int] = lowest([table] * stages, 1)[0][1:-1, 0].tolist()
     return cuts
 

@@ -9,7 +9,7 @@ import numpy as np
 from dsbatch.batch import Sizes, data_parallel, solve
 from dsbatch.cost_model.calibration import correction_of
 from dsbatch.cost_model.costs import Costs, interpolate
-from dsbatch.cost_model.cuts import Cuts, best_cuts, check_stages
+from dsbatch.cost_model.cuts import Cuts, best_cuts, check_stages, quick_cuts
 from dsbatch.cost_model.profile import Profile
 from dsbatch.errors import DsbatchError
 from dsbatch.job_files.settings import Settings, with_options
@@ -76,8 +76,12 @@ class Planner:
         settings: Settings | None = None,
         cuts: list[int] | None = None,
         effort: float = _EFFORT / 30,
+        running_cuts: Sequence[int] = (),
     ) -> Candidate:
-        """Predict one candidate, with the given `cuts` or else the best ones."""
+        """Predict one candidate, with the given `cuts` or else the best ones.
+
+        A job that is running at `running_cuts` waits for the answer, and so gets a quicker search.
+        """
         profile, data_parallel_size = self._profile, sizes.data_parallel
         settings = settings or profile.settings
         costs = Costs(profile, settings, sizes, self._correction)
@@ -86,7 +90,10 @@ class Planner:
                 min(self._budgets[stage * data_parallel_size :][:data_parallel_size])
                 for stage in range(stages)
             ]
-            chosen = best_cuts(costs, budgets, effort)
+            if running_cuts:
+                chosen = quick_cuts(costs, budgets, effort, running_cuts)
+            else:
+                chosen = best_cuts(costs, budgets, effort)
         else:
             chosen = Cuts(cuts or [], 0.0 if stages == 1 else None, costs.seconds_with(cuts or []))
         peaks, headroom = costs.stage_bytes(chosen.cuts)

@@ -308,7 +308,7 @@ class CutState:
 
     def _predict(self, planner: Planner, micro_batch: int, cuts: list[int] | None) -> Candidate:
         sizes = Sizes(micro_batch, self.sizes.per_rank // micro_batch, self.sizes.data_parallel)
-        return planner.predict(len(self.cuts) + 1, sizes, cuts=cuts)
+        return planner.predict(len(self.cuts) + 1, sizes, cuts=cuts, running_cuts=self.cuts)
 
     def _has_room_for(self, target: Candidate, budgets: Floats) -> bool:
         """True if each stage can hold the layers that arrive, before it has freed those that leave."""

@@ -5,7 +5,7 @@ import pytest
 
 from dsbatch.batch import Sizes
 from dsbatch.cost_model.costs import Correction, Costs
-from dsbatch.cost_model.cuts import best_cuts, check_cuts, check_stages
+from dsbatch.cost_model.cuts import best_cuts, check_cuts, check_stages, quick_cuts
 from dsbatch.errors import DsbatchError
 from dsbatch.units import MIB
 from tests.cost_model.profiles import made_up
@@ -57,3 +57,17 @@ def test_cuts_that_cannot_work(cuts, message):
 def test_each_stage_needs_a_trainable_layer():
     with pytest.raises(DsbatchError, match="too few"):
         check_stages([True, False, True], 3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_quick_search_of_a_deep_model_fits_and_is_nearly_as_fast(seed):
+    draw = random.Random(seed)
+    profile = made_up(seed, layers=400)
+    stages = draw.randint(2, 5)
+    costs = Costs(profile, profile.settings, Sizes(2, 8, 1), Correction())
+    even = [400 * stage // stages for stage in range(1, stages)]
+    budgets = [need * draw.uniform(0.9, 1.4) for need in sum(costs.stage_bytes(even))]
+    best = best_cuts(costs, budgets, 1e7)
+    quick = quick_cuts(costs, budgets, 1e7, even)
+    assert all(sum(costs.stage_bytes(quick.cuts)) <= budgets) == (best.gap is not None)
+    assert quick.seconds <= 1.01 * best.seconds

@@ -54,4 +54,4 @@ def test_a_stage_holds_as_many_micro_batches_as_deepspeeds_instructions_make_it(
     for stage in range(stages):
         moves = {"ForwardPass": 1, "BackwardPass": -1}
         held = accumulate(moves.get(name, 0) for name in instructions(stage, stages, accumulation))
-        assert costs.in_flight(stage, stages) == max(held)
+        assert costs.in_flight(stages)[stage] == max(held)
