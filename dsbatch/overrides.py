@@ -1,5 +1,6 @@
 """Changing the attributes of somebody else's object for a while."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,8 +10,13 @@ def override(undo: ExitStack, owner: object, /, **values: Any) -> None:
 
     It writes to the instance's dict, because a module refuses a function in place of a submodule.
     """
-    own = vars(owner)
-    undo.callback(own.update, {name: own[name] for name in values.keys() & own.keys()})
-    for name in values:
-        undo.callback(own.pop, name, None)
-    own.update(values)
+    attributes = vars(owner)
+    earlier = {name: attributes[name] for name in values if name in attributes}
+    undo.callback(_restore, attributes, values, earlier)
+    attributes.update(values)
+
+
+def _restore(attributes: dict[str, Any], names: Iterable[str], earlier: dict[str, Any]) -> None:
+    for name in names:
+        attributes.pop(name, None)
+    attributes.update(earlier)

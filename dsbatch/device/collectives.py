@@ -84,6 +84,10 @@ class RankGroup:
         received = self._host.all_to_all(_as_tensor(b"".join(messages)), lengths, expected)
         return [message.numpy().tobytes() for message in received.split(expected)]
 
+    def new_key(self) -> str:
+        """A new prefix for keys in the `rendezvous_store`, which is the same on all ranks."""
+        return f"dsbatch/{self.gather_objects(uuid.uuid4().hex)[0]}"
+
     def agree(self, number: int) -> bool:
         return len(set(self.gather([number])[0])) == 1
 
@@ -95,11 +99,11 @@ class RankGroup:
 
     def all_arrive(self, key: str, seconds: float) -> bool:
         """True if all ranks call this with the same new key in time. The others may be in a collective."""
-        store, deadline = distributed.distributed_c10d._get_default_store(), time.monotonic() + seconds
-        arrived = store.add(f"dsbatch/{key}", 1)
+        store, deadline = rendezvous_store(), time.monotonic() + seconds
+        arrived = store.add(key, 1)
         while arrived < self.size and time.monotonic() < deadline:
             time.sleep(0.05)
-            arrived = store.add(f"dsbatch/{key}", 0)
+            arrived = store.add(key, 0)
         return bool(arrived == self.size)
 
     def wait_until(self, is_done: Callable[[], bool], timeout: timedelta) -> None:
@@ -127,10 +131,10 @@ class RankGroup:
         NCCL's watchdog ends a job in which a collective waits for ten minutes. So after a block that
         `may_be_slow`, the ranks first wait for each other in the rendezvous store, for up to `LONGEST_WAIT`.
         """
-        key = f"dsbatch/{self.gather_objects(uuid.uuid4().hex)[0]}" if may_be_slow else None
+        key = self.new_key() if may_be_slow else None
         if key:
             self.gather([0])  # All ranks must open the sockets that `wait_until` watches.
-        store, failure = distributed.distributed_c10d._get_default_store(), None
+        store, failure = rendezvous_store(), None
         try:
             yield
         except DsbatchError as error:
@@ -182,6 +186,10 @@ class RankGroup:
         if self.size > MAX_RANKS:
             return None
         return LocalMesh.connect(self.rank, self.gather_objects, self.timeout.total_seconds())
+
+
+def rendezvous_store() -> Any:
+    return distributed.distributed_c10d._get_default_store()
 
 
 def _as_tensor(message: bytes) -> torch.Tensor:

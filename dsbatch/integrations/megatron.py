@@ -13,18 +13,18 @@ from megatron.core import parallel_state
 from torch import distributed, nn
 
 from dsbatch.batch import Sizes, solve
-from dsbatch.data.fingerprint import fingerprint
-from dsbatch.data.loader import IndexedLoader, check_map_style
+from dsbatch.data.loader import check_map_style
 from dsbatch.data.order import EpochOrder
 from dsbatch.data.workers import Workers
 from dsbatch.errors import SettingError
 from dsbatch.models.batch_norm import trains_batch_norm
-from dsbatch.monitor.agreement import check_agreement, check_same_data
+from dsbatch.monitor.agreement import check_agreement
 from dsbatch.monitor.backend import NO_CHECKS, StepChecks, StepConditions, StepOutcome, SteppingBackend
-from dsbatch.monitor.feeding import Feeder, JudgingFeeder
+from dsbatch.monitor.feeding import make_feeder
 from dsbatch.monitor.gradient_proof import GradientProof
-from dsbatch.monitor.loop import Monitor, check_sizes
+from dsbatch.monitor.loop import Monitor
 from dsbatch.policy.budget import Budget
+from dsbatch.records.step_breakdown import PipelinePosition
 
 TrainStep = Callable[[Any, Sizes], Any]
 
@@ -65,7 +65,6 @@ def attach_megatron(
         raise SettingError(
             "Megatron has a batch-size ramp-up. Turn it off, and call monitor.resize(global_batch=...)."
         )
-    ranks = parallel_state.get_data_parallel_world_size()
     backend = _MegatronBackend(model, train_step, optimizer)
     settings = {
         "The dataset's length": len(dataset),
@@ -76,23 +75,21 @@ def attach_megatron(
         "memory_budget": str(budget),
     }
     check_agreement(backend.ranks, settings)
-    check_same_data(backend.ranks, parallel_state.get_pipeline_model_parallel_rank(), *fingerprint(dataset))
-    sizes = solve(ranks, global_batch=global_batch, micro_batch=micro_batch)
-    is_judged = any(backend.ranks.gather([bool(budget and collate_fn)])[0])
-    loader = IndexedLoader(
-        dataset,
-        collate_fn,
-        EpochOrder(len(dataset), seed, shuffle=shuffle),
-        Workers(num_workers, prefetch_factor, pin_memory),
-        data_rank=parallel_state.get_data_parallel_rank(),
-        is_read_at_once=is_judged,
-        drops_last=True,  # Megatron's stages exchange tensors of one shape.
-    )
-    check_sizes(sizes, backend, loader)
-    undo = ExitStack()
-    undo.callback(setattr, calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", running)
-    backend.resize(sizes)
-    feeder = JudgingFeeder(backend, loader, collate_fn) if is_judged else Feeder(backend, loader)
+    data_parallel = parallel_state.get_data_parallel_world_size()
+    sizes = solve(data_parallel, global_batch=global_batch, micro_batch=micro_batch)
+    with ExitStack() as on_failure:
+        on_failure.callback(setattr, calculator, "_GLOBAL_NUM_MICROBATCHES_CALCULATOR", running)
+        backend.resize(sizes)
+        feeder = make_feeder(
+            backend,
+            dataset,
+            collate_fn,
+            Workers(num_workers, prefetch_factor, pin_memory),
+            order=EpochOrder(len(dataset), seed, shuffle=shuffle),
+            is_judged=any(backend.ranks.gather([bool(budget and collate_fn)])[0]),
+            drops_last=True,  # Megatron's stages exchange tensors of one shape.
+        )
+        undo = on_failure.pop_all()
     proof = None
     if any(backend.ranks.gather([trains_batch_norm(backend.module)])[0]):
         proof = GradientProof(backend, "as_loaded", (), reads_loss=False)
@@ -107,7 +104,9 @@ class _MegatronBackend(SteppingBackend):
         self._chunks = [model] if isinstance(model, nn.Module) else list(model)
         self._train_step, self._groups_owner = train_step, optimizer
         self._stages: int = parallel_state.get_pipeline_model_parallel_world_size()
-        self._later: int = self._stages - parallel_state.get_pipeline_model_parallel_rank()
+        self.position = PipelinePosition(parallel_state.get_pipeline_model_parallel_rank())
+        self._later = self._stages - self.position.stage
+        self.data_parallel_group = parallel_state.get_data_parallel_group()
         self.module = nn.ModuleList(self._chunks)
         self.optimizer = optimizer if isinstance(optimizer, torch.optim.Optimizer) else None
         self.device, self.dtype = next(self.module.parameters()).device, torch.float32

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import torch
-from torch import nn
+from torch import distributed, nn
 
 from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
@@ -15,7 +15,7 @@ from dsbatch.device.timer import StepTimer
 from dsbatch.errors import SettingError
 from dsbatch.monitor.metrics import MetricMeans
 from dsbatch.policy.elasticity import Elasticity
-from dsbatch.policy.loss_laws import HALF
+from dsbatch.policy.loss_laws import HALF, Tolerance
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -120,13 +120,21 @@ class SteppingBackend(Backend):
 
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
+    data_parallel_group: Any
     accumulation_multiple_of = 1
     takes_data = True
     """False on a pipeline's middle stages."""
     has_loss = True
     """False on a pipeline's stages before the last."""
-    loss_tolerance = HALF
-    """What rounding may do to the loss, in the engine's precision."""
+
+    @property
+    def data_rank(self) -> int:
+        return distributed.get_rank(self.data_parallel_group)
+
+    @property
+    def loss_tolerance(self) -> Tolerance:
+        """What rounding may do to the loss, in the engine's precision."""
+        return HALF
 
     @abstractmethod
     def resize(self, sizes: Sizes) -> None: ...

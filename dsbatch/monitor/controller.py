@@ -250,6 +250,7 @@ class Controller:
         smallest = self.measurer.buckets.lowest(self.measurer.device_bytes)
         self._budgets = Budgets(smallest, smallest)
         self._budget_bytes = self.measurer.device_bytes
+        self._budget_inputs: object = None
         self._is_cache_fresh = True
         self._outside_change = None
         self._start(limits)
@@ -294,13 +295,17 @@ class Controller:
         self._budgets, self._budget_bytes = self._budgets_at(self._step)
 
     def _budgets_at(self, step: int) -> tuple[Budgets, np.ndarray]:
-        configured = self.measurer.device_bytes
-        if self._budget:
-            size_bytes, fraction = np.array(self._budget.amounts_at(step), dtype=np.float64).T
-            configured = size_bytes + fraction * configured
-        in_force = np.minimum(configured, self.measurer.reachable_bytes)
-        both = np.array([configured, in_force]).clip(max=2**62).astype(np.int64)
-        return Budgets(*self.measurer.buckets.lowest(both)), both[1]
+        """The budgets by bucket, and the one in force by rank. Most steps have those of the step before."""
+        amounts = self._budget.amounts_at(step) if self._budget else [(0, 1)]
+        inputs = amounts, self.measurer.reachable_bytes.tobytes()
+        if inputs != self._budget_inputs:
+            size_bytes, fraction = np.array(amounts, dtype=np.float64).T
+            configured = size_bytes + fraction * self.measurer.device_bytes
+            in_force = np.minimum(configured, self.measurer.reachable_bytes)
+            both = np.array([configured, in_force]).clip(max=2**62).astype(np.int64)
+            self._budget_inputs = inputs
+            self._latest_budgets = Budgets(*self.measurer.buckets.lowest(both)), both[1]
+        return self._latest_budgets
 
     def _record(self, figures: StepFigures, counts: StepCounts, lr: float) -> Step:
         sizes = self._running_sizes

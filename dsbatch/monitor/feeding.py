@@ -12,8 +12,14 @@ import numpy as np
 from dsbatch.batch import Sizes
 from dsbatch.data.batch_source import BatchSource, StepBatches
 from dsbatch.data.collating import CollateError, CollateFn, can_pad, padded_length
+from dsbatch.data.fingerprint import fingerprint
+from dsbatch.data.loader import IndexedLoader
+from dsbatch.data.order import EpochOrder
+from dsbatch.data.stream import StreamLoader
+from dsbatch.data.workers import Workers
 from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
+from dsbatch.monitor.agreement import check_same_data
 from dsbatch.monitor.backend import Backend, SteppingBackend
 from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.controller import Controller, StartStrategy
@@ -84,7 +90,6 @@ class JudgingFeeder(Feeder):
     def __init__(self, backend: SteppingBackend, source: BatchSource, collate_fn: CollateFn | None) -> None:
         super().__init__(backend, source)
         self._can_pad = any(backend.ranks.gather([can_pad(collate_fn)])[0])
-        self._most_in_flight = int(max(backend.ranks.gather([backend.in_flight])[0]))
         self.start_strategy = ByShapes.start
 
     def load(self, controller: Controller) -> tuple[Sizes, StepBatches]:
@@ -96,16 +101,17 @@ class JudgingFeeder(Feeder):
             loads = [
                 Load(count * length, length) for count, length in zip(data.counts, lengths, strict=False)
             ]
-            fitting = controller.after_loading(self._all_shapes(sizes, loads)).sizes
+            shapes = self._all_shapes(sizes, loads, controller.measurer.most_in_flight)
+            fitting = controller.after_loading(shapes).sizes
             if fitting == sizes:
                 return sizes, data._replace(batches=iter(batches))
             sizes = fitting
 
-    def _all_shapes(self, sizes: Sizes, loads: Sequence[Load]) -> BatchShapes:
+    def _all_shapes(self, sizes: Sizes, loads: Sequence[Load], in_flight: int) -> BatchShapes:
         """`loads` are this rank's micro-batches, or none if it takes no data."""
         lengths = [load.length for load in loads]
         fullest = max(loads, default=Load(0, 0))
-        held = max(mean_in_flight(loads, self._most_in_flight)) if loads else fullest
+        held = max(mean_in_flight(loads, in_flight)) if loads else fullest
         extremes = min(lengths, default=np.inf), max(lengths, default=0)
         rows = self.backend.ranks.gather_array([*extremes, *fullest, *held])
         fullest, held = (Load(*rows[first : first + 2, rows[first].argmax()].tolist()) for first in (2, 4))
@@ -118,16 +124,12 @@ class RegroupingFeeder(Feeder):
     regroups = True
 
     def __init__(
-        self,
-        backend: SteppingBackend,
-        source: BatchSource,
-        length_fn: Callable[[Any], Any],
-        replicas: RankGroup,
+        self, backend: SteppingBackend, source: BatchSource, length_fn: Callable[[Any], Any]
     ) -> None:
-        """`replicas` is the data-parallel group."""
         super().__init__(backend, source)
-        self._length_fn, self._replicas = length_fn, replicas
-        [data_ranks] = backend.ranks.gather_array([replicas.rank])
+        self._length_fn = length_fn
+        self._replicas = RankGroup.of(backend.device, backend.data_parallel_group)
+        [data_ranks] = backend.ranks.gather_array([backend.data_rank])
         self._first_ranks = np.unique(data_ranks, return_index=True)[1]
         """The rank whose lengths count for each data-parallel rank: that of the first stage."""
         self.start_strategy = by_tokens(backend)
@@ -179,6 +181,53 @@ class RegroupingFeeder(Feeder):
         is_first = self.backend.ranks.rank == self._first_ranks[self._replicas.rank]
         found = [self._length_fn(sample) for sample in own] if is_first else []
         return gather_lengths(self.backend.ranks, found, counts, self._first_ranks)
+
+
+def make_feeder(
+    backend: SteppingBackend,
+    dataset: Any,
+    collate_fn: CollateFn | None,
+    workers: Workers,
+    *,
+    order: EpochOrder | None,
+    is_judged: bool,
+    drops_last: bool,
+    group: int = 1,
+    is_weighted: bool = False,
+    length_fn: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+    stream: str | None = None,
+) -> Feeder:
+    """The feeder of a dataset, with its source. Call it on all ranks.
+
+    Args:
+        order: that of a map-style dataset, or None for a stream, which takes `seed` and `stream` instead.
+        is_judged: true if each step's shapes must be known before it runs.
+        is_weighted: true if a `weight_fn` reads all of a step's micro-batches before it runs.
+    """
+    ranks = backend.ranks
+    shared: dict[str, Any] = {"data_rank": backend.data_rank, "drops_last": drops_last}
+    source: BatchSource
+    if order:
+        check_same_data(ranks, backend.position.stage, *fingerprint(dataset))
+        shared |= {"group": group, "is_read_at_once": is_judged or is_weighted, "agree": ranks.agree}
+        source = IndexedLoader(dataset, collate_fn, order, workers, **shared)
+    else:
+        source = StreamLoader(
+            dataset, collate_fn, workers, ranks, seed=seed, sizes=backend.sizes, kind=stream, **shared
+        )
+    check_sizes(backend.sizes, backend, source)
+    if length_fn:
+        return RegroupingFeeder(backend, source, length_fn)
+    return JudgingFeeder(backend, source, collate_fn) if is_judged else Feeder(backend, source)
+
+
+def check_sizes(sizes: Sizes, backend: SteppingBackend, source: BatchSource) -> None:
+    source.check_sizes(sizes)
+    if sizes.accumulation % (multiple := backend.accumulation_multiple_of):
+        raise SettingError(
+            f"Virtual stages cannot take accumulation {sizes.accumulation}. Use a multiple of {multiple}."
+        )
 
 
 def by_tokens(backend: Backend) -> StartStrategy:

@@ -1,7 +1,6 @@
 """Whether training can go on after the user has caught an exception that was raised inside a step."""
 
 import traceback
-import uuid
 import zlib
 
 from dsbatch.device.collectives import RankGroup
@@ -14,7 +13,8 @@ class Interruptions:
     """The step can run again only if all ranks left it at the same place, as their collectives must match."""
 
     def __init__(self, ranks: RankGroup) -> None:
-        self._ranks, self._name = ranks, ranks.gather_objects(uuid.uuid4().hex)[0]
+        self._ranks = ranks
+        self._prefix = ranks.new_key()
         self._count = 0
         self._cause = self._place = ""
 
@@ -34,7 +34,7 @@ class Interruptions:
         if not self._cause:
             return
         place, self._place = self._place, ""
-        if not place or not self._ranks.all_arrive(f"{self._name}/{self._count}/{place}", _WAIT_SECONDS):
+        if not place or not self._ranks.all_arrive(f"{self._prefix}/{self._count}/{place}", _WAIT_SECONDS):
             raise DsbatchError(
                 f"Step {step} was interrupted ({self._cause}) where it cannot be taken again: in the update, "
                 "in a pipeline, or at another place on another rank. Start again from a checkpoint."

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from dsbatch.batch import Sizes, micro_batch_choices, solve
-from dsbatch.data.batch_source import BatchSource
 from dsbatch.errors import SettingError
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.monitor.agreement import check_agreement
-from dsbatch.monitor.backend import LrScaler, SteppingBackend
+from dsbatch.monitor.backend import LrScaler
 from dsbatch.monitor.checkpointing_switch import CheckpointingSwitch
 from dsbatch.monitor.controller import Controller
-from dsbatch.monitor.feeding import Feeder
+from dsbatch.monitor.feeding import Feeder, check_sizes
 from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.monitor.loader_steps import LoaderSteps, Safeguards
 from dsbatch.monitor.loss_weights import LossWeights
@@ -35,14 +34,6 @@ from dsbatch.records.step_log import StepLog
 
 _STATE_KEYS = "format", "step", "epoch", "micro_batch", "accumulation", "data_parallel", "scheduled_samples"
 _RESUMED = "the run was resumed at other sizes"
-
-
-def check_sizes(sizes: Sizes, backend: SteppingBackend, source: BatchSource) -> None:
-    source.check_sizes(sizes)
-    if sizes.accumulation % (multiple := backend.accumulation_multiple_of):
-        raise SettingError(
-            f"Virtual stages cannot take accumulation {sizes.accumulation}. Use a multiple of {multiple}."
-        )
 
 
 class Monitor:
@@ -97,10 +88,13 @@ class Monitor:
         self._runner.make_room = self._checkpointing.make_room
         guards = Safeguards(proof, loss_weights, self._norms, uses_batch_norm, lr_scaler)
         self._steps = LoaderSteps(feeder, self._controller, self._runner, guards, self._notes)
-        if limits.per_rank_batches and self.sizes.per_rank not in limits.per_rank_batches:
-            self._move_near(self.sizes, "range", "the nearest global batch in the elastic range")
-        elif self.sizes.micro_batch > limits.maximum:
-            self._move_near(self.sizes, "range", "the largest micro-batch up to max_micro_batch")
+        sizes = self.sizes
+        if limits.per_rank_batches and sizes.per_rank not in limits.per_rank_batches:
+            message = "the nearest global batch in the elastic range"
+            self._move_near(sizes.global_batch, sizes.micro_batch, "range", message)
+        elif sizes.micro_batch > limits.maximum:
+            message = "the largest micro-batch up to max_micro_batch"
+            self._move_near(sizes.global_batch, sizes.micro_batch, "range", message)
 
     def __enter__(self) -> "Monitor":
         return self
@@ -272,15 +266,15 @@ class Monitor:
         if self._norms and self._norms.adopt(state.get("batch_norm_group", False)):
             self._keep_groups_of(self._norms.size)
         self._steps.interruptions.forget()
-        self._step, controller = state["step"], self._controller
+        self._step = state["step"]
         last = Sizes(state["micro_batch"], state["accumulation"], state["data_parallel"])
         if self._lr_scaler:
             self._lr_scaler.samples = state["scheduled_samples"] or self._source.samples_done
         # The saved micro-batch is known to fit, and the config's is not.
-        if controller.has_budget and not self._steps.as_loaded:
-            total = last.global_batch if self._lr_scaler else self.sizes.global_batch
-            self._steps.apply(controller.move_near(total, last.micro_batch, "resume", _RESUMED))
-        controller.resume(last, _RESUMED)
+        if self._controller.has_budget and not self._steps.as_loaded:
+            global_batch = last.global_batch if self._lr_scaler else self.sizes.global_batch
+            self._move_near(global_batch, last.micro_batch, "resume", _RESUMED)
+        self._controller.resume(last, _RESUMED)
         self._recorder.keep(self._step)
 
     def _check_open(self) -> None:
@@ -309,10 +303,10 @@ class Monitor:
         self._controller.rebind(
             self._backend, replace(limits, multiple_of=size, per_rank_batches=per_rank_batches)
         )
-        self._move_near(sizes, "resume", _RESUMED)
+        self._move_near(sizes.global_batch, sizes.micro_batch, "resume", _RESUMED)
 
-    def _move_near(self, sizes: Sizes, reason: str, message: str) -> None:
-        self._steps.apply(self._controller.move_near(sizes.global_batch, sizes.micro_batch, reason, message))
+    def _move_near(self, global_batch: int, micro_batch: int, reason: str, message: str) -> None:
+        self._steps.apply(self._controller.move_near(global_batch, micro_batch, reason, message))
 
     def _after_move(self) -> None:
         if self._norms:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import accumulate, chain, pairwise
 
@@ -108,28 +109,32 @@ class StepMeasurer:
         backend, meter = self._backend, self._meter
         self.abort()
         own_loss = float(outcome.loss)  # This is the only synchronisation with the device in a step.
-        timing, now = self._timing() if self._is_timed else (), time.perf_counter()
+        timing = self._timing() if self._is_timed else ()
+        now = time.perf_counter()
         if now - self._polled_at > POLL_SECONDS:
-            self._own_reachable_bytes, self._polled_at = meter.reachable_bytes(), now
-        peak, is_autotuned = meter.peak(), (self._are_shapes_new and meter.autotunes) or outcome.has_captured
-        maxima = now - self._started_at, outcome.was_skipped, is_autotuned, self.wants_to_stop
-        memory = peak.total_bytes, peak.floor_bytes, self._own_reachable_bytes
+            self._own_reachable_bytes = meter.reachable_bytes()
+            self._polled_at = now
+        peak = meter.peak()
+        is_autotuned = (self._are_shapes_new and meter.autotunes) or outcome.has_captured
         pass_peak_bytes = self._pass_peak_bytes or peak.total_bytes
-        own_shapes = (pass_peak_bytes, self._held_bytes, *self._padding) if self._uses_shapes else ()
-        parts_of_own = (*maxima, *memory, own_loss), timing, own_shapes, backend.metrics.own_values()
-        gathered = np.ascontiguousarray(self._ranks.gather_array(list(chain(*parts_of_own))))
-        rows, timings, shapes, metrics = (
-            gathered[start:end] for start, end in pairwise(accumulate(map(len, parts_of_own), initial=0))
+        maxima, peaks, [self.reachable_bytes, losses], timings, shapes, metrics = self._gather_sections(
+            (now - self._started_at, outcome.was_skipped, is_autotuned, self.wants_to_stop),
+            (peak.total_bytes, peak.floor_bytes),
+            (self._own_reachable_bytes, own_loss),
+            timing,
+            (pass_peak_bytes, self._held_bytes, *self._padding) if self._uses_shapes else (),
+            backend.metrics.own_values(),
         )
-        seconds, skipped, autotuned, stopping = rows[:4].max(axis=1).tolist()
-        peaks, self.reachable_bytes, losses = rows[4:6], rows[6], rows[7]
-        self._are_shapes_new, self.is_stopping = False, bool(stopping)
+        seconds, skipped, autotuned, stopping = maxima.max(axis=1).tolist()
+        self._are_shapes_new = False
+        self.is_stopping = bool(stopping)
         if self._is_timed:
             parts = breakdown_of(timings, self._positions, seconds, backend.sizes.accumulation)
         else:
             parts = self._sampler.estimate(seconds)
+        loss = sum(losses.tolist()) / len(losses)
         figures = StepFigures(
-            float(losses.mean()) if np.isfinite(losses).all() else math.nan,
+            loss if math.isfinite(loss) else math.nan,
             seconds,
             peaks[0],
             self.buckets.usages(peaks),
@@ -144,6 +149,11 @@ class StepMeasurer:
         if self._is_timed and is_full and figures.is_representative:
             self._sampler.keep(parts, seconds)
         return figures
+
+    def _gather_sections(self, *sections: Sequence[float]) -> list[np.ndarray]:
+        """One all-gather for all sections. Each comes back with a row for each value and a column by rank."""
+        gathered = np.ascontiguousarray(self._ranks.gather_array(list(chain(*sections))))
+        return [gathered[start:end] for start, end in pairwise(accumulate(map(len, sections), initial=0))]
 
     def _shape_figures(self, by_rank: np.ndarray) -> ShapeFigures:
         pass_peak_bytes, held_bytes = np.array(self.buckets.highest(by_rank[:2]))

@@ -6,11 +6,7 @@ acts on it, and stops at the first that is not the next on the agreed path. The 
 rendezvous store, where the first to reach a position defines it, so none waits for another.
 """
 
-import uuid
-
-from torch import distributed
-
-from dsbatch.device.collectives import RankGroup
+from dsbatch.device.collectives import RankGroup, rendezvous_store
 from dsbatch.monitor.oom import Unproven
 from dsbatch.policy.loss_kinds import SAME_PATH
 
@@ -28,7 +24,7 @@ class SharedPath:
     """Make it, and call `forget`, on all ranks."""
 
     def __init__(self, ranks: RankGroup) -> None:
-        self._name = ranks.gather_objects(uuid.uuid4().hex)[0]
+        self._prefix = ranks.new_key()
         self._generation = self._position = 0
         self._events: list[str] = []
 
@@ -42,9 +38,8 @@ class SharedPath:
 
     def reach(self, event: str) -> None:
         if self._position == len(self._events):
-            store = distributed.distributed_c10d._get_default_store()
-            key = f"dsbatch/{self._name}/{self._generation}/{self._position}"
-            self._events.append(store.compare_set(key, "", event).decode())
+            key = f"{self._prefix}/{self._generation}/{self._position}"
+            self._events.append(rendezvous_store().compare_set(key, "", event).decode())
         if event != self._events[self._position]:
             raise OtherPath(f"{OTHER_PATH}. {SAME_PATH}")
         self._position += 1

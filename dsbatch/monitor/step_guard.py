@@ -12,7 +12,6 @@ All ranks have then issued the same collectives, so their process groups are as 
 import pickle
 import threading
 import time
-import uuid
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,9 +19,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import distributed
 
-from dsbatch.device.collectives import RankGroup
+from dsbatch.device.collectives import RankGroup, rendezvous_store
 from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.monitor.collective_log import Collective, CollectiveLog, Stopped
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
@@ -47,7 +45,9 @@ class StepGuard:
     _attempt: _Attempt
 
     def __init__(self, ranks: RankGroup) -> None:
-        self._ranks, self._name, self._votes = ranks, ranks.gather_objects(uuid.uuid4().hex)[0], 0
+        self._ranks = ranks
+        self._prefix = ranks.new_key()
+        self._votes = 0
         self._pause_seconds = max(_POLL_SECONDS, ranks.size / _STORE_REQUESTS_PER_SECOND)
         self._lock = threading.Lock()
         self._log: CollectiveLog | None = None
@@ -77,7 +77,7 @@ class StepGuard:
             if not attempt.has_voted:
                 has_failed = had_oom or unproven is not None
                 if has_failed and self._ranks.size > 1:
-                    _store().set(self._key("alarm"), "1")
+                    rendezvous_store().set(self._key("alarm"), "1")
                 if (has_failed or log.is_stopped) and self._ranks.size > 1:
                     self._catch_up(log, drop)
                 wait(vote, self._ranks, had_oom, unproven)
@@ -89,7 +89,9 @@ class StepGuard:
         except BaseException as error:
             if self._ranks.size > 1:
                 with suppress(Exception):  # The store's host may be the rank that has ended.
-                    _store().set(self._key("error"), f"rank {self._ranks.rank} failed ({one_line(error)})")
+                    rendezvous_store().set(
+                        self._key("error"), f"rank {self._ranks.rank} failed ({one_line(error)})"
+                    )
             self._votes += 1
             raise
         finally:
@@ -120,7 +122,7 @@ class StepGuard:
     def _watch(self) -> None:
         """It ends when no step has run for a while, so that an unused monitor leaves no thread behind."""
         # A client serves one request at a time, and NCCL's start-up may wait in the main thread's.
-        store = getattr(_store(), "clone", _store)()
+        store = getattr(rendezvous_store(), "clone", rendezvous_store)()
         while True:
             time.sleep(self._pause_seconds)
             with self._lock:
@@ -143,7 +145,7 @@ class StepGuard:
             store.add(self._key("published"), 1)
 
     def _catch_up(self, log: CollectiveLog, drop: Callable[[], None]) -> None:
-        store = _store()
+        store = rendezvous_store()
 
         def have_all_published() -> bool:
             if store.check([self._key("error")]):
@@ -161,7 +163,7 @@ class StepGuard:
         log.catch_up(logs, self._ranks.device)
 
     def _key(self, name: str) -> str:
-        return f"dsbatch/{self._name}/{self._votes}/{name}"
+        return f"{self._prefix}/{self._votes}/{name}"
 
     def _synchronize(self) -> None:
         if self._ranks.device.type == "cuda":
@@ -183,7 +185,3 @@ def _outcome(passes: Callable[[], None], attempt: _Attempt) -> tuple[bool, Unpro
         if attempt.has_voted or not attempt.log.is_stopped:
             raise
     return False, None
-
-
-def _store() -> Any:
-    return distributed.distributed_c10d._get_default_store()

@@ -14,25 +14,22 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dsbatch.batch import MAX_SIZE
-from dsbatch.data.batch_source import BatchSource
 from dsbatch.data.batches import is_uniform
 from dsbatch.data.collating import CheckedCollate, can_pad
-from dsbatch.data.fingerprint import fingerprint
-from dsbatch.data.loader import IndexedLoader, check_map_style
+from dsbatch.data.loader import check_map_style
 from dsbatch.data.order import EpochOrder
-from dsbatch.data.stream import StreamLoader, is_stream
+from dsbatch.data.stream import is_stream
 from dsbatch.data.stream_kind import check_stream_kind
 from dsbatch.data.workers import Workers
 from dsbatch.device.attention import avoid_cudnn_attention
-from dsbatch.device.collectives import RankGroup
 from dsbatch.errors import SettingError
 from dsbatch.integrations.deepspeed.backends import LossFn, PipelineBackend, backend_for
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
-from dsbatch.monitor.agreement import check_agreement, check_counts, check_same_data
+from dsbatch.monitor.agreement import check_agreement, check_counts
 from dsbatch.monitor.batch_dependence import RopeLimit
-from dsbatch.monitor.feeding import Feeder, JudgingFeeder, RegroupingFeeder, needs_judging
+from dsbatch.monitor.feeding import make_feeder, needs_judging
 from dsbatch.monitor.gradient_proof import GradientProof
-from dsbatch.monitor.loop import Monitor, check_sizes
+from dsbatch.monitor.loop import Monitor
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.policy.budget import Budget
@@ -157,31 +154,25 @@ def attach(
         if is_wrong:
             raise SettingError(message)
 
-    workers, shapes_vary = (
-        Workers(num_workers, prefetch_factor, pin_memory),
-        not is_uniform(dataset, collate_fn),
-    )
+    shapes_vary = not is_uniform(dataset, collate_fn)
     is_judged = bool(budget) and needs_judging(backend, collate_fn, shapes_vary=shapes_vary)
     users_code = [loss_fn, getattr(engine.module, "loss_fn", None), collate_fn]
     if collate_fn and can_pad(collate_fn):
         collate_fn = CheckedCollate(collate_fn, sizes.micro_batch)
-    options: dict[str, Any] = {"data_rank": backend.data_rank, "drops_last": bool(drop_last)}
-    source: BatchSource
-    if order:
-        check_same_data(ranks, backend.position.stage, *fingerprint(dataset))
-        options |= {"group": group, "is_read_at_once": is_judged or bool(weight_fn), "agree": ranks.agree}
-        source = IndexedLoader(dataset, collate_fn, order, workers, **options)
-    else:
-        source = StreamLoader(
-            dataset, collate_fn, workers, ranks, seed=seed, sizes=sizes, kind=stream, **options
-        )
-    check_sizes(sizes, backend, source)
-    feeder = Feeder(backend, source)
-    if length_fn:
-        replicas = RankGroup.of(engine.device, engine.data_parallel_group)
-        feeder = RegroupingFeeder(backend, source, length_fn, replicas)
-    elif is_judged:
-        feeder = JudgingFeeder(backend, source, collate_fn)
+    feeder = make_feeder(
+        backend,
+        dataset,
+        collate_fn,
+        Workers(num_workers, prefetch_factor, pin_memory),
+        order=order,
+        is_judged=is_judged,
+        drops_last=bool(drop_last),
+        group=group,
+        is_weighted=bool(weight_fn),
+        length_fn=length_fn,
+        seed=seed,
+        stream=stream,
+    )
     feeder.checks_batches = pads
     if loss_kind != "approximate":
         feeder.rope = RopeLimit(engine.module)

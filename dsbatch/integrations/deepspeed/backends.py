@@ -41,6 +41,7 @@ from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.shared_path import OTHER_PATH
 from dsbatch.overrides import override
 from dsbatch.policy.loss_kinds import SAME_PATH
+from dsbatch.policy.loss_laws import Tolerance
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import PipelinePosition
 
@@ -57,11 +58,10 @@ class DeepSpeedBackend(SteppingBackend):
         self.engine = engine
         self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
         self.dtype = engine.get_data_types()[0]
-        self.data_rank: int = comm.get_rank(engine.data_parallel_group)
+        self.data_parallel_group = engine.data_parallel_group
         self._autocast_scale = self._read_autocast_scale()
         self._micro_steps, self._can_repeat = engine.micro_steps, True
         self._graphs = GraphedStage.of(engine.module)
-        self.loss_tolerance = tolerance_of(engine)
 
     @property
     def sizes(self) -> Sizes:
@@ -218,6 +218,10 @@ class EngineBackend(DeepSpeedBackend):
         super().prepare(undo, shapes_vary=shapes_vary, recovers=recovers)
         self._guard = EngineGuard(self.engine, self.ranks, self.timer)
 
+    @property
+    def loss_tolerance(self) -> Tolerance:
+        return self._guard.tolerance
+
     def forget_path(self) -> None:
         self._guard.forget_path()
 
@@ -289,7 +293,6 @@ class EngineBackend(DeepSpeedBackend):
 
         # Other rows may fail, or take another path, and only a guard that can drop the step survives that.
         self._guard.probe(weigher.probes(batch, loss_of, may_cut=self._guard.can_drop))
-        self.loss_tolerance = self._guard.tolerance
         weigher.confirm()
 
     def _reduce_unless_needless(self) -> None:
@@ -314,6 +317,10 @@ class PipelineBackend(DeepSpeedBackend):
         self._guard = PipelineGuard(engine, self.ranks)
         self._micro_offset = engine.module.micro_offset
         self._marks = ExitStack()
+
+    @property
+    def loss_tolerance(self) -> Tolerance:
+        return tolerance_of(self.engine)
 
     @property
     def cuts(self) -> list[int]:
@@ -460,15 +467,12 @@ def set_optimizer_accumulation(engine: Any, accumulation: int) -> None:
 @contextmanager
 def clipping_off(engine: Any, is_off: bool) -> Iterator[None]:
     """Turn gradient clipping off if `is_off`. ZeRO and half precision keep their own copy of the setting."""
-    owners = [(engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")]
-    usual = [(owner, name, getattr(owner, name)) for owner, name in owners if is_off and hasattr(owner, name)]
-    for owner, name, _ in usual:
-        setattr(owner, name, 0.0)
-    try:
+    with ExitStack() as undo:
+        for owner, name in ((engine._config, "gradient_clipping"), (engine.optimizer, "clip_grad")):
+            if is_off and hasattr(owner, name):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, 0.0)
         yield
-    finally:
-        for owner, name, value in usual:
-            setattr(owner, name, value)
 
 
 def backend_for(engine: Any, loss_fn: LossFn | None) -> DeepSpeedBackend:
