@@ -32,7 +32,10 @@ def sized(total: int, size: int, *more: str) -> list[str]:
     return [*COMMON, f"train_batch_size={total}", f"train_micro_batch_size_per_gpu={size}", *more]
 
 
-AILING = ["dsbatch.model=tests.launched.ailing:Lstm", "dsbatch.dataset=tests.launched.ailing:sentences"]
+AILING = [
+    "dsbatch.model=tests.launched.ranks.diagnose:Lstm",
+    "dsbatch.dataset=tests.launched.ranks.diagnose:sentences",
+]
 JOBS = {
     "data": sized(128, 64, "dsbatch.dataset=benchmarks.diagnosis:remote_images"),
     "communication": sized(16, 8, *AILING, 'optimizer={"type": "SGD", "params": {"lr": 0.01}}'),

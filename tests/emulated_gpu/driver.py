@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 VARIABLE = "EMULATED_MACHINE"
-SITE = Path(__file__).with_name("site")
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Machine:
         return cls(**json.loads(os.environ[VARIABLE]))
 
     def variables(self):
-        """With these, and `SITE` on its path, each Python process of a command is on this machine."""
+        """With these, each Python process that imports `startup.py` is on this machine."""
         return {
             VARIABLE: json.dumps(asdict(self)),
             "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))),

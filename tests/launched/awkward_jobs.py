@@ -4,6 +4,7 @@ A job has 4 samples in a batch, 2 batches on each of 2 ranks, and so 16 samples 
 in order, so that a feature can first appear in step `onset`.
 """
 
+import os
 import random
 from dataclasses import dataclass
 from functools import partial
@@ -307,3 +308,6 @@ def jobs_to_test(count, seed):
         Job("detached mean", loss_kind="sample_mean"),
     ]
     return fixed + drawn(count, seed)
+
+
+JOBS = jobs_to_test(int(os.environ.get("DSBATCH_TEST_JOBS", 21)), int(os.environ.get("DSBATCH_TEST_SEED", 0)))

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -21,16 +22,18 @@ from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.launching.devices import visible_gpus
 from dsbatch.launching.launcher import free_port
 from tests.emulated_gpu import driver
+from tests.launched import fork_server
 
-ROOT = Path(__file__).parents[2]
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 BIN = Path(sysconfig.get_path("scripts"))
 TRAIN = ROOT / "launchers/train.py"
-IN_TURN = ROOT / "tests/launched/jobs_in_turn.py"
 TOYS = "tests.launched.toys"
 DEVICE = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and visible_gpus() else "cpu"
 KIND = os.environ.get("TEST_DEVICE", DEVICE)
 GPUS = "cuda" if DEVICE == "cuda" else "emulated"
 """The kind for a launch that needs GPUs, and takes real ones if there are any."""
+_servers = {}
 
 
 def shares_a_gpu(ranks, kind=KIND):
@@ -38,22 +41,44 @@ def shares_a_gpu(ranks, kind=KIND):
     return SHARE_GPU_VARIABLE in os.environ or (kind == "cuda" and len(visible_gpus()) < ranks)
 
 
-def environment(ranks, kind=KIND, first=(), **machine):
-    """`first` has folders to import from before all others. `machine` describes the emulated GPUs."""
+def environment(ranks, kind=KIND, first=(), *, forks=True, **machine):
+    """`first` has folders to import from before all others. `machine` describes the emulated GPUs.
+
+    With `forks`, launchers and ranks are forked from a server that has imported the libraries, and run on
+    the tests' own clock. A test of imports or of the process tree turns that off.
+    """
     variables = os.environ | {
         "DS_ACCELERATOR": kind,
         "PATH": os.pathsep.join([str(BIN), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(map(str, [*first, ROOT, HERE / "site"])),
     }
-    folders = [*first, ROOT]
     if kind == "emulated":
-        folder = tempfile.mkdtemp(prefix="emulated-machine-")
-        atexit.register(shutil.rmtree, folder)
-        variables |= driver.Machine(folder, gpus=ranks, **machine).variables()
-        folders.append(driver.SITE)
+        variables |= driver.Machine(_scratch_folder(), gpus=ranks, **machine).variables()
     elif shares_a_gpu(ranks, kind):
         variables[SHARE_GPU_VARIABLE] = "1"
-        folders.append(ROOT / "tests/launched/site")
-    return variables | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    if forks and kind != "cuda":  # Real CUDA does not survive a fork.
+        key = kind, *first
+        if key not in _servers:
+            _servers[key] = _start_server(variables)
+        variables[fork_server.VARIABLE] = _servers[key]
+    return variables
+
+
+def _scratch_folder():
+    folder = tempfile.mkdtemp(prefix="dsbatch-tests-")
+    atexit.register(shutil.rmtree, folder)
+    return folder
+
+
+def _start_server(variables):
+    path = Path(_scratch_folder(), "socket")
+    command = [sys.executable, "-c", "from tests.launched.fork_server import serve; serve()", path]
+    server = subprocess.Popen(command, env=variables, cwd=ROOT, stdin=subprocess.PIPE)
+    atexit.register(server.communicate)
+    while not path.exists():
+        assert server.poll() is None
+        time.sleep(0.01)
+    return fork_server.address(str(path), variables)
 
 
 def deepspeed_command(ranks, script, *arguments):
@@ -70,22 +95,71 @@ def deepspeed_command(ranks, script, *arguments):
     ]
 
 
-def deepspeed(ranks, script, *arguments, exit_code=0):
+def deepspeed(ranks, script, *arguments, exit_code=0, **options):
     command = deepspeed_command(ranks, script, *arguments)
-    result = subprocess.run(command, env=environment(ranks), capture_output=True, text=True, timeout=900)
+    result = subprocess.run(
+        command, env=environment(ranks, **options), capture_output=True, text=True, timeout=900
+    )
     assert result.returncode == exit_code, result.stdout[-3000:] + result.stderr[-6000:]
     return result
 
 
-def start_ranks(ranks, script, *arguments, kind=KIND, first=(), **machine):
-    """Start the ranks as a launcher would, without its imports of DeepSpeed. Returns their output."""
-    common = environment(ranks, kind, first, **machine)
+def run_ranks(ranks, *command, kind=KIND, first=(), variables=(), **machine):
+    """Run `python COMMAND` on each rank, as a launcher would. Returns the exit code and the output."""
+    common = environment(ranks, kind, first, **machine) | dict(variables)
     common |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    common |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
-    command = [sys.executable, ROOT / "tests/launched/forked.py", str(ranks), script, *arguments]
-    result = subprocess.run(command, env=common, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]
-    return result.stdout
+    common |= {"OMP_NUM_THREADS": "1", "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
+    deadline = time.monotonic() + 900
+    with tempfile.TemporaryFile("a+", errors="replace") as output:
+        running = [
+            subprocess.Popen(
+                [sys.executable, *map(str, command)],
+                env=common | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=output,
+                stderr=output,
+            )
+            for rank in range(ranks)
+        ]
+        try:
+            while None in (codes := [process.poll() for process in running]) and not any(codes):
+                assert time.monotonic() < deadline, "the ranks hang"
+                time.sleep(0.02)
+        finally:
+            for process in running:
+                process.kill()
+                process.wait()
+        output.seek(0)
+        return next(filter(None, codes), 0), output.read()
+
+
+def start_ranks(ranks, *command, **options):
+    """As `run_ranks`, for ranks that must succeed. Returns their output."""
+    exit_code, output = run_ranks(ranks, *command, **options)
+    assert exit_code == 0, output[-10_000:]
+    return output
+
+
+class Cases:
+    """The results of the `CASES` in a module of `ranks/`. Each is launched when it is first asked for."""
+
+    def __init__(self, module, folder, ranks=2, **options):
+        self.folder = folder
+        self._module = f"tests.launched.ranks.{module}"
+        self._ranks = ranks
+        self._options = options
+        self._results = {}
+
+    def __getitem__(self, key):
+        if key not in self._results:
+            program = "-m", "tests.launched.ranks.one_case", self._module, repr(key), self.folder
+            start_ranks(self._ranks, *program, **self._options)
+            self._results[key] = torch.load(self.folder / "result.pt", weights_only=False)
+        return self._results[key]
+
+    def folder_of(self, key):
+        """The folder that the case writes under its own name."""
+        self[key]
+        return self.folder / str(key)
 
 
 def deepspeed_of(version):
@@ -93,7 +167,7 @@ def deepspeed_of(version):
     folder = Path(sys.prefix, "oldest")
     if version == "oldest" and not folder.is_dir():
         pytest.skip("`make test` installs the oldest DeepSpeed")
-    return [folder] * (version == "oldest")
+    return [folder] if version == "oldest" else []
 
 
 def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, extra=(), **section):
@@ -113,14 +187,14 @@ def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, ex
     }
 
 
-def run_in_turn(ranks, folder, jobs, resizes=(), moves=None, kind=KIND):
-    """Train several jobs in one launch.
+def train(config, ranks=2, *, resizes=(), moves=(), kind=KIND):
+    """Train a job with dropout off, and return its output directory.
 
-    `resizes` gives the micro-batch to switch to before a step, and `moves` the cuts, by a job's folder.
+    `resizes` gives the micro-batch to switch to before a step, and `moves` the cuts.
     """
-    moves = {name: list(by_step.items()) for name, by_step in (moves or {}).items()}
-    (folder / "orders.json").write_text(json.dumps({"jobs": jobs, "resizes": list(resizes), "moves": moves}))
-    start_ranks(ranks, IN_TURN, folder / "orders.json", kind=kind)
+    orders = {"job": config, "resizes": list(dict(resizes).items()), "moves": list(dict(moves).items())}
+    start_ranks(ranks, "-m", "tests.launched.ranks.scripted_job", json.dumps(orders), kind=kind)
+    return Path(config["dsbatch"]["output_dir"])
 
 
 def steps_of(directory):

@@ -1,15 +1,16 @@
 """`dsbatch.attach` on users' own engines, under the installed DeepSpeed and the oldest that is supported."""
 
 import csv
+from importlib.metadata import version as installed
+from itertools import product
 from statistics import fmean, median
 
 import pytest
-import torch
 
 from dsbatch.integrations.deepspeed.compat import OLDEST
 from dsbatch.units import GIB
 from tests.launched import words
-from tests.launched.harness import ROOT, deepspeed_of, start_ranks, steps_of
+from tests.launched.harness import Cases, deepspeed_of, steps_of
 from tests.launched.reference import largest_difference
 from tests.launched.words import assert_plain
 
@@ -17,21 +18,31 @@ KINDS = ["pipeline", "pipeline at zero 1", "three stages", "zero 0", "zero 1", "
 
 
 @pytest.fixture(scope="module", params=["installed", "oldest"])
-def ran(request, tmp_path_factory):
-    folder, results = tmp_path_factory.mktemp("attach"), {}
-    for ranks in (2, 3):
-        start_ranks(ranks, ROOT / "tests/launched/own_engines.py", folder, first=deepspeed_of(request.param))
-        results |= torch.load(folder / f"results-{ranks}.pt", weights_only=True)
-    assert request.param != "oldest" or results["version"] == ".".join(map(str, OLDEST))
-    return results | {"folder": folder}
+def version(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ran(version, tmp_path_factory):
+    return Cases("attach", tmp_path_factory.mktemp("attach"), first=deepspeed_of(version))
+
+
+@pytest.fixture(scope="module")
+def on_three(version, tmp_path_factory):
+    return Cases("attach", tmp_path_factory.mktemp("attach"), 3, first=deepspeed_of(version))
+
+
+def test_the_ranks_have_that_version_of_deepspeed(ran, version):
+    assert ran["version"] == (".".join(map(str, OLDEST)) if version == "oldest" else installed("deepspeed"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_padded_tokens_count_alike_through_resizes_a_ramp_and_a_short_batch(ran, kind):
-    steps = ran["resized", kind]["steps"]
+def test_padded_tokens_count_alike_through_resizes_a_ramp_and_a_short_batch(ran, on_three, kind):
+    result = on_three["resized", "pipeline"] if kind == "three stages" else ran["resized", kind]
+    steps = result["steps"]
     assert [step["samples"] for step in steps] == [16, 16, 16, 16, 5, 16, 16, 16, 21, 32, 32, 5]
     assert [step["step"] for step in steps if step["change"]] == [1, 3, 6, 8]
-    assert_plain(ran["resized", kind])
+    assert_plain(result)
 
 
 @pytest.mark.parametrize(("rule", "power"), [("sqrt", 0.5), ("linear", 1)])
@@ -39,9 +50,9 @@ def test_the_elastic_rate_follows_the_batch_and_the_schedule_counts_samples(ran,
     result = ran["elastic", rule]
     assert [step["global_batch"] for step in result["steps"]] == [16, 8, 8, 8, 64, 64, 64]
     assert_plain(result, power)
-    with (ran["folder"] / rule / "Train_dsbatch_global_batch.csv").open() as file:
+    with (ran.folder / rule / "Train_dsbatch_global_batch.csv").open() as file:
         assert list(csv.reader(file))[1:4] == [["16", "16"], ["24", "8"], ["32", "8"]]
-    assert (ran["folder"] / rule / "Train_dsbatch_peak_bytes.csv").exists()
+    assert (ran.folder / rule / "Train_dsbatch_peak_bytes.csv").exists()
 
 
 def test_elastic_mode_moves_by_itself_and_records_each_change(ran):
@@ -61,10 +72,10 @@ def test_the_summary_has_each_ranks_step_time_breakdown(ran):
     assert list(breakdown) == ["data", "compute", "communication", "idle", "optimizer"]
     for rank in range(2):
         sums = [sum(by_rank[rank] for by_rank in step["split_seconds"].values()) for step in steps]
-        # A step's time also has the decision before it, and the ranks' clocks start a little apart.
+        # A step's time also has the decision before it.
         assert median(
             total / step["seconds"] for total, step in zip(sums, steps, strict=True)
-        ) == pytest.approx(1, abs=0.15)
+        ) == pytest.approx(1, abs=0.01)
         assert sum(by_rank[rank] for by_rank in breakdown.values()) == pytest.approx(
             fmean(sums[1:]), rel=0.01
         )
@@ -72,19 +83,21 @@ def test_the_summary_has_each_ranks_step_time_breakdown(ran):
 
 def test_the_data_position_goes_through_a_users_checkpoint_to_another_micro_batch(ran):
     assert_plain(ran["resumed"])
-    recorded = steps_of(ran["folder"] / "resumed")
+    recorded = steps_of(ran.folder / "resumed")
     assert [(step["step"], step["micro_batch"]) for step in recorded] == list(enumerate([1] * 3 + [8] * 4))
 
 
-def test_a_step_that_ran_out_of_memory_leaves_no_trace(ran):
-    cases = [key for key in ran if key[0] == "recovered"]
-    assert len(cases) == 20
-    for case in cases:
-        failed, by_hand = ran[case]
-        [step], [expected] = failed["steps"], by_hand["steps"]
-        assert (step["replays"], step["micro_batch"], step["loss"]) == (1, 2, expected["loss"]), case
-        assert f"rank {case[2]} ran out of memory" in step["change"]["message"], case
-        assert largest_difference(failed["weights"], by_hand["weights"]) == 0, case
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("kind", "rank"),
+    [*product(["zero 0", "zero 1"], range(2)), *product(["pipeline", "pipeline at zero 1"], range(3))],
+)
+def test_a_step_that_ran_out_of_memory_leaves_no_trace(ran, on_three, kind, rank, phase):
+    failed, by_hand = (on_three if "pipeline" in kind else ran)["recovered", kind, rank, phase]
+    [step], [expected] = failed["steps"], by_hand["steps"]
+    assert (step["replays"], step["micro_batch"], step["loss"]) == (1, 2, expected["loss"])
+    assert f"rank {rank} ran out of memory" in step["change"]["message"]
+    assert largest_difference(failed["weights"], by_hand["weights"]) == 0
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "zero 1"])
@@ -116,7 +129,7 @@ def test_an_evaluation_at_other_shapes_between_a_pipelines_steps_changes_nothing
 
 def test_another_process_lowers_the_budget_until_it_leaves(ran):
     during, after = (step["budget_bytes"][0] for step in ran["pressed"][1::2])
-    assert after - during > 0.4 * GIB  # Of its 2 GiB a rank, as other tests take and free memory too.
+    assert (during, after) == (2 * GIB, 4 * GIB)
 
 
 @pytest.mark.parametrize(
@@ -137,14 +150,18 @@ def test_what_cannot_work_is_refused(ran, case, words):
     assert words in ran["refused"][case][0]
 
 
-def test_a_step_that_raised_is_taken_again_without_its_partial_gradients(ran):
-    cases = [key for key in ran if key[0] == "interrupted"]
-    assert len(cases) == 12
-    for case in cases:
-        assert [step["step"] for step in ran[case]["steps"]] == [0, 1, 2, 3], case
-        assert largest_difference(ran[case]["weights"], words.train_plainly(ran[case]["steps"])[0]) < 1e-5, (
-            case
-        )
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *product(KINDS[3:], ["forward", "backward"]),
+        *product(["zero 0", "zero 1"], ["under a budget"]),
+        *product(["zero 2", "zero 3"], ["offloaded"]),
+    ],
+)
+def test_a_step_that_raised_is_taken_again_without_its_partial_gradients(ran, kind, how):
+    result = ran["interrupted", kind, how]
+    assert [step["step"] for step in result["steps"]] == [0, 1, 2, 3]
+    assert largest_difference(result["weights"], words.train_plainly(result["steps"])[0]) < 1e-5
 
 
 @pytest.mark.parametrize("where", ["update", "pipeline", "elsewhere"])
@@ -186,5 +203,5 @@ def test_ulysses_is_refused_by_name(ran):
 
 
 def test_a_second_attach_keeps_the_first_ones_records(ran):
-    assert [len(steps_of(ran["folder"] / "twice" / name)) for name in ("earlier-1", ".")] == [3, 2]
     assert ran["twice"]
+    assert [len(steps_of(ran.folder / "twice" / name)) for name in ("earlier-1", ".")] == [3, 2]

@@ -1,9 +1,8 @@
 """`attach_trainer` against the unmodified Trainer, on two ranks."""
 
 import pytest
-import torch
 
-from tests.launched.harness import DEVICE, ROOT, start_ranks, steps_of
+from tests.launched.harness import DEVICE, Cases, steps_of
 from tests.launched.reference import largest_difference
 
 FREE = [
@@ -25,17 +24,8 @@ TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trainer")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        start_ranks(2, ROOT / "tests/launched/trainer_cases.py", folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ran(folder):
-    return torch.load(folder / "results.pt", weights_only=True)
+def ran(tmp_path_factory):
+    return Cases("attach_trainer", tmp_path_factory.mktemp("trainer"))
 
 
 def assert_same(ours, theirs):
@@ -54,27 +44,29 @@ def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
 
 
 @pytest.mark.parametrize("name", [each for each in (*FREE, *NOTED) if each not in (*AS_LOADED, "rebalanced")])
-def test_the_samples_were_regrouped(folder, name):
+def test_the_samples_were_regrouped(ran, name):
     as_loaded = {"too small": (1, 4), "one batch": (6, 1)}.get(name, (3, 2))
-    steps = [each for each in steps_of(folder / name / "dsbatch") if each["samples"] == each["global_batch"]]
+    steps = [
+        each for each in steps_of(ran.folder_of(name) / "dsbatch") if each["samples"] == each["global_batch"]
+    ]
     assert {(each["micro_batch"], each["accumulation"]) for each in steps} - {as_loaded}
 
 
 @pytest.mark.parametrize("name", ["T5", "Whisper", "tagger"])
-def test_lone_samples_are_merged_under_a_mean_over_tokens(folder, name):
-    assert max(each["micro_batch"] for each in steps_of(folder / name / "dsbatch")) > 1
+def test_lone_samples_are_merged_under_a_mean_over_tokens(ran, name):
+    assert max(each["micro_batch"] for each in steps_of(ran.folder_of(name) / "dsbatch")) > 1
 
 
 @pytest.mark.parametrize("name", AS_LOADED)
-def test_a_loss_across_samples_runs_as_loaded(folder, name):
-    steps = steps_of(folder / name / "dsbatch")
+def test_a_loss_across_samples_runs_as_loaded(ran, name):
+    steps = steps_of(ran.folder_of(name) / "dsbatch")
     assert [(each["micro_batch"], each["accumulation"]) for each in steps] == [(3, 2), (3, 2), (3, 1)]
     assert all(each["token_budget"] is None and "max_tokens" in each["as_loaded"] for each in steps)
 
 
-def test_report_and_diagnose_say_why_steps_ran_as_loaded(cli, folder):
+def test_report_and_diagnose_say_why_steps_ran_as_loaded(cli, ran):
     for command in ("report", "diagnose"):
-        said = " ".join(cli(command, folder / "negatives").stdout.split())
+        said = " ".join(cli(command, ran.folder_of("negatives")).stdout.split())
         assert all(words in said for words in ("In 3 of 3 steps", "in-batch negatives", "loss_kind")), said
         assert "collator" not in said
 
@@ -86,8 +78,8 @@ def test_a_step_is_replayed_after_an_oom_on_one_rank(ran, name):
     assert replayed["summary"]["replays"] == replayed["logs"][0]["dsbatch/replays"] == 1
 
 
-def test_the_trainers_loggers_get_the_sizes_and_the_memory(ran, folder):
-    logs, steps = ran["ZeRO 2"]["monitored"]["logs"], steps_of(folder / "ZeRO 2/dsbatch")
+def test_the_trainers_loggers_get_the_sizes_and_the_memory(ran):
+    logs, steps = ran["ZeRO 2"]["monitored"]["logs"], steps_of(ran.folder / "ZeRO 2/dsbatch")
     for log, step in zip(logs, steps, strict=True):
         assert (log["dsbatch/micro_batch"], log["loss"]) == (step["micro_batch"], pytest.approx(step["loss"]))
         assert log["dsbatch/peak_bytes"] == max(step["peak_bytes"]) < log["dsbatch/budget_bytes"]
@@ -99,10 +91,10 @@ def test_trls_metrics_for_each_sample_are_kept(ran):
         assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name
 
 
-def test_a_checkpoint_resumes_with_the_monitor_or_without(ran, folder):
+def test_a_checkpoint_resumes_with_the_monitor_or_without(ran):
     for run in ran["resumed"].values():
         assert largest_difference(run["weights"], ran["ZeRO 2"]["plain"]["weights"]) < TOLERANCE
-    assert [each["step"] for each in steps_of(folder / "saved True/dsbatch")] == list(range(6))
+    assert [each["step"] for each in steps_of(ran.folder / "saved True/dsbatch")] == list(range(6))
 
 
 def test_what_is_untested_is_refused_by_name(ran):
@@ -111,6 +103,6 @@ def test_what_is_untested_is_refused_by_name(ran):
         assert name in message
 
 
-def test_diagnose_and_report_take_the_trainers_output_dir(cli, folder):
-    assert "Verdict: " in cli("diagnose", folder / "ZeRO 2").stdout
-    assert "6 steps" in (said := cli("report", folder / "ZeRO 2").stdout) and "not finished" not in said
+def test_diagnose_and_report_take_the_trainers_output_dir(cli, ran):
+    assert "Verdict: " in cli("diagnose", ran.folder_of("ZeRO 2")).stdout
+    assert "6 steps" in (said := cli("report", ran.folder_of("ZeRO 2")).stdout) and "not finished" not in said

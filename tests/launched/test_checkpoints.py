@@ -15,9 +15,9 @@ from tests.launched.harness import (
     TRAIN,
     environment,
     job,
-    run_in_turn,
     steps_of,
     summary_of,
+    train,
     weights_of,
 )
 from tests.launched.reference import largest_difference, train_plainly
@@ -63,33 +63,26 @@ def assert_unbroken(config, steps):
     assert [step["loss"] for step in steps_of(directory)] == pytest.approx(losses, abs=1e-5)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoints")
-    jobs = [job(folder / name, max_steps=5, **first) for name, (first, _) in MOVES.items()]
-    for name, same in SAME.items():
-        jobs += [job(folder / name, max_steps=steps, **same) for steps in (5, 9)]
-        cuts = {"cuts": [3]} if same["stages"] > 1 else {}
-        jobs[-2]["dsbatch"] |= cuts  # The second half must take them from the checkpoint.
-        jobs.append(job(folder / f"{name} unbroken", max_steps=9, **same, **cuts))
-    later = [job(folder / name, max_steps=9, **then) for name, (_, then) in MOVES.items()]
-    run_in_turn(2, folder, jobs + [each for each in later if each["dsbatch"]["stages"] < 3])
-    run_in_turn(3, folder, [each for each in later if each["dsbatch"]["stages"] == 3])
-    return folder
-
-
 @pytest.mark.parametrize("name", MOVES)
-def test_it_resumes_in_another_layout_with_the_optimizers_state(folder, name):
-    assert_unbroken(job(folder / name, **MOVES[name][1]), 9)
-    assert steps_of(folder / name)[0]["data_parallel"] == 2 // MOVES[name][0]["stages"]
-    assert sorted(path.name for path in (folder / name / "checkpoints").iterdir()) == ["step-8", "step-9"]
+def test_it_resumes_in_another_layout_with_the_optimizers_state(tmp_path, name):
+    first, then = MOVES[name]
+    train(job(tmp_path, max_steps=5, **first))
+    train(job(tmp_path, max_steps=9, **then), max(2, then["stages"]))
+    assert_unbroken(job(tmp_path, **then), 9)
+    assert steps_of(tmp_path)[0]["data_parallel"] == 2 // first["stages"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-8", "step-9"]
 
 
 @pytest.mark.parametrize("name", SAME)
-def test_at_the_same_sizes_it_resumes_exactly(folder, name):
-    difference = largest_difference(weights_of(folder / name), weights_of(folder / f"{name} unbroken"))
-    assert difference <= (5e-5 if name == "elastic" else 0)  # Its micro-batches depend on timings.
-    assert summary_of(folder / name)["steps"] == 9
+def test_at_the_same_sizes_it_resumes_exactly(tmp_path, name):
+    same = SAME[name]
+    cuts = {"cuts": [3]} if same["stages"] > 1 else {}
+    train(job(tmp_path / "resumed", max_steps=5, **same, **cuts))
+    resumed = train(job(tmp_path / "resumed", max_steps=9, **same))  # Its cuts come from the checkpoint.
+    unbroken = train(job(tmp_path / "unbroken", max_steps=9, **same, **cuts))
+    difference = largest_difference(weights_of(resumed), weights_of(unbroken))
+    assert difference <= (5e-5 if name == "elastic" else 0)  # Its search starts again at the resume.
+    assert summary_of(resumed)["steps"] == 9
 
 
 def test_train_restarts_smaller_after_a_kill_inside_a_save_and_after_zero_2_raises_oom(cli, write, tmp_path):

@@ -12,14 +12,13 @@ from dsbatch.models.calling import call
 from dsbatch.models.dropout import zero_rates
 from tests.launched import toys
 from tests.launched.harness import (
-    ROOT,
     TOYS,
+    Cases,
     environment,
     job,
-    run_in_turn,
-    start_ranks,
     steps_of,
     summary_of,
+    train,
     weights_of,
 )
 from tests.launched.reference import largest_difference, train_plainly
@@ -52,15 +51,9 @@ STOCK = {
 }
 
 
-@pytest.fixture(scope="module")
-def stock(tmp_path_factory):
-    file = tmp_path_factory.mktemp("stock") / "results.pt"
-    start_ranks(3, ROOT / "tests/launched/stock_pipelines.py", file)
-    return torch.load(file, weights_only=True)
-
-
 @pytest.mark.parametrize("name", STOCK)
-def test_three_stock_stages_train_and_evaluate_as_the_unsplit_model(stock, name):
+def test_three_stock_stages_train_and_evaluate_as_the_unsplit_model(tmp_path, name):
+    stock = Cases("conversion", tmp_path, 3)
     factory, dataset, loss_fn, extra = STOCK[name]
     torch.manual_seed(0)
     model, losses = factory(), []
@@ -80,53 +73,51 @@ def test_three_stock_stages_train_and_evaluate_as_the_unsplit_model(stock, name)
 GROUPED = {"model": f"{TOYS}:normalised", "dataset": f"{TOYS}:of_109", "batch_norm_group": 4}
 
 
-@pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("conversion")
-    torch.save(zoo.Masked().state_dict(), folder / "start.pt")
-    masked = {"model": f"{ZOO}:Masked", "dataset": f"{ZOO}:masked_data", "weights": str(folder / "start.pt")}
-    configs = {
-        "tied": job(
-            folder / "tied", max_steps=6, stages=2, clipping=0.1, activation_checkpointing=True, **masked
-        ),
-        "bf16": job(folder / "bf16", max_steps=2, stages=2, extra={"bf16": {"enabled": True}}, **masked),
-        "grouped": job(folder / "grouped", epochs=2, stages=2, **GROUPED),
-        "data_parallel": job(folder / "data_parallel", epochs=2, **GROUPED),
-        "larger": job(folder / "larger", epochs=2, micro_batch=16, **GROUPED),
-        "monitored": job(folder / "monitored", epochs=4, monitor={}, **GROUPED),
-        "by name": job(
-            folder / "by name", max_steps=1, stages=2, model="mobilenet_v3_small", dataset="synthetic"
-        ),
-    }
-    halved = job(folder / "tied", max_steps=3, checkpoint_every=3, stages=2, clipping=0.1, **masked)
-    run_in_turn(2, folder, [halved, *configs.values()], {5: 4}.items())
-    return folder, configs
+RESIZES = {5: 4}
 
 
-def test_a_job_starts_from_a_file_and_clips_a_tied_weight_once(jobs):
-    folder, configs = jobs
+def test_a_job_starts_from_a_file_and_clips_a_tied_weight_once(tmp_path):
     model = zoo.Masked()
-    model.load_state_dict(torch.load(folder / "start.pt"))
-    losses, norms, _ = train_plainly(model, MASKED, configs["tied"], 6)
+    torch.save(model.state_dict(), tmp_path / "start.pt")
+    masked = {"model": f"{ZOO}:Masked", "dataset": f"{ZOO}:masked_data", "stages": 2}
+    masked["weights"] = str(tmp_path / "start.pt")
+    tied = job(tmp_path / "tied", max_steps=6, clipping=0.1, activation_checkpointing=True, **masked)
+    train(job(tmp_path / "tied", max_steps=3, checkpoint_every=3, clipping=0.1, **masked))
+    train(tied, resizes=RESIZES)
+    halved = train(job(tmp_path / "bf16", max_steps=2, extra={"bf16": {"enabled": True}}, **masked))
+    losses, norms, _ = train_plainly(model, MASKED, tied, 6)
     assert min(norms) > 0.1
-    assert steps_of(folder / "bf16")[0]["loss"] == pytest.approx(losses[0], rel=0.02)
-    assert largest_difference(weights_of(folder / "tied"), model.state_dict()) < 1e-5
+    assert steps_of(halved)[0]["loss"] == pytest.approx(losses[0], rel=0.02)
+    assert largest_difference(weights_of(tmp_path / "tied"), model.state_dict()) < 1e-5
 
 
-def test_grouped_batch_norm_learns_the_same_at_any_micro_batch(jobs):
-    folder, configs = jobs
-    assert largest_difference(weights_of(folder / "data_parallel"), weights_of(folder / "larger")) < 1e-5
+def test_grouped_batch_norm_learns_the_same_at_any_micro_batch(tmp_path):
+    smaller, larger = (
+        train(job(tmp_path / str(size), epochs=2, micro_batch=size, **GROUPED), resizes=RESIZES)
+        for size in (8, 16)
+    )
+    assert largest_difference(weights_of(smaller), weights_of(larger)) < 1e-5
+
+
+def test_grouped_batch_norm_learns_what_plain_pytorch_does_at_the_groups_size(tmp_path):
+    config = job(tmp_path, epochs=2, stages=2, **GROUPED)
+    train(config, resizes=RESIZES)
     torch.manual_seed(0)
     model = toys.normalised()
-    train_plainly(model, toys.of_109()[0], configs["grouped"], 8, micro_batch=4)
-    assert largest_difference(weights_of(folder / "grouped"), model.state_dict()) < 1e-5
-    assert {step["micro_batch"] for step in steps_of(folder / "monitored")} <= {4, 8, 16}
-    assert not summary_of(folder / "monitored")["notes"]
+    train_plainly(model, toys.of_109()[0], config, 8, micro_batch=4)
+    assert largest_difference(weights_of(tmp_path), model.state_dict()) < 1e-5
 
 
-def test_a_torchvision_name_trains_and_says_what_batch_norm_changes(jobs):
-    dsbatch.build_model("mobilenet_v3_small").load_state_dict(weights_of(jobs[0] / "by name"), strict=True)
-    assert "batch_norm_group" in summary_of(jobs[0] / "by name")["notes"][0]
+def test_the_monitor_keeps_to_whole_groups(tmp_path):
+    train(job(tmp_path, epochs=4, monitor={}, **GROUPED), resizes=RESIZES)
+    assert {step["micro_batch"] for step in steps_of(tmp_path)} <= {4, 8, 16}
+    assert not summary_of(tmp_path)["notes"]
+
+
+def test_a_torchvision_name_trains_and_says_what_batch_norm_changes(tmp_path):
+    train(job(tmp_path, max_steps=1, stages=2, model="mobilenet_v3_small", dataset="synthetic"))
+    dsbatch.build_model("mobilenet_v3_small").load_state_dict(weights_of(tmp_path), strict=True)
+    assert "batch_norm_group" in summary_of(tmp_path)["notes"][0]
 
 
 def verify(cli, write, tmp_path, *flags, **section):

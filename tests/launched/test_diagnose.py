@@ -4,34 +4,33 @@ from dsbatch.diagnose.bottlenecks import causes
 from dsbatch.diagnose.record import DiagnosisRuns
 from dsbatch.launching.requests import RESULT_FILE
 from dsbatch.records import json_io
-from tests.launched.ailing import JOBS
-from tests.launched.harness import GPUS, ROOT, environment, start_ranks
+from tests.launched.harness import GPUS, Cases, environment
+from tests.launched.ranks.diagnose import JOBS
 
 
 @pytest.fixture(scope="module")
 def diagnosed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("diagnose")
-    start_ranks(2, ROOT / "tests/launched/ailing.py", folder)
-    return {name: json_io.read_record(DiagnosisRuns, folder / name / RESULT_FILE) for name in JOBS}
+    cases = Cases("diagnose", tmp_path_factory.mktemp("diagnose"))
+    return lambda name: json_io.read_record(DiagnosisRuns, cases.folder_of(name) / RESULT_FILE)
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_each_cause_gets_its_verdict(diagnosed, name):
-    found = causes(diagnosed[name])
+    found = causes(diagnosed(name))
     assert found[0].verdict == name.split()[0], found
     assert name == "compute" or found[0].advice.gain > 1.1
 
 
 def test_the_advice_names_the_change(diagnosed):
-    advice = {name: causes(found)[0].advice for name, found in diagnosed.items()}
+    advice = {name: causes(diagnosed(name))[0].advice for name in JOBS}
     assert advice["data"].settings == ["dsbatch.num_workers=4"]
     assert advice["pipeline"].settings == ["dsbatch.cuts=[4]"]
     assert "train_batch_size=32" in advice["small-batch"].settings
     assert "rank 1" in advice["straggler"].change and "rank 1" in advice["straggler on a pipeline"].change
 
 
-def test_the_breakdown_finds_the_time_that_was_slept(diagnosed):
-    data, straggler, pipeline = (diagnosed[name].runs[0] for name in ("data", "straggler", "pipeline"))
+def test_the_breakdown_finds_the_time_that_was_spent(diagnosed):
+    data, straggler, pipeline = (diagnosed(name).runs[0] for name in ("data", "straggler", "pipeline"))
     assert min(data.split_seconds["data"]) >= 16 * 0.01 and min(data.split_seconds["compute"]) >= 0.036
     assert straggler.split_seconds["compute"][1] >= 16 * 0.024 > straggler.split_seconds["idle"][1]
     assert pipeline.split_seconds["idle"][0] > pipeline.split_seconds["compute"][0]

@@ -63,7 +63,12 @@ def test_no_rank_outlives_a_signal_and_all_but_a_kill_leave_a_checkpoint(
     hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores it.
     with (tmp_path / "log").open("w") as log:
         process = subprocess.Popen(
-            command, env=environment(2), stdout=log, stderr=log, start_new_session=True, preexec_fn=hear
+            command,
+            env=environment(2, forks=False),
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            preexec_fn=hear,
         )
     try:
         steps = tmp_path / "steps.jsonl"
@@ -86,5 +91,5 @@ def test_no_rank_outlives_a_signal_and_all_but_a_kill_leave_a_checkpoint(
 
 def test_a_finished_job_exits_cleanly_though_gloos_threads_lag_behind(write, tmp_path):
     config = write(job(tmp_path, stages=2, max_steps=2))
-    result = deepspeed(2, ROOT / "tests/launched/starved.py", "--config", config)
+    result = deepspeed(2, ROOT / "tests/launched/ranks/endings.py", "--config", config, forks=False)
     assert "Done: 2 steps" in result.stdout and "terminate called" not in result.stderr

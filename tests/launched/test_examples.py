@@ -14,8 +14,7 @@ def test_it_learns(script, steps):
     assert losses[0] > 5 and losses[-1] < 3.5
 
 
-def test_the_trainer_learns(tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+def test_the_trainer_learns(tmp_path):
     start_ranks(2, ROOT / "examples/train_with_trainer.py", "--output_dir", tmp_path)
     steps = steps_of(tmp_path / "dsbatch")
     assert len(steps) == 32 and steps[0]["loss"] > 5 and steps[-1]["loss"] < 3.5

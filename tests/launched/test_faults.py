@@ -2,29 +2,27 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
+from functools import cache
 
 import pytest
 import torch
 
 from dsbatch.data.sampling import epoch_order
 from dsbatch.records import checkpoints
-from tests.launched import faulty, text_jobs
-from tests.launched.harness import ROOT, environment, job, steps_of, weights_of
+from tests.launched import text_jobs
+from tests.launched.harness import TOYS, TRAIN, environment, job, run_ranks, steps_of, weights_of
+from tests.launched.ranks import faults
 from tests.launched.reference import largest_difference
 
-FAULTY = "tests.launched.faulty"
-RELEASED = ROOT / "tests/release/files"
+FAULTS = "tests.launched.ranks.faults"
 LOSSES = ["nan_gradient", "nan_loss_alone", "nan_gradient_alone", "nan_once", "full_disk"]
-MASKED = {"model": f"{FAULTY}:tiny_model", "dataset": f"{FAULTY}:prompts", "global_batch": 16, "lr": 0.5}
+MASKED = {"model": f"{FAULTS}:tiny_model", "dataset": f"{FAULTS}:prompts", "global_batch": 16, "lr": 0.5}
 WEIGHTED = {
-    "masked": {"micro_batch": 1, "loss": f"{FAULTY}:token_loss"},
-    "masked pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:token_loss"},
-    "masked in the loss": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss"},
-    "summed pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTY}:summed_loss"},
-    "own weight": {"micro_batch": 2, "loss": f"{FAULTY}:odd_loss", "loss_weight": f"{FAULTY}:count_odd"},
+    "masked": {"micro_batch": 1, "loss": f"{FAULTS}:token_loss"},
+    "masked pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTS}:token_loss"},
+    "masked in the loss": {"micro_batch": 2, "loss": f"{FAULTS}:odd_loss"},
+    "summed pipeline": {"micro_batch": 4, "stages": 2, "cuts": [2], "loss": f"{FAULTS}:summed_loss"},
+    "own weight": {"micro_batch": 2, "loss": f"{FAULTS}:odd_loss", "loss_weight": f"{FAULTS}:count_odd"},
 }
 TEXT = "tests.launched.text_jobs"
 TEXT_JOBS = {
@@ -58,49 +56,39 @@ def zero_some_bytes(path):
     path.write_bytes(content[: len(content) // 2] + bytes(512) + content[len(content) // 2 + 512 :])
 
 
-def run_all(folder, jobs):
-    for name, config in jobs.items():
-        (folder / f"{name}.json").write_text(json.dumps(config))
-    command = [
-        sys.executable,
-        Path(__file__).with_name("failing_jobs.py"),
-        *(folder / f"{name}.json" for name in jobs),
-    ]
-    subprocess.run(
-        command, env=environment(2, "cpu") | {"DSBATCH_HANG_SECONDS": "3"}, check=True, timeout=600
-    )
+SAVING = {"micro_batch": 16, "checkpoint_every": 2, "max_steps": 12}
+SECTIONS = {
+    **{name: SAVING | {"loss": f"{FAULTS}:{name}", "dataset": f"{TOYS}:of_2048"} for name in LOSSES},
+    **{
+        name: {"dataset": f"{FAULTS}:{name}", "max_steps": 9, "num_workers": int(name == "killing")}
+        for name in ("resetting", "killing", "stalling", "rarely_masked")
+    },
+    **{name: MASKED | section for name, section in WEIGHTED.items()},
+    **{name: text_job(**section) for name, section in (TEXT_JOBS | OTHER_TEXT_JOBS).items()},
+    **dict.fromkeys(["whole", "damaged", "ruined"], SAVING),
+}
+DAMAGED_STEPS = {"damaged": [12], "ruined": [10, 12]}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-    saving = {"micro_batch": 16, "checkpoint_every": 2, "max_steps": 12}
-    sections = {
-        name: saving | {"loss": f"{FAULTY}:{name}", "dataset": "tests.launched.toys:of_2048"}
-        for name in LOSSES
-    }
-    sections |= {
-        name: {"dataset": f"{FAULTY}:{name}", "max_steps": 9}
-        for name in ("resetting", "killing", "stalling", "rarely_masked")
-    }
-    sections["killing"]["num_workers"] = 1
-    sections |= {name: MASKED | section for name, section in WEIGHTED.items()} | {"whole": saving}
-    sections |= {name: text_job(**section) for name, section in (TEXT_JOBS | OTHER_TEXT_JOBS).items()}
-    run_all(folder, {name: job(folder / name, **section) for name, section in sections.items()})
+    return tmp_path_factory.mktemp("faults")
 
-    for name, steps in (("damaged", [12]), ("ruined", [10, 12])):
+
+@cache
+def outcome(folder, name):
+    """The exit code and the output of dsbatch's entry point on the job."""
+    if name in DAMAGED_STEPS:
+        assert outcome(folder, "whole")[0] == 0
         shutil.copytree(folder / "whole", folder / name)
         (folder / name / "summary.json").unlink()
-        for step in steps:
+        for step in DAMAGED_STEPS[name]:
             zero_some_bytes(folder / name / f"checkpoints/step-{step}/state-0-0.pt")
         with (folder / name / "steps.jsonl").open("ab") as file:
             file.write(bytes(700))
-    run_all(folder, {name: job(folder / name, **saving) for name in ("damaged", "ruined")})
-    return folder
-
-
-def outcome(folder, name):
-    return int((folder / f"{name}.code").read_text()), (folder / f"{name}.log").read_text()
+    file = folder / f"{name}.json"
+    file.write_text(json.dumps(job(folder / name, **SECTIONS[name])))
+    return run_ranks(2, TRAIN, "--config", file, kind="cpu", variables={"DSBATCH_HANG_SECONDS": "3"})
 
 
 @pytest.mark.parametrize(
@@ -108,7 +96,7 @@ def outcome(folder, name):
     [
         ("resetting", 1, ["Rank 1 failed", "lose_the_connection", "ConnectionResetError"]),
         ("killing", 1, ["Rank 1: A loader worker was killed"]),
-        ("stalling", 0, ["Rank 1 has spent", "is reading its dataset, in stall (", "faulty.py:"]),
+        ("stalling", 0, ["Rank 1 has spent", "is reading its dataset, in stall (", "faults.py:"]),
         ("rarely_masked", 0, ["Done"]),
         ("nan_once", 0, ["not finite in 1 step", "Done"]),
         ("even dicts", 0, ["Done"]),
@@ -150,9 +138,9 @@ def test_a_damaged_checkpoint_and_log_cost_only_the_steps_since_the_one_before(f
 def test_masked_targets_give_the_weights_of_whole_batches(folder, name):
     torch.manual_seed(0)
     model, data, loss = (
-        faulty.tiny_model(),
-        faulty.prompts()[0],
-        getattr(faulty, WEIGHTED[name]["loss"].partition(":")[2]),
+        faults.tiny_model(),
+        faults.prompts()[0],
+        getattr(faults, WEIGHTED[name]["loss"].partition(":")[2]),
     )
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.5, 0.9), []
     for indices in torch.tensor(epoch_order(48, 0, 0)).split(16):
@@ -168,13 +156,13 @@ def test_masked_targets_give_the_weights_of_whole_batches(folder, name):
 
 
 def test_verify_passes_a_loss_whose_masks_only_its_graph_shows(cli, write, tmp_path):
-    config = job(tmp_path, **MASKED, micro_batch=8, loss=f"{FAULTY}:odd_loss")
+    config = job(tmp_path, **MASKED, micro_batch=8, loss=f"{FAULTS}:odd_loss")
     result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
     assert result.returncode == 0, result.stdout
 
 
 def test_verify_names_a_loss_whose_masks_are_counted_wrongly(cli, write, tmp_path):
-    section = {"loss": f"{FAULTY}:odd_loss", "loss_weight": "dsbatch:count_targets"}
+    section = {"loss": f"{FAULTS}:odd_loss", "loss_weight": "dsbatch:count_targets"}
     config = job(tmp_path, **MASKED, micro_batch=8, **section)
     result = cli("verify", "--config", write(config), "--gpus", 1, "--steps", 2, env=environment(1))
     assert result.returncode == 1 and "depends on how" in result.stdout and "loss_weight" in result.stdout
@@ -197,4 +185,5 @@ def test_a_job_on_uneven_text_gives_the_weights_of_whole_batches(folder, name):
 
 
 def test_the_report_of_a_regrouped_run_is_in_tokens(folder, cli):
+    assert outcome(folder, "masks")[0] == 0
     assert all(words in cli("report", folder / "masks").stdout for words in ("tokens/s", "padding"))

@@ -73,7 +73,7 @@ def test_every_phase_has_the_peak_of_real_tensors_to_the_byte(model):
         run_of(model, 2, zero=OFFLOAD, is_padded=True),
     ]
     traces = results(
-        "tests.launched.real_tensors:trace", [(run, real) for run in runs for real in (False, True)]
+        "tests.launched.ranks.fit:trace", [(run, real) for run in runs for real in (False, True)]
     )
     for run, hollow, real in zip(runs, traces[::2], traces[1::2], strict=True):
         assert phase_peaks(hollow) == phase_peaks(real), run
@@ -86,9 +86,7 @@ def test_every_phase_has_the_peak_of_real_tensors_to_the_byte(model):
 
 def test_the_trace_agrees_with_the_allocators_own_events(model):
     runs = [run_of(model, 3, 8, precision="fp32", attention="eager")]
-    hollow, real = results(
-        "tests.launched.real_tensors:peak_with_cpu_kernels", [(*runs, False), (*runs, True)]
-    )
+    hollow, real = results("tests.launched.ranks.fit:peak_with_cpu_kernels", [(*runs, False), (*runs, True)])
     assert hollow == pytest.approx(real, rel=0.002)
 
 
@@ -138,7 +136,7 @@ def test_gemma_2_is_traced_with_the_attention_that_is_asked_for(tmp_path):
 def test_a_changed_private_call_gives_one_sentence(model):
     names = ("_C._construct_storage_from_data_pointer", "c10d._create_work_from_future")
     for _, error in forks.calls(
-        "tests.launched.real_tensors:trace_without", [(name, run_of(model, 0)) for name in names]
+        "tests.launched.ranks.fit:trace_without", [(name, run_of(model, 0)) for name in names]
     ):
         assert type(error) is DsbatchError
         assert str(error).startswith("The estimate needs a private call") and ". " not in str(error)

@@ -4,20 +4,13 @@ import pytest
 import torch
 
 from dsbatch.units import GIB, MIB
-from tests.launched.harness import ROOT, start_ranks, steps_of
+from tests.launched.harness import Cases, steps_of
 from tests.launched.reference import largest_difference
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu-engines")
-    start_ranks(2, ROOT / "tests/launched/gpu_engines.py", folder, kind="emulated", total_bytes=GIB)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ran(folder):
-    return torch.load(folder / "results.pt", weights_only=True)
+def ran(tmp_path_factory):
+    return Cases("gpu_engines", tmp_path_factory.mktemp("gpu-engines"), kind="emulated", total_bytes=GIB)
 
 
 def distance(one, other):
@@ -50,9 +43,9 @@ def test_the_rounding_of_a_users_own_autocast_is_not_taken_for_a_dependence_on_t
     assert [step["as_loaded"] for step in ran["under_autocast"]["steps"]] == [None, None]
 
 
-def test_a_subclass_gets_regrouped_batches_on_the_device(ran, folder):
-    assert all(step["token_budget"] for step in steps_of(folder / "subclass/dsbatch")[1:])
+def test_a_subclass_gets_regrouped_batches_on_the_device(ran):
     assert ran["trainer_subclass"]["devices"] == ["cuda"]
+    assert all(step["token_budget"] for step in steps_of(ran.folder / "subclass/dsbatch")[1:])
 
 
 def test_the_trainer_reports_the_peak_of_the_whole_run(ran):

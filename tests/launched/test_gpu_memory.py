@@ -3,18 +3,15 @@
 import re
 
 import pytest
-import torch
 
 from dsbatch.units import GIB, MIB
-from tests.launched.harness import ROOT, start_ranks
+from tests.launched.harness import Cases
 
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
-    file = tmp_path_factory.mktemp("gpu-memory") / "results.pt"
     machine = {"total_bytes": 80 * GIB, "context_bytes": 600 * MIB}
-    start_ranks(2, ROOT / "tests/launched/gpu_memory.py", file, kind="emulated", **machine)
-    return torch.load(file, weights_only=True)
+    return Cases("gpu_memory", tmp_path_factory.mktemp("gpu-memory"), kind="emulated", **machine)
 
 
 def column(steps, name):
@@ -66,16 +63,16 @@ def test_a_budget_that_nothing_fits_names_what_the_smallest_size_needs(ran):
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_settled_step_adds_one_wait_and_a_few_operations(ran, stages):
-    assert max(added["waits"] for added in ran["added", stages]) == 1
+    assert max(added["waits"] for added in ran["settled", stages]["added"]) == 1
     # A later stage also takes the norms of its gradients, which plain DeepSpeed wrongly leaves out.
-    assert ran["added", stages][0]["operations"] <= 3
-    steps = ran["settled", stages]
+    assert ran["settled", stages]["added"][0]["operations"] <= 3
+    steps = ran["settled", stages]["steps"]
     assert all(step["skipped"] is False and len(step["split_seconds"]["compute"]) == 2 for step in steps)
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 def test_the_ranks_messages_cost_no_wait_for_the_device_with_sockets_or_over_gloo(ran, stages):
-    for with_sockets, over_gloo in ran["waits", stages]:
+    for with_sockets, over_gloo in ran["settled", stages]["waits"]:
         assert with_sockets == over_gloo <= 2  # For the copies that confirm the loss weights, and the loss.
 
 

@@ -8,7 +8,7 @@ from dsbatch.errors import DsbatchError
 from dsbatch.job_files.job import job_for
 from dsbatch.job_files.syntax.document import Document
 from dsbatch.train.layer_list import list_layers
-from tests.launched.harness import job, run_in_turn, weights_of
+from tests.launched.harness import job, train, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 from tests.models import written_for_gpus as models
 
@@ -35,22 +35,16 @@ def config(folder, name, layout):
     return job(folder / layout / name, global_batch=8, max_steps=STEPS, **section, **LAYOUTS[layout])
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu-models")
-    run_in_turn(2, folder, [config(folder, *run) for run in RUNS], kind="emulated")
-    return folder
-
-
 @pytest.mark.parametrize(("name", "layout"), RUNS)
-def test_it_trains_as_plain_pytorch_does_on_the_gpu(folder, gpu, name, layout):
+def test_it_trains_as_plain_pytorch_does_on_the_gpu(tmp_path, request, name, layout):
+    given = config(tmp_path, name, layout)
+    weights = weights_of(train(given, kind="emulated"))
+    request.getfixturevalue("gpu")
     torch.manual_seed(0)
     model = getattr(models, CASES[name].get("model", "Plain"))()
     loss_fn = models.weighted_function if name in LOSSES else cross_entropy
-    train_plainly(
-        model, models.data()[0], config(folder, name, layout), STEPS, device="cuda", loss_fn=loss_fn
-    )
-    assert largest_difference(weights_of(folder / layout / name), model.state_dict()) < 1e-5
+    train_plainly(model, models.data()[0], given, STEPS, device="cuda", loss_fn=loss_fn)
+    assert largest_difference(weights, model.state_dict()) < 1e-5
 
 
 def test_layers_lists_the_layers_that_training_will_have(gpu, monkeypatch, tmp_path):

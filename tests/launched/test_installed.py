@@ -41,7 +41,7 @@ def test_a_template_trains_from_an_installed_copy(tmp_path, source):
         return
     command = [tmp_path / "env/bin/dsbatch", "train", "--config", "resnet18-mnist", "--gpus", 2]
     command += ["--device", DEVICE, "--set", "dsbatch.dataset=mnist-5k", "--set", "dsbatch.max_steps=2"]
-    variables = {name: value for name, value in environment(2).items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in environment(2, forks=False).items() if name != "PYTHONPATH"}
     assert "Done: 2 steps" in run(*command, cwd=tmp_path, env=variables)
     assert len(steps_of(tmp_path / "runs/resnet18-mnist")) == 2
 

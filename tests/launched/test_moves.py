@@ -1,14 +1,14 @@
 """Pipelines whose cuts move end with the weights of plain PyTorch, or of a job that never moved."""
 
 import json
-from collections import defaultdict
+from functools import cache, partial
 
 import pytest
 import torch
 
 from dsbatch.units import MIB
 from tests.launched import toys
-from tests.launched.harness import GPUS, KIND, TOYS, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.harness import GPUS, KIND, TOYS, job, steps_of, summary_of, train, weights_of
 from tests.launched.reference import largest_difference, train_plainly
 from tests.models import zoo
 
@@ -82,30 +82,31 @@ def by_itself(folder, name, cuts, **monitor):
     return moving(folder, name, cuts, 40, MOVING | monitor, model=f"{TOYS}:{name}", dataset=f"{TOYS}:of_2048")
 
 
+def launches(folder):
+    """By name, a function that trains the job."""
+    pinned = {"micro_batch": 4, "monitor": MOVING | {"max_micro_batch": 4}}
+    found = {}
+    for name, (ranks, _, moves) in EXACT.items():
+        kind = GPUS if name in ON_GPUS else KIND
+        found[name] = partial(train, exact(folder, name), ranks, moves=moves, kind=kind)
+    for name, section in TWINS.items():
+        found[name] = partial(train, moving(folder, name, [3], **pinned, **section), moves=TWIN_MOVES)
+        fixed = section | {"micro_batch": 4, "monitor": {"max_micro_batch": 4}}
+        found[f"{name} unmoved"] = partial(train, moving(folder, f"{name} unmoved", [3], **fixed))
+    for stage in (0, 2):
+        found[f"ZeRO {stage}"] = partial(train, one_stage(folder, stage), kind=GPUS)
+    return found
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("moves")
-    moves = {name: moves for name, (_, _, moves) in EXACT.items()} | dict.fromkeys(
-        [*TWINS, "resumed"], TWIN_MOVES
-    )
-    pinned = {"micro_batch": 4, "monitor": MOVING | {"max_micro_batch": 4}}
-    jobs = [moving(folder, name, [3], **pinned, **section) for name, section in TWINS.items()]
-    jobs += [
-        moving(folder, f"{name} unmoved", [3], micro_batch=4, monitor={"max_micro_batch": 4}, **section)
-        for name, section in TWINS.items()
-    ]
-    jobs += [
-        moving(folder, "resumed", [3], steps, checkpoint_every=3, **pinned, **TWINS["batch norm"])
-        for steps in (3, STEPS)
-    ]
-    jobs += [by_itself(folder, "sleepy", [2]), by_itself(folder, "tiring", [5], max_micro_batch=8)]
-    launches = defaultdict(list, {(2, KIND): jobs})
-    launches[2, GPUS] += [one_stage(folder, stage) for stage in (0, 2)]
-    for name, (ranks, _, _) in EXACT.items():
-        launches[ranks, GPUS if name in ON_GPUS else KIND].append(exact(folder, name))
-    for (ranks, kind), listed in launches.items():
-        run_in_turn(ranks, folder, listed, moves=moves, kind=kind)
-    return folder
+    return tmp_path_factory.mktemp("moves")
+
+
+@pytest.fixture(scope="module")
+def ran(folder):
+    """Trains a job once, and returns its folder."""
+    return cache(lambda name: launches(folder)[name]())
 
 
 def assert_plain(config, model, dataset):
@@ -117,25 +118,25 @@ def assert_plain(config, model, dataset):
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_moves_leave_the_weights_of_plain_pytorch(folder, name):
+def test_moves_leave_the_weights_of_plain_pytorch(ran, folder, name):
     _, section, moves = EXACT[name]
+    steps = steps_of(ran(name))
     torch.manual_seed(0)
     if name == "deferred":
         assert_plain(exact(folder, name), toys.broad(), toys.of_109()[0])
-        assert any(step["replays"] for step in steps_of(folder / name))
+        assert any(step["replays"] for step in steps)
     elif "model" in section:
         assert_plain(exact(folder, name), zoo.Masked(frozen=name == "frozen"), zoo.masked_data()[0])
     else:
         assert_plain(exact(folder, name), toys.small(), toys.of_109()[0])
-    steps = steps_of(folder / name)
     assert {step: steps[step]["cuts"] for step in moves} == moves
     assert all(steps[step]["change"]["reason"] == "cuts" for step in moves if step)
     assert summary_of(folder / name)["cuts"] == steps[-1]["cuts"]
 
 
 @pytest.mark.parametrize("name", TWINS)
-def test_buffers_loss_scales_and_schedules_move_too(folder, name):
-    moved, unmoved = folder / name, folder / f"{name} unmoved"
+def test_buffers_loss_scales_and_schedules_move_too(ran, name):
+    moved, unmoved = ran(name), ran(f"{name} unmoved")
     assert largest_difference(weights_of(moved), weights_of(unmoved)) < 1e-5
     histories = [[(step["lr"], step["skipped"]) for step in steps_of(each)] for each in (moved, unmoved)]
     assert histories[0] == histories[1]
@@ -143,39 +144,41 @@ def test_buffers_loss_scales_and_schedules_move_too(folder, name):
 
 
 @pytest.mark.parametrize("zero_stage", [0, 2])
-def test_cuda_graphs_on_one_stage_leave_the_weights_of_plain_pytorch(folder, zero_stage):
+def test_cuda_graphs_on_one_stage_leave_the_weights_of_plain_pytorch(ran, folder, zero_stage):
+    steps = steps_of(ran(f"ZeRO {zero_stage}"))
     torch.manual_seed(0)
     assert_plain(one_stage(folder, zero_stage), toys.small(), toys.of_109()[0])
-    assert not any(step["as_loaded"] for step in steps_of(folder / f"ZeRO {zero_stage}"))
+    assert not any(step["as_loaded"] for step in steps)
 
 
 @pytest.mark.skipif(GPUS != "emulated", reason="only the emulated graphs are counted")
 @pytest.mark.parametrize(
     ("name", "rank", "in_flight"), [("graphs", 0, 2), ("graphs", 1, 1), ("ZeRO 0", 0, 1), ("ZeRO 2", 1, 1)]
 )
-def test_only_the_graphs_of_the_current_size_and_cuts_are_kept(folder, name, rank, in_flight):
-    alive, replays = zip(*json.loads((folder / name / f"graphs-{rank}.json").read_text()), strict=True)
+def test_only_the_graphs_of_the_current_size_and_cuts_are_kept(ran, name, rank, in_flight):
+    alive, replays = zip(*json.loads((ran(name) / f"graphs-{rank}.json").read_text()), strict=True)
     assert (alive[0], max(alive)) == (0, 2 * in_flight)
     assert replays[-1] > replays[-3] > replays[0]
 
 
-def test_a_run_resumes_at_the_cuts_that_it_had_moved_to(folder):
+def test_a_run_resumes_at_the_cuts_that_it_had_moved_to(ran, folder):
+    section = TWINS["batch norm"] | {"micro_batch": 4, "monitor": MOVING | {"max_micro_batch": 4}}
+    for steps in (3, STEPS):
+        train(moving(folder, "resumed", [3], steps, checkpoint_every=3, **section), moves=TWIN_MOVES)
     assert steps_of(folder / "resumed")[3]["cuts"] == [5]
-    assert (
-        largest_difference(weights_of(folder / "resumed"), weights_of(folder / "batch norm unmoved")) < 1e-5
-    )
+    assert largest_difference(weights_of(folder / "resumed"), weights_of(ran("batch norm unmoved"))) < 1e-5
     manifest = json.loads((folder / "resumed/checkpoints/step-8/checkpoint.json").read_text())
     assert manifest["cuts"] == [4]
 
 
 def test_uneven_stages_are_balanced(folder):
-    assert steps_of(folder / "sleepy")[20]["cuts"] == [5]
+    assert steps_of(train(by_itself(folder, "sleepy", [2])))[20]["cuts"] == [5]
     torch.manual_seed(0)
     assert_plain(by_itself(folder, "sleepy", [2]), toys.sleepy(), toys.of_2048()[0])
 
 
 def test_a_rank_that_slows_down_gives_layers_away(folder):
-    cuts = [step["cuts"][0] for step in steps_of(folder / "tiring")]
+    cuts = [step["cuts"][0] for step in steps_of(train(by_itself(folder, "tiring", [5], max_micro_batch=8)))]
     assert cuts[0] == 5
     assert cuts[-1] >= 7
 
@@ -184,12 +187,13 @@ def test_a_rank_whose_budget_tightens_gives_a_layer_away_and_takes_it_back_after
     section = {"model": f"{TOYS}:wide", "dataset": f"{TOYS}:of_2048", "global_batch": 64, "micro_batch": 16}
     # One sample shows what a rank holds anyway.
     one_sample = section | {"global_batch": 1, "micro_batch": 1}
-    run_in_turn(2, tmp_path, [moving(tmp_path, "probe", [4], 1, **one_sample)], kind=GPUS)
+    train(moving(tmp_path, "probe", [4], 1, **one_sample), kind=GPUS)
     least = steps_of(tmp_path / "probe")[0]["peak_bytes"][0]
     tight = [[0, "90%"], [6, least + 640 * MIB], [12, "90%"]]  # Micro-batch 16 needs 1984 MiB more.
     monitor = MOVING | {"memory_budget": [tight, "90%"], "max_micro_batch": 16}
     jobs = [moving(tmp_path, "run", [4], count, monitor, **section) for count in (10, 24)]
-    run_in_turn(2, tmp_path, jobs, kind=GPUS)
+    for config in jobs:
+        train(config, kind=GPUS)
     torch.manual_seed(0)
     assert_plain(jobs[-1], toys.wide(), toys.of_2048()[0])
     steps = steps_of(tmp_path / "run")

@@ -4,16 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from tests.launched.harness import GPUS, ROOT, start_ranks
+from tests.launched.harness import GPUS, Cases
 from tests.launched.loss_cases import CASES, GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, OWN_MEANS, STEPS, pad
 from tests.launched.reference import largest_difference
 
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("losses")
-    start_ranks(2, ROOT / "tests/launched/read_losses.py", folder, kind=GPUS)
-    return torch.load(folder / "losses.pt", weights_only=True)
+    return Cases("read_losses", tmp_path_factory.mktemp("losses"), kind=GPUS)
 
 
 def train_plainly(case, size):

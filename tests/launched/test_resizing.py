@@ -1,12 +1,12 @@
 """A resize, and a short last batch, do not change what is learned."""
 
-from functools import partial
+from functools import cache
 
 import pytest
 import torch
 
 from tests.launched import toys
-from tests.launched.harness import TOYS, job, run_in_turn, steps_of, summary_of, weights_of
+from tests.launched.harness import TOYS, job, steps_of, summary_of, train, weights_of
 from tests.launched.reference import largest_difference, plain_accuracy, train_plainly
 
 # Three epochs of four steps. The sizes change before a short step, after one, and between full ones.
@@ -53,32 +53,34 @@ def config(folder, layout, case):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resizing")
-    for ranks in (2, 3, 4):
-        layouts = [layout for layout in LAYOUTS if LAYOUTS[layout][0] == ranks]
-        jobs = [config(folder, layout, case) for layout in layouts for case in CASES if applies(layout, case)]
-        run_in_turn(ranks, folder, jobs, RESIZES.items())
-    return partial(config, folder)
+
+    @cache
+    def trained(layout, case):
+        train(given := config(folder, layout, case), LAYOUTS[layout][0], resizes=RESIZES)
+        return given
+
+    return trained
 
 
 def plain_run(config):
     torch.manual_seed(0)
     model = toys.small()
-    train, test = getattr(toys, config["dsbatch"]["dataset"].partition(":")[2])()
-    return model, train, test, *train_plainly(model, train, config, steps=12)
+    data, test = getattr(toys, config["dsbatch"]["dataset"].partition(":")[2])()
+    return model, data, test, *train_plainly(model, data, config, steps=12)
 
 
 @pytest.mark.parametrize(("layout", "case"), [(a, b) for a in LAYOUTS for b in EXACT if applies(a, b)])
 def test_the_weights_are_plain_pytorchs(run, layout, case):
     config = run(layout, case)
     directory = config["dsbatch"]["output_dir"]
-    model, train, test, losses, norms, rates = plain_run(config)
+    model, data, test, losses, norms, rates = plain_run(config)
     assert min(norms) > config["gradient_clipping"]
     assert largest_difference(weights_of(directory), model.state_dict()) < 1e-5
 
     steps = steps_of(directory)
     assert [step["loss"] for step in steps] == pytest.approx(losses, abs=1e-5)
     assert [step["lr"] for step in steps] == pytest.approx(rates)
-    assert [step["samples"] for step in steps] == [32, 32, 32, len(train) - 96] * 3
+    assert [step["samples"] for step in steps] == [32, 32, 32, len(data) - 96] * 3
     assert [step["micro_batch"] for step in steps] == MICRO_BATCHES
     assert [step["step"] for step in steps if step["change"]] == list(RESIZES)
     assert {s["micro_batch"] * s["accumulation"] * s["data_parallel"] for s in steps} == {32}

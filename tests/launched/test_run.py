@@ -7,7 +7,7 @@ from dsbatch.units import GIB
 from tests.launched.harness import ROOT, environment, steps_of
 
 PROGRAM = [
-    ROOT / "tests/launched/programs.py",
+    ROOT / "tests/launched/ranks/programs.py",
     "trainer",
     "--deepspeed",
     ROOT / "examples/trainer_config.json",
@@ -27,7 +27,10 @@ wait "${nodes[0]}" && wait "${nodes[1]}"
 
 def test_deepspeeds_launcher_takes_the_monitor_to_other_nodes(cli, write, tmp_path):
     write(PDSH, "pdsh").chmod(0o755)
-    hosts, variables = write("127.0.0.1 slots=1\n127.0.0.2 slots=1\n", "hostfile"), environment(2, "cpu")
+    hosts, variables = (
+        write("127.0.0.1 slots=1\n127.0.0.2 slots=1\n", "hostfile"),
+        environment(2, "cpu", forks=False),
+    )
     variables["PATH"] = f"{tmp_path}{os.pathsep}{variables['PATH']}"
     launcher = ["deepspeed", "--hostfile", hosts, "--no_ssh_check", "--master_addr", "127.0.0.1"]
     launcher += ["--master_port", free_port()]
@@ -49,6 +52,6 @@ def test_accelerate_launch(cli, tmp_path):
         "--main_process_port",
         free_port(),
     ]
-    variables = environment(2) | {"OMP_NUM_THREADS": "1"}
+    variables = environment(2, forks=False) | {"OMP_NUM_THREADS": "1"}
     assert cli("run", "-o", "records", "--", *launcher, *PROGRAM, env=variables).returncode == 0
     assert [each["data_parallel"] for each in steps_of(tmp_path / "records")] == [2] * 3

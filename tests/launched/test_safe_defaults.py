@@ -1,22 +1,14 @@
 """Under its defaults, `attach` learns the same at any size, loses no sample, and ends no healthy job."""
 
 import pytest
-import torch
 
 from dsbatch.records.step_log import read_steps
-from tests.launched.harness import ROOT, start_ranks
+from tests.launched.harness import Cases
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("defaults")
-    start_ranks(2, ROOT / "tests/launched/safe_defaults.py", folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ran(folder):
-    return torch.load(folder / "results.pt")
+def ran(tmp_path_factory):
+    return Cases("safe_defaults", tmp_path_factory.mktemp("defaults"))
 
 
 @pytest.mark.parametrize(
@@ -59,14 +51,15 @@ def test_unscaled_fp16_is_refused(ran):
 
 
 def test_a_schedule_in_an_accelerate_loop_is_not_dropped(ran):
-    assert "scheduler=" in ran["no scheduler"]
-    assert (ran["own scheduler"], ran["scheduler"]) == ([0.1] * 3, [0.1, 0.05, 0.025])
+    found = ran["accelerate loop"]
+    assert "scheduler=" in found["no scheduler"]
+    assert (found["own scheduler"], found["scheduler"]) == ([0.1] * 3, [0.1, 0.05, 0.025])
 
 
-def test_a_record_that_cannot_be_written_costs_a_note_and_damages_no_other(folder, ran):
+def test_a_record_that_cannot_be_written_costs_a_note_and_damages_no_other(ran):
     [note] = ran["full disk"]
     assert "steps are missing" in note
-    assert [step.step for step in read_steps(folder / "full")] == [0, 2]
+    assert [step.step for step in read_steps(ran.folder / "full")] == [0, 2]
 
 
 def test_a_rank_that_ran_out_of_memory_does_not_wait_for_one_that_failed(ran):

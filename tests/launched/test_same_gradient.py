@@ -3,17 +3,13 @@
 For a wider search, set DSBATCH_TEST_JOBS and DSBATCH_TEST_SEED.
 """
 
-import os
-
 import pytest
 import torch
 
-from tests.launched.awkward_jobs import LOSSES, STEPS, jobs_to_test
-from tests.launched.harness import DEVICE, ROOT, start_ranks, steps_of
+from tests.launched.awkward_jobs import JOBS, LOSSES, STEPS
+from tests.launched.harness import DEVICE, Cases, steps_of
 from tests.launched.reference import largest_difference
 
-COUNT, SEED = int(os.environ.get("DSBATCH_TEST_JOBS", 21)), int(os.environ.get("DSBATCH_TEST_SEED", 0))
-JOBS = jobs_to_test(COUNT, SEED)
 EACH_JOB = pytest.mark.parametrize("number", range(len(JOBS)), ids=lambda number: repr(JOBS[number]))
 TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 BF16_TOLERANCE = 0.03
@@ -23,17 +19,8 @@ PROVEN_UNTIL_THE_ONSET = [name for name in LOSSES if name.startswith("late")]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("same_gradient")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        start_ranks(2, ROOT / "tests/launched/same_gradient.py", folder, str(COUNT), str(SEED))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def ran(folder):
-    return torch.load(folder / "results.pt", weights_only=True)
+def ran(tmp_path_factory):
+    return Cases("same_gradient", tmp_path_factory.mktemp("same_gradient"))
 
 
 def flat(weights):
@@ -65,8 +52,8 @@ def test_it_learns_what_the_unmodified_job_learns(ran, number):
 
 
 @EACH_JOB
-def test_what_can_be_proven_is_regrouped_and_the_rest_has_a_reason(ran, folder, number):
-    steps, notes = steps_of(folder / str(number) / "dsbatch"), ran[number][1]["summary"]["notes"]
+def test_what_can_be_proven_is_regrouped_and_the_rest_has_a_reason(ran, number):
+    steps, notes = steps_of(ran.folder_of(number) / "dsbatch"), ran[number][1]["summary"]["notes"]
     assert all(steps[each]["token_budget"] for each in steps_that_can_be_proven(JOBS[number])), notes
     for step in steps[1:]:
         assert bool(step["token_budget"]) != bool(step["as_loaded"])
@@ -82,7 +69,7 @@ def test_the_users_counter_shows_no_check_and_no_dropped_step(ran, number):
         assert monitored["tokens"] == plain["tokens"]
 
 
-def test_regrouping_has_changed_the_sizes(folder):
-    steps = [step for number in range(len(JOBS)) for step in steps_of(folder / str(number) / "dsbatch")]
+def test_regrouping_has_changed_the_sizes(ran):
+    steps = [step for number in range(len(JOBS)) for step in steps_of(ran.folder_of(number) / "dsbatch")]
     sizes = [step["micro_batch"] for step in steps if step["token_budget"]]
     assert sum(size != 4 for size in sizes) > len(sizes) / 3

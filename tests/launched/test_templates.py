@@ -1,13 +1,14 @@
 """Each ZeRO template starts for real, monitor and all, and computes the same thing."""
 
 import math
+from functools import cache
 
 import pytest
 import torchvision
 
 from dsbatch.job_files.job import read_job
 from dsbatch.job_files.syntax.reading import templates
-from tests.launched.harness import run_in_turn, steps_of, weights_of
+from tests.launched.harness import steps_of, train, weights_of
 
 NAMES = [name for name in templates() if name.startswith("zero")]
 
@@ -21,15 +22,12 @@ def runs(tmp_path_factory):
         "train_batch_size=64",
         "train_micro_batch_size_per_gpu=16",
     ]
-    run_in_turn(
-        2, folder, [read_job(name, [*small, f"dsbatch.output_dir={folder / name}"]).data for name in NAMES]
-    )
-    return folder
+    return cache(lambda name: train(read_job(name, [*small, f"dsbatch.output_dir={folder / name}"]).data))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_it_trains(runs, name):
-    first, second = (step["loss"] for step in steps_of(runs / name))
+    first, second = (step["loss"] for step in steps_of(runs(name)))
     assert first == pytest.approx(math.log(10), abs=0.5)
-    assert second == pytest.approx(steps_of(runs / "zero1")[1]["loss"], rel=0.01)
-    torchvision.models.resnet18(num_classes=10).load_state_dict(weights_of(runs / name), strict=True)
+    assert second == pytest.approx(steps_of(runs("zero1"))[1]["loss"], rel=0.01)
+    torchvision.models.resnet18(num_classes=10).load_state_dict(weights_of(runs(name)), strict=True)

@@ -3,10 +3,9 @@
 from itertools import pairwise
 
 import pytest
-import torch
 
 from tests.launched import words
-from tests.launched.harness import ROOT, start_ranks
+from tests.launched.harness import Cases
 from tests.launched.words import assert_plain
 
 ENGINES = ["pipeline", "pipeline at zero 1", "zero 0", "zero 1", "zero 2", "zero 3", "offload"]
@@ -15,11 +14,7 @@ LENGTHS = list(map(len, words.sentences()))
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
-    folder, results = tmp_path_factory.mktemp("texts"), {}
-    for ranks in (2, 4):
-        start_ranks(ranks, ROOT / "tests/launched/texts.py", folder)
-        results |= torch.load(folder / f"texts-{ranks}.pt", weights_only=True)
-    return results
+    return Cases("text", tmp_path_factory.mktemp("texts"))
 
 
 def in_steps(streams, size=8):
@@ -29,6 +24,8 @@ def in_steps(streams, size=8):
 
 @pytest.mark.parametrize("kind", [*ENGINES, "2 × 2", "four ranks"])
 def test_regrouped_steps_give_the_weights_of_whole_steps(ran, kind):
+    if kind not in ENGINES:
+        ran = Cases("text", ran.folder, 4)
     steps = ran["regrouped", kind]["steps"]
     assert_plain(ran["regrouped", kind])
     assert sum(step["tokens"] for step in steps[:5]) == sum(LENGTHS)

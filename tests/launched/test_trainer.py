@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -11,7 +9,7 @@ from dsbatch.job_files.deepspeed.checking import check
 from dsbatch.job_files.deepspeed.trainer import TrainerFlags
 from dsbatch.job_files.layout import Layout
 from dsbatch.job_files.syntax.document import Document
-from tests.launched.harness import ROOT, start_ranks
+from tests.launched.harness import Cases
 from tests.oracle import triple
 
 G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -32,34 +30,9 @@ CHECKED = {"differing": {G: 8, M: "auto", A: "auto"}, "unsaid": {M: "auto"}}
 FLAGS = TrainerFlags(2, 4)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    folder, orders = tmp_path_factory.mktemp("trainer"), {}
-    for name, (sizes, arguments) in GENERATED.items():
-        (folder / name).write_text(json.dumps(sizes | REST))
-        command = [
-            sys.executable,
-            "-m",
-            "dsbatch",
-            "generate",
-            "--base",
-            folder / name,
-            "--gpus",
-            "2",
-            "--in-place",
-        ]
-        printed = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True).stdout
-        orders[name] = [
-            "--deepspeed",
-            str(folder / name),
-            *re.search("Trainer, pass (.*)", printed)[1].split(),
-        ]
-    for name, sizes in CHECKED.items():
-        (folder / name).write_text(json.dumps(sizes | REST))
-        orders[name] = ["--deepspeed", str(folder / name), *str(FLAGS).split()]
-    (folder / "orders.json").write_text(json.dumps(orders))
-    start_ranks(2, ROOT / "tests/launched/trainer_in_turn.py", folder)
-    return json.loads((folder / "results.json").read_text())
+def trained(file, flags):
+    (file.parent / "flags.json").write_text(json.dumps(["--deepspeed", str(file), *str(flags).split()]))
+    return Cases("trainer", file.parent)["train"]
 
 
 def verdict(config, flags=FLAGS):
@@ -67,21 +40,26 @@ def verdict(config, flags=FLAGS):
 
 
 @pytest.mark.parametrize("name", GENERATED)
-def test_the_trainer_runs_the_generated_file_with_the_printed_flags(results, name):
-    assert results[name] == {"sizes": [24, 3, 4], "samples_on_this_rank": 24}
+def test_the_trainer_runs_the_generated_file_with_the_printed_flags(cli, write, name):
+    sizes, arguments = GENERATED[name]
+    file = write(sizes | REST)
+    printed = cli("generate", "--base", file, "--gpus", 2, "--in-place", *arguments).stdout
+    flags = re.search("Trainer, pass (.*)", printed)[1]
+    assert trained(file, flags) == {"sizes": [24, 3, 4], "samples_on_this_rank": 24}
 
 
-def test_the_trainer_stops_where_check_says_it_will(results):
+def test_the_trainer_stops_where_check_says_it_will(write):
     assert verdict(CHECKED["differing"] | REST).errors
-    assert "train_batch_size=8" in results["differing"]["error"]
+    assert "train_batch_size=8" in trained(write(CHECKED["differing"] | REST), FLAGS)["error"]
 
 
-def test_a_file_with_no_accumulation_gets_what_check_warns_of(results):
+def test_a_file_with_no_accumulation_gets_what_check_warns_of(write):
     assert any(
         "tells DeepSpeed 1, not 4" in each.cause for each in verdict(CHECKED["unsaid"] | REST).findings
     )
-    assert results["unsaid"]["sizes"][2] == 1
+    assert trained(write(CHECKED["unsaid"] | REST), FLAGS)["sizes"][2] == 1
 
 
-def test_autotp_ranks_count_as_they_do_in_a_real_engine(results):
-    assert list(triple(verdict(results["autotp"]["config"], None).sizes)) == results["autotp"]["sizes"]
+def test_autotp_ranks_count_as_they_do_in_a_real_engine(tmp_path):
+    config, sizes = Cases("trainer", tmp_path)["autotp"]
+    assert list(triple(verdict(config, None).sizes)) == sizes

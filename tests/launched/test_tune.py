@@ -8,7 +8,14 @@ from dsbatch.units import MIB
 from tests.launched.harness import ROOT, environment
 
 G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-TORCHRUN = ["--", "torchrun", "--standalone", "--nproc_per_node", 2, ROOT / "tests/launched/programs.py"]
+TORCHRUN = [
+    "--",
+    "torchrun",
+    "--standalone",
+    "--nproc_per_node",
+    2,
+    ROOT / "tests/launched/ranks/programs.py",
+]
 MMENGINE = """
 model = dict(type="Model")
 train_dataloader = dict(batch_size=1, dataset=dict(type="Ones"), sampler=dict(type="DefaultSampler"))

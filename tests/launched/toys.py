@@ -3,12 +3,13 @@
 import os
 import resource
 import signal
-import time
 
 import psutil
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
+
+from tests.launched import clock
 
 
 def small(num_classes=10):
@@ -41,8 +42,7 @@ class Greedy(nn.Module):
     def forward(self, value):
         if len(value) == 32 and os.environ.get("TOY_DIES_AT_32"):
             os.kill(os.getpid(), signal.SIGKILL)
-        # The wait must outweigh the page faults, which can take a virtual machine 4 ms for each MiB.
-        time.sleep(0.4 if len(value) > 1 else 0.1)
+        clock.spend(0.4 if len(value) > 1 else 0.1)
         wide = value[:, :1].expand(-1, 2**19).tanh()
         return value + wide[:, :1]
 
@@ -62,7 +62,7 @@ class Sleepy(nn.Linear):
 
     def forward(self, value):
         is_tired = os.environ.get("RANK") == "1" and Sleepy.passes > self.patience
-        time.sleep(len(value) * (0.005 if is_tired else 0.001))
+        clock.spend(len(value) * (0.005 if is_tired else 0.001))
         return super().forward(value).tanh()
 
 
@@ -98,7 +98,7 @@ class Wide(nn.Linear):
     """Holds 4 MiB a sample for backward, or 32 MiB on a GPU. Each call waits, so larger ones are faster."""
 
     def forward(self, value):
-        time.sleep(0.05)
+        clock.spend(0.05)
         return Holding.apply(super().forward(value))
 
 

@@ -1,9 +1,9 @@
-"""The cases of `own_engines.py` in which a user's script does something that could spoil the weights."""
+"""The cases of test_attach.py in which a user's script does something that could spoil the weights."""
 
 import multiprocessing
 import warnings
 from functools import partial
-from itertools import count, product
+from itertools import count
 
 import deepspeed
 import torch
@@ -17,7 +17,7 @@ from dsbatch.data.sampling import epoch_order
 from dsbatch.integrations.deepspeed.weights import collect_state, has_finite_weights
 from dsbatch.monitor import interruptions
 from tests.launched import toys, words
-from tests.launched.engines import FOLDER, RANK, refusal, run, start, talker
+from tests.launched.ranks.engines import FOLDER, RANK, refusal, run, start, talker
 
 GIVEN = {"collate_fn": words.collate, "weight_fn": words.count}
 PLAIN = ["zero 0", "zero 1", "zero 2", "zero 3"]
@@ -192,12 +192,18 @@ def attached_twice():
     return has_finite_weights(engine)
 
 
-def results():
-    cases = [*product(PLAIN, ("forward", "backward"), [None]), *product(PLAIN[:2], ["backward"], ["90%"])]
-    found = {("interrupted", *case): interrupted(*case) for case in cases}
-    found |= {("interrupted", kind): interrupted(kind, "backward", None, OFFLOADED) for kind in PLAIN[2:]}
-    found |= {("stuck", where): stuck(where) for where in ("update", "pipeline", "elsewhere")}
-    found |= {("handed back", kind): handed_back(kind) for kind in PLAIN}
-    found |= {("scheduled", how): scheduled(how) for how in ("own", "other", "elastic")}
-    found |= {"pipeline handed back": pipeline_handed_back(), "left over": left_over()}
-    return found | {"disagreeing": disagreeing(), "twice": attached_twice(), "ulysses": ulysses()}
+CASES = {
+    "pipeline handed back": pipeline_handed_back,
+    "left over": left_over,
+    "disagreeing": disagreeing,
+    "twice": attached_twice,
+    "ulysses": ulysses,
+    **{("stuck", where): partial(stuck, where) for where in ("update", "pipeline", "elsewhere")},
+    **{("scheduled", how): partial(scheduled, how) for how in ("own", "other", "elastic")},
+}
+for kind in PLAIN:
+    CASES["handed back", kind] = partial(handed_back, kind)
+    CASES["interrupted", kind, "offloaded"] = partial(interrupted, kind, "backward", None, OFFLOADED)
+    CASES["interrupted", kind, "under a budget"] = partial(interrupted, kind, "backward", "90%")
+    for phase in ("forward", "backward"):
+        CASES["interrupted", kind, phase] = partial(interrupted, kind, phase, None)

@@ -1,4 +1,4 @@
-"""What the ranks of `own_engines.py` and `mishaps.py` share. Importing it joins the ranks."""
+"""Engines and monitors for the cases that use `dsbatch.attach` as a user's script does."""
 
 import sys
 from pathlib import Path
@@ -11,15 +11,11 @@ from torch import distributed, nn
 
 import dsbatch
 from dsbatch.integrations.deepspeed.accelerator import world
-from dsbatch.integrations.deepspeed.startup import join_ranks
 from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.train.timed_steps import take_steps
 from tests.launched import words
-from tests.launched.reference import make_exact
 
 FOLDER = Path(sys.argv[-1])
-join_ranks()
-make_exact()
 RANK, RANKS = distributed.get_rank(), distributed.get_world_size()
 ZERO = {
     "pipeline": {"stage": 0},

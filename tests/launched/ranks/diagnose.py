@@ -1,12 +1,20 @@
-"""Jobs that each suffer from one cause. They sleep for their time, which a busy machine does not change."""
+"""The jobs of test_diagnose.py, which each have one bottleneck."""
 
 import os
-import time
+import sys
+from functools import partial
+from pathlib import Path
 
 import torch
+from deepspeed.comm import comm
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from dsbatch.diagnose import ranks
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.launching.requests import DiagnoseRequest
+from tests.launched import clock
 from tests.launched.harness import job
 from tests.launched.toys import of_2048
 
@@ -17,7 +25,7 @@ class Waiting(nn.Linear):
         self.each_sample, self.each_call = each_sample, each_call
 
     def forward(self, value):
-        time.sleep(self.each_call + self.each_sample * len(value))
+        clock.spend(self.each_call + self.each_sample * len(value))
         return super().forward(value)
 
 
@@ -52,7 +60,7 @@ def sentences():
 
 class Slow(TensorDataset):
     def __getitem__(self, index):
-        time.sleep(0.01)
+        clock.spend(0.01)
         return super().__getitem__(index)
 
 
@@ -60,33 +68,35 @@ def slow_data():
     return Slow(*of_2048()[0].tensors), None
 
 
-def ailing(model, dataset="of_2048", global_batch=32, micro_batch=8, **section):
-    names = {"model": f"tests.launched.ailing:{model}", "dataset": f"tests.launched.ailing:{dataset}"}
+def job_of(model, dataset="of_2048", global_batch=32, micro_batch=8, **section):
+    names = {
+        "model": f"tests.launched.ranks.diagnose:{model}",
+        "dataset": f"tests.launched.ranks.diagnose:{dataset}",
+    }
     config = job("unused", global_batch=global_batch, micro_batch=micro_batch, **names, **section)
     return config | {"optimizer": {"type": "SGD", "params": {"lr": 0.01}}}
 
 
 JOBS = {
-    "data": ailing("costly_calls", "slow_data", 32, 16),
-    "communication": ailing("Lstm", "sentences", 16, 8),
-    "pipeline": ailing("steady", micro_batch=4, stages=2, cuts=[2]),
-    "small-batch": ailing("costly_calls", micro_batch=1),
-    "straggler": ailing("slowed"),
-    "straggler on a pipeline": ailing("slowed", micro_batch=4, stages=2, cuts=[3]),
-    "compute": ailing("steady", global_batch=64, micro_batch=16),
+    "data": job_of("costly_calls", "slow_data", 32, 16),
+    "communication": job_of("Lstm", "sentences", 16, 8),
+    "pipeline": job_of("steady", micro_batch=4, stages=2, cuts=[2]),
+    "small-batch": job_of("costly_calls", micro_batch=1),
+    "straggler": job_of("slowed"),
+    "straggler on a pipeline": job_of("slowed", micro_batch=4, stages=2, cuts=[3]),
+    "compute": job_of("steady", global_batch=64, micro_batch=16),
 }
 
-if __name__ == "__main__":
-    import sys
-    from pathlib import Path
 
-    from dsbatch.job_files.job import job_for
-    from dsbatch.job_files.syntax.document import Document
-    from dsbatch.train.joining import joined
+def diagnose(name):
+    all_reduce = comm.cdb.all_reduce
 
-    with joined():
-        from dsbatch.diagnose import ranks as diagnose
-        from dsbatch.launching.requests import DiagnoseRequest
+    def slow_all_reduce(tensor, *arguments, **options):
+        clock.spend(1e-7 * tensor.numel())
+        return all_reduce(tensor, *arguments, **options)
 
-        for name, config in JOBS.items():
-            diagnose.run(job_for(Document("job", "", config), 2), DiagnoseRequest(3), Path(sys.argv[1], name))
+    comm.cdb.all_reduce = slow_all_reduce
+    ranks.run(job_for(Document("job", "", JOBS[name]), 2), DiagnoseRequest(3), Path(sys.argv[-1], name))
+
+
+CASES = {name: partial(diagnose, name) for name in JOBS}

@@ -1,5 +1,6 @@
-"""Ranks that train on text of uneven length, from datasets, samplers and streams."""
+"""The cases of test_text.py, which train on text of uneven length from datasets, samplers and streams."""
 
+import atexit
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -17,10 +18,12 @@ from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.units import MIB
 from tests.launched import words
-from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start
+from tests.launched.ranks.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start
 
 GIVEN = {"collate_fn": words.collate, "weight_fn": words.count}
-DATA, OPEN = words.sentences(), ExitStack()
+DATA = words.sentences()
+OPEN = ExitStack()
+atexit.register(OPEN.close)
 
 
 class Spy:
@@ -180,36 +183,36 @@ def refused():
     return {expected: refusal(work) for expected, work in cases.items()}
 
 
+def counted():
+    return run(*attached("zero 2", micro_batch=8, memory_budget="90%", max_micro_batch=2), 9)
+
+
 if RANKS == 4:
     world()._mesh = None  # As across machines, the figures then go through the process group.
-    results = {("regrouped", "2 × 2"): on_two_by_two(), ("regrouped", "four ranks"): regrouped("zero 3")}
-else:
-    results = {("regrouped", kind): regrouped(kind, num_workers=ZERO[kind]["stage"] % 2) for kind in ZERO}
-    results["regrouped", "offload"] = regrouped("zero 2", zero={"offload_optimizer": {"device": "cpu"}})
-    results |= {
-        "capped": regrouped("zero 2", max_tokens=40, max_micro_batch=5),
-        "oom": regrouped("zero 3", 30),
-    }
-    results["counted"] = run(*attached("zero 2", micro_batch=8, memory_budget="90%", max_micro_batch=2), 9)
-    uneven, same = words.UNEVEN_STREAMS, [range(words.SAMPLES)] * 2
-    results |= {
-        ("stream", "uneven"): streamed("zero 3", uneven),
-        ("stream", "regrouped"): streamed("zero 2", uneven, length_fn=len),
-        ("stream", "replayed"): streamed("zero 2", uneven, 40, memory_budget="90%"),
-        ("stream", "one worker"): streamed("zero 1", uneven, num_workers=1),
-        ("stream", "drop_last"): streamed("zero 0", uneven, drop_last=True),
-        ("stream", "empty"): streamed("zero 2", [uneven[0], []]),
-        ("stream", "the same"): streamed("zero 2", same),
-        ("stream", "pipeline"): streamed("pipeline", same, length_fn=len),
-        ("resumed", "skipping"): resumed_stream(Stream),
-        ("resumed", "state"): resumed_stream(Resumable, length_fn=len),
-    }
-    results |= {
-        ("rare", name): with_rare_long_samples(fn) for name, fn in (("length_fn", len), ("shapes", None))
-    }
-    results |= {"sampled": sampled(), "fixed": padded_to_a_fixed_length(), "no pad": without_a_way_to_pad()}
-    results |= {"refused": refused()}
-OPEN.close()
-if RANK == 0:
-    torch.save(results, FOLDER / f"texts-{RANKS}.pt")
-world().barrier()
+UNEVEN = words.UNEVEN_STREAMS
+SAME = [range(words.SAMPLES)] * 2
+CASES = {
+    **{("regrouped", kind): partial(regrouped, kind, num_workers=ZERO[kind]["stage"] % 2) for kind in ZERO},
+    ("regrouped", "offload"): partial(regrouped, "zero 2", zero={"offload_optimizer": {"device": "cpu"}}),
+    ("regrouped", "2 × 2"): on_two_by_two,
+    ("regrouped", "four ranks"): partial(regrouped, "zero 3"),
+    ("stream", "uneven"): partial(streamed, "zero 3", UNEVEN),
+    ("stream", "regrouped"): partial(streamed, "zero 2", UNEVEN, length_fn=len),
+    ("stream", "replayed"): partial(streamed, "zero 2", UNEVEN, 40, memory_budget="90%"),
+    ("stream", "one worker"): partial(streamed, "zero 1", UNEVEN, num_workers=1),
+    ("stream", "drop_last"): partial(streamed, "zero 0", UNEVEN, drop_last=True),
+    ("stream", "empty"): partial(streamed, "zero 2", [UNEVEN[0], []]),
+    ("stream", "the same"): partial(streamed, "zero 2", SAME),
+    ("stream", "pipeline"): partial(streamed, "pipeline", SAME, length_fn=len),
+    ("resumed", "skipping"): partial(resumed_stream, Stream),
+    ("resumed", "state"): partial(resumed_stream, Resumable, length_fn=len),
+    ("rare", "length_fn"): partial(with_rare_long_samples, len),
+    ("rare", "shapes"): partial(with_rare_long_samples, None),
+    "capped": partial(regrouped, "zero 2", max_tokens=40, max_micro_batch=5),
+    "oom": partial(regrouped, "zero 3", 30),
+    "counted": counted,
+    "sampled": sampled,
+    "fixed": padded_to_a_fixed_length,
+    "no pad": without_a_way_to_pad,
+    "refused": refused,
+}

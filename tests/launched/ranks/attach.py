@@ -1,9 +1,8 @@
-"""Ranks that use `dsbatch.attach` as a user's script does. Rank 0 saves what each case gave."""
+"""The cases of test_attach.py that train as a user's script means to."""
 
-import subprocess
-import sys
-import time
 from functools import partial
+from itertools import product
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -14,11 +13,12 @@ from torch.utils.data import DataLoader, default_collate
 
 import dsbatch
 from dsbatch.device.meter import POLL_SECONDS
-from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.train.setup import JobEngine
 from dsbatch.train.timed_steps import timed_steps
-from tests.launched import mishaps, toys
-from tests.launched.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start, talker
+from dsbatch.units import GIB
+from tests.launched import clock, toys
+from tests.launched.ranks import attach_interruptions
+from tests.launched.ranks.engines import FOLDER, RANK, RANKS, ZERO, refusal, run, start, talker
 
 
 def resized(kind):
@@ -38,6 +38,8 @@ def elastic(kind, lr_scaling):
 def searching():
     options = {"mode": "elastic", "global_batch": (8, 32), "memory_budget": "90%"}
     engine, monitor = talker("zero 0", **options)
+    engine.module.register_forward_hook(lambda *_: clock.spend(0.01))
+    engine.basic_optimizer.register_step_post_hook(lambda *_: clock.spend(0.02))
     return run(engine, monitor, 40) | {"summary": monitor.summary()}
 
 
@@ -84,21 +86,14 @@ def hopeless(kind):
 
 
 def pressed():
+    """Each rank has 2 GiB left for two steps, and then 4 GiB."""
     engine, monitor = talker("zero 0", memory_budget="100%")
-    taker = "import sys, torch; held = torch.ones(2**30, device=sys.argv[1]); print(flush=True); input()"
-    if engine.device.type == "cpu":
-        taker = "held = b'x' * 2**32; print(flush=True); input()"
-    if RANK == 0:
-        other = subprocess.Popen([sys.executable, "-c", taker, str(engine.device)], stdin=-1, stdout=-1)
-        other.stdout.readline()
-    world().barrier()
-    time.sleep(POLL_SECONDS)
-    steps = run(engine, monitor, 2)["steps"]
-    if RANK == 0:
-        other.communicate(b"\n")
-    world().barrier()
-    time.sleep(POLL_SECONDS)
-    return steps + run(engine, monitor, 2)["steps"]
+    meter, steps = monitor._controller._meter, []
+    for reachable in (2 * GIB, 4 * GIB):
+        with patch.object(meter, "reachable_bytes", return_value=reachable):
+            clock.spend(2 * POLL_SECONDS)
+            steps += run(engine, monitor, 2)["steps"]
+    return steps
 
 
 def gathered_weights(budget):
@@ -169,27 +164,23 @@ def refused():
     return found | {"internals": refusal(lambda: attach([1]))}
 
 
-PIPELINES = [kind for kind in ZERO if "pipeline" in kind]
-results = {"version": deepspeed.__version__}
-if RANKS == 2:
-    results |= {("resized", kind): resized(kind) for kind in ZERO}
-    results |= {
-        ("elastic", rule): elastic(kind, rule) for kind, rule in (("pipeline", "sqrt"), ("zero 3", "linear"))
-    }
-    results |= {("hopeless", kind): hopeless(kind) for kind in ("pipeline", "zero 1")}
-    results |= {"searching": searching(), "resumed": resumed(), "pressed": pressed(), "refused": refused()}
-    results |= {("gathered", budget): gathered_weights(budget) for budget in (None, "90%")}
-    results["overflowing", "zero 2"] = overflowing("zero 2")
-    results["overflowing", "zero 0"] = refusal(lambda: overflowing("zero 0"))
-    results["evaluated"] = evaluated_between_steps()
-    results |= mishaps.results()
-for kind in ("zero 0", "zero 1") if RANKS == 2 else PIPELINES:
-    for rank in range(RANKS):
-        for phase, step in (("forward", 2 * ZERO[kind]["stage"]), ("backward", 2)):
-            case = kind, rank, phase, step, (rank + (phase == "forward")) % 2
-            results[("recovered", *case)] = recovered(*case)
-if RANKS == 3:
-    results["resized", "three stages"] = resized("pipeline")
-if RANK == 0:
-    torch.save(results, FOLDER / f"results-{RANKS}.pt")
-world().barrier()
+CASES = {
+    "version": lambda: deepspeed.__version__,
+    "searching": searching,
+    "resumed": resumed,
+    "pressed": pressed,
+    "refused": refused,
+    "evaluated": evaluated_between_steps,
+    ("elastic", "sqrt"): partial(elastic, "pipeline", "sqrt"),
+    ("elastic", "linear"): partial(elastic, "zero 3", "linear"),
+    ("overflowing", "zero 2"): partial(overflowing, "zero 2"),
+    ("overflowing", "zero 0"): partial(refusal, partial(overflowing, "zero 0")),
+    **{("gathered", budget): partial(gathered_weights, budget) for budget in (None, "90%")},
+    **{("resized", kind): partial(resized, kind) for kind in ZERO},
+    **{("hopeless", kind): partial(hopeless, kind) for kind in ZERO},
+    **attach_interruptions.CASES,
+}
+for kind, rank, phase in product(ZERO, range(RANKS), ("forward", "backward")):
+    step = 2 * ZERO[kind]["stage"] if phase == "forward" else 2
+    varies = (rank + (phase == "forward")) % 2
+    CASES["recovered", kind, rank, phase] = partial(recovered, kind, rank, phase, step, varies)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -18,8 +17,9 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 import dsbatch
 from dsbatch.fit.megatron.transformer_memory import Transformer
 from dsbatch.job_files.megatron.arguments import Arguments
+from tests.launched import clock
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+sys.path.insert(0, str(Path(__file__).parents[3] / "examples"))
 import train_megatron as example
 
 
@@ -50,7 +50,7 @@ def with_a_cost_per_micro_batch(stepping, *arguments):
     train_step = stepping(*arguments)
 
     def slowed(data_iterator, sizes):
-        time.sleep(0.1 * sizes.accumulation)
+        clock.spend(0.1 * sizes.accumulation)
         return train_step(data_iterator, sizes)
 
     return slowed
@@ -95,10 +95,10 @@ has_gpus = os.environ["DS_ACCELERATOR"] == "cuda"
 with contextlib.nullcontext() if has_gpus else without_gpus():
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.distributed.init_process_group("nccl" if has_gpus else "gloo")
-    root = Path(sys.argv[1])
-    for name, layout in (("tensor", (2, 1)), ("pipeline", (1, 2))):
-        (root / name).mkdir(exist_ok=True)
-        compare(*layout, root / name)
-    sys.argv[1:] = ["--pp", "2"]
-    example.stepping = partial(with_a_cost_per_micro_batch, example.stepping)
-    example.main()
+    case, folder = sys.argv[1:]
+    if case == "example":
+        sys.argv[1:] = ["--pp", "2"]
+        example.stepping = partial(with_a_cost_per_micro_batch, example.stepping)
+        example.main()
+    else:
+        compare(*{"tensor": (2, 1), "pipeline": (1, 2)}[case], Path(folder))

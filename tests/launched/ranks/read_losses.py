@@ -1,6 +1,7 @@
-"""Ranks that train under `attach` with no `weight_fn`, on losses and models that depend on their batch."""
+"""The cases of test_read_losses.py, which train under `attach` with no `weight_fn`."""
 
 import warnings
+from functools import partial
 from itertools import islice
 
 import deepspeed
@@ -12,8 +13,9 @@ from torch import nn
 import dsbatch
 from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.weights import collect_state
-from tests.launched.engines import FOLDER, RANK, ZERO, refusal
-from tests.launched.loss_cases import CASES, GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, STEPS, Case
+from tests.launched import loss_cases
+from tests.launched.loss_cases import GLOBAL_BATCH, LEARNING_RATE, MICRO_BATCH, STEPS, Case
+from tests.launched.ranks.engines import RANK, ZERO, refusal
 
 
 def started(case):
@@ -61,7 +63,7 @@ def trained(case):
 
 
 def oom_at_the_configs_size():
-    case = CASES["negatives"]
+    case = loss_cases.CASES["negatives"]
 
     def loss_fn(engine, batch):
         if monitor.steps_done == 1 and RANK == 1:
@@ -73,9 +75,9 @@ def oom_at_the_configs_size():
         return refusal(lambda: list(monitor.epoch()))
 
 
-results = {name: trained(case) for name, case in CASES.items()}
-results["oom"] = oom_at_the_configs_size()
-results["wrong kind"] = refusal(lambda: trained(Case(CASES["masked"].loss, options={"loss_kind": "mean"})))
-if RANK == 0:
-    torch.save(results, FOLDER / "losses.pt")
-world().barrier()
+def wrong_kind():
+    return refusal(lambda: trained(Case(loss_cases.CASES["masked"].loss, options={"loss_kind": "mean"})))
+
+
+CASES = {name: partial(trained, case) for name, case in loss_cases.CASES.items()}
+CASES |= {"oom": oom_at_the_configs_size, "wrong kind": wrong_kind}

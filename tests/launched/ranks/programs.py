@@ -9,12 +9,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from tests.launched import clock
+
 IS_CPU = os.environ["DS_ACCELERATOR"] == "cpu"
+STARTED_AT = time.time()
+
+clock.install()
+time.time = lambda: STARTED_AT + clock.read()  # DeepSpeed and MMEngine time their steps with it.
 
 
 def slow_to_call(model, seconds):
     """A wait in each forward pass makes fewer, larger micro-batches faster on a machine under any load."""
-    model.register_forward_pre_hook(lambda *_: time.sleep(seconds))
+    model.register_forward_pre_hook(lambda *_: clock.spend(seconds))
     return model
 
 

@@ -1,7 +1,7 @@
-"""Ranks that train `layer_specs` on a stock `PipelineModule`, with nothing else of dsbatch."""
+"""The cases of test_conversion.py that train `layer_specs` on a stock `PipelineModule`."""
 
 import sys
-from pathlib import Path
+from functools import partial
 
 import deepspeed
 import torch
@@ -9,15 +9,11 @@ from deepspeed.pipe import PipelineModule
 from torch.utils.data import default_collate
 
 import dsbatch
-from dsbatch.integrations.deepspeed.accelerator import world
-from dsbatch.integrations.deepspeed.startup import join_ranks
-from tests.launched.reference import make_exact
 from tests.launched.test_conversion import STOCK
 
-join_ranks()
-make_exact()
-results = {}
-for name, (factory, dataset, loss, extra) in STOCK.items():
+
+def trained(name):
+    factory, dataset, loss, extra = STOCK[name]
     torch.manual_seed(0)
     model, batches = factory(), [default_collate(dataset[start : start + 4]) for start in range(0, 32, 4)]
     specs = dsbatch.layer_specs(model, default_collate(dataset[:1])[0])
@@ -30,11 +26,11 @@ for name, (factory, dataset, loss, extra) in STOCK.items():
         batches = [((tokens, weights.bfloat16()), target) for (tokens, weights), target in batches]
     losses = [engine.train_batch(iter(batches[start : start + 4])).item() for start in (0, 4)]
     if name == "masks and tied weights":  # Through DeepSpeed's own checkpoint.
-        engine.save_checkpoint(Path(sys.argv[-1]).parent)
+        engine.save_checkpoint(sys.argv[-1])
         for parameter in trainable:
             parameter.data.zero_()
-        engine.load_checkpoint(Path(sys.argv[-1]).parent)
-    results[name] = [*losses, engine.eval_batch(iter(batches)).item()], dsbatch.gather_state_dict(engine)
-if engine.global_rank == 0:
-    torch.save(results, Path(sys.argv[-1]))
-world().barrier()
+        engine.load_checkpoint(sys.argv[-1])
+    return [*losses, engine.eval_batch(iter(batches)).item()], dsbatch.gather_state_dict(engine)
+
+
+CASES = {name: partial(trained, name) for name in STOCK}

@@ -1,4 +1,4 @@
-"""Ranks on which a small Llama runs out of memory at random operations. Rank 0 saves what each case gave."""
+"""The cases of test_zero_recovery.py, in which a small Llama runs out of memory at random operations."""
 
 import gc
 import random
@@ -21,31 +21,10 @@ from dsbatch.integrations.deepspeed.accelerator import world
 from dsbatch.integrations.deepspeed.weights import collect_state
 from dsbatch.train.timed_steps import take_steps
 from dsbatch.units import MIB
-from tests.launched.engines import FOLDER, RANK, RANKS
+from tests.launched.ranks.engines import RANK, RANKS
+from tests.launched.test_zero_recovery import ENGINES
 
-gc.freeze()  # Each dropped step collects garbage, and would walk all that the imports have made.
 STEPS = 3
-CPU = {"device": "cpu"}
-CASES = {
-    "zero 0": {"stage": 0},
-    "zero 1, overlap_comm": {"stage": 1, "overlap_comm": True},
-    "zero 1, bf16": {"stage": 1, "bf16": True},
-    "zero 2": {"stage": 2},
-    "zero 2, overlap_comm, bf16, checkpointing": {
-        "stage": 2,
-        "overlap_comm": True,
-        "bf16": True,
-        "reentrant": True,
-    },
-    "zero 2, offload": {"stage": 2, "offload_optimizer": CPU},
-    "zero 2, LoRA": {"stage": 2, "lora": True},
-    "zero 3": {"stage": 3},
-    "zero 3, bf16, checkpointing": {"stage": 3, "bf16": True, "reentrant": True},
-    "zero 3, offload": {"stage": 3, "offload_optimizer": CPU, "offload_param": CPU},
-    "zero 3, LoRA, checkpointing": {"stage": 3, "lora": True, "reentrant": False},
-    "zero 3, reference model": {"stage": 3, "has_reference": True},
-}
-ON_THREE_RANKS = ["zero 2", "zero 3"]
 
 
 class Fault(TorchDispatchMode):
@@ -121,7 +100,7 @@ def with_faults(name):
     data = torch.randint(50, (64, 6), generator=torch.Generator().manual_seed(0))
     draw, outcomes, operations = random.Random(f"{name} {RANKS}"), [], []
     for fails in (False, True):
-        engine, loss_fn = start(**CASES[name])
+        engine, loss_fn = start(**ENGINES[name])
         monitor, steps = dsbatch.attach(engine, data, loss_fn=loss_fn, memory_budget="90%"), []
         guard, stock = monitor._backend._guard, monitor._backend._guard.run
         for step in range(STEPS):
@@ -176,9 +155,5 @@ def under_a_limit(stage):
 
 if RANKS == 3:
     world()._mesh = None  # As across machines, the vote then goes over gloo.
-results = {name: with_faults(name) for name in (CASES if RANKS == 2 else ON_THREE_RANKS)}
-if RANKS == 2:
-    results |= {("limit", stage): under_a_limit(stage) for stage in (2, 3)}
-if RANK == 0:
-    torch.save(results, FOLDER / f"faults-{RANKS}.pt")
-world().barrier()
+CASES = {name: partial(with_faults, name) for name in ENGINES}
+CASES |= {("limit", stage): partial(under_a_limit, stage) for stage in (2, 3)}

@@ -1,0 +1,140 @@
+"""A server that imports the libraries once, and then runs Python commands in forks.
+
+Most of a small launch is the import of torch and DeepSpeed, in the launcher and again in each rank. So such a
+process hands its command to this server as it starts, and stays as a stand-in (`hand_over`):
+
+    stand-in  -- command, environment, stdin, stdout, stderr, signals -->  supervisor -- forks -->  command
+              <--------------------- exit status -----------------------
+
+The command ends when its stand-in does. The server ends when its own stdin closes.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import sys
+
+VARIABLE = "TEST_FORK_SERVER"
+_FIXED_AT_IMPORT = "PYTHONPATH", "DS_ACCELERATOR"
+_MESSAGE_BYTES = 2**20
+
+
+def address(path, environment):
+    """The value of `VARIABLE` for a server that was started in that environment."""
+    return json.dumps([path, [environment.get(name) for name in _FIXED_AT_IMPORT]])
+
+
+def hand_over():
+    """Have the server run this process's command, and exit as that does. It returns if the server cannot."""
+    path, _ = json.loads(os.environ[VARIABLE])
+    arguments = sys.orig_argv[1:]
+    if arguments[:1] == ["-u"]:
+        del arguments[0]
+    is_script_or_module = bool(arguments) and (arguments[0] == "-m" or not arguments[0].startswith("-"))
+    if not is_script_or_module or os.environ[VARIABLE] != address(path, os.environ):
+        return
+    server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    server.connect(path)
+    command = {"arguments": arguments, "folder": os.getcwd(), "environment": dict(os.environ)}  # noqa: PTH109
+    socket.send_fds(server, [json.dumps(command).encode()], [0, 1, 2])
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: server.send(bytes([number])))
+    status = int(server.recv(16) or 1)
+    if status < 0:
+        if status != -signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def serve():
+    """Listen on the socket that the command line names."""
+    import gc
+
+    from tests.launched.preload import preload
+
+    path = sys.argv[1]
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener.bind(path + ".new")
+    listener.listen()
+    os.rename(path + ".new", path)  # noqa: PTH104
+    gc.disable()
+    preload()
+    gc.freeze()
+    gc.enable()
+    if (emulation := _emulation()) is not None:
+        emulation.allow_fork()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while listener in select.select([listener, sys.stdin], [], [])[0]:
+        with listener.accept()[0] as stand_in:
+            if not os.fork():
+                listener.close()
+                _supervise(stand_in)
+    os._exit(0)
+
+
+def _emulation():
+    return getattr(sys.modules.get("tests.emulated_gpu.runtime"), "current", None)
+
+
+def _supervise(stand_in):
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    message, streams, _, _ = socket.recv_fds(stand_in, _MESSAGE_BYTES, 3)
+    if not (child := os.fork()):
+        stand_in.close()
+        os.setsid()
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        os._exit(_run(**json.loads(message)))
+    try:
+        has_ended = os.pidfd_open(child)
+        while has_ended not in select.select([stand_in, has_ended], [], [])[0]:
+            os.kill(child, ord(stand_in.recv(1) or bytes([signal.SIGKILL])))
+        os.killpg(child, signal.SIGKILL)
+        stand_in.send(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])).encode())
+    finally:
+        os._exit(0)
+
+
+def _run(arguments, folder, environment):
+    """Do what the interpreter would, apart from its slow shutdown. Returns the exit status."""
+    import atexit
+    import runpy
+    import threading
+    import traceback
+
+    import torch
+
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    if "OMP_NUM_THREADS" in environment:
+        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    if (emulation := _emulation()) is not None:
+        vars(emulation.machine).update(vars(emulation.machine.inherited()))
+    status = 0
+    try:
+        if arguments[0] == "-m":
+            sys.argv = arguments[1:]
+            sys.path[0] = folder
+            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = arguments
+            sys.path[0] = os.path.dirname(os.path.abspath(arguments[0]))  # noqa: PTH100, PTH120
+            runpy.run_path(arguments[0], run_name="__main__")
+    except SystemExit as error:
+        status = error.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return status
