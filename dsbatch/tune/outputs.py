@@ -110,13 +110,11 @@ def _writers(script: LaunchScript, folder: Path, real: set[str]) -> Iterator[str
     """The flags, commands and files by which the script would still write outside the trial's folder."""
     yield from (flag for flag, path in _folders(script) if not _is_inside(path, str(folder.parent)))
     written = [(posixpath.basename(path), path) for path in script.state.files]
-    for started in script.started:
-        program, *words = started.call.words
+    for call in script.started:
+        program, *words = call.words
         if program.chars in _WRITING_PROGRAMS:
             targets = words if program.chars in ("rm", "mv", "touch") else words[-1:]
-            written += [
-                (f"{program.chars} on line {started.call.mark.line}", path_key(word)) for word in targets
-            ]
+            written += [(f"{program.chars} on line {call.mark.line}", path_key(word)) for word in targets]
     for name, path in written:
         if not _is_inside(path, str(folder.parent)) and any(_is_inside(path, place) for place in real):
             yield name

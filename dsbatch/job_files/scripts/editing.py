@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Generic, NamedTuple
 
@@ -72,16 +73,16 @@ def with_settings(
                 f"--{flag} {value} would need quotes in a script. Use letters, digits and .,:/+-"
             )
     intended = {*flags, *(path[-1] for path in keys), *script.following_flags, *following}
-    failure, reread = None, Rereader(script)
-    for follows_formulas in (True, False):
-        try:
-            edited = _edited(script, flags, keys, follows_formulas, reread)
-            check_only_changes(original or script, edited, intended)
-            return edited
-        except DsbatchError as error:
-            failure = error
-    assert failure
-    raise failure
+    editor = _Editor(flags, keys, Rereader(script))
+
+    def checked(follows_formulas: bool) -> AnyScript:
+        edited = editor.edited(script, follows_formulas)
+        check_only_changes(original or script, edited, intended)
+        return edited
+
+    with suppress(DsbatchError):
+        return checked(follows_formulas=True)
+    return checked(follows_formulas=False)
 
 
 def dependent_flags(before: LaunchScript, after: LaunchScript, asked: Mapping[str, Setting]) -> list[str]:
@@ -97,83 +98,79 @@ def dependent_flags(before: LaunchScript, after: LaunchScript, asked: Mapping[st
     ]
 
 
-def _edited(
-    script: AnyScript,
-    flags: Mapping[str, Setting],
-    keys: Mapping[KeyPath, int],
-    follows_formulas: bool,
-    reread: Rereader[AnyScript],
-) -> AnyScript:
-    for _ in range(3 * (len(flags) + len(keys)) + 1):
-        # Edit literals first: a formula may give the wanted value once its inputs have changed.
-        pending = sorted(
-            _pending_edits(script, flags, keys),
-            key=lambda each: bool(each.text and each.text.marks[0].inputs is not None),
+@dataclass(frozen=True)
+class _Editor(Generic[AnyScript]):
+    """Gives flags and JSON keys their wanted values, one edit at a time."""
+
+    flags: Mapping[str, Setting]
+    keys: Mapping[KeyPath, int]
+    reread: Rereader[AnyScript]
+
+    def edited(self, script: AnyScript, follows_formulas: bool) -> AnyScript:
+        for _ in range(3 * (len(self.flags) + len(self.keys)) + 1):
+            # Edit literals first: a formula may give the wanted value once its inputs have changed.
+            pending = sorted(
+                self._pending(script),
+                key=lambda each: bool(each.text and each.text.marks[0].inputs is not None),
+            )
+            if not pending:
+                return script
+            script = self._applied(script, pending[0], follows_formulas)
+        mark = pending[0].text.marks[0] if pending[0].text else script.mark_of(pending[0].name)
+        raise _cannot_edit_error(mark, pending[0], "another size comes from the same definition")
+
+    def _pending(self, script: LaunchScript) -> Iterator[PendingEdit]:
+        for name, wanted in self.flags.items():
+            flag = script.flags.get(name)
+            if flag and flag.gap:
+                cause, fix = script.why_unknown(name)
+                raise DsbatchError(f"{script.name}:{script.mark_of(name).line}: {cause} {fix}")
+            if isinstance(wanted, bool):
+                if wanted != bool(flag):
+                    yield PendingEdit(name, flag.name if flag else None, wanted)
+            elif not flag or not _is_same(flag.value, wanted):
+                yield PendingEdit(name, flag.value if flag else None, wanted)
+        for config in configs_of(script):
+            for path, wanted in self.keys.items():
+                text = config.value(*path)
+                if (
+                    text
+                    and text.is_known
+                    and text.marks[0].file == script.name
+                    and not _is_same(text, wanted)
+                ):
+                    yield PendingEdit(".".join(path), text, wanted)
+
+    def _applied(self, script: AnyScript, edit: PendingEdit, follows_formulas: bool) -> AnyScript:
+        guard = guard_at(script, spans_of(script, edit.text)) if edit.text else None
+        attempts = (
+            (spliced(script, [span], str(edit.wanted)) for span in guard.definitions)
+            if guard
+            else _attempts(script, edit, follows_formulas)
         )
-        if not pending:
-            return script
-        script = _applied(script, pending[0], flags, keys, follows_formulas, reread)
-    mark = pending[0].text.marks[0] if pending[0].text else script.mark_of(pending[0].name)
-    raise _cannot_edit_error(mark, pending[0], "another size comes from the same definition")
-
-
-def _pending_edits(
-    script: LaunchScript, flags: Mapping[str, Setting], keys: Mapping[KeyPath, int]
-) -> Iterator[PendingEdit]:
-    for name, wanted in flags.items():
-        flag = script.flags.get(name)
-        if flag and flag.gap:
-            cause, fix = script.why_unknown(name)
-            raise DsbatchError(f"{script.name}:{script.mark_of(name).line}: {cause} {fix}")
-        if isinstance(wanted, bool):
-            if wanted != bool(flag):
-                yield PendingEdit(name, flag.name if flag else None, wanted)
-        elif not flag or not _is_same(flag.value, wanted):
-            yield PendingEdit(name, flag.value if flag else None, wanted)
-    for config in configs_of(script):
-        for path, wanted in keys.items():
-            text = config.value(*path)
-            if text and text.is_known and text.marks[0].file == script.name and not _is_same(text, wanted):
-                yield PendingEdit(".".join(path), text, wanted)
+        for text in attempts:
+            if edited := self.reread(text):
+                is_intact = len(edited.stray_flag_lines) == len(script.stray_flag_lines) and (
+                    edit.text or not dependent_flags(script, edited, self.flags)
+                )
+                left = [each for each in self._pending(edited) if each.name == edit.name]
+                if is_intact and not any(guard or _start(each) == _start(edit) for each in left):
+                    return edited
+        if guard:
+            raise DsbatchError(
+                f"{script.name}:{guard.line}: {edit.name} cannot be set to {edit.wanted}, as this line limits "
+                f"${guard.variable}. Choose a size within the limit, or change the limit by hand."
+            )
+        mark = edit.text.marks[0] if edit.text else script.launches[0].mark
+        if mark.file != script.name:
+            raise _cannot_edit_error(
+                mark, edit, "it is set outside the script" if mark.line else "it comes from --env", script
+            )
+        raise _cannot_edit_error(mark, edit, "it has no single definition in the script")
 
 
 def _is_same(text: Text, wanted: Setting) -> bool:
     return text.chars == str(wanted) or size_of(text.chars) == wanted
-
-
-def _applied(
-    script: AnyScript,
-    edit: PendingEdit,
-    flags: Mapping[str, Setting],
-    keys: Mapping[KeyPath, int],
-    follows_formulas: bool,
-    reread: Rereader[AnyScript],
-) -> AnyScript:
-    guard = guard_at(script, spans_of(script, edit.text)) if edit.text else None
-    attempts = (
-        (spliced(script, [span], str(edit.wanted)) for span in guard.definitions)
-        if guard
-        else _attempts(script, edit, follows_formulas)
-    )
-    for text in attempts:
-        if edited := reread(text):
-            is_intact = len(edited.stray_flag_lines) == len(script.stray_flag_lines) and (
-                edit.text or not dependent_flags(script, edited, flags)
-            )
-            left = [each for each in _pending_edits(edited, flags, keys) if each.name == edit.name]
-            if is_intact and not any(guard or _start(each) == _start(edit) for each in left):
-                return edited
-    if guard:
-        raise DsbatchError(
-            f"{script.name}:{guard.line}: {edit.name} cannot be set to {edit.wanted}, as this line limits "
-            f"${guard.variable}. Choose a size within the limit, or change the limit by hand."
-        )
-    mark = edit.text.marks[0] if edit.text else script.launches[0].mark
-    if mark.file != script.name:
-        raise _cannot_edit_error(
-            mark, edit, "it is set outside the script" if mark.line else "it comes from --env", script
-        )
-    raise _cannot_edit_error(mark, edit, "it has no single definition in the script")
 
 
 def _start(edit: PendingEdit) -> int | None:

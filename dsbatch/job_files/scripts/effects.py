@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from dsbatch.errors import DsbatchError
 from dsbatch.job_files.scripts.launcher import program_index
-from dsbatch.job_files.scripts.script import LaunchScript, Started, program_of
+from dsbatch.job_files.scripts.script import LaunchScript, program_of
 from dsbatch.job_files.shell.commands import path_key
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import GAP, Mark, Text, joined
@@ -69,10 +69,10 @@ def effects_of(script: LaunchScript, ignored: Collection[str]) -> list[Effect]:
         used.update(re.findall(r"\w+", formula))
 
     effects: list[Effect] = []
-    for started in sorted(script.started, key=lambda started: not _is_launch(script, started.call)):
-        if posixpath.basename(started.call.words[0].chars) not in _HARMLESS_PROGRAMS:
-            effects += _of_program(script, started, names)
-            effects += _of_environment(started, used)
+    for call in sorted(script.started, key=lambda call: not _is_launch(script, call)):
+        if posixpath.basename(call.words[0].chars) not in _HARMLESS_PROGRAMS:
+            effects += _of_program(script, call, names)
+            effects += _of_environment(call, used)
     for path, content in script.state.files.items():
         if not _LOG_FILE.search(path):
             effects += _of_text(content, names, posixpath.basename(path))
@@ -89,8 +89,7 @@ def _is_launch(script: LaunchScript, call: Call) -> bool:
     return any(call.mark == launch.mark for launch in script.launches) and script.is_launch(call)
 
 
-def _of_program(script: LaunchScript, started: Started, ignored: Collection[str]) -> Iterator[Effect]:
-    call = started.call
+def _of_program(script: LaunchScript, call: Call, ignored: Collection[str]) -> Iterator[Effect]:
     program = program_of(call) or posixpath.basename(call.words[0].chars)
     is_launch = _is_launch(script, call)
     if is_launch:
@@ -108,15 +107,15 @@ def _of_program(script: LaunchScript, started: Started, ignored: Collection[str]
         for before, token in zip(["", *tokens], tokens, strict=False):
             is_value = before.startswith("-") and not token.startswith("--")
             yield Effect(before if is_value else "", token, receiver, call.mark)
-    if started.stdin:
-        yield from _of_text(started.stdin, (), f"the input of {program}")
+    if call.stdin:
+        yield from _of_text(call.stdin, (), f"the input of {program}")
 
 
-def _of_environment(started: Started, used: Collection[str]) -> Iterator[Effect]:
+def _of_environment(call: Call, used: Collection[str]) -> Iterator[Effect]:
     """A variable that the script exports and never reads is meant for its programs."""
-    for name, value in sorted(started.exported.items()):
+    for name, value in sorted(call.environment.items()):
         if name not in used and not _may_change(name):
-            yield Effect(f"${name}", value.chars, "", started.call.mark)
+            yield Effect(f"${name}", value.chars, "", call.mark)
 
 
 def _of_sed(script: LaunchScript, ignored: Collection[str]) -> Iterator[Effect]:

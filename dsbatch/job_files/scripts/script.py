@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 from dsbatch.errors import UnreadableError
 from dsbatch.job_files.findings import GPUS
@@ -17,21 +17,13 @@ from dsbatch.job_files.scripts.flags import Flag, flags_of
 from dsbatch.job_files.scripts.launcher import Way, WorldSize, program_index, world_size_of
 from dsbatch.job_files.shell.budget import MAX_WORK, WorkBudget
 from dsbatch.job_files.shell.flow import Flow
+from dsbatch.job_files.shell.interpreter import ScriptTrace
 from dsbatch.job_files.shell.state import Call, State
 from dsbatch.job_files.shell.text import Mark, Text, either
-from dsbatch.job_files.shell.trace import ScriptTrace
 from dsbatch.job_files.syntax.reading import read_text, script_templates
 
 _MAX_LAUNCHES = 64
 AnyScript = TypeVar("AnyScript", bound="LaunchScript")
-
-
-class Started(NamedTuple):
-    """Any program that a script starts, whether or not it is a launch."""
-
-    call: Call
-    stdin: Text | None
-    exported: Mapping[str, Text]
 
 
 @dataclass(frozen=True)
@@ -51,9 +43,9 @@ class ShellScript:
         return [call for call in self.trace.calls if not _is_stray(call)]
 
     @cached_property
-    def started(self) -> list[Started]:
+    def started(self) -> list[Call]:
         """Every program that the script starts. This takes another reading, which only an edit needs."""
-        started: list[Started] = []
+        started: list[Call] = []
         interpret(self.name, self.text, self.environment, self.trace.is_launch, started=started)
         return started
 
@@ -204,14 +196,16 @@ def interpret(
     is_launch: Callable[[Call], bool],
     encoding: str = "utf-8",
     budget: WorkBudget | None = None,
-    started: list[Started] | None = None,
+    started: list[Call] | None = None,
 ) -> ShellScript:
     """Read a script. Each program that it starts is added to `started`, if that is given."""
     budget = budget or WorkBudget(Mark(name, 1))
 
     def is_kept(call: Call) -> bool:
         if started is not None:
-            started.append(Started(call, flow.stdin, flow.variables.environment()))
+            started.append(
+                replace(call, environment=flow.shell.variables.environment(), stdin=flow.shell.stdin)
+            )
         return is_launch(call) or _is_stray(call)
 
     trace = ScriptTrace(is_kept, budget)
@@ -229,7 +223,7 @@ def interpret(
         if was_collecting:
             gc.enable()
     trace.is_launch = is_launch
-    return ShellScript(name, text, encoding, environment, trace, flow.state)
+    return ShellScript(name, text, encoding, environment, trace, flow.shell.state)
 
 
 def program_of(call: Call) -> str:

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from dsbatch.job_files.shell.budget import WorkBudget
 from dsbatch.job_files.shell.text import GAP, Gap, Mark, Text
@@ -40,30 +41,14 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def calculate(
-    formula: Text,
-    span: Mark,
-    read: Callable[[str], Text],
-    write: Callable[[str, Text], None],
-    budget: WorkBudget,
-) -> Text:
-    """Evaluate an arithmetic expression. `span` is the source text that a literal number could replace."""
-    calculation = _Calculation(formula, span, read, write, budget)
-    try:
-        return calculation.result()
-    except (ValueError, ArithmeticError, IndexError):
-        unknown = calculation.as_text(None)
-        for name in assigned_names(formula.chars):
-            write(name, unknown)
-        return unknown
-
-
 def assigned_names(formula: str) -> list[str]:
     pattern = rf"\b({_NAME})\s*(?:(?:[-+*/%&|^]|<<|>>)?=(?!=)|\+\+|--)|(?:\+\+|--)\s*({_NAME})"
     return ["".join(groups) for groups in re.findall(pattern, formula)]
 
 
-class _Calculation:
+class Calculation:
+    """An arithmetic expression. `span` is the source text that a literal number could replace."""
+
     def __init__(
         self,
         formula: Text,
@@ -73,24 +58,27 @@ class _Calculation:
         budget: WorkBudget,
     ) -> None:
         self._budget = budget
-        self._tokens, self._span, self._read, self._write = (
-            list(formula.find_all(_TOKEN))[::-1],
-            span,
-            read,
-            write,
-        )
+        self._formula = formula
+        self._tokens = list(formula.find_all(_TOKEN))[::-1]
+        self._span = span
+        self._read = read
+        self._write = write
         self._inputs = [("", token) for token in self._tokens[::-1] if not token.is_known or token.default]
         self._conditional_depth = 0
 
     def result(self) -> Text:
-        value = self._assignment()
-        while self._take(","):
+        with suppress(ValueError, ArithmeticError, IndexError):
             value = self._assignment()
-        if self._tokens:
-            raise ValueError
-        return self.as_text(value)
+            while self._take(","):
+                value = self._assignment()
+            if not self._tokens:
+                return self._as_text(value)
+        unknown = self._as_text(None)
+        for name in assigned_names(self._formula.chars):
+            self._write(name, unknown)
+        return unknown
 
-    def as_text(self, value: int | None) -> Text:
+    def _as_text(self, value: int | None) -> Text:
         self._budget.spend_on(text for _, text in self._inputs)
         if value is None:
             cause = next((mark for _, text in self._inputs for mark in text.gaps), self._span)
@@ -154,7 +142,7 @@ class _Calculation:
     def _set(self, name: str, value: int | None) -> int | None:
         if self._conditional_depth or not re.fullmatch(_NAME, name):
             raise ValueError
-        self._write(name, self.as_text(value))
+        self._write(name, self._as_text(value))
         return value
 
 

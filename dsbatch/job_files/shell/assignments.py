@@ -9,12 +9,11 @@ from tree_sitter import Node
 from dsbatch.job_files.shell import parameters
 from dsbatch.job_files.shell.budget import COPIED_PER_UNIT
 from dsbatch.job_files.shell.interpreter import Interpreter
-from dsbatch.job_files.shell.state import ARGUMENTS, DEFAULT_IFS, OPTIONS, Truth, Value
+from dsbatch.job_files.shell.state import ARGUMENTS, DEFAULT_IFS, OPTIONS, TRUE, UNKNOWN, Truth, Value
 from dsbatch.job_files.shell.text import Mark, Text, joined, one_of
 from dsbatch.job_files.shell.variables import Shadowed
 
 DECLARERS = ("export", "declare", "typeset", "local", "readonly")
-_TRUE = Truth(True)
 _MAX_ARGUMENTS = 999
 _TARGET = re.compile(r"([A-Za-z_]\w*)(?:\[(.*?)\])?(\+?=|\Z)", re.ASCII | re.DOTALL)
 
@@ -37,12 +36,12 @@ class Assigner:
         flow, mark = self._flow, self._flow.source.mark(node)
         if node.type == "variable_assignment":
             self._apply(self._expanded(node), mark)
-            return Truth(None) if re.search(r"\$\([^(]|`", flow.source.raw(node).chars) else _TRUE
+            return UNKNOWN if re.search(r"\$\([^(]|`", flow.source.raw(node).chars) else TRUE
         if node.type == "unset_command":
             self._unset(flow.words.fields(flow.source.raw(node))[1:], mark)
         elif node.type == "declaration_command":
             self._declare(node, mark)
-        return _TRUE
+        return TRUE
 
     def assign_for_command(self, nodes: Sequence[Node]) -> Shadowed:
         """Run the assignments in front of a command. Returns what they hide until the command ends."""
@@ -72,11 +71,11 @@ class Assigner:
             return Truth(False)
         if name in ("read", "mapfile", "readarray", "getopts") or (name == "printf" and "-v" in symbols):
             self._set_by_command(name, symbols, mark)
-            return Truth(None)
+            return UNKNOWN
         if name == "let":
             for word in filter(None, words):
                 flow.words.calculate(word, word)
-            return Truth(None)
+            return UNKNOWN
         if name == "shift":
             return self._shift(symbols[0] if symbols else "1", mark)
         if name == "set":
@@ -93,7 +92,7 @@ class Assigner:
                     flow.trace.unread.append(mark)
         else:
             return None
-        return _TRUE
+        return TRUE
 
     def _expanded(self, node: Node) -> _Assignment:
         flow, raw, mark = self._flow, self._flow.source.raw(node), self._flow.source.mark(node)
@@ -206,12 +205,12 @@ class Assigner:
 
     def _shift(self, count: str, mark: Mark) -> Truth:
         if not (arguments := self._arguments()):
-            return Truth(None)
+            return UNKNOWN
         is_number = re.fullmatch("[0-9]{1,3}", count)
         if not is_number or not parameters.has_known_length(arguments[: int(count)]):
             self._flow.budget.spend_on(arguments)
             self._flow.state.variables[ARGUMENTS] = (one_of(arguments, mark),)
-            return Truth(None)
+            return UNKNOWN
         if int(count) <= len(arguments):
             self._flow.state.variables[ARGUMENTS] = arguments[int(count) :]
         return Truth(int(count) <= len(arguments))

@@ -4,7 +4,6 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from dsbatch.job_files.shell.arithmetic import assigned_names
 from dsbatch.job_files.shell.assignments import DECLARERS, Assigner
 from dsbatch.job_files.shell.budget import COPIED_PER_UNIT, WorkBudget
 from dsbatch.job_files.shell.interpreter import Interpreter
-from dsbatch.job_files.shell.state import ARGUMENTS, Call, Function, State, Truth
+from dsbatch.job_files.shell.state import ARGUMENTS, TRUE, UNKNOWN, Call, Function, State, Truth
 from dsbatch.job_files.shell.syntax import MAX_CHARS, marked
 from dsbatch.job_files.shell.text import GAP, Gap, Mark, Text, joined
 from dsbatch.job_files.syntax.reading import MAX_BYTES, read_text
@@ -24,7 +23,6 @@ from dsbatch.job_files.syntax.reading import MAX_BYTES, read_text
 _SHELLS = {"bash", "sh", "zsh", "sbatch"}
 _PRINTERS = {"echo", "printf", "cat", "tee", "sed", "dirname", "basename", "realpath", "readlink", "grep"}
 _PREFIXES = ("time", "exec", "command", "builtin", "nohup")
-_TRUE, _UNKNOWN = Truth(True), Truth(None)
 
 
 class Commands:
@@ -39,7 +37,7 @@ class Commands:
         given = {key: Text.of(value, Mark("--env", 0)) for key, value in environment.items()}
         self._run_script(text, name, allocation | given, None)
 
-    def run(self, node: Node, extra: Sequence[Node] = ()) -> Truth:
+    def run(self, node: Node) -> Truth:
         flow = self._flow
         match node.type:
             case "function_definition":
@@ -49,10 +47,10 @@ class Commands:
                 body = next(iter(node.children_by_field_name("body")), None)
                 return self._redirected(body, [each for each in node.named_children if each != body])
             case "command":
-                return self._command(node, extra)
+                return self._command(node, ())
             case _:
                 return self._assigner.run(node)
-        return _TRUE
+        return TRUE
 
     def _redirected(self, body: Node | None, redirects: Sequence[Node]) -> Truth:
         """Run a statement with its redirections.
@@ -94,18 +92,13 @@ class Commands:
                 if symbol == "<":
                     flow.stdin = None
                 elif not redirect.child_by_field_name("descriptor"):
-                    target, appends = (
-                        flow.words.whole(flow.source.raw(destinations[0])),
-                        symbol.endswith(">>"),
-                    )
+                    target = flow.words.whole(flow.source.raw(destinations[0]))
+                    appends = symbol.endswith(">>")
         flow.state.output = Text()
-        truth = (
-            _TRUE
-            if not body
-            else self.run(body, extra)
-            if extra and body.type == "command"
-            else flow.run(body)
-        )
+        if body and extra and body.type == "command":
+            truth = self._command(body, extra)
+        else:
+            truth = flow.run(body) if body else TRUE
         made, flow.stdin, flow.state.output = flow.state.output, stdin, output
         if target:
             self._write(target, made, appends=appends)
@@ -136,7 +129,7 @@ class Commands:
         if not words:
             for assignment in assignments:
                 self._assigner.run(assignment)
-            return _UNKNOWN
+            return UNKNOWN
         first = next((index for index, word in enumerate(words) if word.chars not in _PREFIXES), -1)
         name = words[first].chars
         if name in ("test", "[") and name not in flow.state.functions:
@@ -173,7 +166,7 @@ class Commands:
         ):
             truth = flow.run_in(source, [body])
         flow.loop_depth = loop_depth
-        return truth if truth.value is None else _UNKNOWN
+        return truth if truth.value is None else UNKNOWN
 
     def _dispatch(self, words: list[Text], mark: Mark) -> Truth:
         flow, state, name, rest = self._flow, self._flow.state, words[0].chars, words[1:]
@@ -210,8 +203,8 @@ class Commands:
             case _:
                 self._program(words, mark)
                 flow.state.emit(tools.unknown_output(name, mark))
-                return _UNKNOWN
-        return _TRUE
+                return UNKNOWN
+        return TRUE
 
     def _print(self, name: str, words: list[Text], mark: Mark) -> Truth:
         flow = self._flow
@@ -224,13 +217,13 @@ class Commands:
             self._write(words[-1], text, appends="-a" in options)
         elif name == "sed" and options & {"-i", "--"}:
             self._write(words[-1], text, appends=False)
-        return _TRUE if name == "echo" else _UNKNOWN
+        return TRUE if name == "echo" else UNKNOWN
 
     def _source(self, words: list[Text], mark: Mark) -> Truth:
         flow, text = self._flow, self.read(words[0])
         if not text:
             flow.trace.unread.append(mark)
-            return _UNKNOWN
+            return UNKNOWN
         outer, unparsed = flow.state.variables["BASH_SOURCE"], len(flow.trace.unparsed)
         flow.state.variables["BASH_SOURCE"] = (Text.of(str(Path(text.marks[0].file).absolute()), mark),)
         with flow.variables.arguments(words[1:]) if words[1:] else nullcontext(), flow.catching("return"):
@@ -239,7 +232,7 @@ class Commands:
         if flow.trace.unparsed[unparsed:]:
             del flow.trace.unparsed[unparsed:]
             flow.trace.unread.append(mark)
-        return _TRUE
+        return TRUE
 
     def _program(self, words: list[Text], mark: Mark) -> None:
         """Record a call of an external program, or interpret the shell script that the program is given."""
@@ -264,10 +257,9 @@ class Commands:
             if flow.trace.is_launch(call := Call([*self._wrappers, *words], mark, {}, {})):
                 flow.budget.spend_on(call.words, each=60)  # For reading its flags later.
                 flow.budget.spend(200 + len(state.files))
-                call = replace(call, folder=folders.current(state))
-                flow.trace.calls.append(
-                    replace(call, environment=flow.variables.environment(), files=dict(state.files))
-                )
+                folder = folders.current(state)
+                environment = flow.variables.environment()
+                flow.trace.calls.append(Call(call.words, mark, environment, dict(state.files), folder))
             return
         environment = flow.variables.environment()
         for word in words[:index]:  # As after `env`.
@@ -296,12 +288,8 @@ class Commands:
 
     def _write(self, path: Text, content: Text, *, appends: bool) -> None:
         files, key = self._flow.state.files, path_key(path)
-        if appends:
-            earlier = (
-                Text.unknown(Gap("opaque", "it is appended to an existing file"), path.marks[0])
-                if path
-                else Text()
-            )
+        if appends and path:
+            earlier = Text.unknown(Gap("opaque", "it is appended to an existing file"), path.marks[0])
             content = files.get(key, earlier) + content
         self._flow.budget.spend(30 + len(content) // COPIED_PER_UNIT)
         files[key] = content

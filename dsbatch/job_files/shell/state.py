@@ -33,6 +33,10 @@ class Truth(NamedTuple):
         return self if self.value is None else self._replace(value=not self.value)
 
 
+TRUE = Truth(True)
+UNKNOWN = Truth(None)
+
+
 @dataclass
 class State:
     budget: WorkBudget
@@ -53,13 +57,6 @@ class State:
     @property
     def size(self) -> int:
         return len(self.variables) + len(self.attributes) + len(self.functions) + len(self.files)
-
-    @property
-    def exported(self) -> list[str]:
-        """The names of the variables that are exported in any branch."""
-        self.budget.spend(len(self.attributes))
-        names = (name for name, letters in self.attributes.items() if "x" in letters or "x?" in letters)
-        return [name for name in names if name.isidentifier() or name.isdigit()]
 
     @property
     def separators(self) -> str:
@@ -107,6 +104,7 @@ class Call:
     files: Mapping[str, Text]
     folder: str | None = None
     """The folder that it runs in, absolute or relative to where the script starts. None if unknown."""
+    stdin: Text | None = None
 
 
 def merged(first: State, second: State, doubt: Mark) -> State:

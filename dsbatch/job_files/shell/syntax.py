@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import repeat
 
 import tree_sitter_bash
@@ -25,6 +25,7 @@ _AMPERSAND = re.compile(rb"[ \t]*&(?![&>])")
 _MAX_UNTRIED_BYTES = 4096
 _MAX_PARSE_SECONDS = 0.4
 _USUAL_SECONDS_PER_BYTE = 0.6e-6
+_PARSER = Parser(Language(tree_sitter_bash.language()))
 
 
 def marked(name: str, content: str, budget: WorkBudget) -> Text:
@@ -90,17 +91,16 @@ def _parsed(code: bytes, budget: WorkBudget) -> Node:
     """
     is_tried = len(code) > _MAX_UNTRIED_BYTES
     budget.spend(100 + len(code) // 2 + 20_000 * is_tried)
-    parser = _parser()
-    if is_tried and not _parses_in_time(parser, code):
+    if is_tried and not _parses_in_time(code):
         raise budget.limit_error()
     start = time.thread_time()
-    root = parser.parse(code).root_node
+    root = _PARSER.parse(code).root_node
     excess = time.thread_time() - start - len(code) * _USUAL_SECONDS_PER_BYTE - 1e-4
     budget.spend(2 * root.descendant_count + round(max(0, excess) * UNITS_PER_SECOND) * (1 + is_tried))
     return root
 
 
-def _parses_in_time(parser: Parser, code: bytes) -> bool:
+def _parses_in_time(code: bytes) -> bool:
     """False if a child process that parses `code` runs out of CPU time. True if none can be started."""
     with suppress(OSError):
         if not hasattr(os, "fork"):
@@ -110,12 +110,7 @@ def _parses_in_time(parser: Parser, code: bytes) -> bool:
         try:
             signal.signal(signal.SIGPROF, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_PROF, _MAX_PARSE_SECONDS)
-            parser.parse(code)
+            _PARSER.parse(code)
         finally:
             os._exit(0)
     return True
-
-
-@cache
-def _parser() -> Parser:
-    return Parser(Language(tree_sitter_bash.language()))

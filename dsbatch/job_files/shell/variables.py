@@ -176,12 +176,14 @@ class Variables:
         self.restore(shadowed)
 
     def environment(self) -> dict[str, Text]:
-        """The variables that a program gets. Arrays are never among them."""
+        """The variables that a program gets in any branch. Arrays are never among them."""
         state, found = self._shell.state, {}
-        for name in state.exported:
+        state.budget.spend(len(state.attributes))
+        for name, attributes in state.attributes.items():
+            if attributes.isdisjoint(("x", "x?")) or not (name.isidentifier() or name.isdigit()):
+                continue
             state.budget.spend(4)
-            value, attributes = state.variables.get(name), state.attributes[name]
-            if value and not attributes & {"a", "A"}:
+            if (value := state.variables.get(name)) and not attributes & {"a", "A"}:
                 is_certain = not attributes & {"x?", "a?", "A?"} or not value[0].is_known
                 found[name] = value[0] if is_certain else one_of(value[:1], (*value[0].marks, Mark("", 0))[0])
         return found

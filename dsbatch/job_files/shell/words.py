@@ -47,8 +47,8 @@ class Expander:
     def __init__(self, shell: Shell) -> None:
         self._shell, self._budget = shell, shell.budget
 
-    def fields(self, raw: Text, *, splits: bool = True) -> list[Text]:
-        return [joined(text for text, _ in field) for field in self.grouped(raw, splits=splits)]
+    def fields(self, raw: Text) -> list[Text]:
+        return [joined(text for text, _ in field) for field in self.grouped(raw, splits=True)]
 
     def grouped(self, raw: Text, *, splits: bool) -> list[list[Segment]]:
         segments = list(self._segments(raw))
@@ -103,13 +103,13 @@ class Expander:
         span = Mark(first.file, first.line, *((first.start, last.end) if is_one_span else (-1, -1)))
         text = self.whole(formula, "<<")
         self._budget.spend(100 + 20 * len(text))
-        result = arithmetic.calculate(
+        result = arithmetic.Calculation(
             text.replaced('"', Text()),
             span,
             lambda name: joined(parameters.read(state, name, first)[:1]),
             lambda name, value: self._shell.set_scalar(name, value, first),
             self._budget,
-        )
+        ).result()
         if not result.is_known:
             return result
         named = [(name, state.scalar(name) or Text()) for name in re.findall(r"\$\{?(\w+)", formula.chars)]
