@@ -70,16 +70,9 @@ def estimate(
         if (gpus := arguments.number(GPUS)) > MAX_GPUS:
             raise UnreadableError(f"A plan is for at most {MAX_GPUS:,} GPUs. Lower --gpus.")
         totals = lists.global_batches or [arguments.number(GLOBAL) or _own_global_batch(script, arguments)]
-        stage = zero_stage_of(script)
-        found = layouts(
-            arguments,
-            totals,
-            budget_bytes,
-            zero_stage=stage,
-            stages=lists.stages,
-            micro_batches=lists.micro_batches,
-            context_sizes=[arguments.cp] if is_cp_assumed else context_sizes(arguments, script.program),
-        )
+        stage = _zero_stage_of(script)
+        cp_sizes = [arguments.cp] if is_cp_assumed else context_sizes(arguments, script.program)
+        found = layouts(arguments, replace(lists, global_batches=totals), cp_sizes, budget_bytes, stage)
         others = uncounted(arguments)
         notes = _notes(script, arguments, others.lowering)
         fits = any(each.is_within_budget for each in found)
@@ -112,7 +105,7 @@ def _check_model(script: Script, arguments: Arguments) -> None:
             )
 
 
-def zero_stage_of(script: Script) -> int:
+def _zero_stage_of(script: Script) -> int:
     return max(
         (zero_stage(each.document.data) for each in configs_of(script) if each.document), default=0
     ) or int(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 
 from dsbatch.batch import Sizes, divisors
+from dsbatch.cost_model.grid import Lists
 from dsbatch.fit.megatron.transformer_memory import Transformer, bubble_fraction
 from dsbatch.job_files.findings import GPUS
 from dsbatch.job_files.megatron.arguments import HEADS, LAYERS, PP, TP, Arguments
@@ -20,31 +21,28 @@ _LARGEST_MICRO_BATCH = 64
 
 def layouts(
     arguments: Arguments,
-    global_batches: Sequence[int],
+    lists: Lists,
+    context_sizes: Sequence[int],
     budget_bytes: int | None,
-    *,
-    zero_stage: int = 0,
-    stages: Sequence[int] = (),
-    micro_batches: Sequence[int] = (),
-    context_sizes: Sequence[int] = (),
+    zero_stage: int,
 ) -> list[Candidate]:
-    """Each valid layout. With no `context_sizes`, the context-parallel size is the script's own."""
+    """Each valid layout, at each of the global batches in `lists`."""
     gpus, most_tp = arguments.number(GPUS), max_tensor_parallel(arguments)
     splits = [
         {TP: tp, PP: pp} | ({arguments.cp_flag: cp} if cp != arguments.cp else {})
-        for cp in context_sizes or [arguments.cp]
+        for cp in context_sizes
         if not gpus % cp
         for tp in divisors(math.gcd(gpus // cp, arguments.needed(HEADS)))
         for pp in divisors(gpus // cp // tp)
         if tp <= most_tp
         and pp <= arguments.needed(LAYERS)
-        and pp in (stages or [pp])
+        and pp in (lists.stages or [pp])
         and (pp == 1 or zero_stage < 2)
     ]
     found = [
         candidate
-        for split, total in product(splits, global_batches)
-        for candidate in _at(arguments.changed(split), total, micro_batches, zero_stage)
+        for split, total in product(splits, lists.global_batches)
+        for candidate in _at(arguments.changed(split), total, lists.micro_batches, zero_stage)
     ]
     budgets = [budget_bytes] * arguments.number(GPUS) if budget_bytes else None
     return mark_front([replace(candidate, budget_bytes=budgets) for candidate in found])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from dsbatch.job_files.megatron.arguments import END_LAYERS, LAYERS, LAYOUT, Arguments
-from dsbatch.job_files.megatron.pipeline_layout import LayoutError, PipelineLayout, Segment, parse_layout
+from dsbatch.job_files.megatron.pipeline_layout import LayoutError, Segment, parse_layout
 from dsbatch.job_files.syntax.values import UnknownError
 
 _GROUPS_TO_STEADY_STATE = 3
@@ -22,20 +22,15 @@ class Chunk:
     first_layer: int
 
 
-def layout_of(arguments: Arguments) -> PipelineLayout | None:
-    """The parsed layout string, or None if there is none. Raises `LayoutError`."""
-    return parse_layout(arguments.word(LAYOUT).strip("'\"")) if arguments.has(LAYOUT) else None
-
-
 def chunks_by_rank(arguments: Arguments) -> list[list[Chunk]]:
     """Each rank's chunks, by virtual stage. Raises `UnknownError` if the layout string does not apply."""
     ranks, layers = arguments.pp, arguments.needed(LAYERS)
     try:
-        if layout := layout_of(arguments):
-            layout.virtual_stages(ranks)
+        segments = parse_layout(arguments.layout).segments if arguments.has(LAYOUT) else _segments(arguments)
     except LayoutError as error:
         raise UnknownError(LAYOUT) from error
-    segments = layout.segments if layout else _segments_without_layout(arguments)
+    if len(segments) % ranks:
+        raise UnknownError(LAYOUT)
     starts = accumulate((each.decoder for each in segments), initial=0)
     chunks = [
         Chunk(each, max(0, min(start, layers - each.decoder)))
@@ -74,7 +69,8 @@ def peak_in_flight(amounts: Sequence[float], rank: int, ranks: int, accumulation
     return max(total(done + ahead, forward, added) - total(done, backward, freed) for done in turns)
 
 
-def _segments_without_layout(arguments: Arguments) -> list[Segment]:
+def _segments(arguments: Arguments) -> list[Segment]:
+    """The segments of a job that has no layout string."""
     ranks, virtual = arguments.pp, arguments.virtual_stages
     first, last = map(arguments.number, END_LAYERS)
     if first or last:
@@ -94,10 +90,5 @@ def _segments_without_layout(arguments: Arguments) -> list[Segment]:
         counts[-1] -= arguments.has("account-for-loss-in-pipeline-split")
     segments = [Segment(decoder=count) for count in counts]
     segments[0] = replace(segments[0], embedding=1)
-    segments[-1] = replace(segments[-1], mtp=mtp_layers(arguments), loss=1)
+    segments[-1] = replace(segments[-1], mtp=arguments.mtp_layers, loss=1)
     return segments
-
-
-def mtp_layers(arguments: Arguments) -> int:
-    """The number of multi-token prediction layers. Unlike a size, it may be given as 0."""
-    return 0 if arguments.word("mtp-num-layers") == "0" else arguments.number("mtp-num-layers")

@@ -48,8 +48,7 @@ class TransformerLayer:
         self._is_moe, self._is_latent = is_moe, given.has("multi-latent-attention")
         self._tp, self._hidden, self._heads = given.tp, given.needed("hidden-size"), given.needed(HEADS)
         self._is_gated = given.has("swiglu") or given.has("quick-geglu")
-        usual = self._hidden * 8 // 3 // 64 * 64 if self._is_gated else 4 * self._hidden
-        ffn = given.number("ffn-hidden-size", usual)
+        ffn = given.ffn_hidden_size
         self._ffn = given.number("moe-shared-expert-intermediate-size") if is_moe else ffn
         """The width of the MLP that every token goes through, which in an MoE layer is the shared expert."""
         self._experts = given.number("num-experts") if is_moe else 0
@@ -67,10 +66,8 @@ class TransformerLayer:
         """The bytes of one feature of an activation that tensor parallelism splits."""
 
         if self._is_latent:
-            self._plain, self._rotary = (
-                given.number("qk-head-dim", 128),
-                given.number("qk-pos-emb-head-dim", 64),
-            )
+            self._plain = given.number("qk-head-dim", 128)
+            self._rotary = given.number("qk-pos-emb-head-dim", 64)
             self._queries = self._keys = self._heads * (self._plain + self._rotary)
             self._values = self._outputs = self._heads * given.number("v-head-dim", 128)
         else:

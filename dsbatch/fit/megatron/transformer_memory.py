@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dsbatch.fit.megatron.moe_pattern import moe_layers
-from dsbatch.fit.megatron.pipeline_chunks import Chunk, chunks_by_rank, mtp_layers, peak_in_flight
+from dsbatch.fit.megatron.pipeline_chunks import Chunk, chunks_by_rank, peak_in_flight
 from dsbatch.fit.megatron.recomputation import Recomputation
 from dsbatch.fit.megatron.transformer_layer import TransformerLayer, value_bytes
 from dsbatch.job_files.findings import GPUS
 from dsbatch.job_files.megatron.arguments import LAYERS, MICRO, SEQUENCE, Arguments
+from dsbatch.job_files.megatron.layer_lists import moe_layers
 from dsbatch.job_files.syntax.values import UnknownError
 from dsbatch.units import GIB
 
@@ -85,8 +85,8 @@ class Transformer:
         shards = max(1, ranks / self._tp), max(1, ranks / self._last.expert_shards)
         dense, of_experts = map(self._bytes_per_parameter, shards)
         buffers = self._buffer_bytes()
-        for stage, layers in enumerate(self.layers_by_stage()):
-            counts = self.parameters(stage, layers)
+        for stage in range(self._pp):
+            counts = self.parameters(stage)
             weights, optimizer, in_step = (
                 counts[0] * first + counts[1] * second
                 for first, second in zip(dense, of_experts, strict=True)
@@ -100,26 +100,19 @@ class Transformer:
             overhead = _OUTSIDE_BYTES + _FRAGMENTATION * (weights + optimizer + activations)
             yield Memory(*map(round, (weights, optimizer, activations, overhead)))
 
-    def layers_by_stage(self) -> list[float]:
-        return [sum(chunk.segment.decoder for chunk in chunks) for chunks in self._chunks]
-
-    def parameters(self, stage: int, layers: float) -> tuple[float, float]:
+    def parameters(self, stage: int) -> tuple[float, float]:
         """The number of parameters on one rank: those outside the experts, and those of the experts."""
         chunks, norm = self._chunks[stage], self._last.norm_parameters
         kinds = [kind for chunk in chunks for kind in self._kinds(chunk)]
         mtp = sum(chunk.segment.mtp for chunk in chunks)
         dense, of_experts = (
-            layers / max(1, len(kinds)) * sum(self._parameters[kind][part] for kind in kinds)
+            sum(self._parameters[kind][part] for kind in kinds)
             + mtp * self._parameters[self._is_moe[-1]][part]
             for part in (0, 1)
         )
         dense += mtp * (2 * self._hidden**2 / self._tp + 3 * norm) + norm * chunks[-1].segment.loss
         dense += self._position_parameters() * chunks[0].segment.embedding
         return dense + self._table_parameters(stage), of_experts
-
-    def layer_bytes(self) -> float:
-        """The bytes that an average layer saves for backward per micro-batch, without full recomputation."""
-        return self._kept(self._is_moe) / len(self._is_moe)
 
     def saved_bytes(self, stage: int) -> float:
         """The bytes that one micro-batch's forward pass leaves on a rank of the stage."""
@@ -175,7 +168,7 @@ class Transformer:
             kept += segment.mtp * (2 * state if is_redone else whole)
             peaks.append(whole if is_redone else last.recomputed)
         if segment.loss:
-            kept += (1 + mtp_layers(self._given)) * self._head_bytes()
+            kept += (1 + self._given.mtp_layers) * self._head_bytes()
         return kept, max(peaks, default=0)
 
     def _head_bytes(self) -> float:

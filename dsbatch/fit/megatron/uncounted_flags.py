@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dsbatch.fit.megatron.moe_pattern import moe_layers
 from dsbatch.fit.megatron.recomputation import COUNTED_MODULES
 from dsbatch.job_files.megatron.arguments import Arguments
+from dsbatch.job_files.megatron.layer_lists import moe_layers
 from dsbatch.job_files.syntax.values import UnknownError
 
 _OTHER_LAYERS = (

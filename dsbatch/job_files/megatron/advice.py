@@ -20,7 +20,7 @@ from dsbatch.job_files.megatron.arguments import (
     VIRTUAL_STAGES,
     Arguments,
 )
-from dsbatch.job_files.megatron.forks.base import MEGATRON, Rule
+from dsbatch.job_files.megatron.forks.base import MEGATRON
 from dsbatch.job_files.megatron.rules import sizes_of
 from dsbatch.job_files.megatron.rules.proposals import dropping
 from dsbatch.job_files.offers import setting
@@ -105,5 +105,4 @@ def _pipeline_bubble(arguments: Arguments) -> Iterator[Finding]:
             yield Finding(finding.level, (MICRO,), finding.cause, finding.fix, offers=offers)
 
 
-FORM_RULES: tuple[Rule, ...] = (_flag_usage, _pipeline_bubble)
-SPEED_RULES: tuple[Rule, ...] = (_sequence_parallelism, _data_parallelism)
+ADVICE_RULES = (_flag_usage, _pipeline_bubble, _sequence_parallelism, _data_parallelism)

@@ -3,7 +3,25 @@
 import ast
 from functools import lru_cache
 
+from dsbatch.job_files.megatron.arguments import LAYERS, Arguments
+from dsbatch.job_files.syntax.values import size_of
+
 _MAX_CHARS, _MAX_ENTRIES = 2000, 20_000
+
+
+def moe_layers(arguments: Arguments) -> tuple[bool, ...] | None:
+    """For each layer, whether it has experts. None if --moe-layer-freq does not give one entry for each."""
+    layers = arguments.needed(LAYERS)
+    if arguments.number("num-experts") < 2:
+        return (False,) * layers
+    if arguments.is_deepspeed:
+        interval = arguments.number("expert-interval", 2)
+        return tuple((index + 1) % interval == 0 for index in range(layers))
+    text = "".join(arguments.words("moe-layer-freq") or ("1",)).strip("'\"")
+    if period := size_of(text):
+        return tuple(index % period == 0 for index in range(layers))
+    found = layer_list(text)
+    return tuple(map(bool, found)) if found and len(found) == layers else None
 
 
 @lru_cache(maxsize=8)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 
 from dsbatch.job_files.findings import GPUS, Finding, Offer, Setting
-from dsbatch.job_files.megatron.advice import FORM_RULES, SPEED_RULES
+from dsbatch.job_files.megatron.advice import ADVICE_RULES
 from dsbatch.job_files.megatron.arguments import EP, GLOBAL, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.job_files.megatron.rules import LAYOUT_RULES, MODEL_RULES, applied
 from dsbatch.job_files.megatron.rules.batches import global_batch_of
@@ -20,7 +20,7 @@ _MOST_NAMED = 4
 
 def findings_of(arguments: Arguments) -> list[Finding]:
     """What every rule finds. An offer's keys are `GPUS`, and flags as the script would spell them."""
-    rules = (*LAYOUT_RULES, *arguments.fork.rules, *MODEL_RULES, *FORM_RULES, *SPEED_RULES)
+    rules = (*LAYOUT_RULES, *arguments.fork.rules, *MODEL_RULES, *ADVICE_RULES)
 
     @cache
     def judge(offer: Offer) -> list[Finding]:

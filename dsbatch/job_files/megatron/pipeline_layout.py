@@ -44,21 +44,11 @@ class PipelineLayout:
         """The layer counts of the whole model."""
         return _segment_of(self.symbols)
 
-    def virtual_stages(self, ranks: int) -> int:
-        """The segments on each of `ranks` pipeline ranks. Raises `LayoutError` if they do not divide."""
-        if len(self.segments) % ranks:
-            raise LayoutError(f"{ranks} pipeline ranks do not divide {len(self.segments)} segments.")
-        return len(self.segments) // ranks
-
     def by_rank(self, ranks: int) -> list[tuple[Segment, ...]]:
         """Each rank's segments, by virtual stage. Raises `LayoutError` if they do not divide."""
-        self.virtual_stages(ranks)
+        if len(self.segments) % ranks:
+            raise LayoutError(f"{ranks} pipeline ranks do not divide {len(self.segments)} segments.")
         return [self.segments[rank::ranks] for rank in range(ranks)]
-
-
-def position_of(index: int, ranks: int) -> tuple[int, int]:
-    """The pipeline rank and the virtual stage of the segment at `index`."""
-    return index % ranks, index // ranks
 
 
 @lru_cache(maxsize=32)

@@ -26,7 +26,6 @@ from dsbatch.job_files.negatives import Negatives, negatives_of
 from dsbatch.job_files.scripts import script
 from dsbatch.job_files.scripts.launcher import Way, program_index
 from dsbatch.job_files.scripts.script import ShellScript, interpret, mentions, script_text
-from dsbatch.job_files.shell.budget import WorkBudget
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Mark, Text
 
@@ -153,14 +152,8 @@ def read_script(source: str, environment: Mapping[str, str]) -> Script:
     return parse_script(source, text, environment, encoding)
 
 
-def parse_script(
-    name: str,
-    text: str,
-    environment: Mapping[str, str],
-    encoding: str = "utf-8",
-    budget: WorkBudget | None = None,
-) -> Script:
-    reading = interpret(name, text, environment, Script.is_launch, encoding, budget)
+def parse_script(name: str, text: str, environment: Mapping[str, str], encoding: str = "utf-8") -> Script:
+    reading = interpret(name, text, environment, Script.is_launch, encoding)
     if found := Script.of(reading):
         return found
     raise reading.no_launch_error("runs no Megatron command.", "Give the script that starts Megatron.")

@@ -160,24 +160,17 @@ def new_flags(layout: Layout, sizes: Sizes) -> list[str]:
 
 
 def batch_flags(arguments: Arguments, sizes: Sizes) -> dict[str, int]:
+    needs_total = GLOBAL in arguments.values or (sizes.accumulation > 1 and SCHEDULE not in arguments.values)
     with suppress(UnknownError):
         if GLOBAL not in arguments.values and (derived := global_batch_of(arguments)):
-            return {MICRO: sizes.micro_batch} | (
-                {GLOBAL: sizes.global_batch} if derived != sizes.global_batch else {}
-            )
-    needs_total = GLOBAL in arguments.values or (sizes.accumulation > 1 and SCHEDULE not in arguments.values)
+            needs_total = derived != sizes.global_batch
     return {MICRO: sizes.micro_batch} | ({GLOBAL: sizes.global_batch} if needs_total else {})
 
 
 def known_sizes(arguments: Arguments) -> dict[str, int]:
     known = {}
-    for name, flag in (
-        ("micro_batch", MICRO),
-        ("global_batch", GLOBAL),
-        ("tp", TP),
-        ("pp", PP),
-        ("cp", arguments.cp_flag),
-    ):
+    flags = {"micro_batch": MICRO, "global_batch": GLOBAL, "tp": TP, "pp": PP, "cp": arguments.cp_flag}
+    for name, flag in flags.items():
         with suppress(UnknownError):
             known[name] = arguments.number(flag, 1 if name in PARALLEL_KEYS else 0)
     with suppress(UnknownError, SizeError):

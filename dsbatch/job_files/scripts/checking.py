@@ -2,43 +2,27 @@
 
 from collections.abc import Iterator
 
-from dsbatch.job_files.findings import Finding, Level, Placed
+from dsbatch.job_files.findings import Finding, Placed
 from dsbatch.job_files.scripts.script import LaunchScript
 from dsbatch.job_files.shell.text import Mark
 
 
 def shell_findings(script: LaunchScript) -> Iterator[Placed]:
-    trace, top = script.trace, Mark(script.name, 1)
-    is_misread = script.encoding not in ("utf-8", "latin-1") or script.text.startswith("\ufeff")
-    kinds: list[tuple[list[Mark], Level, str, str]] = [
-        (
-            [top] * ("\r" in script.text),
-            "warning",
-            "bash treats this file's carriage returns as ordinary characters.",
-            "Save it with LF line endings.",
-        ),
-        ([top] * is_misread, "warning", "bash misreads this file's encoding.", "Save it as plain UTF-8."),
-        (
-            trace.unread,
-            "note",
-            "This line runs code that dsbatch cannot read.",
-            "The check assumes that it changes no variable.",
-        ),
-        (
-            trace.unparsed,
-            "warning",
-            "From here on the script cannot be read as bash.",
-            "Try `bash -n` on it.",
-        ),
-        (
-            trace.exits,
-            "warning",
-            "With these values the script exits here.",
-            "The check continues as if it did not.",
-        ),
-    ]
-    for marks, level, cause, fix in kinds:
-        yield from ((Finding(level, (), cause, fix), mark) for mark in marks)
+    top = Mark(script.name, 1)
+    if "\r" in script.text:
+        cause = "bash treats this file's carriage returns as ordinary characters."
+        yield Finding("warning", (), cause, "Save it with LF line endings."), top
+    if script.encoding not in ("utf-8", "latin-1") or script.text.startswith("\ufeff"):
+        yield Finding("warning", (), "bash misreads this file's encoding.", "Save it as plain UTF-8."), top
+    for mark in script.trace.unread:
+        cause = "This line runs code that dsbatch cannot read."
+        yield Finding("note", (), cause, "The check assumes that it changes no variable."), mark
+    for mark in script.trace.unparsed:
+        cause = "From here on the script cannot be read as bash."
+        yield Finding("warning", (), cause, "Try `bash -n` on it."), mark
+    for mark in script.trace.exits:
+        cause = "With these values the script exits here."
+        yield Finding("warning", (), cause, "The check continues as if it did not."), mark
     yield from _unknown_words(script)
     yield from _stray_flags(script)
 

@@ -133,12 +133,8 @@ class _Editor(Generic[AnyScript]):
         for config in configs_of(script):
             for path, wanted in self.keys.items():
                 text = config.value(*path)
-                if (
-                    text
-                    and text.is_known
-                    and text.marks[0].file == script.name
-                    and not _is_same(text, wanted)
-                ):
+                is_editable = text and text.is_known and text.marks[0].file == script.name
+                if text and is_editable and not _is_same(text, wanted):
                     yield PendingEdit(".".join(path), text, wanted)
 
     def _applied(self, script: AnyScript, edit: PendingEdit, follows_formulas: bool) -> AnyScript:
@@ -158,8 +154,8 @@ class _Editor(Generic[AnyScript]):
                     return edited
         if guard:
             raise DsbatchError(
-                f"{script.name}:{guard.line}: {edit.name} cannot be set to {edit.wanted}, as this line limits "
-                f"${guard.variable}. Choose a size within the limit, or change the limit by hand."
+                f"{script.name}:{guard.line}: {edit.name} cannot be set to {edit.wanted}, as this line "
+                f"limits ${guard.variable}. Choose a size within the limit, or change the limit by hand."
             )
         mark = edit.text.marks[0] if edit.text else script.launches[0].mark
         if mark.file != script.name:

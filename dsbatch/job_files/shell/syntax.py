@@ -103,8 +103,6 @@ def _parsed(code: bytes, budget: WorkBudget) -> Node:
 def _parses_in_time(code: bytes) -> bool:
     """False if a child process that parses `code` runs out of CPU time. True if none can be started."""
     with suppress(OSError):
-        if not hasattr(os, "fork"):
-            return True
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
         try:

@@ -75,7 +75,7 @@ def test_saved_activations_and_parameters(measured, name):
     # The estimate counts a copy of the experts' outputs, which these layers do not save.
     most = 1.08 if "num_moe_experts" in CASES[name] else 1.02
     assert 0.97 <= model.saved_bytes(0) / measured[name]["saved_bytes"] <= most
-    assert sum(model.parameters(0, 4)) == measured[name]["parameters"]
+    assert sum(model.parameters(0)) == measured[name]["parameters"]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_what_a_module_saves(measured, module, plain):
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_gradients_between_steps_and_during_one(measured, name):
     model = model_of(GRADIENTS[name], tokens=2)
-    count, memory = sum(model.parameters(0, 4)), next(model.stages())
+    count, memory = sum(model.parameters(0)), next(model.stages())
     between, during = measured[name]["gradient_bytes"]
     assert memory.weights - 2 * count == between
     # The activations are freed before the optimizer copies the gradients.

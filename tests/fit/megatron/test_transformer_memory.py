@@ -6,6 +6,7 @@ from dsbatch.job_files.megatron.arguments import HEADS, LAYERS, MICRO, PP, SEQUE
 
 S, H, A, T = 2048, 12288, 96, 8
 GPT3 = {GPUS: 128, TP: T, PP: 8, MICRO: 1, LAYERS: 96, "hidden-size": H, HEADS: A, SEQUENCE: S, "bf16": True}
+STAGE_LAYERS = GPT3[LAYERS] // GPT3[PP]
 
 
 def model(*switches, **settings):
@@ -25,16 +26,17 @@ def model(*switches, **settings):
     ],
 )
 def test_a_layer_keeps_what_korthikanti_et_al_give_in_their_table_2(switches, factor):
-    assert model(*switches).layer_bytes() == pytest.approx(S * H * factor)
+    assert model(*switches).saved_bytes(0) / STAGE_LAYERS == pytest.approx(S * H * factor)
 
 
 def test_the_first_stage_of_gpt3():
     plain, sharded = (next(each.stages()) for each in (model(), model("use-distributed-optimizer")))
     assert (plain.weights + plain.optimizer) / 18 == pytest.approx(175e9 / 64, rel=0.03)
     assert sharded.optimizer == pytest.approx(plain.optimizer / 2)
-    assert plain.activations == pytest.approx(96 * model().layer_bytes())
+    layer_bytes = model().saved_bytes(0) / STAGE_LAYERS
+    assert plain.activations == pytest.approx(96 * layer_bytes)
     redone = next(model(recompute_granularity="full").stages())
-    assert redone.activations == pytest.approx(96 * 2 * S * H + model().layer_bytes())
+    assert redone.activations == pytest.approx(96 * 2 * S * H + layer_bytes)
 
 
 def test_virtual_stages_shrink_the_pipeline_bubble():
@@ -54,12 +56,17 @@ def test_gradients_in_bf16_save_two_bytes_for_each_parameter_of_llama_3_8b():
 
 
 def test_recompute_modules_need_selective_recomputation():
-    assert model(recompute_modules="mlp").layer_bytes() == model().layer_bytes()
+    assert model(recompute_modules="mlp").saved_bytes(0) == model().saved_bytes(0)
 
 
 def test_a_long_table_of_learned_positions_is_counted():
     learned, rotary = (
-        model(max_position_embeddings=32768, position_embedding_type=kind).parameters(0, 12)[0]
+        model(max_position_embeddings=32768, position_embedding_type=kind).parameters(0)[0]
         for kind in ("learned_absolute", "rope")
     )
     assert learned - rotary == 32768 * H
+
+
+def test_only_swiglu_narrows_the_default_mlp():
+    assert model("quick-geglu").parameters(0) == model("quick-geglu", ffn_hidden_size=4 * H).parameters(0)
+    assert model("swiglu").parameters(0) == model("swiglu", ffn_hidden_size=8 * H // 3).parameters(0)

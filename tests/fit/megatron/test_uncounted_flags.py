@@ -1,8 +1,8 @@
 import pytest
 
-from dsbatch.fit.megatron.moe_pattern import moe_layers
 from dsbatch.fit.megatron.uncounted_flags import Uncounted, uncounted
 from dsbatch.job_files.megatron.arguments import Arguments
+from dsbatch.job_files.megatron.layer_lists import moe_layers
 
 MOE = Arguments({}).changed({"num-layers": 4, "num-experts": 8})
 

@@ -6,7 +6,7 @@ from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from dsbatch.batch import divisors
-from dsbatch.job_files.megatron.pipeline_layout import LayoutError, Segment, parse_layout, position_of
+from dsbatch.job_files.megatron.pipeline_layout import LayoutError, Segment, parse_layout
 
 KINDS = (LayerType.embedding, LayerType.decoder, LayerType.mtp, LayerType.loss)
 PIECES = (*"ELmttt|||,", "t*3", "t*12", "t*0", "|*2", "(tt|)*3", "(|t*2)*2", "(t,m)*1", *"()*2x ")
@@ -26,11 +26,8 @@ def compare_with_megatron(text):
         theirs = PipelineParallelLayerLayout(text, ranks)
         expected = [tuple(Segment(*map(each.count, KINDS)) for each in rank) for rank in theirs.layout]
         assert ours.by_rank(ranks) == expected
-        assert ours.virtual_stages(ranks) == theirs.virtual_pipeline_model_parallel_size
+        assert len(ours.by_rank(ranks)[0]) == theirs.virtual_pipeline_model_parallel_size
         assert ours.total == Segment(*map(theirs.flatten_layout.count, KINDS))
-        for index, segment in enumerate(ours.segments):
-            rank, virtual_stage = position_of(index, ranks)
-            assert expected[rank][virtual_stage] == segment
     return True
 
 

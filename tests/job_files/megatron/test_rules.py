@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from dsbatch.fit.megatron.transformer_memory import Transformer
+from dsbatch.fit.megatron.pipeline_chunks import chunks_by_rank
 from dsbatch.job_files.findings import GPUS
 from dsbatch.job_files.megatron.arguments import END_LAYERS, GLOBAL, HEADS, LAYERS, MICRO, PP, TP, Arguments
 from dsbatch.job_files.megatron.rules import layout_errors, sizes_of
@@ -120,8 +120,8 @@ def test_layers(core, layers, pp, virtual, ends):
     assume(not theirs or min(theirs) >= 0)  # Megatron lets a stage have fewer than no layers.
     assert bool(theirs) == (not errors(flags))
     if theirs:
-        arguments = Arguments({}).changed(flags | {"hidden-size": 8, HEADS: 1, MICRO: 1, "seq-length": 8})
-        assert Transformer(arguments, 1).layers_by_stage() == theirs
+        ranks = chunks_by_rank(Arguments({}).changed(flags))
+        assert [sum(chunk.segment.decoder for chunk in chunks) for chunks in ranks] == theirs
 
 
 @given(st.sampled_from([2, 3, 4]), st.integers(1, 20), st.integers(2, 8))

@@ -83,7 +83,7 @@ def compare(tp, pp, folder):
     }
     flags |= {"untie-embeddings-and-output-weights": True}
     estimate = Transformer(Arguments({}).changed(flags), 1).parameters(
-        parallel_state.get_pipeline_model_parallel_rank(), 2 / pp
+        parallel_state.get_pipeline_model_parallel_rank()
     )
     counted = sum(p.numel() for name, p in model.named_parameters() if "position" not in name)
     result = {"errors": errors, "estimated_parameters": estimate[0], "parameters": counted}
