@@ -43,6 +43,10 @@ def say(text: str, style: str = "", *, stderr: bool = False) -> None:
         print(_escape_controls(text), file=stream, flush=True)
 
 
+def progress(text: str) -> None:
+    say(one_line_of(text), "dim", stderr=True)
+
+
 def one_line_of(text: str) -> str:
     """Escape newlines, so that a name or a value from a user's file cannot start a line of its own."""
     return text.replace("\n", "\\n")

@@ -1,11 +1,12 @@
 """`dsbatch check`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from dsbatch.cli import fit, options
+from dsbatch.cli import options
 from dsbatch.errors import UnreadableError
+from dsbatch.fit.hugging_face.workload import Given
 from dsbatch.job_files import job_file
 from dsbatch.job_files.cluster import total_gpus
 from dsbatch.job_files.config_file import ConfigFile
@@ -19,9 +20,6 @@ from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.reports.verdict import finding_as_dict, print_finding, print_verdict, verdict_as_dict
 from dsbatch.terminal import one_line_of, say
-
-if TYPE_CHECKING:
-    from dsbatch.fit.hugging_face.choices import Fit
 
 
 def check(
@@ -51,14 +49,14 @@ def check(
         bool, Option("--deep", help="Also validate with the installed DeepSpeed, which takes a few seconds.")
     ] = False,
     as_json: options.AsJson = False,
-    memory: fit.Memory = "",
-    model: fit.Model = "",
-    seq_length: fit.SeqLength = None,
-    lora_rank: fit.LoraRank = None,
-    checkpointing: fit.Checkpointing = None,
-    attention: fit.AttentionChoice = None,
-    padded: fit.Padded = None,
-    trusts_code: fit.TrustsCode = False,
+    memory: options.Memory = "",
+    model: options.Model = "",
+    seq_length: options.SeqLength = None,
+    lora_rank: options.LoraRank = None,
+    checkpointing: options.Checkpointing = None,
+    attention: options.AttentionChoice = None,
+    padded: options.Padded = None,
+    trusts_code: options.TrustsCode = False,
 ) -> None:
     """Check that each job would start with its sizes, or give the cause and the nearest valid sizes."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
@@ -68,8 +66,8 @@ def check(
         "accumulation": trainer_accumulation,
         "num_generations": num_generations,
     }
-    given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
-    budget = fit.budget_of(memory, is_needed=bool(given))
+    given = Given(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
+    budget = options.budget_of(memory, is_needed=bool(given))
     results: list[dict[str, Any]] = []
     exit_code = 0
     environment = options.pairs("--env", env)
@@ -80,16 +78,19 @@ def check(
             if isinstance(job, Document):
                 file = ConfigFile(job, flags, num_generations, validator=_deep_check if deep else None)
             elif isinstance(job, ToolJob):
-                job = job.with_flags(trainer_keys)
-                file = ToolFile(job)
+                file = ToolFile(job.with_flags(trainer_keys))
+            elif budget:
+                raise options.megatron_error(job.name)
             else:
-                file = fit.megatron_file(job, budget)
+                from dsbatch.job_files.megatron.script_file import MegatronFile  # Slow to import.
+
+                file = MegatronFile(job)
             verdict = job_file.check(file, layout)
             if not as_json:
                 print_verdict(verdict)
             result = verdict_as_dict(verdict)
-            if budget and result["ok"] and isinstance(job, Document | ToolJob):
-                _add_memory(result, fit.own_estimate(job, layout, given, flags, budget), is_quiet=as_json)
+            if budget and result["ok"]:
+                _add_memory(result, file, layout, given, budget, is_quiet=as_json)
         except UnreadableError as error:
             say(one_line_of(str(error)), "red", stderr=True)
             results.append({"file": name, "ok": False, "error": str(error), "sizes": None, "findings": []})
@@ -102,10 +103,14 @@ def check(
     raise Exit(exit_code)
 
 
-def _add_memory(result: dict[str, Any], estimate: "Fit", *, is_quiet: bool) -> None:
+def _add_memory(
+    result: dict[str, Any], file: JobFile, layout: Layout, given: Given, budget: int, *, is_quiet: bool
+) -> None:
     """A job that does not fit gets a warning and no error, as that is an estimate."""
+    from dsbatch.fit.hugging_face.command import own_estimate
     from dsbatch.fit.hugging_face.verdict import findings_of
 
+    estimate = own_estimate(file, layout, given, budget)
     for finding in findings_of(estimate):
         result["findings"].append(finding_as_dict(finding, 1))
         if not is_quiet:

@@ -3,16 +3,17 @@
 import sys
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from dsbatch.cli import fit, options
-from dsbatch.cli.generate_fit import MemoryLimit
+from dsbatch.cli import options
 from dsbatch.cli.options import size_option
 from dsbatch.errors import UnreadableError
 from dsbatch.files import is_within, write_atomically
+from dsbatch.fit.hugging_face.workload import Given
 from dsbatch.job_files.cluster import total_gpus
 from dsbatch.job_files.config_file import ConfigFile, new_config
 from dsbatch.job_files.deepspeed.trainer import TrainerFlags
@@ -27,7 +28,7 @@ from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.records.ownership import check_export
 from dsbatch.reports.resize import print_resize
-from dsbatch.terminal import console, plain, say
+from dsbatch.terminal import console, one_line_of, plain, say
 
 if TYPE_CHECKING:
     from dsbatch.job_files.scripts.script import LaunchScript
@@ -72,32 +73,26 @@ def generate(
     ] = None,
     in_place: Annotated[bool, Option("--in-place", help="Replace the --base file atomically.")] = False,
     as_json: options.AsJson = False,
-    memory: fit.Memory = "",
-    model: fit.Model = "",
-    seq_length: fit.SeqLength = None,
-    lora_rank: fit.LoraRank = None,
-    checkpointing: fit.Checkpointing = None,
-    attention: fit.AttentionChoice = None,
-    padded: fit.Padded = None,
-    trusts_code: fit.TrustsCode = False,
+    memory: options.Memory = "",
+    model: options.Model = "",
+    seq_length: options.SeqLength = None,
+    lora_rank: options.LoraRank = None,
+    checkpointing: options.Checkpointing = None,
+    attention: options.AttentionChoice = None,
+    padded: options.Padded = None,
+    trusts_code: options.TrustsCode = False,
 ) -> None:
     """Write a config whose sizes satisfy global = micro × accumulation × data-parallel."""
     layout = Layout(total_gpus(gpus, nodes, gpus_per_node, hostfile), pp, tp, cp)
     trainer_flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
-    for is_wrong, message in (
-        (base and template, "--base and --template are mutually exclusive. Give one."),
-        (
-            micro_batch and max_micro_batch,
-            "--micro-batch and --max-micro-batch are mutually exclusive. Give one.",
-        ),
-        (in_place and (output or not base), "--in-place replaces the --base file. Give --base, and no -o."),
-        (
-            (from_gpus or trainer_flags) and not base,
-            "--from-gpus and the Trainer's flags describe an existing file. Add --base.",
-        ),
-    ):
-        if is_wrong:
-            raise UnreadableError(message)
+    if base and template:
+        raise UnreadableError("--base and --template are mutually exclusive. Give one.")
+    if micro_batch and max_micro_batch:
+        raise UnreadableError("--micro-batch and --max-micro-batch are mutually exclusive. Give one.")
+    if in_place and (output or not base):
+        raise UnreadableError("--in-place replaces the --base file. Give --base, and no -o.")
+    if (from_gpus or trainer_flags) and not base:
+        raise UnreadableError("--from-gpus and the Trainer's flags describe an existing file. Add --base.")
     flags = {
         "global_batch": global_batch,
         "micro_batch": micro_batch,
@@ -105,9 +100,8 @@ def generate(
         "accumulation": accumulation,
     }
     asked = {name: size for name, size in flags.items() if size}
-    given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
-    budget = fit.budget_of(memory, is_needed=bool(given))
-    limit = MemoryLimit(budget, given, layout)
+    given = Given(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
+    budget = options.budget_of(memory, is_needed=bool(given))
     target = Path(base) if base and in_place else output
     if output:
         check_export(output, [hostfile])
@@ -121,20 +115,30 @@ def generate(
         if not layout.gpus:
             raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus or --hostfile.")
         job = ConfigFile(start, trainer_flags, resolve_auto=resolve_auto) if start else None
-    else:
-        if isinstance(start, ToolJob) and trainer_flags:
+    elif isinstance(start, ToolJob):
+        if trainer_flags:
             raise UnreadableError(f"{start.name} has its own sizes. Leave out the Trainer's flags.")
-        job = ToolFile(start) if isinstance(start, ToolJob) else fit.megatron_file(start, budget)
-        if target:
-            check_export(target, job.inputs())
+        job = ToolFile(start)
+    elif budget:
+        raise options.megatron_error(start.name)
+    else:
+        from dsbatch.job_files.megatron.script_file import MegatronFile  # Slow to import.
 
-    def resized_to(sizes: dict[str, int]) -> Resized:
-        request = ResizeRequest(layout, sizes, from_gpus, per_node)
-        return resize(job, request) if job else new_config(request)
+        job = MegatronFile(start)
+    if target and job and not isinstance(job, ConfigFile):
+        check_export(target, job.inputs())
 
-    resized = limit.within(resized_to, asked)
+    request = ResizeRequest(layout, asked, from_gpus, per_node)
+    make = partial(resize, job) if job else new_config
+    if budget:
+        from dsbatch.fit.hugging_face.command import resize_to_fit
+
+        resized, notes = resize_to_fit(make, request, given, budget)
+        for note in notes:
+            say(one_line_of(note), stderr=True)
+    else:
+        resized = make(request)
     edited = resized.job.source
-    is_config = isinstance(resized.job, ConfigFile)
     facts: dict[str, Any] = {"before": resized.before, "warnings": resized.warnings}
     if isinstance(resized.job, ConfigFile) and form is Format.MEGATRON:
         from dsbatch.job_files.megatron.script_file import new_flags
@@ -143,7 +147,9 @@ def generate(
         facts["megatron_flags"] = new_flags(replace(layout, **splits), resized.sizes)
         if not as_json:
             print(*facts["megatron_flags"], flush=True)
-    _write_output(edited, target, base if is_config else edited.name, as_json=as_json)
+    _write_output(
+        edited, target, base if isinstance(resized.job, ConfigFile) else edited.name, as_json=as_json
+    )
     if as_json:
         options.print_json({"ok": True, **resized.after, **facts, **_content_fields(resized)})
         return

@@ -10,7 +10,7 @@ from dsbatch.gpu_check.checks import checks_named
 from dsbatch.gpu_check.running import check_machine
 from dsbatch.launching.devices import Device
 from dsbatch.reports.gpu_check import print_gpu_report
-from dsbatch.terminal import say
+from dsbatch.terminal import progress
 
 
 def gpu_check(
@@ -26,13 +26,9 @@ def gpu_check(
     as_json: AsJson = False,
 ) -> None:
     """Check dsbatch on this machine's GPUs, and write a report that can go into a bug report."""
-    report = check_machine(checks_named(only), device, output, _progress, is_small=is_small)
+    report = check_machine(checks_named(only), device, output, progress, is_small=is_small)
     if as_json:
         print_json(report.as_dict())
     else:
         print_gpu_report(report, output)
     raise Exit(0 if report.ok else 1)
-
-
-def _progress(text: str) -> None:
-    say(text, "dim", stderr=True)

@@ -8,13 +8,21 @@ from typer import Option
 
 from dsbatch.batch import MAX_SIZE
 from dsbatch.errors import UnreadableError
+from dsbatch.fit.hugging_face.workload import Attention
 from dsbatch.launching.devices import Device
+from dsbatch.units import MIB, parse_bytes
+
+_PANEL = "The memory of a Hugging Face job"
 
 
 def size_option(*names: str, text: str, panel: str | None = None) -> Any:
     return Option(
         *names, min=1, max=MAX_SIZE, metavar="N", help=text, show_default=False, rich_help_panel=panel
     )
+
+
+def _memory_option(*names: str, text: str, metavar: str | None = None) -> Any:
+    return Option(*names, metavar=metavar, help=text, show_default=False, rich_help_panel=_PANEL)
 
 
 Gpus = Annotated[int, size_option("--gpus", text="The world size: ranks over all nodes.")]
@@ -69,6 +77,47 @@ Steps = Annotated[int, Option(min=1, max=10_000, metavar="N", help="Steps to tim
 DeviceChoice = Annotated[Device, Option("--device", help="auto uses GPUs, or CPU ranks if there is no GPU.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing results.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+
+Memory = Annotated[str, _memory_option(metavar="SIZE", text="The memory of one GPU, such as 80GiB.")]
+Model = Annotated[
+    str, _memory_option(metavar="ID_OR_FOLDER", text="A model on the Hub, or a folder with its config.json.")
+]
+SeqLength = Annotated[int | None, size_option(text="Tokens in the longest sample.", panel=_PANEL)]
+LoraRank = Annotated[
+    int | None,
+    size_option(text="Train with LoRA of this rank, by default on all linear layers.", panel=_PANEL),
+]
+Checkpointing = Annotated[
+    bool | None,
+    _memory_option("--gradient-checkpointing/--no-gradient-checkpointing", text="As the Trainer's argument."),
+]
+AttentionChoice = Annotated[
+    Attention | None, _memory_option(text="Default: the job's, or transformers' choice.")
+]
+Padded = Annotated[
+    bool | None, _memory_option("--padded/--no-padded", text="Whether the batches have a padding mask.")
+]
+TrustsCode = Annotated[
+    bool, _memory_option("--trust-remote-code", text="Run the Python code that comes with the model.")
+]
+
+
+def budget_of(memory: str, *, is_needed: bool) -> int:
+    """It is 0 if no estimate is asked for."""
+    if not memory and not is_needed:
+        return 0
+    if (budget := parse_bytes(memory) or 0) < MIB:
+        raise UnreadableError(
+            "The estimate needs the memory of one GPU, with its unit, such as --memory 80GiB."
+        )
+    return budget
+
+
+def megatron_error(name: str) -> UnreadableError:
+    return UnreadableError(
+        f"{name} is a Megatron script, which gives its own model. For its memory, "
+        "run dsbatch plan with --memory, and no flag that describes a Hugging Face model."
+    )
 
 
 def numbers(flag: str, text: str) -> list[int]:

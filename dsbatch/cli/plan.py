@@ -1,35 +1,22 @@
 """`dsbatch plan`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 from typer import Exit, Option
 
-from dsbatch.cli import fit
-from dsbatch.cli.options import (
-    AnyGpus,
-    AsJson,
-    DeviceChoice,
-    Environment,
-    GlobalBatches,
-    MicroBatches,
-    Overrides,
-    Overwrite,
-    Steps,
-    TrainerAccumulation,
-    TrainerMicroBatch,
-    numbers,
-    pairs,
-    print_json,
-)
-from dsbatch.cli.plan_fit import plan_fit
+from dsbatch.cli import options
 from dsbatch.cli.report import show
 from dsbatch.cost_model.grid import MAX_GPUS, Lists
 from dsbatch.cost_model.profile import read_profile, write_profile
 from dsbatch.errors import DsbatchError, UnreadableError, did_you_mean
+from dsbatch.fit.hugging_face.best import trainer_flags
+from dsbatch.fit.hugging_face.command import plan_fit, write_fit
 from dsbatch.fit.hugging_face.job import fit_job
+from dsbatch.fit.hugging_face.workload import Given
 from dsbatch.job_files.deepspeed.trainer import TrainerFlags
 from dsbatch.job_files.job import overridden_job
 from dsbatch.job_files.layout import Layout
@@ -42,6 +29,7 @@ from dsbatch.plan.command import Plan, take_profile
 from dsbatch.policy.budget import Budget, BudgetError
 from dsbatch.records.names import BEST_CONFIG_FILE, BEST_FILE, CANDIDATES_FILE, PROFILE_FILE, best_name
 from dsbatch.records.ownership import OutputDirectory
+from dsbatch.reports.fit import FitReport
 from dsbatch.reports.layouts import LayoutReport
 from dsbatch.reports.resize import print_warnings
 from dsbatch.reports.sweep import SweepReport, describe, figures
@@ -53,7 +41,7 @@ if TYPE_CHECKING:
 
 
 def plan(
-    gpus: AnyGpus = None,
+    gpus: options.AnyGpus = None,
     config: Annotated[
         str,
         Option(
@@ -74,8 +62,8 @@ def plan(
             help="The memory budget per rank: one size, or one for each rank, as in 8GiB,24GiB.",
         ),
     ] = "",
-    micro_batches: MicroBatches = "",
-    global_batches: GlobalBatches = "",
+    micro_batches: options.MicroBatches = "",
+    global_batches: options.GlobalBatches = "",
     stages: Annotated[
         str, Option(metavar="1,2", help="Stage counts to try. Default: all divisors of the world size.")
     ] = "",
@@ -85,21 +73,21 @@ def plan(
     confirm: Annotated[
         int, Option(min=0, metavar="K", help="Launch and measure the K fastest candidates that fit.")
     ] = 0,
-    steps: Steps = 5,
-    overrides: Overrides = None,
-    env: Environment = None,
-    device: DeviceChoice = Device.AUTO,
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
-    model: fit.Model = "",
-    seq_length: fit.SeqLength = None,
-    lora_rank: fit.LoraRank = None,
-    checkpointing: fit.Checkpointing = None,
-    attention: fit.AttentionChoice = None,
-    padded: fit.Padded = None,
-    trusts_code: fit.TrustsCode = False,
-    trainer_micro_batch: TrainerMicroBatch = None,
-    trainer_accumulation: TrainerAccumulation = None,
+    steps: options.Steps = 5,
+    overrides: options.Overrides = None,
+    env: options.Environment = None,
+    device: options.DeviceChoice = Device.AUTO,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
+    model: options.Model = "",
+    seq_length: options.SeqLength = None,
+    lora_rank: options.LoraRank = None,
+    checkpointing: options.Checkpointing = None,
+    attention: options.AttentionChoice = None,
+    padded: options.Padded = None,
+    trusts_code: options.TrustsCode = False,
+    trainer_micro_batch: options.TrainerMicroBatch = None,
+    trainer_accumulation: options.TrainerAccumulation = None,
     cuda_graphs: Annotated[
         bool, Option("--cuda-graphs", help="Have --confirm measure each candidate with CUDA graphs too.")
     ] = False,
@@ -110,13 +98,13 @@ def plan(
     if cuda_graphs and not confirm:
         raise UnreadableError("The gain from CUDA graphs is measured, and not predicted. Add --confirm K.")
     lists = Lists(
-        numbers("--micro-batches", micro_batches),
-        numbers("--global-batches", global_batches),
-        numbers("--stages", stages),
+        options.numbers("--micro-batches", micro_batches),
+        options.numbers("--global-batches", global_batches),
+        options.numbers("--stages", stages),
     )
-    given = fit.given_workload(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
+    given = Given(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
     flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
-    opened = open_job(config, pairs("--env", env)) if config else None
+    opened = open_job(config, options.pairs("--env", env)) if config else None
     is_plain = isinstance(opened, Document) and "dsbatch" not in opened.data and not overrides
     if isinstance(opened, ToolJob) or (
         isinstance(opened, Document) and (given or flags or (is_plain and memory))
@@ -128,7 +116,7 @@ def plan(
                 "An estimate for a Hugging Face job keeps its precision and its global batch. "
                 "Drop --set, --precisions, --stages and --global-batches."
             )
-        budget = fit.budget_of(memory, is_needed=True)
+        budget = options.budget_of(memory, is_needed=True)
         if isinstance(opened, ToolJob):
             opened = opened.with_flags(
                 {"micro_batch": trainer_micro_batch, "accumulation": trainer_accumulation}
@@ -137,13 +125,17 @@ def plan(
         results = [CANDIDATES_FILE, best_name(estimated.source.name), BEST_CONFIG_FILE]
         inputs = [config, estimated.source.name, *(opened.inputs if isinstance(opened, ToolJob) else ())]
         with _claimed(output, results, inputs, overwrite) as claimed:
-            plan_fit(estimated, budget, lists.micro_batches, confirm, device, claimed, as_json=as_json)
+            fit = plan_fit(estimated, budget, lists.micro_batches, confirm, device)
+            report = FitReport(output or Path(), fit)
+            best_file = "your file with these sizes and settings"
+            _show_estimate(report, partial(write_fit, estimated, fit), claimed, best_file, as_json=as_json)
+        if fit.recommended and isinstance(opened, Document) and not as_json:
+            say(f"With the Hugging Face Trainer, pass {trainer_flags(fit.recommended)}", "bold")
+        raise Exit(0 if fit.recommended else 1)
     if given or flags:
-        raise (
-            fit.megatron_error(config)
-            if config
-            else UnreadableError("A profile has its own model. Give --config instead.")
-        )
+        if config:
+            raise options.megatron_error(config)
+        raise UnreadableError("A profile has its own model. Give --config instead.")
     if opened and not isinstance(opened, Document):
         if confirm or precisions:
             raise UnreadableError(
@@ -151,7 +143,7 @@ def plan(
             )
         assumed = {
             name.lstrip("-").replace("_", "-"): value
-            for name, value in pairs("--set", overrides, r"[\w-]+").items()
+            for name, value in options.pairs("--set", overrides, r"[\w-]+").items()
         }
         with _claimed(output, [CANDIDATES_FILE, best_name(config)], [config], overwrite) as claimed:
             _plan_script(opened, gpus, memory, lists, assumed, claimed, as_json=as_json)
@@ -198,13 +190,13 @@ def plan(
     summary = SweepReport(output or profile or Path(), work.candidates, work.about)
     warnings = summary.batch_advice(taken.gpus)
     if as_json:
-        print_json({**summary.as_dict(), "warnings": warnings})
+        options.print_json({**summary.as_dict(), "warnings": warnings})
     else:
         show(summary)
         print_warnings(warnings, stderr=False)
         if summary.choices:
-            best = output and f"The fastest is ready to launch: {output / BEST_FILE}"
-            say(best or "Add -o DIR to get the fastest as a job file.")
+            ready = output and f"The fastest is ready to launch: {output / BEST_FILE}"
+            say(ready or "Add -o DIR to get the fastest as a job file.")
     raise Exit(0 if summary.choices else 1)
 
 
@@ -225,16 +217,31 @@ def _plan_script(
     settings = {flag: {"true": True, "false": False}.get(value, value) for flag, value in assumed.items()}
     work = estimate(script, gpus, budget_bytes, lists, settings)
     summary = LayoutReport(output.path if output else Path(), work.candidates, work.about)
+    _show_estimate(summary, work.write, output, "that script", as_json=as_json)
+    raise Exit(0 if summary.as_dict()["recommended"] else 1)
+
+
+def _show_estimate(
+    report: FitReport | LayoutReport,
+    write: Callable[[OutputDirectory], tuple[Path | None, list[str]]],
+    output: OutputDirectory | None,
+    best_file: str,
+    *,
+    as_json: bool,
+) -> None:
+    """Print an estimate, and `write` its files. `best_file` says what -o would give."""
     if not as_json:
-        show(summary)
-    best, warnings = work.write(output) if output else (None, [])
-    result = summary.as_dict()
+        show(report)
+    best, warnings = write(output) if output else (None, [])
+    result = report.as_dict()
     if as_json:
-        print_json({**result, "best": best and str(best), "warnings": warnings})
+        options.print_json({**result, "best": best and str(best), "warnings": warnings})
     elif result["recommended"]:
         print_warnings(warnings, stderr=False)
-        say(f"Wrote {best}." if best else "Add -o DIR to get that script.")
-    raise Exit(0 if result["recommended"] else 1)
+        if best:
+            say(f"Wrote {best}.")
+        elif not output:
+            say(f"Add -o DIR to get {best_file}.")
 
 
 @contextmanager

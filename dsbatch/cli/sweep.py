@@ -5,19 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from dsbatch.cli.options import (
-    AsJson,
-    Config,
-    DeviceChoice,
-    GlobalBatches,
-    Gpus,
-    MicroBatches,
-    Overrides,
-    Overwrite,
-    Steps,
-    numbers,
-    print_json,
-)
+from dsbatch.cli import options
 from dsbatch.cli.report import show
 from dsbatch.cost_model.grid import Lists, grid
 from dsbatch.job_files.deepspeed.norm_group import ImpliedGroup
@@ -33,24 +21,24 @@ from dsbatch.terminal import say
 
 
 def sweep(
-    config: Config,
-    gpus: Gpus,
+    config: options.Config,
+    gpus: options.Gpus,
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="The directory for the results.")],
-    micro_batches: MicroBatches = "",
-    global_batches: GlobalBatches = "",
+    micro_batches: options.MicroBatches = "",
+    global_batches: options.GlobalBatches = "",
     stages: Annotated[str, Option(metavar="1,2", help="Stage counts to try. Default: the job's.")] = "",
-    steps: Steps = 5,
-    overrides: Overrides = None,
-    device: DeviceChoice = Device.AUTO,
-    overwrite: Overwrite = False,
-    as_json: AsJson = False,
+    steps: options.Steps = 5,
+    overrides: options.Overrides = None,
+    device: options.DeviceChoice = Device.AUTO,
+    overwrite: options.Overwrite = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Measure each combination of micro-batch, global batch and stages. Run it again to resume."""
     job = read_job(config, overrides or ())
     lists = Lists(
-        numbers("--micro-batches", micro_batches),
-        numbers("--global-batches", global_batches),
-        numbers("--stages", stages),
+        options.numbers("--micro-batches", micro_batches),
+        options.numbers("--global-batches", global_batches),
+        options.numbers("--stages", stages),
     )
     asked = grid(job.data, gpus, lists, DEFAULT_HALVINGS)
     placement = place_ranks(gpus, device)
@@ -63,7 +51,7 @@ def sweep(
     if implied and summary.choices and (change := implied.change_at(summary.choices["fastest"].micro_batch)):
         warnings.append(change)
     if as_json:
-        print_json({**summary.as_dict(), "warnings": warnings})
+        options.print_json({**summary.as_dict(), "warnings": warnings})
     else:
         show(summary)
         print_warnings(warnings, stderr=False)

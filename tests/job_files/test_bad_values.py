@@ -51,7 +51,7 @@ def test_a_file_is_refused(write, name):
     ],
 )
 def test_a_model_is_refused_before_it_is_traced(write, content, message):
-    given = Given({"model": str(write(json.dumps(content), "config.json").parent), "seq_length": 128})
+    given = Given(str(write(json.dumps(content), "config.json").parent), seq_length=128)
     with pytest.raises(UnreadableError, match=message):
         fit_job(read_document(str(write({"train_batch_size": 8}))), Layout(8), given)
 

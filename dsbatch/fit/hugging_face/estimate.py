@@ -219,7 +219,7 @@ class Estimator:
 
     def _fit(self, candidates: list[Candidate], largest: int, least: int | None = None) -> Fit:
         job, caveats = self.job, list(dict.fromkeys(self._caveats))
-        if raising := [each.what for each in caveats if each.may_raise_peak]:
+        if raising := [caveat.what for caveat in caveats if "higher" in caveat.direction]:
             reason = f"The estimate does not model {', '.join(raising)}."
             candidates = [replace(each, excluded=reason) for each in candidates]
         own = self.run_of({}, 1, 1)
@@ -235,7 +235,7 @@ class Estimator:
             self._facts.trainable_parameters,
             largest,
             least,
-            may_be_lower=any(each.may_lower_peak for each in caveats),
+            may_be_lower=any("lower" in caveat.direction for caveat in caveats),
             may_be_higher=bool(raising),
             caveats=[str(each) for each in caveats],
             notes=[*self._notes, *notes_on(job, own, self._facts)],

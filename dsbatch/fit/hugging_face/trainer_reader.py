@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 from dsbatch.errors import UnreadableError
 from dsbatch.fit.hugging_face.workload import (
     ALL_LINEAR,
-    ATTENTIONS,
     FLASH_ATTENTION,
     OPTIMIZERS,
     TRAINERS_OPTIMIZER,
+    Attention,
     Caveat,
     Direction,
     Lora,
@@ -60,7 +60,7 @@ class WorkloadReader:
         model = self.options.value(self.options.first(*self.model_keys))
         attention, optimizer = self.attention(), str(self.value(self.optimizer_key, TRAINERS_OPTIMIZER))
         caveats = [*self.caveats()]
-        if attention not in (None, *ATTENTIONS):
+        if attention not in (None, *Attention):
             if not re.search("flash|^fa[234]$", str(attention)):
                 caveats.append(Caveat(f"the attention {str(attention)[:40]}", "lower or higher"))
             attention = FLASH_ATTENTION

@@ -1,17 +1,22 @@
 """What a Hugging Face job trains, as far as its memory depends on it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Literal
 
 ALL_LINEAR = "all-linear"
 FLASH_ATTENTION = "flash_attention_2"
-ATTENTIONS = ("sdpa", "eager", FLASH_ATTENTION)
 TRAINERS_OPTIMIZER = "adamw_torch_fused"
 OPTIMIZERS = (TRAINERS_OPTIMIZER, "adamw_torch", "adafactor", "sgd")
 """The values of the Trainer's `optim` that are traced as they are."""
 
 Direction = Literal["lower", "higher", "lower or higher"]
+
+
+class Attention(str, Enum):
+    SDPA = "sdpa"
+    EAGER = "eager"
+    FLASH = FLASH_ATTENTION
 
 
 @dataclass(frozen=True)
@@ -21,14 +26,6 @@ class Caveat:
     what: str
     direction: Direction
     """Where the real peak lies, relative to the estimate."""
-
-    @property
-    def may_raise_peak(self) -> bool:
-        return self.direction != "lower"
-
-    @property
-    def may_lower_peak(self) -> bool:
-        return self.direction != "higher"
 
     def __str__(self) -> str:
         return f"The estimate does not model {self.what}, so the real peak may be {self.direction}."
@@ -69,14 +66,26 @@ class Workload:
 class Given:
     """What the command line says of the workload. It overrides the job's files."""
 
-    values: Mapping[str, Any] = field(default_factory=dict)
-    """Fields of `Workload`."""
+    model: str = ""
+    seq_length: int | None = None
     lora_rank: int | None = None
+    checkpointing: bool | None = None
+    attention: Attention | None = None
+    is_padded: bool | None = None
+    trusts_remote_code: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.values or self.lora_rank)
+        return self != Given()
 
     def over(self, workload: Workload) -> Workload:
         if rank := self.lora_rank:
             workload = replace(workload, lora=replace(workload.lora or Lora(rank), rank=rank))
-        return replace(workload, **self.values)
+        return replace(
+            workload,
+            model=self.model or workload.model,
+            seq_length=self.seq_length or workload.seq_length,
+            checkpointing=workload.checkpointing if self.checkpointing is None else self.checkpointing,
+            attention=self.attention.value if self.attention else workload.attention,
+            is_padded=workload.is_padded if self.is_padded is None else self.is_padded,
+            trusts_remote_code=self.trusts_remote_code,
+        )

@@ -139,7 +139,9 @@ def test_presets_and_accelerates_config_keep_their_offload(read):
 
 
 def test_the_command_line_overrides_the_file_and_alone_allows_remote_code(read):
-    job = read(LLAMA_FACTORY + "trust_remote_code: true\nlora_dropout: 0.1", Given({"seq_length": 9}, 64))
+    job = read(
+        LLAMA_FACTORY + "trust_remote_code: true\nlora_dropout: 0.1", Given(seq_length=9, lora_rank=64)
+    )
     assert (job.workload.seq_length, job.workload.lora) == (9, Lora(64, dropout=0.1))
     assert not job.workload.trusts_remote_code and "Change the job to match" in job.notes[0]
 
@@ -153,7 +155,7 @@ def test_auto_values_are_filled_in_as_the_trainer_does(read):
         "gradient_clipping": "auto",
         "zero_optimization": {"stage": 3, **dict.fromkeys(auto, "auto")},
     }
-    job = read(json.dumps(config), Given({"model": "m", "seq_length": 8}))
+    job = read(json.dumps(config), Given("m", 8))
     theirs, arguments = HfTrainerDeepSpeedConfig(config), TrainingArguments(use_cpu=True, bf16=True)
     theirs.trainer_config_process(arguments)
     theirs.trainer_config_finalize(arguments, type("Model", (), {"config": LlamaConfig()}), 10)
@@ -164,7 +166,7 @@ def test_auto_values_are_filled_in_as_the_trainer_does(read):
 
 def test_a_config_key_that_is_not_modelled_is_named_and_left_out(read):
     config = {"train_batch_size": 8, "zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}}
-    job = read(json.dumps(config), Given({"model": "m", "seq_length": 8}))
+    job = read(json.dumps(config), Given("m", 8))
     assert [each.direction for each in config_caveats(job.config)] == ["higher"]
     assert engine_config(job.config, job.workload, 8)["zero_optimization"] == {"stage": 3}
 
@@ -216,7 +218,7 @@ def test_best_resizes_a_linked_config_that_has_numbers(read):
 
 
 def test_best_for_a_config_keeps_auto_and_leaves_checkpointing_to_the_flags(read):
-    job = read(CONFIG, Given({"model": "m", "seq_length": 8}))
+    job = read(CONFIG, Given("m", 8))
     best, name = written(job, MemorySettings(0, True, 1))
     assert Path(name).read_text() == CONFIG.replace('"stage": 2', '"stage": 1')
     assert trainer_flags(best).endswith("--gradient_accumulation_steps 8 --gradient_checkpointing true")
