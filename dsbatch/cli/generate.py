@@ -139,6 +139,7 @@ def generate(
     else:
         resized = make(request)
     edited = resized.job.source
+    is_config = isinstance(resized.job, ConfigFile)
     facts: dict[str, Any] = {"before": resized.before, "warnings": resized.warnings}
     if isinstance(resized.job, ConfigFile) and form is Format.MEGATRON:
         from dsbatch.job_files.megatron.script_file import new_flags
@@ -147,9 +148,7 @@ def generate(
         facts["megatron_flags"] = new_flags(replace(layout, **splits), resized.sizes)
         if not as_json:
             print(*facts["megatron_flags"], flush=True)
-    _write_output(
-        edited, target, base if isinstance(resized.job, ConfigFile) else edited.name, as_json=as_json
-    )
+    _write_output(edited, target, base if is_config else edited.name, as_json=as_json)
     if as_json:
         options.print_json({"ok": True, **resized.after, **facts, **_content_fields(resized)})
         return

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from itertools import combinations
 from typing import Any
 
 from dsbatch.batch import SizeError, Sizes, solve
@@ -23,7 +22,6 @@ from dsbatch.job_files.sizes import (
     MICRO_KEY,
     SIZE_NAMES,
     is_left_to_auto,
-    launched_sizes,
     learning_rate_of,
     size_keys,
     stated_sizes,
@@ -227,16 +225,12 @@ def _keys_to_write(config: dict[str, Any], sizes: Sizes, *, resolve_auto: bool) 
         # Where the file has no accumulation, accelerate tells DeepSpeed 1, whatever the flag says.
         needed = [ACCUMULATION_KEY] if sizes.accumulation > 1 else []
         return {key: values[key] for key in (*present, *needed) if resolve_auto or config.get(key) != "auto"}
-    # The accumulation comes last, as Lightning refuses a config that has it.
-    absent = [key for key in (MICRO_KEY, GLOBAL_KEY, ACCUMULATION_KEY) if key not in present]
-    for added in (keys for number in range(len(absent)) for keys in combinations(absent, number)):
-        written = {key: values[key] for key in (*present, *added)}
-        try:
-            if launched_sizes(written, Layout(sizes.data_parallel)) == sizes:
-                return written
-        except SizeError:
-            continue
-    return values
+    if not {MICRO_KEY, GLOBAL_KEY} & set(present):
+        present.append(MICRO_KEY)
+    if len(present) == 1 and sizes.accumulation > 1:
+        # Two keys determine the third. Lightning refuses a config that has the accumulation.
+        present.append(GLOBAL_KEY if MICRO_KEY in present else MICRO_KEY)
+    return {key: values[key] for key in present}
 
 
 def _parallel_sizes_to_write(

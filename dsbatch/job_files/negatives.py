@@ -4,7 +4,7 @@ Accumulation adds no negatives. So other sizes change such a loss, even where th
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Literal
 from dsbatch.batch import Sizes
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.job_files.folders import first_file
+from dsbatch.job_files.syntax.document import leaves
 from dsbatch.job_files.syntax.reading import read_text
 
 Scope = Literal["one rank", "all ranks", "unknown"]
@@ -109,7 +110,7 @@ def keeping_the_loss(
 
 
 def negatives_of(
-    settings: Mapping[str, Any],
+    settings: dict[str, Any],
     program: str,
     environment: Mapping[str, str],
     folder: Path,
@@ -119,7 +120,10 @@ def negatives_of(
 
     `folder` is the job's. If a script changes folder, its program is looked for in `launch_folders` instead.
     """
-    values = dict(_flattened(settings))
+    values = {}
+    for path, setting in leaves(settings):
+        if setting is not None and not isinstance(setting, list):
+            values[path[-1][:200].replace("-", "_").lower()] = str(setting)[:200].lower()
     if gathering := next(filter(_GATHERS.search, values), None):
         scopes: dict[str, Scope] = {"true": "all ranks", "1": "all ranks", "false": "one rank"}
         return Negatives(gathering[:60], scopes.get(values[gathering], "unknown"))
@@ -139,14 +143,6 @@ def negatives_of(
     # The folders far above a program say nothing of it.
     name = "/".join(program.partition(" ")[0].split("/")[-3:])
     return Negatives(name[-80:], "unknown") if _PROGRAMS.search(name.lower()) else None
-
-
-def _flattened(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flattened(value)
-        elif value is not None and not isinstance(value, list):
-            yield key[:200].replace("-", "_").lower(), str(value)[:200].lower()
 
 
 def _of_swift(loss: str, environment: Mapping[str, str]) -> Negatives | None:

@@ -1,7 +1,7 @@
 """Tell the kind of a job file, so that it is never judged by another tool's rules."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Union
+from typing import TYPE_CHECKING, Any
 
 from dsbatch.errors import UnreadableError
 from dsbatch.job_files.deepspeed import accelerate
@@ -17,9 +17,6 @@ from dsbatch.job_files.tools.registry import TOOLS
 if TYPE_CHECKING:
     from dsbatch.job_files.megatron.script import Script
 
-AnyJob = Union[Document, ToolJob, "Script"]
-"""A DeepSpeed or accelerate config, a tool's job, or a Megatron script."""
-
 _ONLY_DEEPSPEED = {
     MICRO_KEY,
     "zero_optimization",
@@ -31,8 +28,8 @@ _ONLY_DEEPSPEED = {
 }
 
 
-def open_job(source: str, environment: Mapping[str, str]) -> AnyJob:
-    """The file or template of this name. Raises `UnreadableError` if it is of no known kind."""
+def open_job(source: str, environment: Mapping[str, str]) -> "Document | ToolJob | Script":
+    """A config, a tool's job or a Megatron script. Raises `UnreadableError` for any other kind of file."""
     if is_script(source):
         return open_script(source, environment)
     return recognised(read_document(source))

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dsbatch.errors import UnreadableError
 from dsbatch.job_files.layout import PARALLEL_KEYS
 from dsbatch.job_files.shell.budget import WorkBudget
 from dsbatch.job_files.shell.text import Mark
 from dsbatch.job_files.sizes import SIZE_NAMES
-from dsbatch.job_files.syntax.document import Document, KeyPath, dotted, lookup
+from dsbatch.job_files.syntax.document import Document, dotted, leaves, lookup
 from dsbatch.job_files.syntax.reading import parse, read_text
 from dsbatch.job_files.tools.registry import TOOLS
 
@@ -55,20 +55,12 @@ def check_replaceable(target: Path, output: "Document | LaunchScript") -> None:
 
 def _lost_keys(old: Document, new: Document) -> list[str]:
     lost = []
-    for path, value in _leaves(old.data, ()):
+    for path, value in leaves(old.data):
         is_size = path in _RESIZED_PATHS or path[-1] in SIZE_NAMES
         has_section = isinstance(lookup(new.data, *path[:-1]), dict)
         if not (is_size and has_section) and lookup(new.data, *path) != value:
             lost.append(dotted(path))
     return lost
-
-
-def _leaves(section: dict[str, Any], parents: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, (*parents, key))
-        else:
-            yield (*parents, key), value
 
 
 def _lost_in_script(text: str, new: "LaunchScript") -> list[str] | None:

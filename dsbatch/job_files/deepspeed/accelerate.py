@@ -10,7 +10,7 @@ from dsbatch.job_files.deepspeed.rules import UNSCALED_FP16, has_unscaled_fp16
 from dsbatch.job_files.findings import Finding
 from dsbatch.job_files.layout import count
 from dsbatch.job_files.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
-from dsbatch.job_files.syntax.document import Document, KeyPath, dotted, lookup
+from dsbatch.job_files.syntax.document import Document, KeyPath, dotted, lookup, set_value
 
 SECTION, FILE_KEY = "deepspeed_config", "deepspeed_config_file"
 _REFUSED_BESIDE_FILE = (
@@ -47,10 +47,7 @@ def deepspeed_part(document: Document) -> Document:
     if "zero_optimization" not in data:
         for name, path in _RENAMED.items():
             if name in data:
-                section = data
-                for key in path[:-1]:
-                    section = section.setdefault(key, {})
-                section[path[-1]] = data.pop(name)
+                set_value(data, path, data.pop(name))
                 spans |= {path: spans[name,]} if (name,) in spans else {}
     if GLOBAL_KEY not in data and MICRO_KEY not in data:  # accelerate takes them from the data loader.
         data = {GLOBAL_KEY: "auto", MICRO_KEY: "auto", ACCUMULATION_KEY: "auto"} | data

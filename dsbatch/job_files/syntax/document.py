@@ -88,17 +88,29 @@ def texts(data: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, str]]:
             yield from texts(value, (*path, str(key)))
 
 
+def leaves(section: dict[str, Any], parents: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value that is not a section, with its path. A list is one value."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from leaves(value, (*parents, key))
+        else:
+            yield (*parents, key), value
+
+
 def dotted(path: KeyPath) -> str:
     return ".".join(key[:60] for key in path)
 
 
-def past_limits(depth: int, values: int) -> str | None:
-    """The error message if a parser has exceeded the limit on nesting or on the number of values."""
+def check_limits(name: str, depth: int, values: int) -> None:
+    """Raise if the parser of this file has exceeded the limit on nesting or on the number of values."""
     if depth > MAX_DEPTH:
-        return f"It is nested more than {MAX_DEPTH} deep, the limit for a config. Is it the right file?"
+        raise limit_error(f"{name}: It is nested more than {MAX_DEPTH} deep")
     if values > MAX_VALUES:
-        return f"It holds more than {MAX_VALUES:,} values, the limit for a config. Is it the right file?"
-    return None
+        raise limit_error(f"{name}: It holds more than {MAX_VALUES:,} values")
+
+
+def limit_error(cause: str) -> UnreadableError:
+    return UnreadableError(f"{cause}, the limit for a config. Is it the right file?")
 
 
 def long_number_error(place: str) -> UnreadableError:

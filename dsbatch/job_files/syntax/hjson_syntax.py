@@ -12,9 +12,9 @@ from dsbatch.job_files.syntax.document import (
     Document,
     KeyPath,
     Span,
+    check_limits,
     long_number_error,
     not_a_config,
-    past_limits,
 )
 
 _Scan = Callable[[str, int], tuple[Any, int]]
@@ -55,8 +55,7 @@ class _Decoder(HjsonDecoder):  # type: ignore[misc]
     def _scan_deeper(self, scan: _Scan, text: str, start: int) -> tuple[Any, int]:
         self._depth += 1
         self._values += 1
-        if cause := past_limits(self._depth, self._values):
-            raise UnreadableError(f"{self._name}: {cause}")
+        check_limits(self._name, self._depth, self._values)
         try:
             return scan(text, start)
         finally:

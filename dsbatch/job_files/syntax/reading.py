@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from dsbatch.errors import UnreadableError, did_you_mean
-from dsbatch.job_files.syntax.document import Document
+from dsbatch.job_files.syntax.document import Document, limit_error
 from dsbatch.job_files.syntax.hjson_syntax import parse_hjson
 from dsbatch.units import MIB
 
@@ -102,7 +102,7 @@ def read_text(path: str, fix: str) -> tuple[str, str]:
     except (OSError, ValueError) as error:
         raise UnreadableError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. {fix}") from error
     if len(content) > MAX_BYTES:
-        raise UnreadableError(f"{path} is over 1 MiB, the limit for a config. Is it the right file?")
+        raise limit_error(f"{path} is over 1 MiB")
     return _decode(path, content)
 
 

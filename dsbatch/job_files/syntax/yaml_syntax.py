@@ -13,9 +13,10 @@ from dsbatch.job_files.syntax.document import (
     Document,
     KeyPath,
     Span,
+    check_limits,
+    limit_error,
     long_number_error,
     not_a_config,
-    past_limits,
 )
 from dsbatch.units import MIB
 
@@ -38,8 +39,7 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
-        if cause := past_limits(self._depth - 1, next(self._nodes) // 2):  # Keys are nodes too.
-            raise UnreadableError(f"{self._file}: {cause}")
+        check_limits(self._file, self._depth - 1, next(self._nodes) // 2)  # Keys are nodes too.
         event = self.peek_event()  # type: ignore[no-untyped-call]
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):  # An edit must replace the alias, not its anchor.
@@ -75,10 +75,7 @@ class _Loader(yaml.SafeLoader):
     def count_text(self, node: yaml.Node) -> None:
         self._chars += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
         if self._chars > _MAX_CHARS:
-            raise UnreadableError(
-                f"{self._file}: Its aliases expand to more than 2 MiB of text, the limit for a config. "
-                "Is it the right file?"
-            )
+            raise limit_error(f"{self._file}: Its aliases expand to more than 2 MiB of text")
 
     def place(self, node: yaml.Node) -> str:
         return f"{self._file}:{node.start_mark.line + 1}"
@@ -95,8 +92,7 @@ def parse_yaml(name: str, text: str, encoding: str = "utf-8") -> Document:
     values = count(1)
 
     def plain(node: yaml.Node, path: KeyPath, *, records_positions: bool) -> Any:
-        if cause := past_limits(len(path), next(values)):  # Aliases can make a small file vast.
-            raise UnreadableError(f"{name}: {cause}")
+        check_limits(name, len(path), next(values))  # Aliases can make a small file vast.
         loader.count_text(node)
         if isinstance(node, yaml.ScalarNode):
             return loader.value_of(node)

@@ -11,6 +11,7 @@ from dsbatch.job_files.scripts.launcher import Role, Way, visible_devices
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Text
 from dsbatch.job_files.tools.base import Rule
+from dsbatch.job_files.tools.grpo import small_group_error
 from dsbatch.job_files.tools.options import Options
 from dsbatch.job_files.tools.shared_values import shared_value_findings
 from dsbatch.job_files.tools.trainer import ACCUMULATION, AUTOTP, Trainer
@@ -108,11 +109,7 @@ class Axolotl(Trainer):
         if options.value("rl") != "grpo" or not options.has(_GROUP):
             return
         if (group := options.size(_GROUP)) < 2:
-            yield error(
-                _GROUP,
-                "GRPO compares the completions of a prompt, so it needs at least 2.",
-                setting(_GROUP, 2),
-            )
+            yield small_group_error(_GROUP)
             return
         own, gpus = self.stated(options), options.gpus or 1
         if options.has(_GENERATION_BATCH):

@@ -1,12 +1,11 @@
 """The interface that each tool implements."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from dsbatch.batch import Sizes, divisors, solve
-from dsbatch.job_files.findings import GPUS, Finding, Setting, error
-from dsbatch.job_files.offers import gpu_counts, nearest_first, setting
+from dsbatch.batch import Sizes, solve
+from dsbatch.job_files.findings import GPUS, Finding, Setting
 from dsbatch.job_files.scripts.launcher import Way
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Text
@@ -109,10 +108,3 @@ class Tool:
     def dependent_changes(self, old: Options, new: Options) -> dict[str, Setting]:
         """The other keys that must follow a change of the sizes. Raises `SizeError` if they cannot."""
         return {}
-
-
-def world_divisor_findings(options: Options, key: str) -> Iterator[Finding]:
-    gpus, size = options.size(GPUS), options.split(key)
-    if gpus % size:
-        cause = f"{key} is {size}, which does not divide the world size, {gpus}."
-        yield error(key, cause, setting(key, *nearest_first(divisors(gpus), size)), gpu_counts(gpus, size))

@@ -60,7 +60,7 @@ class Grpo:
 
     def eval_findings(self, default_batch: int) -> Iterator[Finding]:
         if (better := self.valid_eval_batch(default_batch)) != self.options.size(EVAL_BATCH, default_batch):
-            key = self.options.first(EVAL_GROUP, GROUP) if self.options.has(EVAL_GROUP) else GROUP
+            key = EVAL_GROUP if self.options.has(EVAL_GROUP) else GROUP
             cause = (
                 f"The evaluation batch, {EVAL_BATCH} {self.options.size(EVAL_BATCH, default_batch)} × "
                 f"{counted(self.options.size(GPUS), 'rank')}, is not a multiple of {key} {self._eval_group}."
@@ -77,10 +77,12 @@ class Grpo:
         return self.options.size(EVAL_GROUP) if self.options.has(EVAL_GROUP) else self.group
 
 
+def small_group_error(key: str) -> Finding:
+    return error(key, "GRPO compares the completions of a prompt, so it needs at least 2.", setting(key, 2))
+
+
 def scaled_steps(options: Options, old_accumulation: int, accumulation: int) -> dict[str, Setting]:
     """`steps_per_generation` counts micro-batches, so it must follow the accumulation."""
-    if not options.has(STEPS):
-        return {}
     steps, rest = divmod(options.size(STEPS) * accumulation, old_accumulation)
     if rest:
         raise SizeError(

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from dsbatch.batch import Sizes, divisors
-from dsbatch.job_files.deepspeed.rules import bubble_findings, zero_stage
+from dsbatch.job_files.deepspeed.batch_rules import bubble_findings
+from dsbatch.job_files.deepspeed.rules import zero_stage
 from dsbatch.job_files.findings import Finding, Setting, error
 from dsbatch.job_files.offers import nearest_first, setting
 from dsbatch.job_files.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY, SIZE_NAMES, size_keys

@@ -6,16 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from dsbatch.batch import divisors
 from dsbatch.job_files.deepspeed.trainer import TrainerFlags, completed_file_sizes, disagreement
 from dsbatch.job_files.findings import GPUS, Finding, Setting, error, within
-from dsbatch.job_files.offers import setting
+from dsbatch.job_files.offers import gpu_counts, nearest_first, setting
 from dsbatch.job_files.scripts.launcher import Role, Way, on_nodes
 from dsbatch.job_files.shell import slurm
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Text
 from dsbatch.job_files.sizes import stated_sizes
 from dsbatch.job_files.tools import grpo
-from dsbatch.job_files.tools.base import Rule, Tool, world_divisor_findings
+from dsbatch.job_files.tools.base import Rule, Tool
 from dsbatch.job_files.tools.options import ACCELERATE, DEEPSPEED, Options, as_size
 from dsbatch.job_files.tools.shared_values import shared_value_findings
 
@@ -82,7 +83,7 @@ class Trainer(Tool):
             shared_value_findings,
             self.generation_findings,
             self.evaluation_findings,
-            self.vllm_findings,
+            vllm_findings,
             mesh_findings,
         )
 
@@ -111,18 +112,13 @@ class Trainer(Tool):
             cause = f"TRL takes {grpo.GENERATION_BATCH} or {grpo.STEPS}, but not both."
             yield error(grpo.STEPS, cause, setting(grpo.STEPS, False), setting(grpo.GENERATION_BATCH, False))
         elif self._grpo(options).group < 2 and "rloo" not in options.program:
-            cause = "GRPO compares the completions of a prompt, so it needs at least 2."
-            yield error(grpo.GROUP, cause, setting(grpo.GROUP, 2))
+            yield grpo.small_group_error(grpo.GROUP)
         else:
             yield from self._grpo(options).batch_findings()
 
     def evaluation_findings(self, options: Options) -> Iterator[Finding]:
         if self.is_grpo(options) and self.evaluates(options):
             yield from self._grpo(options).eval_findings(self.default_eval_batch)
-
-    def vllm_findings(self, options: Options) -> Iterator[Finding]:
-        if options.value("use_vllm") is True and options.value("vllm_mode") == "colocate":
-            yield from world_divisor_findings(options, grpo.VLLM_TP)
 
     def _grpo(self, options: Options) -> grpo.Grpo:
         return grpo.Grpo(options, **self.stated(options), default_group=2 if "rloo" in options.program else 8)
@@ -141,6 +137,16 @@ class Trainer(Tool):
             matching = tuple(self.batch_changes(options, sizes).items())
             finding = replace(finding, offers=(*finding.offers, matching))
         yield finding
+
+
+def vllm_findings(options: Options) -> Iterator[Finding]:
+    if options.value("use_vllm") is True and options.value("vllm_mode") == "colocate":
+        gpus = options.size(GPUS)
+        size = options.split(grpo.VLLM_TP)
+        if gpus % size:
+            cause = f"{grpo.VLLM_TP} is {size}, which does not divide the world size, {gpus}."
+            sizes = setting(grpo.VLLM_TP, *nearest_first(divisors(gpus), size))
+            yield error(grpo.VLLM_TP, cause, sizes, gpu_counts(gpus, size))
 
 
 def mesh_findings(options: Options) -> Iterator[Finding]:

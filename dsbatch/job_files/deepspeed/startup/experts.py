@@ -13,20 +13,14 @@ from dsbatch.job_files.syntax.document import KeyPath, dotted, lookup
 from dsbatch.units import counted
 
 _SECTION = "expert_parallel"
-_ENABLED, _SIZE, _EXPERT_TP, _GROUPS, _LIMITED_GROUPS = (
-    (_SECTION, key)
-    for key in (
-        "enabled",
-        "autoep_size",
-        "expert_tensor_parallel_size",
-        "num_expert_groups",
-        "num_limited_groups",
-    )
-)
-_FLUSH_PERIOD, _STAGED_ROWS, _MAX_TOKENS = (
-    (_SECTION, key)
-    for key in ("deferred_dw_flush_period", "deferred_dw_rows_per_expert", "comm_max_tokens_per_rank")
-)
+_ENABLED = (_SECTION, "enabled")
+_SIZE = (_SECTION, "autoep_size")
+_EXPERT_TP = (_SECTION, "expert_tensor_parallel_size")
+_GROUPS = (_SECTION, "num_expert_groups")
+_LIMITED_GROUPS = (_SECTION, "num_limited_groups")
+_FLUSH_PERIOD = (_SECTION, "deferred_dw_flush_period")
+_STAGED_ROWS = (_SECTION, "deferred_dw_rows_per_expert")
+_MAX_TOKENS = (_SECTION, "comm_max_tokens_per_rank")
 _LEAST_IN_NEWEST = {
     _FLUSH_PERIOD: 1,
     _STAGED_ROWS: 0,

@@ -1,14 +1,18 @@
 """What the start-up rules know of a job: its config, its layout and the release of DeepSpeed."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from typing import Any
 
+from dsbatch.batch import divisors
 from dsbatch.job_files.findings import Finding, Level, Offer
 from dsbatch.job_files.layout import AUTOTP_KEY
+from dsbatch.job_files.offers import gpu_counts, nearest_first, setting
 from dsbatch.job_files.syntax.document import KeyPath, lookup
+from dsbatch.units import counted
 
 ZERO = "zero_optimization"
 STAGE_KEY = (ZERO, "stage")
@@ -74,3 +78,12 @@ class Launch:
 def finding(level: Level, path: KeyPath, cause: str, *offers: tuple[Offer, ...]) -> Finding:
     """A finding whose fix is worded later, from those of its offers that work."""
     return Finding(level, path, cause, "", offers=tuple(offer for group in offers for offer in group))
+
+
+def divisor_findings(launch: Launch, path: KeyPath) -> Iterator[Finding]:
+    """The error if the group size at `path` does not divide the world size."""
+    size = launch.number(*path) or 1
+    if launch.gpus and size > 1 and launch.gpus % size:
+        cause = f"{path[-1]} {size} does not divide {counted(launch.gpus, 'GPU')}."
+        sizes = setting(path, *nearest_first(divisors(launch.gpus), size))
+        yield finding("error", path, cause, sizes, gpu_counts(launch.gpus, size))

@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator
 
-from dsbatch.batch import divisors
-from dsbatch.job_files.deepspeed.startup.launch import NEWEST, ZERO, Launch, finding
+from dsbatch.job_files.deepspeed.startup.launch import NEWEST, ZERO, Launch, divisor_findings, finding
 from dsbatch.job_files.findings import Finding
-from dsbatch.job_files.offers import gpu_counts, nearest_first, setting
 from dsbatch.job_files.sizes import SIZE_NAMES
-from dsbatch.units import counted
 
 
 def is_elastic(launch: Launch) -> bool:
@@ -28,12 +25,8 @@ def elasticity_findings(launch: Launch) -> Iterator[Finding]:
 
 
 def mics_findings(launch: Launch) -> Iterator[Finding]:
-    path = (ZERO, "mics_shard_size")
-    size, gpus = launch.number(*path) or 1, launch.gpus
-    if launch.release < NEWEST and launch.stage == 3 and gpus and size > 1 and gpus % size:
-        cause = f"mics_shard_size {size} does not divide {counted(gpus, 'GPU')}."
-        sizes = setting(path, *nearest_first(divisors(gpus), size))
-        yield finding("error", path, cause, sizes, gpu_counts(gpus, size))
+    if launch.release < NEWEST and launch.stage == 3:
+        yield from divisor_findings(launch, (ZERO, "mics_shard_size"))
 
 
 RULES = (elasticity_findings, mics_findings)

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from dsbatch.batch import divisors
-from dsbatch.job_files.deepspeed.startup.launch import ZERO, Launch, finding
+from dsbatch.job_files.deepspeed.startup.launch import ZERO, Launch, divisor_findings, finding
 from dsbatch.job_files.findings import Finding
-from dsbatch.job_files.offers import deleting, gpu_counts, nearest_first, setting
+from dsbatch.job_files.offers import deleting, setting
 from dsbatch.units import counted
 
 HPZ_KEY = (ZERO, "zero_hpz_partition_size")
@@ -16,12 +15,9 @@ _ADAM_BUFFERS = 4
 
 
 def hpz_findings(launch: Launch) -> Iterator[Finding]:
-    size, gpus = launch.number(*HPZ_KEY) or 1, launch.gpus
     # DeepSpeed lowers a size that is above the world size to the world size.
-    if launch.stage == 3 and gpus and 1 < size < gpus and gpus % size:
-        cause = f"zero_hpz_partition_size {size} does not divide {counted(gpus, 'GPU')}."
-        sizes = setting(HPZ_KEY, *nearest_first(divisors(gpus), size))
-        yield finding("error", HPZ_KEY, cause, sizes, gpu_counts(gpus, size))
+    if launch.stage == 3 and launch.gpus and (launch.number(*HPZ_KEY) or 1) < launch.gpus:
+        yield from divisor_findings(launch, HPZ_KEY)
 
 
 def quantized_gradient_findings(launch: Launch) -> Iterator[Finding]:
