@@ -28,7 +28,7 @@ from dsbatch.monitor.backend import Backend, StepConditions, StepOutcome
 from dsbatch.monitor.breakdown import as_record
 from dsbatch.monitor.measurement import StepMeasurer
 from dsbatch.policy.budget import Budget
-from dsbatch.policy.by_samples import BySamples, Choice, StartingPoint
+from dsbatch.policy.by_samples import BySamples, StartingPoint
 from dsbatch.policy.by_shapes import BatchShapes
 from dsbatch.policy.by_tokens import SampleLengths
 from dsbatch.policy.micro_batch import fits
@@ -113,9 +113,9 @@ class Controller:
         steps_left = self.last_step + 1 - step
         return self._choose(self._strategy.decide(step, steps_left, self._budgets, self._read_at_rest))
 
-    def after_loading(self, shapes: BatchShapes | SampleLengths) -> Choice:
+    def after_loading(self, shapes: BatchShapes | SampleLengths) -> BySamples:
         self._adopt(self._strategy.after_loading(self._step, shapes, self._budgets))
-        return self._strategy.choice
+        return self._strategy
 
     def start_step(self, data_seconds: float = 0) -> StepConditions:
         """Call it once the backend has the sizes. `after_step`, `on_oom` or `abort_step` must follow.

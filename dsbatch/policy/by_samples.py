@@ -3,7 +3,7 @@
     for each step:
         strategy = strategy.decide(step, ...)
         load the step; strategy = strategy.after_loading(step, its shapes, budgets)
-        run `strategy.choice`; after an OOM, strategy = strategy.on_oom(...), and load the step again
+        run its sizes or grouping; after an OOM, strategy = strategy.on_oom(...), and load the step again
         strategy = strategy.observe(step, figures, budgets)
 
 A strategy is immutable and runs no collective. All ranks give it the same figures, and so decide alike.
@@ -17,19 +17,13 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from dsbatch.batch import Sizes
 from dsbatch.policy.rank_buckets import RankBuckets
 from dsbatch.policy.regrouping import Grouping
-from dsbatch.policy.state import Budgets, Observation, PolicyState, SizeLimits
+from dsbatch.policy.state import Budgets, PolicyState, SizeLimits
 from dsbatch.policy.step_figures import StepFigures
 from dsbatch.records.memory_usage import ExpectedPeak, MemoryUsage
 from dsbatch.records.run import Step
 
 _Self = TypeVar("_Self", bound="BySamples")
 ReadAtRest = Callable[[], Sequence[MemoryUsage]]
-
-
-class Choice(NamedTuple):
-    sizes: Sizes
-    grouping: Grouping | None = None
-    """If the step is regrouped, its micro-batches. The sizes then stand only for the global batch."""
 
 
 class StartingPoint(NamedTuple):
@@ -65,8 +59,9 @@ class BySamples:
         return cls(policy=policy, sizes=job.sizes, **fields)
 
     @property
-    def choice(self) -> Choice:
-        return Choice(self.sizes)
+    def grouping(self) -> Grouping | None:
+        """The micro-batches of a regrouped step. `sizes` then stands only for the global batch."""
+        return None
 
     @property
     def most_samples(self) -> int:
@@ -99,15 +94,14 @@ class BySamples:
 
     def on_oom(self: _Self, step: int, rank: int, bucket: int, budgets: Budgets) -> _Self:
         """Raises `OutOfBudgetError` if there is no smaller choice."""
-        return self.with_policy(self.policy.on_oom(step, rank, budgets, bucket))
+        return self.with_policy(self.policy.on_oom(step, rank, bucket, budgets))
 
     def observe(self: _Self, step: int, figures: StepFigures, budgets: Budgets) -> _Self:
         policy = self.policy
         if figures.first_models:
             policy = policy.observe_first(figures.first_models)
         elif figures.is_representative and figures.is_full and policy.is_measured:
-            observation = Observation(figures.seconds, figures.peaks, figures.is_cache_fresh)
-            policy = policy.observe(step, observation, budgets)
+            policy = policy.observe(step, figures.seconds, figures.peaks, budgets, figures.is_cache_fresh)
         return self if policy is self.policy else replace(self, policy=policy)
 
     def described(self, record: Step, earlier: Sizes) -> Step:

@@ -83,7 +83,7 @@ class ByShapes(BySamples):
         policy = self.policy
         if self.sizes.micro_batch != policy.current.micro_batch:
             policy = policy.moved_near(self.sizes.per_rank, self.sizes.micro_batch, "memory", "")
-        return replace(self, _too_long=0).with_policy(policy.on_oom(step, rank, budgets, bucket))
+        return replace(self, _too_long=0).with_policy(policy.on_oom(step, rank, bucket, budgets))
 
     def observe(self, step: int, figures: StepFigures, budgets: Budgets) -> "ByShapes":
         # A step that was too long for the search's micro-batch says nothing about that size.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsbatch.batch import Sizes
-from dsbatch.policy.by_samples import BySamples, Choice, ReadAtRest, StartingPoint
+from dsbatch.policy.by_samples import BySamples, ReadAtRest, StartingPoint
 from dsbatch.policy.padding import Padding
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
 from dsbatch.policy.shape_memory import ShapeMemory
@@ -57,12 +57,13 @@ class ByTokens(BySamples):
         )
 
     @property
-    def choice(self) -> Choice:
-        return Choice(self.sizes, self.tokens.grouping)
+    def grouping(self) -> Grouping:
+        assert self.tokens.grouping
+        return self.tokens.grouping
 
     @property
     def most_samples(self) -> int:
-        return self._grouping.most_samples
+        return self.grouping.most_samples
 
     @property
     def can_shrink(self) -> bool:
@@ -128,18 +129,13 @@ class ByTokens(BySamples):
         is_changed = record.replays or self._recent_budgets[0] not in (0, tokens.budget)
         return replace(
             record,
-            micro_batch=self._grouping.most_samples,
-            accumulation=len(self._grouping.slots),
+            micro_batch=self.grouping.most_samples,
+            accumulation=len(self.grouping.slots),
             change=record.change or (dict(tokens.change) if is_changed and tokens.change else None),
             tokens=int(np.minimum(self._lengths, self._padding.padded(self._lengths)).sum()),
-            padded_tokens=self._grouping.padded_tokens,
+            padded_tokens=self.grouping.padded_tokens,
             token_budget=tokens.budget,
         )
-
-    @property
-    def _grouping(self) -> Grouping:
-        assert self.tokens.grouping
-        return self.tokens.grouping
 
     def _says_how_fast(self, figures: StepFigures) -> bool:
         """A step that has to refill a released cache is slow, and would let any rival win its trial."""

@@ -29,7 +29,7 @@ class RankMemoryModel:
     """How much of each of `peaks` is fragments."""
     resting_fragment_bytes: int = 0
     name: str = ""
-    """How messages name the rank, if not by its position in the list of models."""
+    """How messages name the rank."""
     has_holes: bool = False
     """True if a peak may include unused holes of the heap, as a CPU rank's resident size does."""
 

@@ -68,11 +68,6 @@ def fits(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[i
     return all(rank.peak_bytes(micro_batch) <= budget for rank, budget in zip(ranks, budgets, strict=True))
 
 
-def held_by_hand(search: SpeedSearch) -> SpeedSearch:
-    """Mark the search as ended, so that it does not restart for as long as the current size fits."""
-    return replace(search, ceiling=math.inf)
-
-
 def _need(micro_batch: int, smallest: int, rank: RankMemoryModel, fraction: float) -> float:
     """The memory that a size needs: its peak, plus headroom of `fraction` of the peak's varying part."""
     peak = rank.peak_bytes(micro_batch)
@@ -112,15 +107,11 @@ def _last_resort(
         known = "measured" if smallest in rank.peaks and smallest != rank.provisional else "predicted"
         enough = math.ceil(max(each.peak_bytes(smallest) for each in ranks) * 1.05 / MIB)
         raise OutOfBudgetError(
-            f"Even the smallest micro-batch, {smallest}, does not fit: {_name(ranks, number)} needs "
+            f"Even the smallest micro-batch, {smallest}, does not fit: {rank.name} needs "
             f"{format_bytes(rank.peak_bytes(smallest))} ({known}), and its budget is "
             f'{format_bytes(budgets[number])}. Give each rank "{enough}MiB" or more, or use more stages.'
         )
     return [smallest]
-
-
-def _name(ranks: Sequence[RankMemoryModel], number: int) -> str:
-    return ranks[number].name or f"rank {number}"
 
 
 def _tightest(micro_batch: int, ranks: Sequence[RankMemoryModel], budgets: Sequence[int]) -> int:
@@ -131,6 +122,4 @@ def _shortfall(current: int, ranks: Sequence[RankMemoryModel], budgets: Sequence
     number = _tightest(current, ranks, budgets)
     peak, budget = ranks[number].peak_bytes(current), budgets[number]
     relation = "over" if peak > budget else "too near"
-    return (
-        f"{_name(ranks, number)} needs {format_bytes(peak)}, {relation} its budget of {format_bytes(budget)}"
-    )
+    return f"{ranks[number].name} needs {format_bytes(peak)}, {relation} its budget of {format_bytes(budget)}"

@@ -3,8 +3,8 @@
     state = PolicyState.start(per_rank, micro_batch, limits)
     for each step:
         state = state.decide(step, budgets)
-        run the step; after an OOM error, state = state.on_oom(step, rank, budgets), and run it again
-        state = state.observe(step, measurement, budgets)
+        run the step; after an OOM error, state = state.on_oom(...), and run it again
+        state = state.observe(step, seconds, peaks, budgets)
 
 Every rank holds the same state and gives it the same figures, so all reach the same decision. In a large
 job, each "rank" here is one of `RankBuckets`.
@@ -20,7 +20,7 @@ from dsbatch.batch import micro_batch_choices
 from dsbatch.policy.ban import NO_BAN, Ban
 from dsbatch.policy.global_batch import GlobalBatchState, Move, next_move
 from dsbatch.policy.memory_model import RankMemoryModel
-from dsbatch.policy.micro_batch import OutOfBudgetError, fitting_sizes, held_by_hand
+from dsbatch.policy.micro_batch import OutOfBudgetError, fitting_sizes
 from dsbatch.policy.speed_search import FEW_STEPS_LEFT, SpeedSearch
 from dsbatch.records.candidates import Candidate
 from dsbatch.records.memory_usage import MemoryUsage
@@ -58,16 +58,6 @@ class Budgets(NamedTuple):
     configured: Sequence[int]
     in_force: Sequence[int]
     """The lower of the configured budget and what other processes have left."""
-
-
-class Observation(NamedTuple):
-    """A full step at the current sizes."""
-
-    seconds: float
-    peaks: Sequence[MemoryUsage]
-    """By rank."""
-    is_cache_fresh: bool = False
-    """True if the allocators' caches were released just before the step."""
 
 
 class _Settled(NamedTuple):
@@ -153,27 +143,29 @@ class PolicyState:
         ]
         return replace(self, current=replace(self.current, ranks=expecting), _visited={}, _settled=None)
 
-    def observe(self, step: int, observation: Observation, budgets: Budgets) -> "PolicyState":
-        """If `remeasure_after` is then `step`, the caller must release the caches before the next step."""
-        current, peaks, state = self.current, observation.peaks, self
-        if not observation.is_cache_fresh and self._doubts(step, peaks, budgets):
-            peaks, state = (
-                [MemoryUsage(each.floor_bytes) for each in peaks],
-                replace(self, remeasure_after=step),
-            )
-        size, search = (
-            current.micro_batch,
-            current.search.after_step(current.micro_batch, observation.seconds),
-        )
+    def observe(
+        self, step: int, seconds: float, peaks: Sequence[MemoryUsage], budgets: Budgets, is_cache_fresh: bool
+    ) -> "PolicyState":
+        """Learn from a full step. `is_cache_fresh` says that the caches were released just before it.
+
+        If `remeasure_after` is then `step`, the caller must release the caches before the next step.
+        """
+        state = self
+        if not is_cache_fresh and self._doubts(step, peaks, budgets):
+            peaks = [MemoryUsage(peak.floor_bytes) for peak in peaks]
+            state = replace(self, remeasure_after=step)
+        current = self.current
+        size = current.micro_batch
+        search = current.search.after_step(size, seconds)
         ranks = [rank.after_step(size, *peak) for rank, peak in zip(current.ranks, peaks, strict=True)]
         if search is current.search and ranks == current.ranks:
             return state
         return replace(state, current=GlobalBatchState(current.per_rank, size, ranks, search))
 
-    def on_oom(self, step: int, rank: int, budgets: Budgets, bucket: int | None = None) -> "PolicyState":
+    def on_oom(self, step: int, rank: int, bucket: int, budgets: Budgets) -> "PolicyState":
         """Halve the micro-batch for a replay, and ban the one that failed.
 
-        `bucket` is the rank's position in `budgets`, if that is not its number.
+        `bucket` is the rank's position in `budgets`.
         """
         failed = self.current.micro_batch
         if not self.can_shrink:
@@ -181,7 +173,6 @@ class PolicyState:
                 f"Rank {rank} runs out of memory in step {step} even at the smallest micro-batch, {failed}. "
                 "Use more stages, activation checkpointing or shorter samples."
             )
-        bucket = rank if bucket is None else bucket
         ban = self._ban.after_oom(step, failed - 1)
         message = f"rank {rank} ran out of memory at micro-batch {failed}; the step ran again"
         state = replace(self, _ban=ban, _failed_budget=(bucket, budgets.in_force[bucket]))
@@ -202,7 +193,7 @@ class PolicyState:
     def held_at(self, per_rank: int, micro_batch: int) -> "PolicyState":
         """At the user's sizes, with no search for as long as they fit."""
         state = self._moved_to(per_rank, micro_batch, "manual", "resized by hand")
-        return state._with_search(held_by_hand(state.current.search))
+        return state._with_search(replace(state.current.search, ceiling=math.inf))
 
     def moved_near(self, per_rank: int, micro_batch: int, reason: str, message: str) -> "PolicyState":
         """At the largest valid micro-batch that is no larger than this one, or else at the smallest."""

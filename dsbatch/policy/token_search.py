@@ -29,16 +29,9 @@ class TokenSearch:
     _differences: tuple[float, ...] = ()
 
     @property
-    def is_trying(self) -> bool:
-        return bool(self.rivals) and self._best_cost is not None
-
-    @property
     def budget(self) -> int:
-        """That of the next step."""
-        return self.rivals[0] if self.is_trying else self.best
-
-    def restarted(self) -> "TokenSearch":
-        return TokenSearch(self.best)
+        """The token budget of the next step. A rival takes its turn once the best has been timed."""
+        return self.rivals[0] if self.rivals and self._best_cost is not None else self.best
 
     def after_step(
         self, seconds_per_token: float, neighbour: Callable[[int, bool], int | None]

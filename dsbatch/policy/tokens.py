@@ -17,7 +17,7 @@ import numpy as np
 from dsbatch.policy.ban import NO_BAN, Ban
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules, regroup
-from dsbatch.policy.shape_model import Load, ShapeModel
+from dsbatch.policy.shape_model import ShapeModel
 from dsbatch.policy.token_search import TokenSearch
 
 _OVERHEAD = 1 / 8
@@ -53,11 +53,6 @@ class TokenState:
     _ban: Ban = NO_BAN
     _replay_tokens: float = math.inf
     _oom_message: str = ""
-
-    @property
-    def loads(self) -> list[Load]:
-        assert self.grouping
-        return [load for lane in self.grouping.loads() for load in lane]
 
     def decide(
         self, step: int, lengths: np.ndarray, model: ShapeModel | None, budgets: Sequence[int]
@@ -97,15 +92,17 @@ class TokenState:
 
     def searching_again(self) -> "TokenState":
         """For when much more or much less memory is available, so that another budget may be the fastest."""
-        search = self._search and self._search.restarted()
+        search = self._search and TokenSearch(self._search.best)
         return replace(self, _search=search, _ban=NO_BAN)
 
     def on_oom(self, step: int, rank: int) -> "TokenState":
         """Halve the fullest micro-batch that has several samples, for a replay and for a while after it."""
-        if not (several := [load.tokens for load in self.loads if load.tokens > load.length]):
+        assert self.grouping
+        loads = [load for lane in self.grouping.loads() for load in lane]
+        if not (several := [load.tokens for load in loads if load.tokens > load.length]):
             raise OutOfBudgetError(
                 f"Rank {rank} runs out of memory in step {step} even with one sample in each micro-batch, of "
-                f"lengths up to {max(self.loads).length}. Use activation checkpointing, shorter samples, "
+                f"lengths up to {max(loads).length}. Use activation checkpointing, shorter samples, "
                 "more pipeline stages or a higher ZeRO stage."
             )
         halved = max(several) / 2

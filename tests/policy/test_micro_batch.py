@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsbatch.batch import divisors
+from dsbatch.policy.global_batch import GlobalBatchState
 from dsbatch.policy.memory_model import RankMemoryModel
-from dsbatch.policy.micro_batch import OutOfBudgetError, decide, held_by_hand
+from dsbatch.policy.micro_batch import OutOfBudgetError, decide
 from dsbatch.policy.speed_search import SpeedSearch
 from dsbatch.policy.state import PolicyState, SizeLimits
 from dsbatch.records.candidates import Candidate
@@ -168,7 +169,8 @@ def test_a_budget_too_small_for_any_size_names_one_that_works(budget, known):
 
 def test_a_size_set_by_hand_holds_while_it_fits():
     ranks = [RankMemoryModel(64, 1, MIB, 0, 100 * MIB, {8: 120 * MIB, 32: 180 * MIB})]
-    search = held_by_hand(SpeedSearch({8: (1.0,), 32: (9.0,)}))
+    timed = GlobalBatchState(32, 8, search=SpeedSearch({8: (1.0,), 32: (9.0,)}))
+    search = PolicyState(SizeLimits(), timed).held_at(32, 32).current.search
     assert decide(32, divisors(64), ranks, [999 * MIB], search).micro_batch == 32
     assert decide(256, divisors(256), [replace(ranks[0], per_rank=256)], [9999 * MIB], search).reason == ""
     assert decide(32, divisors(64), ranks, [150 * MIB], search).reason == "memory"

@@ -4,7 +4,7 @@ import pytest
 
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError
-from dsbatch.policy.state import Budgets, Observation, PolicyState, SizeLimits
+from dsbatch.policy.state import Budgets, PolicyState, SizeLimits
 from dsbatch.records.memory_usage import MemoryUsage
 from dsbatch.units import GIB, MIB
 from tests.policy.simulation import simulate
@@ -77,7 +77,7 @@ def test_what_the_process_has_gained_is_read_before_a_move_and_can_prevent_it():
     model = RankMemoryModel(32, 1, 10 * MIB, 0, 100 * MIB, {8: peak(8), 16: peak(16)})
     state, budgets = PolicyState.start(32, 8, SizeLimits(8, 16)).observe_first([model]), Budgets([GIB], [GIB])
     for step in (1, 2):
-        state = state.observe(step, Observation(1.0, [MemoryUsage(peak(8))]), budgets)
+        state = state.observe(step, 1.0, [MemoryUsage(peak(8))], budgets, is_cache_fresh=False)
     for held, expected in ((100 * MIB, 16), (900 * MIB, 8)):
         assert state.decide(3, budgets, lambda held=held: [MemoryUsage(held)]).current.micro_batch == expected
 
@@ -85,7 +85,7 @@ def test_what_the_process_has_gained_is_read_before_a_move_and_can_prevent_it():
 @pytest.mark.parametrize("is_cache_fresh", [False, True])
 def test_fragments_over_the_budget_are_believed_only_from_a_fresh_cache(is_cache_fresh):
     budgets, reading = Budgets([GIB], [GIB]), MemoryUsage(peak(8) + 2 * GIB, 2 * GIB)
-    state = started().observe(1, Observation(1.0, [reading], is_cache_fresh), budgets)
+    state = started().observe(1, 1.0, [reading], budgets, is_cache_fresh)
     assert (state.remeasure_after == 1) != is_cache_fresh
     assert state.current.ranks[0].peaks[8] == (reading.total_bytes if is_cache_fresh else peak(8))
 

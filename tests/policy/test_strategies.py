@@ -51,13 +51,13 @@ class Rank:
 
     def _load(self, length):
         while True:
-            sizes = self.strategy.choice.sizes
+            sizes = self.strategy.sizes
             load = Load(sizes.micro_batch * length, length)
             shapes = BatchShapes(sizes, length, length, load, load, self.can_pad)
             if isinstance(self.strategy, ByTokens):
                 shapes = SampleLengths(np.full(PER_RANK, length))
             self.strategy = self.strategy.after_loading(self.step, shapes, self.budgets)
-            if self.strategy.choice.sizes == sizes:
+            if self.strategy.sizes == sizes:
                 return self.strategy.most_samples
 
     def _figures(self, size, length):
