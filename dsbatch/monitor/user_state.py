@@ -28,7 +28,7 @@ _ENTRY_POINTS = "__call__", "forward", "compute_loss", "training_step", "_prepar
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
 _DEEPSPEEDS = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
 """The prefixes of what ZeRO 3 keeps in a module."""
-_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MAX_DEPTH = 6
 _MAX_VISITED = 32
 """The items of a longer list are not looked into."""
@@ -116,7 +116,7 @@ class UserState:
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor | np.ndarray):
             self._keep_array(value)
-        elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
             self._generators.append(_state_of(value))
         elif isinstance(value, tuple):
             self._visit_all(value[:_MAX_VISITED], depth)

@@ -27,8 +27,11 @@ from dsbatch.integrations.transformers.backend import TrainerBackend, TrainingSt
 from dsbatch.integrations.transformers.compat import check_trainer
 from dsbatch.integrations.transformers.loading import Carried, LoadedBatch, carry_samples, next_with_samples
 from dsbatch.integrations.transformers.per_call_code import substep_callbacks
+from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.steps import TrainerSteps
 from dsbatch.monitor.agreement import check_agreement, check_counts
+from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.feeding import by_tokens
 from dsbatch.monitor.notes import Notes
 from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.overrides import override
@@ -207,9 +210,9 @@ class TrainerMonitor:
             ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
         )
         self._claim.close()
-        steps = TrainerSteps(
-            backend, self._budget, limits, self._collate_fn, self._length_fn, self._loss_kind
-        )
+        controller = Controller(backend, self._budget, limits, by_tokens(backend))
+        regrouper = Regrouper(backend, limits, self._collate_fn, self._length_fn, self._loss_kind)
+        steps = TrainerSteps(backend, controller, regrouper)
         self._recorder = steps.recorder
         if ranks.rank == 0:
             with self._recorder.noting_failure():

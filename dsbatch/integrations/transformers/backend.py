@@ -38,12 +38,6 @@ class TrainerBatch(NamedTuple):
     """By part of the loss."""
 
 
-class TrainerLosses(NamedTuple):
-    losses: list[torch.Tensor]
-    """What each call of `training_step` has returned."""
-    was_skipped: bool
-
-
 class LossCheck(Protocol):
     def before_backward(self, number: int, loss: torch.Tensor) -> torch.Tensor:
         """It may weight the loss's gradient, and returns the weighted value. It may raise `Unproven`."""
@@ -64,7 +58,7 @@ class TrainerBackend(Backend):
         self.recovers = self.guard.can_drop
         self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
-        self._user_state: UserState | None = None
+        self.user_state = UserState(None)
         self.held_substeps: Sequence[Callable[[], None]] = ()
         """The step's `on_substep_end` events, which the Trainer's loop has raised before any of its work."""
         arguments, size = trainer.args, self.ranks.size
@@ -83,23 +77,14 @@ class TrainerBackend(Backend):
         trainer = self.trainer
         functions = trainer.compute_loss, trainer.compute_loss_func, self.training_step
         callbacks = [each.on_substep_end for each in substep_callbacks(trainer)]
-        self._user_state = UserState(self.module, trainer, vars(trainer.state), *functions, *callbacks)
-
-    @property
-    def has_iterator(self) -> bool:
-        """True if the state that was last kept has an iterator."""
-        return bool(self._user_state and self._user_state.has_iterator)
-
-    def restore_user_state(self) -> None:
-        if self._user_state:
-            self._user_state.restore()
+        self.user_state = UserState(self.module, trainer, vars(trainer.state), *functions, *callbacks)
 
     def undo_probe(self) -> bool:
         """Return to the start of the step. True if the probe had changed the user's own state."""
         self.counters.restore()
-        has_changed = bool(self._user_state and self._user_state.has_changed())
+        has_changed = self.user_state.has_changed()
         self.snapshot.restore()
-        self.restore_user_state()
+        self.user_state.restore()
         return has_changed
 
     def step(
@@ -109,14 +94,13 @@ class TrainerBackend(Backend):
         conditions: StepConditions,
         *,
         is_regrouped: bool,
-    ) -> TrainerLosses:
-        """Take one optimizer step.
+    ) -> list[torch.Tensor]:
+        """Take one optimizer step, and return what each call of `training_step` has returned.
 
         The update stays where the Trainer makes it, inside the last call. The ranks vote just before it.
         """
         control = self.control
         backward, update = control.backward_and_update()
-        skipped_before = control.skipped_updates
         losses = []
         before_the_vote = ExitStack()
         has_voted = False
@@ -172,7 +156,7 @@ class TrainerBackend(Backend):
             control.time_parts(undo)
             undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
             self.guard.run(passes)
-        return TrainerLosses(losses, control.skipped_updates > skipped_before)
+        return losses
 
     def probe(
         self, batches: Sequence[TrainerBatch], observe: Callable[[TrainerBatch, torch.Tensor], None]

@@ -2,10 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import transformers
@@ -65,26 +65,20 @@ class KnownLosses:
         """The `num_items_in_batch` that the Trainer passes in the running micro-batch."""
 
     def install(self, undo: ExitStack) -> None:
-        for owner, name, kind_of in self._losses():
-            stock = getattr(owner, name)
-            signature = inspect.signature(stock if name != "apply" else partial(owner.forward, None))
-            undo.enter_context(patch.object(owner, name, _declaring(stock, signature, kind_of)))
-
-    def _losses(self) -> Iterator["_Loss"]:
         trainer = self._trainer
         if type(trainer.label_smoother) is LabelSmoother and trainer.label_smoother.ignore_index == IGNORED:
-            yield _Loss(LabelSmoother, "__call__", self._kind_by_items)
+            _declare_results(undo, LabelSmoother, "__call__", self._kind_by_items)
         if (sft := _trl_class(trainer, "SFTTrainer")) and _has_trls_own_sft_loss(trainer):
-            yield _Loss(sft, "compute_loss", self._kind_by_items)
+            _declare_results(undo, sft, "compute_loss", self._kind_by_items)
         dpo = _trl_class(trainer, "DPOTrainer")
         if dpo and _dpo_losses(trainer) <= _DPO_MEANS and not _overrides_a_part_of_the_loss(trainer, dpo):
-            yield _Loss(dpo, "compute_loss", lambda _: "sample_mean")
+            _declare_results(undo, dpo, "compute_loss", lambda _: "sample_mean")
         if reward := _trl_class(trainer, "RewardTrainer"):
-            yield _Loss(reward, "compute_loss", lambda _: "sample_mean")
+            _declare_results(undo, reward, "compute_loss", lambda _: "sample_mean")
         for module, name in _LIGER_FUNCTIONS.items():
             function = getattr(sys.modules.get(module), name, None)
             if function and not function.__subclasses__():  # A subclass would inherit the replaced method.
-                yield _Loss(function, "apply", _kind_of_liger)
+                _declare_results(undo, function, "apply", _kind_of_liger)
 
     def _kind_by_items(self, arguments: _Arguments) -> str | None:
         items = arguments.get("num_items_in_batch")
@@ -93,15 +87,13 @@ class KnownLosses:
         return "sum" if items is self.items else None
 
 
-class _Loss(NamedTuple):
-    owner: Any
-    name: str
-    kind_of: Callable[[_Arguments], str | None]
+def _declare_results(
+    undo: ExitStack, owner: Any, name: str, kind_of: Callable[[_Arguments], str | None]
+) -> None:
+    """Until `undo` is unwound, that method declares its loss to be of the kind that its arguments imply."""
+    stock = getattr(owner, name)
+    signature = inspect.signature(stock if name != "apply" else partial(owner.forward, None))
 
-
-def _declaring(
-    stock: Callable[..., Any], signature: inspect.Signature, kind_of: Callable[[_Arguments], str | None]
-) -> Callable[..., Any]:
     @wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
@@ -111,7 +103,7 @@ def _declaring(
             declare(result[0] if isinstance(result, tuple) else result, kind)
         return result
 
-    return call
+    undo.enter_context(patch.object(owner, name, call))
 
 
 def _kind_of_liger(arguments: _Arguments) -> str | None:

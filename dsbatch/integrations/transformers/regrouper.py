@@ -122,7 +122,7 @@ class Regrouper:
                 self.proof.reader.mixing.forget()
             if not self.proof.laws and self._kind == "auto":
                 finding = Refuted(_PER_CALL.format("your code may take items from an iterator"))
-                vote(backend.ranks, False, finding if backend.has_iterator else None)
+                vote(backend.ranks, False, finding if backend.user_state.has_iterator else None)
             samples = self._samples()
             has_probed = self.proof.update(loaded, samples)
             has_own_state = has_probed and backend.undo_probe()
@@ -131,7 +131,7 @@ class Regrouper:
                 if has_probed and self._kind != "approximate":
                     self._state_before_passes = self._own_state()
                 return self._regrouping(samples)
-        lengths = self._lengths_as_loaded()
+        lengths = [length for batch in loaded for length in lengths_of(batch, self._length_fn)]
         return AsLoadedPlan(loaded, lengths, backend.ranks, is_final=bool(self._must_stay))
 
     def after_finding(self, finding: Unproven) -> None:
@@ -257,9 +257,6 @@ class Regrouper:
         if plan.has_uneven_means and any(law.count.kind == "targets" for law in self.proof.laws):
             self.notes.add(_UNEVEN_MEANS)
         return plan
-
-    def _lengths_as_loaded(self) -> list[float]:
-        return [length for batch in self._loaded for length in lengths_of(batch, self._length_fn)]
 
 
 def _has_other_code(trainer: Any, model: nn.Module) -> bool:

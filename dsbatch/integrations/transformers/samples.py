@@ -1,7 +1,6 @@
 """The two ways to form other micro-batches from a step's loaded batches: collate again, or take rows."""
 
 import copy
-import random
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import cached_property
@@ -9,22 +8,18 @@ from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import torch
 
 from dsbatch.data.collating import CollateFn, collate, tensors_in
-from dsbatch.data.packing import packed
+from dsbatch.data.randomness import seeded_randomness, state_checksums
 from dsbatch.errors import one_line
 from dsbatch.integrations.transformers.digests import NO_DIGEST, digests_of
 from dsbatch.integrations.transformers.loading import LoadedBatch, row_count, token_length
 from dsbatch.monitor.batch_dependence import has_packed_rows
 from dsbatch.monitor.oom import Unproven
-from dsbatch.monitor.random_state import random_state, set_random_state
 from dsbatch.monitor.sample_exchange import as_length
-from dsbatch.monitor.user_state import UserState
+from dsbatch.monitor.user_state import GENERATORS, UserState
 
-_CPU = torch.device("cpu")
-_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _RANDOM = "the collator is random, or the batches are changed after it"
 
 
@@ -67,7 +62,7 @@ class Rows:
 class RawSamples:
     """The dataset's own samples, which any rank can collate in any grouping."""
 
-    can_move = can_split = True
+    can_move = True
 
     def __init__(
         self,
@@ -131,22 +126,23 @@ def why_not_collated_again(batch: LoadedBatch, collate_fn: CollateFn | None) -> 
         return _RANDOM
     if not batch.samples:
         return None
-    before, state = random_state(_CPU), UserState(None, collate_fn)
+    random_states = state_checksums()
+    collator_state = UserState(None, collate_fn)
     try:
-        again = collate(collate_fn, batch.samples)
-        is_same = _are_equal(again, batch.inputs) and packed([random_state(_CPU)]) == packed([before])
+        with seeded_randomness():
+            again = collate(collate_fn, batch.samples)
+            is_same = _are_equal(again, batch.inputs) and state_checksums() == random_states
     except Exception as error:
         return f"the samples cannot be collated again ({type(error).__name__})"
     finally:
-        set_random_state(before, _CPU)
-        state.restore()
+        collator_state.restore()
     return None if is_same else _RANDOM
 
 
 def _has_own_generator(collate_fn: CollateFn) -> bool:
     """One more call of such a collator would change all that it draws later."""
     state = getattr(getattr(collate_fn, "data_collator", collate_fn), "__dict__", {})
-    return state.get("seed") is not None or any(isinstance(each, _GENERATORS) for each in state.values())
+    return state.get("seed") is not None or any(isinstance(each, GENERATORS) for each in state.values())
 
 
 def _are_equal(one: Any, other: Any) -> bool:

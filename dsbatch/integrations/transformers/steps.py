@@ -1,12 +1,11 @@
 """The Trainer's steps, from their loaded batches to their records. This is a `StepSource`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from dsbatch.data.collating import CollateFn, padded_length, sequence_of
+from dsbatch.data.collating import padded_length, sequence_of
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, is_out_of_memory
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
@@ -16,14 +15,11 @@ from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan
 from dsbatch.monitor.backend import StepConditions, StepOutcome
 from dsbatch.monitor.controller import Controller, StepCounts
-from dsbatch.monitor.feeding import by_tokens
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.monitor.user_state import UserState
-from dsbatch.policy.budget import Budget
 from dsbatch.policy.by_tokens import SampleLengths
-from dsbatch.policy.state import SizeLimits
 from dsbatch.records.run import Step
 
 
@@ -36,18 +32,10 @@ class TrainerSteps:
 
     _plan: AsLoadedPlan
 
-    def __init__(
-        self,
-        backend: TrainerBackend,
-        budget: Budget,
-        limits: SizeLimits,
-        collate_fn: CollateFn | None,
-        length_fn: Callable[[Any], Any] | None,
-        loss_kind: str,
-    ) -> None:
+    def __init__(self, backend: TrainerBackend, controller: Controller, regrouper: Regrouper) -> None:
         self.backend = backend
-        self._controller = Controller(backend, budget, limits, by_tokens(backend))
-        self._regrouper = Regrouper(backend, limits, collate_fn, length_fn, loss_kind)
+        self._controller = controller
+        self._regrouper = regrouper
         self.recorder = StepRecorder(self._regrouper.notes)
         self._runner = StepRunner(backend.ranks.rank, self._controller, backend.snapshot, self.recorder)
         make_meter(backend.device).keep_freed_memory()
@@ -92,22 +80,23 @@ class TrainerSteps:
         regrouper = self._regrouper
         batches, self._batches = self._batches, []
         lr = backend.control.lr
+        skipped_before = backend.control.skipped_updates
         self._has_run = True
         if self._plan.rules.may_split:
             check = RegroupedCheck(regrouper.proof, batches, regrouper.check_state)
-            was_skipped = backend.step(batches, check, conditions, is_regrouped=True).was_skipped
+            backend.step(batches, check, conditions, is_regrouped=True)
             losses = check.losses
             backend.counters.average(
                 [sum(map(len, slot)) for slot in self._grouping.slots], len(self._loaded)
             )
         else:
             reading = AsLoadedCheck(regrouper.proof, batches) if regrouper.reads_as_loaded else None
-            losses, was_skipped = backend.step(batches, reading, conditions, is_regrouped=False)
+            losses = backend.step(batches, reading, conditions, is_regrouped=False)
             if reading:
                 regrouper.stop_for(reading.teach())
         self._loss = torch.stack([loss.float() for loss in losses]).sum(0)
         regrouper.end()
-        return StepOutcome(self._loss, lr, was_skipped)
+        return StepOutcome(self._loss, lr, was_skipped=backend.control.skipped_updates > skipped_before)
 
     def commit(self, record: Step) -> Step:
         tokens = self._plan.unmasked_tokens or record.tokens
@@ -126,7 +115,7 @@ class TrainerSteps:
         self.backend.counters.restore()
 
     def after_finding(self, finding: Unproven) -> None:
-        self.backend.restore_user_state()
+        self.backend.user_state.restore()
         self._regrouper.after_finding(finding)
 
     def after_oom(self, rank: int) -> bool:
