@@ -1,4 +1,4 @@
-"""Timing the parts of a step without making the host wait for the device."""
+"""Timing work on the device: by waiting for it, or for the parts of a step without making the host wait."""
 
 import time
 from collections import defaultdict
@@ -12,6 +12,19 @@ from torch import cuda
 from dsbatch.records.step_breakdown import Timing
 
 _END = object()
+
+
+def now() -> float:
+    """The time after waiting for the GPU, if this process uses one."""
+    if cuda.is_initialized():
+        cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    start = now()
+    work()
+    return now() - start
 
 
 class StepTimer:

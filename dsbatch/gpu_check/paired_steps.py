@@ -69,7 +69,7 @@ def both_ways(case: StepCase, settling_steps: int = 6) -> Iterator[tuple[TakeSte
 
 def timed_rounds(plain: TakeStep, monitored: TakeStep, rounds: int, steps: int) -> list[tuple[float, float]]:
     """Seconds a step each way, by round. Within its turn, a way is free to run ahead of the device."""
-    from dsbatch.train.profiling.clock import seconds_of
+    from dsbatch.device.timer import seconds_of
 
     def turn(step: TakeStep) -> float:
         return seconds_of(lambda: [step() for _ in range(steps)]) / steps

@@ -1,7 +1,7 @@
 """BatchNorm and dropout, whose results depend on the size of a micro-batch."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
@@ -61,11 +61,9 @@ def lone_samples_on_running_statistics(model: nn.Module) -> Iterator[None]:
         while paused:
             paused.pop().train()
 
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
-    hooks = [norm.register_forward_pre_hook(pause) for norm in norms]
-    hooks += [norm.register_forward_hook(resume, always_call=True) for norm in norms]
-    try:
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _BatchNorm):
+                hooks.enter_context(module.register_forward_pre_hook(pause))
+                hooks.enter_context(module.register_forward_hook(resume, always_call=True))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -2,8 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -37,14 +37,11 @@ def batch_of(example: Any, size: int) -> Any:
     return tree_map_only(torch.Tensor, lambda t: t.detach()[torch.arange(size) % len(t)], example)
 
 
-def shape_text(example: Any) -> str:
-    return " and ".join(" × ".join(map(str, tensor.shape[1:])) or "1" for tensor in tensors_of(example))
-
-
 def failure_on(name: str, example: Any, error: Exception) -> str:
     """The message for a model that fails in a forward pass."""
+    shape = " and ".join(" × ".join(map(str, tensor.shape[1:])) or "1" for tensor in tensors_of(example))
     fix = device_advice(error) or "Change the samples' size, or the model."
-    return f"{name} fails on samples of shape {shape_text(example)} ({one_line(error)}). {fix}"
+    return f"{name} fails on samples of shape {shape} ({one_line(error)}). {fix}"
 
 
 def device_advice(error: Exception) -> str | None:
@@ -56,15 +53,19 @@ def device_advice(error: Exception) -> str | None:
     return "Register that tensor as a buffer, or move it to the input's device where it is used."
 
 
+def forked_rng(devices: Iterable[torch.device]) -> AbstractContextManager[None]:
+    """A context that restores torch's random state on exit, on the host and on any GPUs among `devices`."""
+    return torch.random.fork_rng(devices={device for device in devices if device.type == "cuda"})
+
+
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """A context that restores the model's training modes, its buffers and the random state on exit."""
     modes = {module: module.training for module in model.modules()}
     buffers = {module: dict(module._buffers.items()) for module in modes}
     values = [(buffer, buffer.clone()) for buffer in model.buffers() if is_writable(buffer)]
-    devices = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
     try:
-        with torch.random.fork_rng(devices=devices):
+        with forked_rng(parameter.device for parameter in model.parameters()):
             yield
     finally:
         for module, training in modes.items():

@@ -95,8 +95,8 @@ class _Deferring(torch.autograd.Function):
         if is_plain_backward:
             ctx.owner.keep(ctx.module, value, gradient)
         else:
-            of_weight = _weight_gradient(ctx.module, value, gradient)
-        of_input = _input_gradient(ctx.module, value, gradient) if ctx.needs_input_grad[2] else None
+            of_weight = _gradient(ctx.module, value, gradient, _WEIGHT)
+        of_input = _gradient(ctx.module, value, gradient, _INPUT) if ctx.needs_input_grad[2] else None
         # Asked for the bias's gradient, oneDNN would compute the weight's as well.
         of_bias = gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[4] else None
         return None, None, of_input, of_weight, of_bias
@@ -118,7 +118,7 @@ def _add_to_convolution(module: Any, inputs: torch.Tensor, outputs: torch.Tensor
     if outputs.shape[2:] == (1, 1) and module.groups == 1 and module.dilation == (1, 1):
         _add_to_window(module, inputs, outputs)
         return
-    weight, gradient = module.weight, _convolution_gradient(module, inputs, outputs, _WEIGHT)
+    weight, gradient = module.weight, _gradient(module, inputs, outputs, _WEIGHT)
     if weight.grad is not None:
         weight.grad += gradient
     elif gradient.stride() == weight.stride():
@@ -148,19 +148,10 @@ def _is_stock(module: nn.Module) -> TypeGuard[_Module]:
     return type(module) is nn.Linear
 
 
-def _weight_gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> Any:
+def _gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor, of: int) -> Any:
+    """The gradient of the layer's `_INPUT` or `_WEIGHT`, from its input `value` and its output's gradient."""
     if isinstance(module, nn.Linear):
-        return gradient.T @ value
-    return _convolution_gradient(module, value, gradient, _WEIGHT)
-
-
-def _input_gradient(module: _Module, value: torch.Tensor, gradient: torch.Tensor) -> Any:
-    if isinstance(module, nn.Linear):
-        return gradient @ module.weight
-    return _convolution_gradient(module, value, gradient, _INPUT)
-
-
-def _convolution_gradient(module: nn.Conv2d, value: torch.Tensor, gradient: torch.Tensor, of: int) -> Any:
+        return gradient @ module.weight if of == _INPUT else gradient.T @ value
     geometry = module.stride, module.padding, module.dilation, False, [0, 0], module.groups
     wanted = [of == _INPUT, of == _WEIGHT, False]
     return torch.ops.aten.convolution_backward(gradient, value, module.weight, None, *geometry, wanted)[of]

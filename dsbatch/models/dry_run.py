@@ -1,5 +1,6 @@
 """Two forward passes before training, which record each layer's input and check the model on its data."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,6 @@ class DryRun:
     def output(self) -> Any:
         """The model's output for two samples."""
         return tree_map_only(torch.Tensor, _solid, self.values[2][-1])
-
-    @property
-    def input_bytes(self) -> int:
-        return self.sample_bytes_at(0)
 
     @property
     def has_images(self) -> bool:
@@ -74,21 +71,20 @@ def _dry_run(chain: nn.Sequential, example: Any) -> DryRun:
     def note(_: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         per_channel.append(arguments[0].numel() // arguments[0].shape[1])
 
-    hooks = [each.register_forward_pre_hook(note) for each in chain.modules() if isinstance(each, _BatchNorm)]
-    leaves = (module for module in chain.modules() if next(module.children(), None) is None)
-    hooks += [leaf.register_forward_hook(lambda _, __, out: outputs.append(_bytes(out))) for leaf in leaves]
     values: dict[int, list[Any]] = {}
-    try:
-        with torch.no_grad(), undisturbed(chain):
-            for size in (2, 3):
-                value = batch_of(example, size)
-                values[size] = [_kept(value)]
-                for layer in chain:
-                    value = layer(value)
-                    values[size].append(_kept(value))
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, torch.no_grad(), undisturbed(chain):
+        for module in chain.modules():
+            if isinstance(module, _BatchNorm):
+                hooks.enter_context(module.register_forward_pre_hook(note))
+            if next(module.children(), None) is None:
+                hook = module.register_forward_hook(lambda _, __, output: outputs.append(_bytes(output)))
+                hooks.enter_context(hook)
+        for size in (2, 3):
+            value = batch_of(example, size)
+            values[size] = [_kept(value)]
+            for layer in chain:
+                value = layer(value)
+                values[size].append(_kept(value))
     return DryRun(values, 2 in per_channel, sum(outputs) // 5)
 
 

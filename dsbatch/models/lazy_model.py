@@ -16,6 +16,7 @@ from dsbatch.factories import call_factory
 from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import Settings
 from dsbatch.models import builtin
+from dsbatch.models.calling import forked_rng
 from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.libraries import is_library_model
 from dsbatch.models.norm_groups import group_batch_norm
@@ -147,11 +148,10 @@ def make_model(job: Job, device: torch.device = HOST) -> nn.Module:
 
 @contextmanager
 def _seeded(seed: int, *index: int, device: torch.device = HOST) -> Iterator[None]:
-    is_cuda = device.type == "cuda"
-    with torch.random.fork_rng(devices=[device] if is_cuda else []):
+    with forked_rng([device]):
         if index:
             seed = int(np.random.SeedSequence(seed, spawn_key=index).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
-        if is_cuda:
+        if device.type == "cuda":
             torch.cuda.manual_seed(seed)
         yield

@@ -46,9 +46,7 @@ def _read(path: Path) -> Mapping[str, Any]:
             from safetensors.torch import load_file
 
             return load_file(path)
-        with path.open("rb") as file:
-            is_zip = zipfile.is_zipfile(file)
-        state = torch.load(path, map_location="cpu", mmap=is_zip, weights_only=True)
+        state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
     except OSError as error:
         raise UnreadableError(
             f"Cannot read {path}: {error.strerror or error}. Check dsbatch.weights."

@@ -13,12 +13,12 @@ from torch import nn
 
 from dsbatch.cost_model.profile import Sharding
 from dsbatch.device.memory import make_meter
+from dsbatch.device.timer import now
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import bucket_bytes, start_engine, stop_engine
 from dsbatch.job_files.settings import Settings, with_options
 from dsbatch.job_files.sizes import ACCUMULATION_KEY, GLOBAL_KEY, MICRO_KEY
-from dsbatch.train.profiling.clock import now
 from dsbatch.units import MIB, format_bytes
 
 _PARAMETERS = {"cpu": (4_000_000, 12_000_000), "cuda": (40_000_000, 120_000_000)}

@@ -52,8 +52,6 @@ class PreparedJob:
     dry_run: DryRun
     loss: LossFn
     """The job's loss, as a function of an output and a target."""
-
-    example: Any
     as_layers: bool
     batches: JobBatches
 
@@ -62,7 +60,7 @@ class PreparedJob:
         return self.lazy_model.batch_norm_group or (2 if has_batch_norm(self.lazy_model.modules()) else 1)
 
     def most_stages(self, job: Job) -> int:
-        is_sendable = isinstance(self.example, torch.Tensor | tuple | list)
+        is_sendable = isinstance(self.batches.example, torch.Tensor | tuple | list)
         return (
             sum(self.lazy_model.trainable()) if is_sendable and Settings.of(job.config).zero_stage <= 1 else 1
         )
@@ -76,7 +74,7 @@ class PreparedJob:
         """The same job with a new model, because building an engine consumes the model."""
         other = self.batches.other_example()
         made = LazyModel.of(
-            job, self.example, current_device(), as_layers=self.as_layers, other_example=other
+            job, self.batches.example, current_device(), as_layers=self.as_layers, other_example=other
         )
         return replace(self, lazy_model=made)
 
@@ -104,9 +102,7 @@ def prepare(job: Job, *, for_any_layout: bool = False) -> PreparedJob:
         if job.cuts:
             check_cuts(lazy_model.trainable(), job.cuts)
         dry_run = _make_dry_run(job, lazy_model, example, target, loss)
-    return PreparedJob(
-        train_set, test_set, idle_bytes, lazy_model, dry_run, loss, example, as_layers, batches
-    )
+    return PreparedJob(train_set, test_set, idle_bytes, lazy_model, dry_run, loss, as_layers, batches)
 
 
 def _load_on_all_ranks(job: Job) -> tuple[Any, Any]:

@@ -1,18 +1,18 @@
 """From an unmodified model to the plans of its layers."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
 from dsbatch.errors import SettingError, one_line
-from dsbatch.models.calling import batch_of, call, failure_on, tensors_of, undisturbed
+from dsbatch.models.calling import batch_of, call, failure_on, forked_rng, tensors_of, undisturbed
 from dsbatch.models.layers import Layer, LayerPlan
 from dsbatch.models.tracing.partition import Program, slice_trace
-from dsbatch.models.tracing.trace import UntraceableError, is_chain, trace
+from dsbatch.models.tracing.trace import is_chain, trace
 from dsbatch.models.trial import HOST, moved, run_trial
 
 MAX_MODULES = 50_000
@@ -63,18 +63,15 @@ def _convert(
     return plans
 
 
-@contextmanager
-def _without_cache(model: nn.Module) -> Iterator[None]:
+def _without_cache(model: nn.Module) -> ExitStack:
     """A Hugging Face model would pass a key-value cache to its blocks, which then could not stay whole."""
-    configs = [getattr(module, "config", None) for module in model.modules()]
-    caching: list[Any] = [each for each in configs if getattr(each, "use_cache", None) is True]
-    try:
-        for config in caching:
+    undo = ExitStack()
+    for module in model.modules():
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "use_cache", None) is True:
             config.use_cache = False
-        yield
-    finally:
-        for config in caching:
-            config.use_cache = True
+            undo.callback(setattr, config, "use_cache", True)
+    return undo
 
 
 def as_one_layer(model: nn.Module) -> list[LayerPlan]:
@@ -84,8 +81,7 @@ def as_one_layer(model: nn.Module) -> list[LayerPlan]:
 
 def try_out(model: nn.Module, example: Any, name: str) -> Any:
     try:
-        gpus = {tensor.device for tensor in tensors_of(example) if tensor.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(devices=gpus):
+        with torch.no_grad(), forked_rng(tensor.device for tensor in tensors_of(example)):
             return call(model, batch_of(example, 2))
     except Exception as error:
         raise SettingError(failure_on(name, example, error)) from error
@@ -126,14 +122,12 @@ def _plans(
     # A tensor with several names may be used under only one, and the others become aliases. State that no
     # layer uses is carried through unchanged.
     for key in state.keys() - covered:
-        owner = next(
-            (plan for plan in plans for name in names[id(state[key])] if name in plan.state(plan.parts)), None
-        )
-        if owner:
-            owner.aliases[key] = next(
-                name for name in names[id(state[key])] if name in owner.state(owner.parts)
-            )
-        elif isinstance(value := state[key], torch.Tensor):
+        value = state[key]
+        held = ((plan, name) for plan in plans for name in names[id(value)] if name in plan.state(plan.parts))
+        if found := next(held, None):
+            owner, name = found
+            owner.aliases[key] = name
+        elif isinstance(value, torch.Tensor):
             plans[0].unused[key] = value.detach().cpu() if value.is_cuda else value.detach()
         else:
             plans[0].unused[key] = value
@@ -154,7 +148,7 @@ def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> No
         with torch.enable_grad(), undisturbed(chain):
             chain.train()(batch_of(example, 2))
     except Exception as error:
-        raise UntraceableError(
+        raise SettingError(
             f"The layers of {name} fail on an input that the model accepts ({one_line(error)}). {advice}"
         ) from error
     for ours, theirs in zip(tensors_of(found), tensors_of(expected), strict=False):
@@ -162,6 +156,4 @@ def _check(plans: list[LayerPlan], example: Any, expected: Any, name: str) -> No
         if ours.shape != theirs.shape or not (
             theirs.is_meta or torch.allclose(ours.float(), theirs.float(), 0.01, 0.01 * scale, equal_nan=True)
         ):
-            raise UntraceableError(
-                f"The layers of {name} and the whole model give different outputs. {advice}"
-            )
+            raise SettingError(f"The layers of {name} and the whole model give different outputs. {advice}")

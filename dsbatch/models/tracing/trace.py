@@ -20,10 +20,6 @@ _SMALL, _LARGE = 3, 4
 """The two batch sizes that are traced. Comparing their graphs shows what depends on the batch size."""
 
 
-class UntraceableError(SettingError):
-    """A model that cannot be turned into layers."""
-
-
 @dataclass(frozen=True)
 class Trace:
     graphs: dict[bool, fx.Graph]
@@ -48,7 +44,7 @@ def trace(model: nn.Module, example: Any, *, trusts_children: bool) -> Trace:
             return Trace(graphs, parts.by_name)
         except Obstacle as obstacle:
             if obstacle.fix == "none" or obstacle.module in settled:
-                raise UntraceableError(_message(model, obstacle)) from None
+                raise SettingError(_message(model, obstacle)) from None
             settled.add(obstacle.module)
             (opened.add if obstacle.fix == "open" else opened.discard)(obstacle.module)
 

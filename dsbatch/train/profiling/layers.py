@@ -1,6 +1,5 @@
 """Each layer's time and memory. The ranks divide the layers round-robin, and measure them in parallel."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ from dsbatch.device.activations import state_bytes
 from dsbatch.device.environment import report_micro_batch
 from dsbatch.device.memory import make_meter
 from dsbatch.device.saved_tensors import SavedStorages
+from dsbatch.device.timer import now, seconds_of
 from dsbatch.errors import is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import DTYPES
@@ -27,7 +27,6 @@ from dsbatch.models.layers import Layer
 from dsbatch.models.lazy_model import LazyModel
 from dsbatch.monitor.oom import raises_oom
 from dsbatch.tensors import bytes_of
-from dsbatch.train.profiling.clock import keep_busy_until_all_arrive, now, seconds_of
 
 _STRIDE = 4
 _MAX_ROUNDS = 9
@@ -60,12 +59,12 @@ class LayerProfiler:
 
     def weights(self, make_optimizer: Callable[[list[Any]], Any], clips: bool) -> list[Weights]:
         found = {index: self._weights(layer, make_optimizer, clips) for index, layer in self._layers.items()}
-        keep_busy_until_all_arrive()
+        _keep_busy_until_all_arrive()
         merged = _merged(found)
         return [merged[index] for index in range(self._count)]
 
     def measure_memory(
-        self, variants: Sequence[Settings], sizes: Sequence[int], budget: int, pass_seconds: float = math.inf
+        self, variants: Sequence[Settings], sizes: Sequence[int], budget: int, pass_seconds: float
     ) -> list[int]:
         """Measure the memory of each forward and backward, which warms it up. Returns the sizes that fit.
 
@@ -87,13 +86,7 @@ class LayerProfiler:
                 pending.insert(0, _STRIDE * reached[-1])
                 continue
             report_micro_batch(size)
-            try:
-                for variant in variants:
-                    self._measure_variant_memory(variant, size)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                fits = False
+            fits = not raises_oom(partial(self._measure_memory_at, variants, size))
             self.failures = _merged(self.failures)
             if not all(world().gather([fits])[0]):
                 break
@@ -115,7 +108,7 @@ class LayerProfiler:
                     for index in self._layers:
                         # After an OOM, the other rounds' timings are used.
                         raises_oom(partial(self._time_pass, index, variant, size))
-            keep_busy_until_all_arrive()
+            _keep_busy_until_all_arrive()
             if max(world().gather([(now() - start) * (done + 0.5) / done])[0]) > seconds:
                 break
         timed = {key: self._times[key] or [self._cold_times[key]] for key in self._memory}
@@ -147,7 +140,7 @@ class LayerProfiler:
             for _ in range(3):
                 raises_oom(partial(self._time_pass, index, variant, size))
         self._layers = {}
-        keep_busy_until_all_arrive()
+        _keep_busy_until_all_arrive()
         return sum(median(map(sum, times)) for times in self._times.values())
 
     def _build(self, index: int) -> Layer:
@@ -207,17 +200,18 @@ class LayerProfiler:
         need = most + 1.5 * max(0, most - gradients) * (size / known - 1)
         return self._meter.held_bytes() + need < min(budget, 0.9 * self._meter.reachable_bytes())
 
-    def _measure_variant_memory(self, variant: Settings, size: int) -> None:
-        if variant in self.failures:
-            return
-        try:
-            self._configure(variant)
-            for index in self._layers:
-                self._memory[variant, size, index] = self._measure_pass_memory(index, variant, size)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self.failures[variant] = one_line(error)
+    def _measure_memory_at(self, variants: Sequence[Settings], size: int) -> None:
+        for variant in variants:
+            if variant in self.failures:
+                continue
+            try:
+                self._configure(variant)
+                for index in self._layers:
+                    self._memory[variant, size, index] = self._measure_pass_memory(index, variant, size)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                self.failures[variant] = one_line(error)
 
     def _measure_pass_memory(self, index: int, variant: Settings, size: int) -> tuple[int, int, int]:
         layer, value = self._layers[index], self._input(index, variant, size)
@@ -287,6 +281,19 @@ def _backward(outputs: list[torch.Tensor]) -> Callable[[], None]:
     learning = [output for output in outputs if output.requires_grad]
     gradients = [torch.full_like(output, 1e-3) for output in learning]
     return lambda: torch.autograd.backward(learning, gradients) if learning else None
+
+
+def _keep_busy_until_all_arrive() -> None:
+    """A barrier at which early CPU ranks keep their cores busy.
+
+    An idle core would change the caches and clock speeds of the ranks that are still timing.
+    """
+    arrived = distributed.all_reduce(torch.zeros(1, device=current_device()), async_op=True)
+    if current_device().type == "cpu":
+        matrix = torch.ones(512, 512)
+        while not arrived.is_completed():
+            matrix @ matrix
+    arrived.wait()
 
 
 def _merged(own: dict[Any, Any]) -> dict[Any, Any]:

@@ -13,13 +13,14 @@ from dsbatch.cost_model.profile import Profile
 from dsbatch.data.batches import on_device
 from dsbatch.device.machine import describe_machine
 from dsbatch.device.memory import make_meter
+from dsbatch.device.timer import seconds_of
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import optimizer_maker
 from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import Settings, describe_options, with_options
 from dsbatch.job_files.syntax.document import lookup
-from dsbatch.train.profiling.clock import seconds_of
+from dsbatch.models.calling import forked_rng
 from dsbatch.train.profiling.layers import LayerProfiler
 from dsbatch.train.profiling.transfers import measure_transfers
 from dsbatch.train.setup import PreparedJob
@@ -39,7 +40,7 @@ def profile_parts(
     """Profile the layers under the job's own settings and `others`, at the `sizes` that fit in `budget`."""
     own, meter = Settings.of(job.config), make_meter(current_device())
     device = current_device()
-    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+    with forked_rng([device]):
         profiler = LayerProfiler(prepared.lazy_model, prepared.dry_run)
         if job.defers_gradients:
             profiler.defer_gradients(job.sizes.per_rank)
@@ -73,7 +74,7 @@ def profile_parts(
         least_micro_batch=prepared.least_micro_batch,
         most_stages=prepared.most_stages(job),
         micro_batches=reached,
-        input_bytes=prepared.dry_run.input_bytes,
+        input_bytes=prepared.dry_run.sample_bytes_at(0),
         fetch_seconds=[max(by_rank) for by_rank in waits],
         weights=weights,
         fused_weights=fused,

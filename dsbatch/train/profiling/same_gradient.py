@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.job_files.settings import CHANNELS_LAST, DEFERRED_GRADIENTS, Settings
-from dsbatch.models.calling import tensors_of
+from dsbatch.models.calling import forked_rng, tensors_of
 from dsbatch.models.deferred_gradients import DeferredGradients
 from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.train.setup import PreparedJob
@@ -24,7 +24,7 @@ def proven_options(prepared: PreparedJob, options: list[str]) -> list[str]:
     """Call it on all ranks. Each checks some of the layers, on copies, in fp32 and without dropout."""
     ranks, device = world(), current_device()
     proven = list(options)
-    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device]):
+    with forked_rng([device]):
         for index in range(ranks.rank, len(prepared.lazy_model.layers), ranks.size):
             proven = _proven_in_layer(prepared, index, proven) if proven else []
     everyone = ranks.gather_objects(proven)

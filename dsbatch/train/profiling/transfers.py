@@ -6,8 +6,8 @@ import torch
 from torch import distributed
 
 from dsbatch.cost_model.profile import Transfer
+from dsbatch.device.timer import seconds_of
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
-from dsbatch.train.profiling.clock import seconds_of
 from dsbatch.units import MIB
 
 
