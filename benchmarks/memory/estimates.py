@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from dsbatch.batch import Sizes
 from dsbatch.fit.hugging_face import forks
@@ -21,8 +22,11 @@ def model_folder(parent: Path, config: dict[str, Any]) -> str:
 
 
 def estimate(config: dict[str, Any], workload: Workload, sizes: Sizes, budget_bytes: int) -> Fit:
+    """The estimate for the older transformers that the benchmarks' figures were measured with."""
     job = FitJob(Document("", "", config), config, workload, sizes.data_parallel, sizes)
-    return Estimator(job, budget_bytes, lambda _: None).estimate([sizes.micro_batch], has_alternatives=False)
+    estimator = Estimator(job, budget_bytes, lambda _: None)
+    with patch("dsbatch.fit.hugging_face.estimate._TRACE", "benchmarks.memory.older_transformers:trace_of"):
+        return estimator.estimate([sizes.micro_batch], has_alternatives=False)
 
 
 def deepspeeds_estimate(fit: Fit, workload: Workload, stage: int) -> int | None:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.memory.older_transformers import trace_of
 from dsbatch.fit.hugging_face.trace import AllocationTrace, RankRun
 from dsbatch.fit.hugging_face.tracing import engine
 from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
-from dsbatch.fit.hugging_face.tracing.calls import STEPS, trace_of, traced, with_traceable_attention
+from dsbatch.fit.hugging_face.tracing.calls import STEPS, traced, with_traceable_attention
 from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model, load_config
 from dsbatch.fit.hugging_face.tracing.placement import GPU
 from dsbatch.fit.hugging_face.workload import Workload

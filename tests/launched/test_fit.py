@@ -99,7 +99,7 @@ def test_a_probe_scales_to_other_micro_batches(model):
     assert np.diff([allocated_peak(probe, size) for size in (1, 11, 96)]).min() > 0
 
 
-def test_the_two_jobs_that_older_transformers_make_hungrier_are_counted_so(tmp_path):
+def test_the_benchmarks_count_the_two_jobs_that_need_more_with_older_transformers(tmp_path):
     t5 = {
         "model_type": "t5",
         "d_model": 32,
@@ -120,15 +120,14 @@ def test_the_two_jobs_that_older_transformers_make_hungrier_are_counted_so(tmp_p
         for each in (True, False)
     ]
     runs.append(replace(with_bias, workload=replace(with_bias.workload, seq_length=1024)))
-    kept, freed, unfused = results(TRACE, [(run,) for run in runs])
+    kept, freed, unfused = results("benchmarks.memory.older_transformers:trace_of", [(run,) for run in runs])
     layer_bytes = 2 * (128 * (128 + 64 + 64 + 128) + 3 * 128 * 256)
     assert allocated_peak(kept, 1) - allocated_peak(freed, 1) > 3 * layer_bytes
     matrix_bytes = 4 * 2 * 8 * 1024**2  # In fp32, for 2 samples and 8 heads. Two attentions have a bias.
     assert need_of(unfused, 2, 4).parts_bytes["activations"] > 2 * matrix_bytes
 
 
-def test_gemma_2_is_traced_with_the_attention_that_is_asked_for(tmp_path):
-    model = saved(tmp_path / "gemma", LLAMA | {"model_type": "gemma2", "head_dim": 32})
+def test_a_model_is_traced_with_the_attention_that_is_asked_for(model):
     fused, eager = results(TRACE, [(run_of(model, 0, attention=each),) for each in ("sdpa", "eager")])
     assert allocated_peak(fused, 2) < allocated_peak(eager, 2)
 

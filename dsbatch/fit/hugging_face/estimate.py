@@ -238,7 +238,7 @@ class Estimator:
             may_be_lower=any("lower" in caveat.direction for caveat in caveats),
             may_be_higher=bool(raising),
             caveats=[str(each) for each in caveats],
-            notes=[*self._notes, *notes_on(job, own, self._facts)],
+            notes=[*self._notes, *notes_on(job, self._facts)],
         )
         return Fit(summary, candidates)
 

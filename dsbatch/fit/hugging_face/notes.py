@@ -16,7 +16,7 @@ def describe(run: RankRun, facts: ModelFacts) -> str:
     return ", ".join([*words, f"LoRA rank {workload.lora.rank}"] if workload.lora else words)
 
 
-def notes_on(job: FitJob, run: RankRun, facts: ModelFacts) -> Iterator[str]:
+def notes_on(job: FitJob, facts: ModelFacts) -> Iterator[str]:
     workload, precision = job.workload, precision_of(job.config, job.workload)
     if not workload.precision and lookup(job.config, precision, "enabled") == "auto":
         yield f'"auto" is taken to turn {precision} on, as --{precision} does. For fp32, set it to false.'
@@ -26,12 +26,6 @@ def notes_on(job: FitJob, run: RankRun, facts: ModelFacts) -> Iterator[str]:
         yield "The batches are taken to hold only text. With images, the real peak is higher."
     if 0 < (facts.max_positions or 0) < workload.seq_length:
         yield f"The model is configured for {facts.max_positions} tokens, and may fail on longer samples."
-    if run.may_keep_frozen_weights:
-        yield (
-            "With LoRA at ZeRO 3, reentrant checkpointing keeps the frozen weights gathered until backward "
-            "ends, and the estimate counts that. With use_reentrant false, or with the newest transformers, "
-            "the peak is lower."
-        )
     if uses_nvme(job.config):
         yield "NVMe offload is traced as offload to the host, so the host needs less memory than is shown."
     if job.is_expandable:

@@ -33,17 +33,6 @@ class RankRun:
         own = self.workload.is_reentrant
         return zero_stage(self.config) == 3 if own is None else own
 
-    @property
-    def may_keep_frozen_weights(self) -> bool:
-        """True if the frozen weights that a recomputation gathers may stay until backward ends."""
-        workload = self.workload
-        return (
-            bool(workload.lora)
-            and workload.checkpointing
-            and self.is_reentrant
-            and zero_stage(self.config) == 3
-        )
-
 
 @dataclass(frozen=True)
 class ModelFacts:

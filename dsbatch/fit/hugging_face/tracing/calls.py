@@ -19,11 +19,6 @@ from dsbatch.fit.hugging_face.tracing.cuda_kernels import CudaKernels, FusedAtte
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
 from dsbatch.fit.hugging_face.tracing.model import build_model, head_of, load_config
-from dsbatch.fit.hugging_face.tracing.older_transformers import (
-    allow_sdpa_with_softcap,
-    checkpoint_around_hooks,
-    keep_bias_layout,
-)
 from dsbatch.fit.hugging_face.tracing.placement import GPU, track_placement
 from dsbatch.fit.hugging_face.tracing.private_calls import check_private_calls
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
@@ -37,7 +32,6 @@ _LEAST_PROBE = 11
 def model_facts(workload: Workload, gpus: int) -> ModelFacts:
     """This also downloads the model's config, and its code if that is trusted."""
     config = load_config(workload, is_cached=False)
-    allow_sdpa_with_softcap(workload, config)
     is_flash, takes_images = workload.attention == FLASH_ATTENTION, head_of(config) == "ForImageTextToText"
     workload = with_traceable_attention(replace(workload, checkpointing=False))
     with traced(AllocationLog(1, 1, 0), tokens=0, device_bytes=0):
@@ -64,39 +58,33 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
 
 def trace_of(run: RankRun) -> AllocationTrace:
     config = load_config(run.workload, is_cached=True)
-    allow_sdpa_with_softcap(run.workload, config)
     run, length = replace(run, workload=with_traceable_attention(run.workload)), run.workload.seq_length
     log = AllocationLog(run.micro_batch, length, config.get_text_config().vocab_size)
     join_world(run.gpus)
-    with traced(log, run.micro_batch * length, run.device_bytes) as caveats:
+    with traced(log, run.micro_batch * length, run.device_bytes) as hollow:
         engine = build_engine(run, config)
         _cache_parameter_lists()
-        if run.may_keep_frozen_weights:
-            checkpoint_around_hooks(engine.module)
         take_steps(engine, run, config, GPU, log, STEPS)
         log.count_as("optimizer", _optimizer_state(engine))
         log.count_as("weights", (getattr(each, "ds_tensor", each) for each in engine.module.parameters()))
         trace = log.trace()
-    return replace(trace, caveats=tuple(caveats))
+    if not hollow.guessed:
+        return trace
+    caveat = Caveat(f"shapes that depend on the data ({', '.join(sorted(hollow.guessed))})", "higher")
+    return replace(trace, caveats=(caveat,))
 
 
 @contextmanager
-def traced(log: AllocationLog, tokens: int, device_bytes: int) -> Iterator[list[Caveat]]:
-    """Run the block on hollow tensors, as if on a GPU. The list is filled when the block ends."""
+def traced(log: AllocationLog, tokens: int, device_bytes: int) -> Iterator[HollowKernels]:
+    """Run the block on hollow tensors, as if on a GPU."""
     check_private_calls()
     hollow, cuda = HollowKernels(tokens), CudaKernels(log)
     recorder = Recorder(log, hollow.run, cuda.observe)
     cuda.install()
     track_placement(recorder)
     act_as_gpu(log, device_bytes)
-    caveats: list[Caveat] = []
-    keep_bias_layout(caveats)
     with recorder:
-        yield caveats
-    if hollow.guessed:
-        caveats.append(
-            Caveat(f"shapes that depend on the data ({', '.join(sorted(hollow.guessed))})", "higher")
-        )
+        yield hollow
 
 
 def with_traceable_attention(workload: Workload) -> Workload:

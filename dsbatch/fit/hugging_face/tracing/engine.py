@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import deepspeed
 import torch
@@ -16,12 +16,14 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from dsbatch.errors import DsbatchError
 from dsbatch.fit.hugging_face.engine_config import offloaded
-from dsbatch.fit.hugging_face.trace import Phase, RankRun
+from dsbatch.fit.hugging_face.trace import RankRun
+from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model
 from dsbatch.fit.hugging_face.tracing.private_calls import join_fake_world
 from dsbatch.fit.hugging_face.workload import TRAINERS_OPTIMIZER
+from dsbatch.integrations.deepspeed.startup import DTYPES
+from dsbatch.job_files.settings import Settings
 from dsbatch.job_files.sizes import ACCUMULATION_KEY, MICRO_KEY
-from dsbatch.job_files.syntax.document import lookup
 
 _LEARNING_RATE = 1e-6
 _OPTIMIZERS: dict[str, Callable[[list[Any]], Any]] = {
@@ -33,12 +35,6 @@ _OPTIMIZERS: dict[str, Callable[[list[Any]], Any]] = {
 }
 
 
-class PhaseListener(Protocol):
-    def begin_step(self) -> None: ...
-
-    def begin(self, phase: Phase) -> None: ...
-
-
 def join_world(gpus: int) -> None:
     os.environ.update(RANK="0", LOCAL_RANK="0", LOCAL_SIZE="1", WORLD_SIZE=str(gpus))
     join_fake_world(gpus)
@@ -48,20 +44,15 @@ def join_world(gpus: int) -> None:
     deepspeed.init_distributed()
 
 
-def dtype_of(config: dict[str, Any]) -> torch.dtype:
-    if lookup(config, "bf16", "enabled"):
-        return torch.bfloat16
-    return torch.float16 if lookup(config, "fp16", "enabled") else torch.float32
-
-
 def build_engine(run: RankRun, model_config: Any, device: torch.device | None = None) -> Any:
     """On a `device`, the random weights are made there, which is much quicker than on the host."""
     config = copy.deepcopy(run.config) | {MICRO_KEY: run.micro_batch, ACCUMULATION_KEY: run.accumulation}
     config["zero_allow_untested_optimizer"] = True
     # While this object lives, transformers partitions a model for ZeRO 3 as it builds it.
     hint = HfDeepSpeedConfig(config)
+    dtype = DTYPES[Settings.of(config).precision]
     with device or nullcontext():
-        model = build_model(run.workload, model_config, dtype_of(config), is_reentrant=run.is_reentrant)
+        model = build_model(run.workload, model_config, dtype, is_reentrant=run.is_reentrant)
     trainable = [each for each in model.parameters() if each.requires_grad]
     optimizer = None if "optimizer" in config else _trainers_optimizer(run, trainable)
     engine = deepspeed.initialize(
@@ -74,19 +65,19 @@ def build_engine(run: RankRun, model_config: Any, device: torch.device | None = 
 
 
 def take_steps(
-    engine: Any, run: RankRun, model_config: Any, device: torch.device, listener: PhaseListener, steps: int
+    engine: Any, run: RankRun, model_config: Any, device: torch.device, log: AllocationLog, steps: int
 ) -> None:
     """The first step's peak is too low, as the optimizer makes its state only in that step's update."""
     batch = None
     for _ in range(steps):
-        listener.begin_step()
+        log.begin_step()
         for _ in range(run.accumulation):
-            listener.begin("forward")
+            log.begin("forward")
             batch = batch or batch_for(run.workload, model_config, run.micro_batch, device)
             loss = engine(**batch).loss
-            listener.begin("backward")
+            log.begin("backward")
             engine.backward(loss)
-            listener.begin("update")
+            log.begin("update")
             engine.step()
             del loss
     if engine.skipped_steps or engine.global_steps != steps:

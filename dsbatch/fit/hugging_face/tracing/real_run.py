@@ -7,28 +7,13 @@ from deepspeed.accelerator import get_accelerator
 
 from dsbatch.errors import is_out_of_memory
 from dsbatch.fit.hugging_face.need import levels_of, outside_allocator
-from dsbatch.fit.hugging_face.trace import Phase, RankRun, RealPeak
+from dsbatch.fit.hugging_face.trace import RankRun, RealPeak
 from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.model import load_config
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 
 _STEPS = 3
-
-
-class PeakReset:
-    """Keeps start-up out of the allocated peak."""
-
-    def __init__(self) -> None:
-        self.reserved_at_start: int | None = None
-
-    def begin_step(self) -> None:
-        if self.reserved_at_start is None:
-            self.reserved_at_start = torch.cuda.max_memory_reserved()
-            torch.cuda.reset_peak_memory_stats()
-
-    def begin(self, phase: Phase) -> None:
-        pass
 
 
 def peak_on_gpu(run: RankRun) -> RealPeak:
@@ -38,15 +23,19 @@ def peak_on_gpu(run: RankRun) -> RealPeak:
     torch.cuda.set_per_process_memory_fraction(max(0.0, min(1.0, limit / total)))
     accelerator: Any = type(get_accelerator())
     accelerator.available_memory = lambda *_: min(limit, free) - torch.cuda.memory_allocated()
-    config, device, reset = load_config(run.workload, is_cached=True), torch.device("cuda", 0), PeakReset()
+    config = load_config(run.workload, is_cached=True)
+    device = torch.device("cuda", 0)
     join_world(run.gpus)
     try:
-        take_steps(build_engine(run, config, device), run, config, device, reset, _STEPS)
+        engine = build_engine(run, config, device)
+        reserved_at_start = torch.cuda.max_memory_reserved()
+        torch.cuda.reset_peak_memory_stats()  # Start-up does not count in the allocated peak.
+        take_steps(engine, run, config, device, AllocationLog(1, 1, 0), _STEPS)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         return RealPeak(0, 0, is_out_of_memory=True, had_less_memory=free < limit)
-    reserved = max(reset.reserved_at_start or 0, torch.cuda.max_memory_reserved())
+    reserved = max(reserved_at_start, torch.cuda.max_memory_reserved())
     return RealPeak(torch.cuda.max_memory_allocated(), reserved)
 
 

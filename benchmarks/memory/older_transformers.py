@@ -1,23 +1,34 @@
-"""Behaviours of transformers 5.17 that its newest releases no longer have.
+"""A trace with the two behaviours of transformers 5.17 that take more memory than its newest releases do.
 
-The job may well run on another release than the estimate, so the trace takes the behaviour that costs more
-memory, and accepts what either release accepts.
+The measured and the published peaks come from that release or from earlier ones.
 """
 
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.integrations import sdpa_attention
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from dsbatch.fit.hugging_face.workload import Caveat, Workload
+from dsbatch.fit.hugging_face.trace import AllocationTrace, RankRun
+from dsbatch.fit.hugging_face.tracing import calls
+from dsbatch.fit.hugging_face.tracing.engine import build_engine
+from dsbatch.job_files.deepspeed.rules import zero_stage
 
-_FUSED_BIAS = Caveat("the fused attention that the newest transformers gets for a position bias", "lower")
+
+def trace_of(run: RankRun) -> AllocationTrace:
+    def build_with_older_checkpointing(*args: Any) -> Any:
+        engine = build_engine(*args)
+        checkpoint_around_hooks(engine.module)
+        return engine
+
+    keep_bias_layout()
+    if run.workload.lora and run.workload.checkpointing and run.is_reentrant and zero_stage(run.config) == 3:
+        calls.build_engine = build_with_older_checkpointing
+    return calls.trace_of(run)
 
 
-def keep_bias_layout(caveats: list[Caveat]) -> None:
+def keep_bias_layout() -> None:
     """Leave a position bias, such as T5's, in its own layout, which no fused attention kernel takes."""
     if not (to_mask := getattr(sdpa_attention, "create_position_bias_mask", None)):
         return
@@ -25,12 +36,9 @@ def keep_bias_layout(caveats: list[Caveat]) -> None:
     def without_copy(*args: Any, **kwargs: Any) -> Any:
         Tensor.contiguous = lambda tensor: tensor  # type: ignore[assignment, method-assign, misc]
         try:
-            mask = to_mask(*args, **kwargs)
+            return to_mask(*args, **kwargs)
         finally:
             del Tensor.contiguous
-        if mask.stride(-1) != 1 and _FUSED_BIAS not in caveats:
-            caveats.append(_FUSED_BIAS)
-        return mask
 
     vars(sdpa_attention)["create_position_bias_mask"] = without_copy
 
@@ -53,12 +61,3 @@ def checkpoint_around_hooks(model: nn.Module) -> None:
         return layer._gradient_checkpointing_func(plain, *args) if layer in layers else plain(*args)
 
     GradientCheckpointingLayer.__call__ = call  # type: ignore[method-assign]
-
-
-def allow_sdpa_with_softcap(workload: Workload, config: Any) -> None:
-    """The older release ignores Gemma 2's cap on attention logits under sdpa, and the newer refuses sdpa."""
-    if workload.attention == "sdpa" and getattr(
-        text := config.get_text_config(), "attn_logit_softcapping", None
-    ):
-        text.attn_logit_softcapping = None
-        PreTrainedModel._sdpa_can_dispatch = lambda *args, **kwargs: True  # type: ignore[method-assign]
