@@ -16,3 +16,10 @@ def make_meter(device: torch.device) -> Meter:
     raise DsbatchError(
         f"dsbatch cannot measure memory on {device.type} devices. Use CUDA, or set DS_ACCELERATOR=cpu."
     )
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this rank can still allocate. It releases the allocator's cache first."""
+    meter = make_meter(device)
+    meter.release()
+    return meter.reachable_bytes() - meter.held_bytes()

@@ -37,11 +37,6 @@ class Cause:
     advice: Advice
 
 
-def causes(found: DiagnosisRuns) -> list[Cause]:
-    """The causes with the verdict first, and then the others from the largest loss down."""
-    return Judge(found).causes()
-
-
 def verdict_as_dict(ranked: Sequence[Cause], own: VariantRun) -> dict[str, Any]:
     return {
         "ok": True,
@@ -67,6 +62,7 @@ class Judge:
         self._stages = [list(indices) for _, indices in by_stage]
 
     def causes(self) -> list[Cause]:
+        """The causes with the verdict first, and then the others from the largest loss down."""
         ranked = sorted(self._all(), key=lambda cause: -cause.loss)
         return ranked if ranked and ranked[0].loss >= _LEAST_LOSS else [self._compute(), *ranked]
 

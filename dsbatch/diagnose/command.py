@@ -3,10 +3,9 @@
 import os
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from dsbatch.batch import Sizes
-from dsbatch.diagnose.bottlenecks import causes
+from dsbatch.diagnose.bottlenecks import Judge
 from dsbatch.diagnose.diagnosis import Diagnosis
 from dsbatch.diagnose.record import DiagnosisRuns
 from dsbatch.errors import DsbatchError
@@ -14,16 +13,19 @@ from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import with_layout, with_options
 from dsbatch.job_files.sizes import stated_sizes
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.requests import RESULT_FILE, DiagnoseRequest
-from dsbatch.launching.tasks import run_task
-from dsbatch.records import json_io
+from dsbatch.launching.tasks import RESULT_FILE, run_task
+from dsbatch.records.json_io import read_record
+
+_RANKS = "dsbatch.diagnose.ranks"
 
 
 def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
     config, notes = with_options(job.config, {}), []
     if config["dsbatch"].pop("monitor", None) is not None:
         notes.append("The job was timed at its starting sizes. In training, its monitor may change them.")
-    found = _timed_runs(config, placement, DiagnoseRequest(steps), {}, notes)
+    note = partial(notes.append, "A variant ran out of memory, so the remaining variants were not timed.")
+    with run_task(_RANKS, config, {"steps": steps}, placement, on_partial_result=note) as folder:
+        found = read_record(DiagnosisRuns, folder / RESULT_FILE)
     own = found.runs[0]
     alone = own if len(placement.slots) == 1 else None
     if not alone:
@@ -33,23 +35,11 @@ def diagnose(job: Job, placement: Placement, steps: int) -> Diagnosis:
         threads = {
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(found.machine["threads_per_rank"]))
         }
+        one = replace(placement, slots=placement.slots[:1])
+        arguments = {"steps": steps, "with_variants": False}
         try:
-            one = replace(placement, slots=placement.slots[:1])
-            alone = _timed_runs(
-                single, one, DiagnoseRequest(steps, with_variants=False), threads, notes
-            ).runs[0]
+            with run_task(_RANKS, single, arguments, one, threads, note) as folder:
+                alone = read_record(DiagnosisRuns, folder / RESULT_FILE).runs[0]
         except DsbatchError as error:
             notes.append(f"The job does not run on one rank, so the speed-up is unknown. {error}")
-    return Diagnosis(found, alone, causes(found), notes)
-
-
-def _timed_runs(
-    config: dict[str, Any],
-    placement: Placement,
-    request: DiagnoseRequest,
-    variables: dict[str, str],
-    notes: list[str],
-) -> DiagnosisRuns:
-    note = partial(notes.append, "A variant ran out of memory, so the remaining variants were not timed.")
-    with run_task(config, request, placement, variables, note) as folder:
-        return json_io.read_record(DiagnosisRuns, folder / RESULT_FILE)
+    return Diagnosis(found, alone, Judge(found).causes(), notes)

@@ -22,7 +22,7 @@ from dsbatch.integrations.deepspeed.accelerator import current_device, world
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import Settings
-from dsbatch.launching.requests import RESULT_FILE, DiagnoseRequest
+from dsbatch.launching.tasks import RESULT_FILE
 from dsbatch.records.json_io import FORMAT, write_json
 from dsbatch.records.run import Step
 from dsbatch.records.step_breakdown import fractions_of, mean_breakdown
@@ -39,11 +39,11 @@ _LEAST_SECONDS, _MOST_STEPS = 1.0, 100
 """Short steps are timed for at least this long, up to this many steps."""
 
 
-def run(job: Job, request: DiagnoseRequest, folder: Path) -> None:
+def run(job: Job, folder: Path, steps: int, with_variants: bool = True) -> None:
     """The result file is rewritten after each timed run, because a later run may run out of memory."""
-    variants = _VariantTimer(job, request.steps, folder / RESULT_FILE, with_variants=request.with_variants)
+    variants = _VariantTimer(job, steps, folder / RESULT_FILE, with_variants=with_variants)
     variants.take_own()
-    if request.with_variants:
+    if with_variants:
         variants.take_variants()
     stop_engine(variants.built.engine)
 

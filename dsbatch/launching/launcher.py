@@ -21,6 +21,7 @@ from dsbatch.device.cluster import PORTS
 from dsbatch.device.environment import FAILURE_VARIABLE, OUT_OF_MEMORY_EXIT, OWNER_VARIABLE
 from dsbatch.errors import DsbatchError, OutOfMemoryError
 from dsbatch.launching.devices import Placement
+from dsbatch.launching.orphans import signal_and_wait
 
 
 def launch_job(
@@ -142,10 +143,7 @@ def _kill_tree(launcher: psutil.Popen) -> None:
     with suppress(psutil.NoSuchProcess):
         launcher.suspend()  # So that it starts no rank between the listing and the kill.
         tree += launcher.children(recursive=True)
-    for process in tree:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(tree, timeout=2)
+    signal_and_wait(tree, signal.SIGKILL, seconds=2)
 
 
 def _failure(exit_code: int, report: Path) -> DsbatchError:

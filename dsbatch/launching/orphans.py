@@ -25,16 +25,21 @@ def ending_with_this_process(pid: int) -> Iterator[None]:
             watcher.kill()
 
 
+def signal_and_wait(processes: list[psutil.Process], number: int, seconds: float) -> list[psutil.Process]:
+    """Send the signal, and return the processes that have not ended after that time."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+    return psutil.wait_procs(processes, timeout=seconds)[1]
+
+
 def _end_when_orphaned(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):
         command = psutil.Process(pid)
         sys.stdin.read()
         tree = [command, *command.children(recursive=True)]
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for process in tree:
-                with suppress(psutil.Error):
-                    process.send_signal(number)
-            _, tree = psutil.wait_procs(tree, timeout=_GRACE_SECONDS)
+            tree = signal_and_wait(tree, number, _GRACE_SECONDS)
 
 
 if __name__ == "__main__":

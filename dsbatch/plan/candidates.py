@@ -15,8 +15,7 @@ from dsbatch.job_files.job import job_for
 from dsbatch.job_files.settings import with_layout, with_options
 from dsbatch.job_files.syntax.document import Document, dotted
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.requests import RESULT_FILE, SweepRequest
-from dsbatch.launching.tasks import run_task
+from dsbatch.launching.tasks import RESULT_FILE, run_task
 from dsbatch.records.candidates import Candidate
 
 
@@ -47,7 +46,8 @@ def measure(
         checked = job_for(Document(job.name, "", config), gpus)
         candidate = replace(candidate, accumulation=checked.sizes.accumulation)
         config["dsbatch"].pop("monitor", None)
-        with run_task(config, SweepRequest(steps, checked.memory_budget), placement) as folder:
+        arguments = {"steps": steps, "memory_budget": checked.memory_budget}
+        with run_task("dsbatch.plan.sweep_ranks", config, arguments, placement) as folder:
             measured = json.loads((folder / RESULT_FILE).read_text())
     except DsbatchError as error:
         return replace(candidate, error=str(error), seconds_per_step=None, peak_bytes=None), None

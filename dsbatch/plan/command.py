@@ -15,8 +15,7 @@ from dsbatch.job_files.job import job_for
 from dsbatch.job_files.settings import CUDA_GRAPHS, NORM_GROUP, with_layout, with_options
 from dsbatch.job_files.syntax.document import Document, lookup
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.requests import RESULT_FILE, PlanRequest
-from dsbatch.launching.tasks import run_task
+from dsbatch.launching.tasks import RESULT_FILE, run_task
 from dsbatch.plan.candidates import config_of, measure
 from dsbatch.policy.budget import Budget
 from dsbatch.records.candidates import Candidate, write_best, write_candidates
@@ -55,7 +54,8 @@ def take_profile(job: Document, placement: Placement, lists: Lists, precisions: 
     # The profiler chooses its own layouts, so the job's sizes and stages need not suit this world size.
     config = with_layout(job.data, Sizes(job.data["dsbatch"].get("batch_norm_group") or 2, 1, gpus), 1, None)
     job_for(Document(job.name, "", config), gpus)
-    with run_task(config, PlanRequest(sizes, list(precisions)), placement) as folder:
+    arguments = {"micro_batches": sizes, "precisions": precisions}
+    with run_task("dsbatch.plan.ranks", config, arguments, placement) as folder:
         return replace(read_profile(folder / RESULT_FILE), job=job.data)
 
 

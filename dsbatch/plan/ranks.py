@@ -12,13 +12,13 @@ from dsbatch.cost_model.cuts import even_cuts
 from dsbatch.cost_model.profile import CalibrationRun, Sharding, write_profile
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError
-from dsbatch.integrations.deepspeed.accelerator import current_device, world
+from dsbatch.integrations.deepspeed.accelerator import current_device
 from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import Settings, can_change_zero, describe_options
-from dsbatch.launching.requests import RESULT_FILE, PlanRequest
+from dsbatch.launching.tasks import RESULT_FILE
 from dsbatch.plan.overheads import measure_overheads
-from dsbatch.plan.shardings import measure_sharding, proxy_counts
+from dsbatch.plan.shardings import least_available_bytes, measure_sharding, proxy_counts
 from dsbatch.train.profiling.quick import profile_parts
 from dsbatch.train.setup import PreparedJob, build_engine, prepare
 from dsbatch.train.timed_steps import time_and_peaks, timed_steps
@@ -27,16 +27,14 @@ _TIMING_SECONDS = 9
 _BYTES_PER_PARAMETER = 32  # Adam's weights, gradients, state and workspace, plus headroom.
 
 
-def run(job: Job, request: PlanRequest, folder: Path) -> None:
+def run(job: Job, folder: Path, micro_batches: list[int], precisions: list[str]) -> None:
+    """`precisions` are profiled besides the job's own."""
     prepared = prepare(job, for_any_layout=True)
     sizes = sorted(
-        {
-            max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch)
-            for size in request.micro_batches
-        }
+        {max(size - size % (job.batch_norm_group or 1), prepared.least_micro_batch) for size in micro_batches}
     )
     own = Settings.of(job.config)
-    precisions = list(dict.fromkeys([own.precision, *request.precisions]))
+    precisions = list(dict.fromkeys([own.precision, *precisions]))
     runs = _runs(job, prepared, sizes)  # These run first, while the heap is still like that of a fresh job.
     prepared = prepared.again(job)
     shardings, notes = _shardings(job, prepared, precisions)
@@ -69,17 +67,15 @@ def run(job: Job, request: PlanRequest, folder: Path) -> None:
 
 def _runs(job: Job, prepared: PreparedJob, sizes: Sequence[int]) -> list[CalibrationRun]:
     """Real steps at a small and a larger micro-batch, on the layout that needs the least memory."""
-    ranks, lazy_model, meter = distributed.get_world_size(), prepared.lazy_model, make_meter(current_device())
+    ranks = distributed.get_world_size()
+    lazy_model = prepared.lazy_model
     stages = max(count for count in divisors(ranks) if count <= prepared.most_stages(job))
     counts = [sum(layer) for layer in lazy_model.parameter_counts()]
     cuts = even_cuts(counts, lazy_model.trainable(), stages)
     largest = max(
         sum(counts[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(counts)], strict=True)
     )
-    available_bytes = (
-        min(world().gather([meter.reachable_bytes() - meter.held_bytes()])[0])
-        - _BYTES_PER_PARAMETER * largest
-    )
+    available_bytes = least_available_bytes() - _BYTES_PER_PARAMETER * largest
     fitting = [size for size in sizes if size * stages * prepared.dry_run.sample_bytes * 2 < available_bytes]
     if not fitting:
         return []

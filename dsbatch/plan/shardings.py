@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from dsbatch.cost_model.profile import Sharding
-from dsbatch.device.memory import make_meter
+from dsbatch.device.memory import free_bytes, make_meter
 from dsbatch.device.timer import now
 from dsbatch.errors import DsbatchError
 from dsbatch.integrations.deepspeed.accelerator import current_device, world
@@ -40,22 +40,20 @@ class _Weight(nn.Module):
 def proxy_counts(counts: Sequence[int]) -> list[int]:
     """The number of elements in each tensor of the proxy, from those of the model's trainable tensors."""
     least, most = _PARAMETERS[current_device().type]
-    most = min(most, _available_bytes() // (2 * _BYTES_PER_PARAMETER))
+    most = min(most, least_available_bytes() // (2 * _BYTES_PER_PARAMETER))
     scale = min(1.0, most / sum(counts), max(0.25, least / sum(counts)))
     return [max(1, round(count * scale)) for count in counts]
 
 
-def _available_bytes() -> int:
-    """On the rank that has the least."""
-    meter = make_meter(current_device())
-    meter.release()
-    return int(min(world().gather([meter.reachable_bytes() - meter.held_bytes()])[0]))
+def least_available_bytes() -> int:
+    """The free memory of the rank that has the least."""
+    return int(min(world().gather([free_bytes(current_device())])[0]))
 
 
 def _check_buckets_fit(buckets: int, parameters: int) -> None:
     """An OOM inside an engine would leave the other ranks waiting, so it must be foreseen."""
-    available_bytes = _available_bytes()
-    if buckets and buckets + _BYTES_PER_PARAMETER * parameters + _SLACK_BYTES > available_bytes:
+    available_bytes = least_available_bytes()
+    if buckets + _BYTES_PER_PARAMETER * parameters + _SLACK_BYTES > available_bytes:
         raise DsbatchError(
             f"ZeRO's gradient buckets take {format_bytes(buckets)}, which leaves too little of the "
             f"{format_bytes(available_bytes)} that a GPU has free. "
@@ -70,7 +68,8 @@ def measure_sharding(config: dict[str, Any], settings: Settings, counts: Sequenc
     if settings.precision == "fp16":
         config["fp16"]["loss_scale"] = 2  # No step may overflow, as it would skip the update that is timed.
     buckets = bucket_bytes(config, settings.precision)
-    _check_buckets_fit(buckets, sum(counts))
+    if buckets:
+        _check_buckets_fit(buckets, sum(counts))
     meter = make_meter(current_device())
     meter.release()
     before = meter.held_bytes()

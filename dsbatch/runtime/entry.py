@@ -1,12 +1,13 @@
 """The entry point of each launched rank. An invalid job is refused here, before the slow imports."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from dsbatch.device.cluster import world_size
 from dsbatch.job_files.job import job_for, read_job
-from dsbatch.launching.requests import decode
 from dsbatch.train.joining import joined
 from dsbatch.train.shutdown import as_rank
 
@@ -22,15 +23,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--most-micro-batch", type=int, help=argparse.SUPPRESS)  # For a restart.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
-    parser.add_argument("--task", type=decode, help=argparse.SUPPRESS)  # Without it, the job trains.
+    parser.add_argument("--task", type=json.loads, help=argparse.SUPPRESS)  # Without it, the job trains.
     arguments = parser.parse_args(argv)
 
     with as_rank():
         job = job_for(read_job(arguments.config, arguments.set), world_size())
         with joined():
-            if arguments.task:
-                request, folder = arguments.task
-                import_module(request.module).run(job, request, folder)
+            if task := arguments.task:
+                import_module(task["module"]).run(job, Path(task["folder"]), **task["arguments"])
             else:
                 from dsbatch.train.ranks import train
 

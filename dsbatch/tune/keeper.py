@@ -9,9 +9,10 @@ import select
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import psutil
+
+from dsbatch.launching.orphans import signal_and_wait
 
 _SET_CHILD_SUBREAPER = 36
 _GRACE_SECONDS = 5
@@ -34,16 +35,8 @@ def keep(command: list[str]) -> int:
         return 128 - code if code < 0 else code
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        _end_descendants()
-
-
-def _end_descendants() -> None:
-    for number in (signal.SIGTERM, *[signal.SIGKILL] * 5):
-        tree = psutil.Process().children(recursive=True)
-        for process in tree:
-            with suppress(psutil.Error):
-                process.send_signal(number)
-        psutil.wait_procs(tree, timeout=_GRACE_SECONDS)
+        for number in (signal.SIGTERM, *[signal.SIGKILL] * 5):
+            signal_and_wait(psutil.Process().children(recursive=True), number, _GRACE_SECONDS)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from dsbatch.data.workers import Workers
 from dsbatch.job_files.job import Job
 from dsbatch.job_files.settings import Settings, with_options
 from dsbatch.launching.devices import Placement
-from dsbatch.launching.requests import VerifyRequest
 from dsbatch.launching.tasks import run_task
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.calling import call
@@ -44,7 +43,7 @@ from dsbatch.verify.grouping import (
 from dsbatch.verify.record import LEARNING_RATE, ComparedStep, Difference, Verification
 
 # The relative tolerances of a weight update and of the loss.
-_TOLERANCES = {"fp32": (0.02, 1e-4), "bf16": (0.15, 0.02)}
+_TOLERANCES = {torch.float32: (0.02, 1e-4), torch.bfloat16: (0.15, 0.02)}
 _PEAK_PER_SAVED_BYTE = 4
 _MAX_CPU_BYTES = 2 * GIB
 """Of activations in one batch. A container may allow less than the machine reports, and kill the process."""
@@ -57,12 +56,14 @@ def verify(job: Job, placement: Placement, steps: int) -> Verification:
     config = _for_comparison(job.config)
     # The job must change its micro-batch whatever its loss, so that the comparison shows what that does.
     loss_kind = job.loss_kind if job.loss_kind in DECLARED_KINDS else "approximate"
-    with run_task(config, VerifyRequest(steps, loss_kind), placement) as folder:
+    with run_task(
+        "dsbatch.verify.ranks", config, {"steps": steps, "loss_kind": loss_kind}, placement
+    ) as folder:
         run = torch.load(folder / "run.pt", weights_only=True)
         job = replace(job, batch_norm_group=run["batch_norm_group"])
         torch.set_num_threads(run["threads"])  # So that floating-point sums run in the same order.
-        plain = _PlainRun(job, Settings.of(config).precision, torch.device(placement.kind), steps)
-        plain.weigh_by([Count(*each) for each in run["counts"]], loss_kind)
+        counts = [Count(*count) for count in run["counts"]]
+        plain = _PlainRun(job, torch.device(placement.kind), steps, counts, loss_kind)
         compared = []
         for number, record in enumerate(run["steps"]):
             before, after = _read(folder, number), _read(folder, number + 1)
@@ -93,18 +94,22 @@ def _for_comparison(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(folder: Path, done: int) -> _Weights:
-    stages = (torch.load(path, weights_only=True, mmap=True) for path in folder.glob(f"weights-{done}-*.pt"))
-    found = {
-        (int(key.partition(":")[0]), key.partition(":")[2]): v for each in stages for key, v in each.items()
-    }
-    return dict(sorted(found.items(), key=lambda item: item[0][0]))
+    weights: _Weights = {}
+    for path in folder.glob(f"weights-{done}-*.pt"):
+        weights |= torch.load(path, weights_only=True, mmap=True)
+    return dict(sorted(weights.items(), key=lambda item: item[0][0]))
 
 
 class _PlainRun:
-    def __init__(self, job: Job, precision: str, device: torch.device, steps: int) -> None:
+    def __init__(
+        self, job: Job, device: torch.device, steps: int, counts: list[Count], loss_kind: str
+    ) -> None:
+        """The loss's parts are weighted by the `counts` that the job found. One whole batch checks those."""
+        self._counts = counts
+        self._reader = LossReader(loss_kind)
         self._job, self._device, self._loss = job, device, loss_of(job.loss, device)
-        self._dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self._tolerance, self._loss_tolerance = _TOLERANCES[precision]
+        self._dtype = torch.bfloat16 if Settings.of(job.config).precision == "bf16" else torch.float32
+        self._tolerance, self._loss_tolerance = _TOLERANCES[self._dtype]
         self.model = make_model(job, device).to(device, self._dtype)
         zero_rates(self.model)
         train_set = load_datasets(job)[0]
@@ -122,10 +127,6 @@ class _PlainRun:
         self.fewest_at_once = job.sizes.global_batch
         """The samples that were compared as one batch: fewer than a step's if those do not fit in memory."""
         use_exact_fp32()
-
-    def weigh_by(self, counts: list[Count], loss_kind: str) -> None:
-        """Weight the parts of the loss by the counts that the job has found. One whole batch checks those."""
-        self._counts, self._reader = counts, LossReader(loss_kind)
 
     def compare(
         self, record: dict[str, Any], before: _Weights, after: _Weights, clipping: float

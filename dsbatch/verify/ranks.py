@@ -1,7 +1,6 @@
 """The ranks' part of `dsbatch verify`: a few real steps across a resize, with the weights after each."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from deepspeed import comm
@@ -12,7 +11,6 @@ from dsbatch.data.batches import full_steps
 from dsbatch.integrations.deepspeed.backends import clipping_off
 from dsbatch.integrations.deepspeed.state import EngineState
 from dsbatch.job_files.job import Job
-from dsbatch.launching.requests import VerifyRequest
 from dsbatch.models.dropout import WithoutDropout, zero_rates
 from dsbatch.models.layers import layers_of
 from dsbatch.models.precision import use_exact_fp32
@@ -22,28 +20,26 @@ from dsbatch.train.setup import build_engine, prepare
 from dsbatch.train.timed_steps import take_steps
 
 
-def run(job: Job, request: VerifyRequest, folder: Path) -> None:
+def run(job: Job, folder: Path, steps: int, loss_kind: str) -> None:
     """Writes `weights-STEP-RANK.pt` from each stage, and `run.pt`."""
     job, prepared = with_norm_group(job, prepare(job))
-    steps = request.steps
     job = choose_layout(job, prepared).job
     built = build_engine(job, prepared, is_real=False)
     engine, rank = built.engine, distributed.get_rank()
     zero_rates(engine.module)
     use_exact_fp32()
     dataset = full_steps(prepared.train_set, steps * job.sizes.global_batch, job.seed)
-    monitor = built.attach(dataset, shuffle=False, seed=job.seed, loss_kind=request.loss_kind)
+    monitor = built.attach(dataset, shuffle=False, seed=job.seed, loss_kind=loss_kind)
     state, first = EngineState(engine), getattr(engine.module, "_local_start", 0)
 
     def save(done: int) -> None:
-        found: dict[str, Any] = {}
+        weights = {}
         for index, layer in enumerate(layers_of(engine.module), start=first):
-            tensors = {
-                name: each for name, each in layer.unsplit_state().items() if isinstance(each, torch.Tensor)
-            }
-            found |= {f"{index}:{name}": state.read(tensor)["value"] for name, tensor in tensors.items()}
+            for name, value in layer.unsplit_state().items():
+                if isinstance(value, torch.Tensor):
+                    weights[index, name] = state.read(value)["value"]
         if comm.get_rank(engine.data_parallel_group) == 0:
-            torch.save(found, folder / f"weights-{done}-{rank}.pt")
+            torch.save(weights, folder / f"weights-{done}-{rank}.pt")
 
     save(0)
     records = []

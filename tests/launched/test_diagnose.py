@@ -1,8 +1,8 @@
 import pytest
 
-from dsbatch.diagnose.bottlenecks import causes
+from dsbatch.diagnose.bottlenecks import Judge
 from dsbatch.diagnose.record import DiagnosisRuns
-from dsbatch.launching.requests import RESULT_FILE
+from dsbatch.launching.tasks import RESULT_FILE
 from dsbatch.records import json_io
 from tests.launched.harness import GPUS, Cases, environment
 from tests.launched.ranks.diagnose import JOBS
@@ -16,13 +16,13 @@ def diagnosed(tmp_path_factory):
 
 @pytest.mark.parametrize("name", JOBS)
 def test_each_cause_gets_its_verdict(diagnosed, name):
-    found = causes(diagnosed(name))
+    found = Judge(diagnosed(name)).causes()
     assert found[0].verdict == name.split()[0], found
     assert name == "compute" or found[0].advice.gain > 1.1
 
 
 def test_the_advice_names_the_change(diagnosed):
-    advice = {name: causes(diagnosed(name))[0].advice for name in JOBS}
+    advice = {name: Judge(diagnosed(name)).causes()[0].advice for name in JOBS}
     assert advice["data"].settings == ["dsbatch.num_workers=4"]
     assert advice["pipeline"].settings == ["dsbatch.cuts=[4]"]
     assert "train_batch_size=32" in advice["small-batch"].settings

@@ -104,8 +104,10 @@ def optimizer_maker(config: dict[str, Any]) -> Callable[[list[nn.Parameter]], An
 
 def bucket_bytes(config: dict[str, Any], precision: str) -> int:
     """The bytes of ZeRO's gradient buckets; 0 on a CPU, where only the pages that gradients touch count."""
+    if get_accelerator().device_name() == "cpu":
+        return 0
     zero = get_zero_config(_adapted(config))
-    if get_accelerator().device_name() == "cpu" or not (zero.stage and zero.contiguous_gradients):
+    if not (zero.stage and zero.contiguous_gradients):
         return 0
     buffers = 2 if zero.overlap_comm and zero.stage < 3 else 1
     return int(buffers * zero.reduce_bucket_size * DTYPES[precision].itemsize)

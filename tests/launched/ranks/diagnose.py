@@ -13,7 +13,6 @@ from torch.utils.data import TensorDataset
 from dsbatch.diagnose import ranks
 from dsbatch.job_files.job import job_for
 from dsbatch.job_files.syntax.document import Document
-from dsbatch.launching.requests import DiagnoseRequest
 from tests.launched import clock
 from tests.launched.harness import job
 from tests.launched.toys import of_2048
@@ -96,7 +95,7 @@ def diagnose(name):
         return all_reduce(tensor, *arguments, **options)
 
     comm.cdb.all_reduce = slow_all_reduce
-    ranks.run(job_for(Document("job", "", JOBS[name]), 2), DiagnoseRequest(3), Path(sys.argv[-1], name))
+    ranks.run(job_for(Document("job", "", JOBS[name]), 2), Path(sys.argv[-1], name), steps=3)
 
 
 CASES = {name: partial(diagnose, name) for name in JOBS}
