@@ -36,7 +36,7 @@ def the_space() -> tuple[Space, dict[Point, dict]]:
     request = Request(str(EXAMPLES / "ds_config.json"), Layout(2), Command(()), sizes={"global_batch": 128})
     space = space_of(target := target_of(request), VARIED, None)
     points = dict.fromkeys(filter(None, map(space.accepted, space.points())))
-    return space, {each: json.loads(target.setup(each, {}, is_trial=False).content) for each in points}
+    return space, {each: json.loads(target.setup(each, {}).content) for each in points}
 
 
 def measure_table(result: Path) -> None:

@@ -120,7 +120,8 @@ class Study:
                 variables = with_hook(os.environ | variables, is_trial=True)
             else:
                 variables = with_hook(os.environ | variables)
-            words, reader = self._words(point, setup, config, folder), self.metric.reader(setup.sizes)
+            words = setup.words(config, folder)
+            reader = self.metric.reader(setup.sizes)
             world_size = setup.sizes.data_parallel * setup.stages * setup.tensor_parallel
             world_size = self.target.request.layout.gpus or world_size
             lock = self._output.lock.descriptor
@@ -152,17 +153,8 @@ class Study:
             return rate * (point.value(self._length) if self._length else 1)
         return -value if self.metric.is_minimized else value
 
-    def _setup(self, point: Point, *, is_trial: bool) -> Setup:
-        return setup_of(self.target, self.space.axes, point, is_trial=is_trial)
-
     def _trial_setup(self, point: Point, folder: Path) -> Setup:
-        placeholders = placeholder_values(self.target, self.space.axes, point)
-        return self.target.writing_to(self._setup(point, is_trial=True), placeholders, folder / _TRIAL_OUTPUT)
-
-    def _words(self, point: Point, setup: Setup, config: Path, folder: Path) -> list[str]:
-        placeholders = {"config": config, "trial_dir": folder, **setup.sizes.as_dict()}
-        del placeholders["data_parallel"]
-        return setup.command.filled(placeholder_values(self.target, self.space.axes, point) | placeholders)
+        return self.target.as_trial(setup_of(self.target, self.space.axes, point), folder / _TRIAL_OUTPUT)
 
     def _budgeted(self, trial: Candidate) -> Candidate:
         ranks = len(trial.peak_bytes or trial.logged_peak_bytes or ())
@@ -236,12 +228,12 @@ class Study:
                 best = own_if_usable(self.trials) or best
             about["best_trial"] = best.trial
             point = _point(best)
-            setup = self.target.as_best(self._setup(point, is_trial=False), self.directory)
+            setup = self.target.as_best(setup_of(self.target, self.space.axes, point), self.directory)
             about["notes"] = [*self.target.notes, *self.target.batch_advice(setup.sizes)]
             content = self.target.whole_file(point, setup)
             config = self.target.path if setup.content is None else self._best_file
             about["best"] = content and self._best_file.name
-            about["best_command"] = self._words(point, setup, config, self.directory / "run")
+            about["best_command"] = setup.words(config, self.directory / "run")
         self._output.write(self._best_file.name, content or None, like=self.target.path)
         write_candidates(self.directory, self.trials, about)
 

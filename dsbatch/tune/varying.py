@@ -60,8 +60,8 @@ def placeholder_values(target: Target, axes: Sequence[Axis], point: Point) -> di
     return {name: point.value(axis) for name, axis in names if target.request.command.uses(name)}
 
 
-def setup_of(target: Target, axes: Sequence[Axis], point: Point, *, is_trial: bool) -> Setup:
-    return target.setup(point, placeholder_values(target, axes, point), is_trial=is_trial)
+def setup_of(target: Target, axes: Sequence[Axis], point: Point) -> Setup:
+    return target.setup(point, placeholder_values(target, axes, point))
 
 
 def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) -> Space:
@@ -95,7 +95,7 @@ def space_of(target: Target, varied: Sequence[str], budget_bytes: int | None) ->
     def validate(point: Point) -> None:
         if cause := exclusion(point):
             raise DsbatchError(cause)
-        setup_of(target, axes, point, is_trial=False)
+        setup_of(target, axes, point)
 
     @cache
     def accepted(given: Point) -> Point | None:
@@ -162,7 +162,7 @@ def _negatives_exclusion(
 
     def change(point: Point) -> str | None:
         with suppress(DsbatchError):  # Such a point is not valid, which `setup` will say.
-            return negatives.change(target.own.as_dict(), setup_of(target, axes, point, is_trial=False).sizes)
+            return negatives.change(target.own.as_dict(), setup_of(target, axes, point).sizes)
         return None
 
     return change

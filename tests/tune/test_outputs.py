@@ -35,7 +35,7 @@ def trial(path, command, gpus=None):
     folder = Path("out/trial-0/scratch").absolute()
     folder.mkdir(parents=True)
     point = Point(target.own.micro_batch, target.own.global_batch)
-    return target.writing_to(target.setup(point, {}, is_trial=True), {}, folder), folder
+    return target.as_trial(target.setup(point, {}), folder), folder
 
 
 @pytest.mark.parametrize(

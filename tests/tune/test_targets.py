@@ -17,7 +17,7 @@ def opened(path, command="run {config}", *varied, gpus=2):
     target = target_of(Request(str(path), Layout(gpus), Command(tuple(command.split()))))
     space = space_of(target, varied, None)
     valid = {point for point in map(space.accepted, space.points()) if point}
-    return space, valid, lambda point: setup_of(target, space.axes, point, is_trial=False)
+    return space, valid, lambda point: setup_of(target, space.axes, point)
 
 
 def test_a_copy_differs_in_the_varied_values_alone(write):
@@ -103,7 +103,7 @@ def test_a_scripts_arguments_come_from_the_command(write):
     path = write("torchrun --nproc_per_node 2 a.py --micro-batch-size $1 --global-batch-size 8", "run.sh")
     command = Command(("bash", "{config}", "{micro_batch}"))
     target = target_of(Request(str(path), Layout(None), command, sizes={"micro_batch": 2}))
-    assert target.setup(Point(4, 8), {}, is_trial=True).content == path.read_bytes()
+    assert target.setup(Point(4, 8), {}).content == path.read_bytes()
 
 
 @pytest.mark.parametrize(

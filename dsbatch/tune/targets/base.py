@@ -40,6 +40,14 @@ class Setup:
     content: bytes | None
     """The content of the edited file, or None if the user's file is used unchanged."""
     command: Command
+    placeholders: Mapping[str, Any]
+    """The varied settings that are passed through the command's placeholders."""
+
+    def words(self, config: Path, trial_dir: Path) -> list[str]:
+        """The command with all its placeholders filled in."""
+        values = {"config": config, "trial_dir": trial_dir, **self.sizes.as_dict()}
+        del values["data_parallel"]
+        return self.command.filled({**self.placeholders, **values})
 
 
 class Target(ABC):
@@ -66,14 +74,11 @@ class Target(ABC):
         """The axis for a key that is not a built-in `--vary` name. The caller adds the values to try."""
 
     @abstractmethod
-    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
-        """Build the file and the command for a point. Raises `DsbatchError` if the point is not valid.
+    def setup(self, point: Point, placeholders: Mapping[str, Any]) -> Setup:
+        """Build the file and the command for a point. Raises `DsbatchError` if the point is not valid."""
 
-        `placeholders` holds the settings that are passed through the command's placeholders.
-        """
-
-    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
-        """A trial's setup, with `folder` in place of the real run's checkpoint and log folders."""
+    def as_trial(self, setup: Setup, folder: Path) -> Setup:
+        """A trial's setup: it logs its speed, and has `folder` in place of the real run's output folders."""
         return replace(setup, command=command_writing_to(setup.command, folder))
 
     def as_best(self, setup: Setup, results: Path) -> Setup:

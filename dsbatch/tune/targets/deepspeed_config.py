@@ -34,7 +34,7 @@ _OUTPUT_PATHS = (
     ("csv_monitor", "output_path"),
     ("flops_profiler", "output_file"),
 )
-_LOGGING = {("steps_per_print",): 1, ("log_level",): "info"}
+_LOGGING: dict[KeyPath, Any] = {("steps_per_print",): 1, ("log_level",): "info"}
 """Without these settings, DeepSpeed logs neither its throughput nor its batch sizes."""
 
 
@@ -132,7 +132,7 @@ class DeepSpeedConfig(Target):
         has_flag = flag is not None and str(flag).lower() not in ("false", "0", "no")
         return has_unscaled_fp16(config, is_asked_for=has_flag or accelerate.asks_for_fp16(document))
 
-    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any]) -> Setup:
         command, settings = self.request.command, dict(point.settings)
         layout = replace(
             self.request.layout, **{key: settings.pop(key) for key in {"tp", "pp"} & settings.keys()}
@@ -148,22 +148,21 @@ class DeepSpeedConfig(Target):
         file = ConfigFile(document, resolve_auto=not self._is_trainer, tolerated=self._existing_errors)
         edited = resize(file, ResizeRequest(of_config, asked)).job
         assert isinstance(edited, ConfigFile)
-        document = edited.source
         for name, flag in _FLAGS.items() if self._is_trainer else ():
             if command.value(flag) is not None or not command.uses(name):
                 command = command.with_flag(flag, asked[name])
-        if is_trial and self.metric == "deepspeed":
-            document = self._with(document, _LOGGING)
-        return Setup(sizes, parallel["pp"], parallel["tp"], document.to_bytes(), command)
+        return Setup(sizes, parallel["pp"], parallel["tp"], edited.source.to_bytes(), command, placeholders)
 
-    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
+    def as_trial(self, setup: Setup, folder: Path) -> Setup:
         values: dict[KeyPath, Any] = {
             path: str(folder / path[0]) for path in _OUTPUT_PATHS if lookup(self._config, path[0], "enabled")
         }
+        if self.metric == "deepspeed":
+            values |= _LOGGING
         if "dsbatch" in self._config:
             values["dsbatch", "output_dir"] = str(folder)
             values["dsbatch", "checkpoint_every"] = False
-        return self._edited(super().writing_to(setup, placeholders, folder), values)
+        return self._edited(super().as_trial(setup, folder), values)
 
     def as_best(self, setup: Setup, results: Path) -> Setup:
         if "dsbatch" not in self._config:

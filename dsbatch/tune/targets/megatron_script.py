@@ -120,7 +120,7 @@ class MegatronScript(Target):
             return self._arguments.is_deepspeed or max(each.total for each in model.stages()) <= budget_bytes
         return True
 
-    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any]) -> Setup:
         arguments = self._at(point)
         sizes, gpus = self._sizes(point, arguments), arguments.number(GPUS)
         for finding in layout_errors(arguments.changed(batch_flags(arguments, sizes))):
@@ -131,26 +131,19 @@ class MegatronScript(Target):
         settings = {key: value for key, value in point.settings if key not in placeholders}
         if (stage := settings.get("zero_optimization.stage")) is not None and arguments.has("zero-stage"):
             settings["zero-stage"] = stage
-        own = self._script
-        script = parse_script(
-            own.name, own.text, self._environment({**placeholders, **sizes.as_dict()}), own.encoding
-        )
+        script = self._parsed(self.source, {**placeholders, **sizes.as_dict()})
         layout = Layout(gpus)
         edited, _ = MegatronFile(script, is_new_run=True).edited(ResizeRequest(layout), sizes, settings)
         for finding, _ in check(edited, layout).errors:
             raise DsbatchError(finding.message)
-        script = edited.source
-        content = (self._with_frequent_logging(script) if is_trial else script).to_bytes()
-        return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command)
+        content = edited.source.to_bytes()
+        return Setup(sizes, arguments.pp, arguments.tp, content, self.request.command, placeholders)
 
-    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
-        own = self._script
-        environment = self._environment({**placeholders, **setup.sizes.as_dict(), "trial_dir": folder.parent})
-        script = parse_script(
-            own.name, (setup.content or b"").decode(own.encoding), environment, own.encoding
-        )
+    def as_trial(self, setup: Setup, folder: Path) -> Setup:
+        placeholders = {**setup.placeholders, **setup.sizes.as_dict(), "trial_dir": folder.parent}
+        script = self._with_frequent_logging(self._parsed(setup.content or b"", placeholders))
         content = script_writing_to(script, folder).to_bytes()
-        return replace(super().writing_to(setup, placeholders, folder), content=content)
+        return replace(super().as_trial(setup, folder), content=content)
 
     def batch_advice(self, sizes: Sizes) -> list[str]:
         return global_batch_warnings(self._arguments, sizes)
@@ -172,6 +165,12 @@ class MegatronScript(Target):
             if self.metric == "megatron" and script.arguments.number("log-interval") > 10:
                 return with_settings(script, {"log-interval": 1}, {})
         return script
+
+    def _parsed(self, content: bytes, placeholders: Mapping[str, Any]) -> Script:
+        encoding = self._script.encoding
+        return parse_script(
+            self._script.name, content.decode(encoding), self._environment(placeholders), encoding
+        )
 
     def _environment(self, placeholders: Mapping[str, Any]) -> dict[str, str]:
         """The trial's environment, with the words after the script as its positional arguments."""

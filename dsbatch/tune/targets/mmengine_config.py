@@ -34,10 +34,6 @@ class MMEngineConfig(Target):
         if not request.layout.gpus:
             raise UnreadableError("The sizes depend on the number of GPUs. Give --gpus.")
         self._parallel = request.layout.resolved({})
-        words = request.command.words
-        start = words.index(_FLAG) + 1 if _FLAG in words else len(words)
-        self._given = list(takewhile(lambda word: not word.startswith("-"), words[start:]))
-        self._end = start + len(self._given)
         self._config = self._load()
         kind = self._value("strategy.type")
         self._has_deepspeed = str(getattr(kind, "__name__", kind)).endswith("DeepSpeedStrategy")
@@ -62,27 +58,20 @@ class MMEngineConfig(Target):
         own = self._value(key)
         return Axis(key, (), (count(own) or own) if isinstance(own, int | float | str) else None)
 
-    def setup(self, point: Point, placeholders: Mapping[str, Any], *, is_trial: bool) -> Setup:
+    def setup(self, point: Point, placeholders: Mapping[str, Any]) -> Setup:
         sizes = solve(**self._parallel, global_batch=point.global_batch, micro_batch=point.micro_batch)
         command = self.request.command
         placed = [key for name, key in self._keys.items() if command.uses(name)]
         options = {key: size for key, size in self._size_options(sizes).items() if key not in placed}
         options |= {key: value for key, value in point.settings if key not in placeholders}
-        added = [_FLAG] * (bool(options) and _FLAG not in command.words)
-        added += [f"{key}={as_argument(value)}" for key, value in options.items()]
-        words = (*command.words[: self._end], *added, *command.words[self._end :])
-        return Setup(sizes, self._parallel["pp"], self._parallel["tp"], None, Command(words))
+        command = _with_options(command, options) if options else command
+        return Setup(sizes, self._parallel["pp"], self._parallel["tp"], None, command, placeholders)
 
-    def writing_to(self, setup: Setup, placeholders: Mapping[str, Any], folder: Path) -> Setup:
-        setup = super().writing_to(setup, placeholders, folder)
-        words = list(setup.command.words)
-        if _FLAG not in words:
-            words.append(_FLAG)
-        start = words.index(_FLAG) + 1
-        end = start + len(list(takewhile(lambda word: not word.startswith("-"), words[start:])))
+    def as_trial(self, setup: Setup, folder: Path) -> Setup:
+        setup = super().as_trial(setup, folder)
         # MMEngine drops the spaces in a value, and the folders above the current one may have some.
-        words.insert(end, f'work_dir="{os.path.relpath(folder)}"')
-        return replace(setup, command=Command(tuple(words)))
+        work_dir = f'"{os.path.relpath(folder)}"'
+        return replace(setup, command=_with_options(setup.command, {"work_dir": work_dir}))
 
     def negatives(self) -> Negatives | None:
         model = str(lookup(self._config and self._config.to_dict(), "model"))
@@ -106,7 +95,9 @@ class MMEngineConfig(Target):
         return options
 
     def _value(self, key: str) -> Any:
-        given = dict(word.partition("=")[::2] for word in self._given if "{" not in word)
+        given = dict(
+            word.partition("=")[::2] for word in _options_in(self.request.command.words) if "{" not in word
+        )
         return given.get(key, lookup(self._config and self._config.to_dict(), *key.split(".")))
 
     def _load_deepspeed_config(self) -> dict[str, Any]:
@@ -131,3 +122,16 @@ class MMEngineConfig(Target):
             raise UnreadableError(
                 f"MMEngine cannot read {self.request.file} ({one_line(error)}). Fix it."
             ) from error
+
+
+def _options_in(words: tuple[str, ...]) -> list[str]:
+    after_flag = words[words.index(_FLAG) + 1 :] if _FLAG in words else ()
+    return list(takewhile(lambda word: not word.startswith("-"), after_flag))
+
+
+def _with_options(command: Command, options: Mapping[str, Any]) -> Command:
+    """The command with these options after those that it has, so that they take precedence."""
+    words = command.words if _FLAG in command.words else (*command.words, _FLAG)
+    end = words.index(_FLAG) + 1 + len(_options_in(words))
+    added = (f"{key}={as_argument(value)}" for key, value in options.items())
+    return Command((*words[:end], *added, *words[end:]))
