@@ -7,16 +7,19 @@ operations that would make the host wait for a GPU are counted. On a GPU it is t
 
 import argparse
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import median, quantiles
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import distributed, nn
+from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dsbatch.gpu_check.paired_steps import StepCase, TakeStep, both_ways, resnet18_case, timed_rounds
+from dsbatch.gpu_check.models import resnet_layers
+from dsbatch.gpu_check.paired_steps import StepCase, TakeStep, both_ways, resnet18_case
 from dsbatch.launching.devices import Device, place_ranks
 from dsbatch.launching.launcher import launch
 from dsbatch.train.joining import joined
@@ -24,8 +27,23 @@ from dsbatch.train.joining import joined
 _READS = {"item", "tolist", "numpy", "cpu", "__float__", "__int__", "__bool__"}
 
 
+@dataclass(frozen=True)
+class _PipelineCase(StepCase):
+    stages: int = 2
+
+    def model(self) -> nn.Module:
+        from deepspeed.pipe import PipelineModule
+
+        layers = resnet_layers(self.widths)
+        return PipelineModule(layers, self.stages, loss_fn=cross_entropy, partition_method="uniform")
+
+    def plain_step(self, engine: Any, batch: Any) -> None:
+        engine.train_batch(cycle([batch]))
+
+
 def resnet18(device: str, accumulation: int = 1, stages: int = 1) -> StepCase:
-    return replace(resnet18_case(is_small=device == "cpu"), accumulation=accumulation, stages=stages)
+    case = replace(resnet18_case(is_small=device == "cpu"), accumulation=accumulation)
+    return _PipelineCase(**vars(case), stages=stages) if stages > 1 else case
 
 
 class _Waits(TorchFunctionMode):
@@ -75,8 +93,12 @@ def added_counts(plain: TakeStep, monitored: TakeStep, steps: int = 20) -> dict[
 
 
 def _report(name: str, case: StepCase, rounds: int) -> None:
-    with both_ways(case) as ways:
-        times, counts = timed_rounds(*ways, rounds, 10), added_counts(*ways)
+    from dsbatch.gpu_check.in_turn import seconds_in_turn
+
+    with both_ways(case) as (plain, monitored):
+        seconds = seconds_in_turn({"plain": plain, "attach": monitored}, rounds, steps=10)
+        counts = added_counts(plain, monitored)
+    times = list(zip(seconds["plain"], seconds["attach"], strict=True))
     if distributed.get_rank() == 0:
         low, ratio, high = quantiles([ours / theirs for theirs, ours in times])
         added = median(ours - theirs for theirs, ours in times)

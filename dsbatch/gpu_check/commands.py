@@ -7,7 +7,7 @@ from typing import Any
 
 from dsbatch.errors import DsbatchError
 from dsbatch.gpu_check.images import dataset_name
-from dsbatch.gpu_check.narrow_models import SHALLOW_RESNET
+from dsbatch.gpu_check.models import SHALLOW_RESNET
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.units import format_bytes
@@ -40,7 +40,7 @@ def plan(setup: CheckSetup) -> CheckResult:
         flags += ["--steps", "2"]
         settings += ["train_batch_size=16", "train_micro_batch_size_per_gpu=8"]
     candidates = _on_resnet18(setup, "plan", flags, settings)["candidates"]
-    [best] = [candidate for candidate in candidates if _was_run(candidate)]
+    [best] = [candidate for candidate in candidates if candidate["predicted_seconds_per_step"] is not None]
     for candidate in candidates:
         if candidate.get("error"):
             return CheckResult("failed", f"the plan's best does not run: {candidate['error']}")
@@ -56,10 +56,6 @@ def plan(setup: CheckSetup) -> CheckResult:
         "10% and 3%",
         candidate={key: value for key, value in best.items() if value is not None},
     )
-
-
-def _was_run(candidate: dict[str, Any]) -> bool:
-    return candidate["predicted_seconds_per_step"] is not None
 
 
 def _on_resnet18(setup: CheckSetup, name: str, flags: list[str], settings: list[str]) -> Any:

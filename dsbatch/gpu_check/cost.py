@@ -3,7 +3,8 @@
 from dataclasses import replace
 from statistics import median
 
-from dsbatch.gpu_check.paired_steps import StepCase, both_ways, resnet18_case, timed_rounds
+from dsbatch.gpu_check.in_turn import seconds_in_turn
+from dsbatch.gpu_check.paired_steps import StepCase, both_ways, plain_steps, resnet18_case
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 
@@ -34,8 +35,7 @@ def _four_blocks(setup: CheckSetup) -> StepCase:
 
 def _scaled_to(seconds: float, count: int, case: StepCase) -> int:
     """The number of blocks or micro-batches for a step of `seconds`, where `case` has `count` of them."""
-    with both_ways(case) as ways:
-        plain_seconds = min(plain for plain, _ in timed_rounds(*ways, rounds=2, steps=2))
+    plain_seconds = min(seconds_in_turn({"plain": plain_steps(case)}, rounds=4, steps=2)["plain"])
     return max(1, round(count * seconds / plain_seconds))
 
 
@@ -43,10 +43,10 @@ def _cost(setup: CheckSetup, case: StepCase, rounds: int, steps: int) -> CheckRe
     if setup.is_small:
         rounds = 2
         steps = 1
-    with both_ways(case, settling_steps=1 if setup.is_small else 6) as ways:
-        times = timed_rounds(*ways, rounds, steps)
-    plain_seconds = median(plain for plain, _ in times)
-    ratios = [monitored / plain for plain, monitored in times]
+    with both_ways(case, settling_steps=1 if setup.is_small else 6) as (plain_step, monitored_step):
+        times = seconds_in_turn({"plain": plain_step, "attach": monitored_step}, rounds, steps)
+    plain_seconds = median(times["plain"])
+    ratios = [monitored / plain for plain, monitored in zip(times["plain"], times["attach"], strict=True)]
     return CheckResult.against_target(
         setup,
         median(ratios) < _TARGET,

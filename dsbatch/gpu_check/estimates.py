@@ -13,6 +13,7 @@ from dsbatch.fit.hugging_face.confirmation import confirmed, one_device
 from dsbatch.fit.hugging_face.estimate import Estimator
 from dsbatch.fit.hugging_face.job import FitJob
 from dsbatch.fit.hugging_face.workload import Lora, Workload
+from dsbatch.gpu_check.models import LLAMA_1B, TINY_LLAMA
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.job_files.syntax.document import Document
@@ -22,10 +23,6 @@ from dsbatch.units import GIB
 
 _BUDGET_BYTES = 40 * GIB
 _TARGET = 0.04
-_TINY = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
-_TINY |= {"num_attention_heads": 2, "vocab_size": 512}
-_LLAMA_1B = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-_LLAMA_1B |= {"num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True}
 _PYTHIA = {"model_type": "gpt_neox", "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
 _PYTHIA |= {"num_attention_heads": 16, "vocab_size": 50304}
 _STAGE_3 = {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"}
@@ -43,9 +40,9 @@ class EstimateCase:
 _CASES = {
     "eager attention": EstimateCase({"model_type": "gpt2"}, 4, {"stage": 2}, 4, {"attention": "eager"}),
     "ZeRO 3 on 16": EstimateCase(_PYTHIA, 16, _STAGE_3, 8, {"checkpointing": True}),
-    "LoRA at ZeRO 3": EstimateCase(_LLAMA_1B, 4, _STAGE_3, 1, {"lora": Lora(16)}),
-    "padding": EstimateCase(_LLAMA_1B, 8, {"stage": 2, "overlap_comm": True}, 2, {"is_padded": True}),
-    "offload": EstimateCase(_LLAMA_1B, 8, {"stage": 2, "offload_optimizer": {"device": "cpu"}}, 2),
+    "LoRA at ZeRO 3": EstimateCase(LLAMA_1B, 4, _STAGE_3, 1, {"lora": Lora(16)}),
+    "padding": EstimateCase(LLAMA_1B, 8, {"stage": 2, "overlap_comm": True}, 2, {"is_padded": True}),
+    "offload": EstimateCase(LLAMA_1B, 8, {"stage": 2, "offload_optimizer": {"device": "cpu"}}, 2),
 }
 
 
@@ -80,7 +77,7 @@ def _confirmed_estimate(name: str, setup: CheckSetup) -> Fit:
     case = _CASES[name]
     model = setup.folder / name.replace(" ", "-")
     model.mkdir()
-    (model / "config.json").write_text(json.dumps(_TINY if setup.is_small else case.model))
+    (model / "config.json").write_text(json.dumps(TINY_LLAMA if setup.is_small else case.model))
     workload = Workload(str(model), 32 if setup.is_small else 1024, precision="bf16", **case.workload)
     # PyTorch's AdamW stays in place of DeepSpeed's for the CPU, which needs a compiler.
     config = {"zero_optimization": case.zero, "gradient_clipping": 1.0, "zero_force_ds_cpu_optimizer": False}

@@ -3,18 +3,18 @@
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
 from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.nn.functional import cross_entropy
-from torchvision.models import resnet18
 
 from dsbatch.gpu_check.in_turn import seconds_in_turn, started
-from dsbatch.gpu_check.narrow_models import SHALLOW_RESNET, shallow_resnet
+from dsbatch.gpu_check.models import SHALLOW_RESNET, SHALLOW_WIDTHS, resnet18_widths
+from dsbatch.gpu_check.paired_steps import StepCase, TakeStep, plain_steps
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.monitor import graph_capture
@@ -28,22 +28,24 @@ def main_job(setup: CheckSetup) -> CheckResult:
     global_batch = 4 if setup.is_small else 256
     rounds = 1 if setup.is_small else 12
     steps = 1 if setup.is_small else 16
+    widths = SHALLOW_WIDTHS if setup.is_small else resnet18_widths(64)
     with _one_stage(setup, global_batch, 1, ["dsbatch.cuda_graphs=true"]) as monitor:
         list(take_steps(monitor, 2 * steps))
-        turns: dict[str, Callable[[], object]] = {"dsbatch": lambda: list(take_steps(monitor, steps))}
-        for micro_batch in (global_batch, global_batch // 2):
-            turns[f"plain at {micro_batch}"] = _plain_turn(setup, micro_batch, global_batch, steps)
-        times = seconds_in_turn(turns, rounds)
+        ways: dict[str, TakeStep] = {"dsbatch": partial(next, take_steps(monitor, (1 + rounds) * steps))}
+        for accumulation in (1, 2):
+            case = StepCase(widths, 32, global_batch // accumulation, accumulation)
+            ways[f"plain at {case.micro_batch}"] = plain_steps(case)
+        times = seconds_in_turn(ways, rounds, steps)
     graphed_times = times.pop("dsbatch")
     plain_times = min(times.values(), key=median)
     ratio = median(plain / graphed for plain, graphed in zip(plain_times, graphed_times, strict=True))
-    plain_seconds = median(plain_times) / steps
+    plain_seconds = median(plain_times)
     return CheckResult.against_target(
         setup,
         ratio >= _TARGET,
         f"{ratio:.2f} times plain DeepSpeed's best, which takes {1000 * plain_seconds:.1f} ms a step",
         str(_TARGET),
-        seconds=median(graphed_times) / steps,
+        seconds=median(graphed_times),
         plain_seconds=plain_seconds,
     )
 
@@ -103,27 +105,3 @@ def _one_stage(setup: CheckSetup, micro_batch: int, accumulation: int, overrides
     if setup.is_small:
         settings.append(f"dsbatch.model={SHALLOW_RESNET}")
     return started("resnet18", [*settings, *overrides], ranks=1)[0]
-
-
-def _plain_turn(setup: CheckSetup, micro_batch: int, global_batch: int, steps: int) -> Callable[[], float]:
-    import deepspeed
-
-    config = {
-        "train_batch_size": global_batch,
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_clipping": 1.0,
-        "optimizer": {"type": "AdamW", "params": {"lr": 0.001, "torch_adam": True}},
-    }
-    model = shallow_resnet() if setup.is_small else resnet18(num_classes=10)
-    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
-    images = torch.randn(micro_batch, 3, 32, 32, device=engine.device)
-    labels = torch.randint(10, (micro_batch,), device=engine.device)
-
-    def turn() -> float:
-        for _ in range(steps * engine.gradient_accumulation_steps()):
-            loss = cross_entropy(engine(images), labels)
-            engine.backward(loss)
-            engine.step()
-        return loss.item()
-
-    return turn

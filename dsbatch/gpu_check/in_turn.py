@@ -1,6 +1,5 @@
 """Engines that live in the same ranks and take steps in turn, so that drift affects all alike."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import distributed
@@ -8,6 +7,7 @@ from torch import distributed
 from dsbatch.job_files.job import job_for, read_job
 from dsbatch.monitor.loop import Monitor
 from dsbatch.train.auto_layout import StartingLayout, choose_layout
+from dsbatch.train.profiling.clock import now
 from dsbatch.train.ranks import monitor_of
 from dsbatch.train.setup import build_engine, prepare
 
@@ -22,14 +22,20 @@ def started(model: str, overrides: Sequence[str] = (), ranks: int = 2) -> tuple[
     return monitor_of(layout, build_engine(layout.job, prepared), prepared), layout
 
 
-def seconds_in_turn(turns: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """The times of each turn, after a round of warm-up. The order alternates."""
-    times: dict[str, list[float]] = {name: [] for name in turns}
+def seconds_in_turn(
+    ways: Mapping[str, Callable[[], object]], rounds: int, steps: int = 1
+) -> dict[str, list[float]]:
+    """Each way's seconds a step, by round, after a round of warm-up. The order alternates.
+
+    Within its turn of `steps` steps, a way is free to run ahead of the device.
+    """
+    times: dict[str, list[float]] = {name: [] for name in ways}
     for number in range(1 + rounds):
-        for name in turns if number % 2 else reversed(list(turns)):
+        for name in ways if number % 2 else reversed(list(ways)):
             distributed.barrier()
-            started_at = time.perf_counter()
-            turns[name]()
+            started_at = now()
+            for _ in range(steps):
+                ways[name]()
             if number > 0:
-                times[name].append(time.perf_counter() - started_at)
+                times[name].append((now() - started_at) / steps)
     return times

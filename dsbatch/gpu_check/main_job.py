@@ -9,7 +9,7 @@ from torch import distributed
 from dsbatch.batch import Sizes
 from dsbatch.device.memory import make_meter
 from dsbatch.gpu_check.images import dataset_name
-from dsbatch.gpu_check.narrow_models import NARROW_RESNET18, NARROW_VGG11
+from dsbatch.gpu_check.models import NARROW_RESNET18, NARROW_VGG11
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device, world

@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import dsbatch
 from dsbatch.device.cuda_meter import nvml_gpu
-from dsbatch.device.memory import make_meter
+from dsbatch.device.memory import free_bytes, make_meter
 from dsbatch.device.meter import POLL_SECONDS
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
@@ -89,15 +89,9 @@ def _monitored(
     make_meter(current_device()).release()
 
 
-def _free_bytes() -> int:
-    meter = make_meter(current_device())
-    meter.release()
-    return meter.reachable_bytes() - meter.held_bytes()
-
-
 def recovery(setup: CheckSetup) -> CheckResult:
     """Rank 1 asks for more than the device has at micro-batch 8. The replay must equal a step at 4."""
-    sample_bytes = _free_bytes() // 6 if setup.is_cuda else 2**50
+    sample_bytes = free_bytes(current_device()) // 6 if setup.is_cuda else 2**50
     differences = []
     replays = []
     for stages, zero in ((2, 0), (1, 1), (1, 2), (1, 3)):
@@ -125,7 +119,7 @@ def recovery(setup: CheckSetup) -> CheckResult:
 def allocator_limit(setup: CheckSetup) -> CheckResult:
     if not setup.is_cuda:
         return CheckResult("skipped", "only CUDA's allocator takes a limit")
-    sample_bytes = _free_bytes() // 64
+    sample_bytes = free_bytes(current_device()) // 64
     with _monitored(_Ballast(0), 16, None) as (_, monitor):  # Makes cuBLAS's workspaces and NCCL's buffers.
         budget = max(list(take_steps(monitor, 2))[-1].peak_bytes) + 6 * sample_bytes
     with _monitored(_Ballast(sample_bytes), 16, budget) as (_, monitor):
@@ -143,14 +137,14 @@ def allocator_limit(setup: CheckSetup) -> CheckResult:
 
 def other_process(setup: CheckSetup) -> CheckResult:
     """On a GPU it leaves room for a third of the micro-batch. On a CPU it must not starve the machine."""
-    free_bytes = _free_bytes()
+    available_bytes = free_bytes(current_device())
     if setup.is_cuda:
-        sample_bytes = free_bytes // 32
-        taken_bytes = free_bytes - 5 * sample_bytes
+        sample_bytes = available_bytes // 32
+        taken_bytes = available_bytes - 5 * sample_bytes
         taker = _GPU_TAKER.format(left_bytes=5 * sample_bytes)
     else:
         sample_bytes = MIB
-        taken_bytes = min(4 * GIB, free_bytes // 3)
+        taken_bytes = min(4 * GIB, available_bytes // 3)
         taker = _CPU_TAKER.format(taken_bytes=taken_bytes)
 
     def after_a_pause(count: int) -> list[Step]:
@@ -192,7 +186,7 @@ def other_process(setup: CheckSetup) -> CheckResult:
 def meter_reading(setup: CheckSetup) -> CheckResult:
     """With nothing cached, the meter must show what NVML does, or on a CPU the kernel."""
     meter = make_meter(current_device())
-    size = min(GIB // 2, _free_bytes() // 4)
+    size = min(GIB // 2, free_bytes(current_device()) // 4)
     with _monitored(_Ballast(size // 32), 16, "90%") as (engine, monitor):
         list(take_steps(monitor, 2))
         meter.release()
@@ -222,7 +216,7 @@ def _outside_view(setup: CheckSetup) -> int | None:
 
 def evaluation(setup: CheckSetup) -> CheckResult:
     """A tensor far larger than the budget is made and freed between two steps."""
-    size = _free_bytes() // 2 if setup.is_cuda else GIB
+    size = free_bytes(current_device()) // 2 if setup.is_cuda else GIB
     with _monitored(_Ballast(4 * MIB), 16, None) as (_, monitor):
         usual = max(list(take_steps(monitor, 3))[-1].peak_bytes)
     with _monitored(_Ballast(4 * MIB), 16, usual + size // 2) as (engine, monitor):

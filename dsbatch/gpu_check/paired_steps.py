@@ -4,7 +4,8 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count, cycle
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.data import Subset, TensorDataset
 
 import dsbatch
 from dsbatch.data.batches import ReadyMade
-from dsbatch.gpu_check.narrow_models import resnet18_widths, resnet_layers
+from dsbatch.gpu_check.models import resnet18_widths, resnet_layers
 
 TakeStep = Callable[[], object]
 
@@ -26,9 +27,16 @@ class StepCase:
     side: int
     micro_batch: int
     accumulation: int = 1
-    stages: int = 1
     plain_reduces: bool = True
     """On one rank `attach` leaves out the gradient reduction, which would hide its own cost."""
+
+    def model(self) -> nn.Module:
+        return nn.Sequential(*resnet_layers(self.widths))
+
+    def plain_step(self, engine: Any, batch: Any) -> None:
+        for _ in range(self.accumulation):
+            engine.backward(_loss(engine, batch))
+            engine.step()
 
 
 def resnet18_case(*, is_small: bool) -> StepCase:
@@ -38,23 +46,18 @@ def resnet18_case(*, is_small: bool) -> StepCase:
     return StepCase(resnet18_widths(64), side=32, micro_batch=256)
 
 
+def plain_steps(case: StepCase) -> TakeStep:
+    """A step of plain DeepSpeed, with its data on the device."""
+    engine, batch = _engine_and_batch(case)
+    engine.enable_backward_allreduce &= case.plain_reduces
+    return partial(case.plain_step, engine, batch)
+
+
 @contextmanager
 def both_ways(case: StepCase, settling_steps: int = 6) -> Iterator[tuple[TakeStep, TakeStep]]:
     """A step of plain DeepSpeed, and a settled step under `attach`. Both have their data on the device."""
-    plain = _start_engine(case)
-    plain.enable_backward_allreduce &= case.plain_reduces
-    engine = _start_engine(case)
-    images = torch.randn(case.micro_batch, 3, case.side, case.side, device=engine.device)
-    batch = images, torch.randint(10, (case.micro_batch,), device=engine.device)
-
-    def plain_step() -> None:
-        if case.stages > 1:
-            plain.train_batch(cycle([batch]))
-            return
-        for _ in range(case.accumulation):
-            plain.backward(_loss(plain, batch))
-            plain.step()
-
+    plain_step = plain_steps(case)
+    engine, batch = _engine_and_batch(case)
     indices = list(range(case.micro_batch)) * (200 * engine.train_batch_size() // case.micro_batch)
     dataset = Subset(ReadyMade(TensorDataset(*batch)), indices)  # type: ignore[arg-type, var-annotated]
     with tempfile.TemporaryDirectory() as folder:
@@ -67,40 +70,23 @@ def both_ways(case: StepCase, settling_steps: int = 6) -> Iterator[tuple[TakeSte
         yield plain_step, lambda: next(steps)
 
 
-def timed_rounds(plain: TakeStep, monitored: TakeStep, rounds: int, steps: int) -> list[tuple[float, float]]:
-    """Seconds a step each way, by round. Within its turn, a way is free to run ahead of the device."""
-    from dsbatch.device.timer import seconds_of
-
-    def turn(step: TakeStep) -> float:
-        return seconds_of(lambda: [step() for _ in range(steps)]) / steps
-
-    times = []
-    for number in range(rounds):
-        order = (monitored, plain) if number % 2 else (plain, monitored)
-        seconds = {way: turn(way) for way in order}
-        times.append((seconds[plain], seconds[monitored]))
-    return times
-
-
-def _start_engine(case: StepCase) -> Any:
+def _engine_and_batch(case: StepCase) -> tuple[Any, tuple[torch.Tensor, torch.Tensor]]:
     import deepspeed
-    from deepspeed.pipe import PipelineModule
     from deepspeed.utils import groups
 
     groups.mpu = None
     torch.manual_seed(0)
-    layers = resnet_layers(case.widths)
-    if case.stages > 1:
-        model = PipelineModule(layers, case.stages, loss_fn=cross_entropy, partition_method="uniform")
-    else:
-        model = nn.Sequential(*layers)
+    model = case.model()
     config = {
         "train_micro_batch_size_per_gpu": case.micro_batch,
         "gradient_accumulation_steps": case.accumulation,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "torch_adam": True}},
     }
-    return deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
+    images = torch.randn(case.micro_batch, 3, case.side, case.side, device=engine.device)
+    labels = torch.randint(10, (case.micro_batch,), device=engine.device)
+    return engine, (images, labels)
 
 
 def _loss(engine: Any, batch: Any) -> torch.Tensor:

@@ -3,9 +3,11 @@
 import math
 
 from deepspeed.accelerator import get_accelerator
+from transformers import trainer_pt_utils
 
 from dsbatch.device.memory import make_meter
 from dsbatch.gpu_check import uneven_text
+from dsbatch.gpu_check.models import LLAMA_1B, TINY_LLAMA
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.integrations.deepspeed.accelerator import current_device
@@ -13,32 +15,16 @@ from dsbatch.integrations.deepspeed.startup import stop_engine
 from dsbatch.units import GIB, format_bytes
 
 _BUDGET_BYTES = 60 * GIB
-_LLAMA_1B = {
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
-_TINY = {
-    "vocab_size": 64,
-    "hidden_size": 16,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
 
 
 def llama(setup: CheckSetup) -> CheckResult:
-    if not uneven_text.has_batch_rebalance():
+    if not hasattr(trainer_pt_utils, "BatchRebalanceSampler"):
         return CheckResult("skipped", "it needs batch_rebalance. Run: pip install --upgrade transformers")
     meter = make_meter(current_device())
     meter.release()
     if setup.is_small:
         budget = meter.reachable_bytes() * 3 // 4
-        shape = _TINY
+        shape = TINY_LLAMA
         settling = 2
         data = uneven_text.text(settling + 1, median=8, longest=64, vocabulary=shape["vocab_size"])
         batchings = uneven_text.ways(micro_batches=[32], accumulations=[2])
@@ -47,7 +33,7 @@ def llama(setup: CheckSetup) -> CheckResult:
         return CheckResult("skipped", f"it needs {needed} of free GPU memory, or --small")
     else:
         budget = _BUDGET_BYTES
-        shape = _LLAMA_1B
+        shape = LLAMA_1B
         settling = 20
         data = uneven_text.text(settling + 5, median=256, longest=2048, vocabulary=shape["vocab_size"])
         batchings = uneven_text.ways(micro_batches=[2, 4, 8], accumulations=[6, 8, 12])

@@ -62,10 +62,6 @@ def fixed(micro_batch: int) -> Batching:
     return batching
 
 
-def has_batch_rebalance() -> bool:
-    return hasattr(trainer_pt_utils, "BatchRebalanceSampler")
-
-
 def rebalanced(accumulation: int) -> Batching:
     def batching(samples: Samples) -> list[Samples]:
         sizes = GLOBAL_BATCH, distributed.get_world_size(), accumulation

@@ -1,7 +1,8 @@
-"""ResNet18 and VGG11 with fewer channels, for the checks at the small size."""
+"""The checks' models: two Llamas, and ResNet18 and VGG11 with fewer channels for the small size."""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import nn
 from torchvision.models.resnet import BasicBlock
@@ -9,6 +10,25 @@ from torchvision.models.resnet import BasicBlock
 NARROW_RESNET18 = f"{__name__}:narrow_resnet18"
 NARROW_VGG11 = f"{__name__}:narrow_vgg11"
 SHALLOW_RESNET = f"{__name__}:shallow_resnet"
+SHALLOW_WIDTHS = (8, 16)
+LLAMA_1B: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 128_256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+TINY_LLAMA: dict[str, Any] = {
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 _CLASSES = 10
 
 
@@ -18,7 +38,7 @@ def narrow_resnet18() -> nn.Module:
 
 def shallow_resnet() -> nn.Module:
     """Two blocks, for a check that needs no activations large enough to matter to a budget."""
-    return nn.Sequential(*resnet_layers((8, 16)))
+    return nn.Sequential(*resnet_layers(SHALLOW_WIDTHS))
 
 
 def narrow_vgg11() -> nn.Module:
