@@ -40,11 +40,8 @@ class RecordedDiagnosis:
 
 def diagnosis_of(steps: Iterable[Step]) -> RecordedDiagnosis | None:
     """None if no step has a step-time breakdown."""
-    totals, tokens, padded_tokens, last = StepTotals(), 0, 0, None
-    for last in steps:
-        totals.add(last)
-        if last.tokens and last.padded_tokens:
-            tokens, padded_tokens = tokens + last.tokens, padded_tokens + last.padded_tokens
+    totals = StepTotals(steps)
+    last = totals.last
     mean, ranks, count = totals.breakdown.mean(), totals.breakdown.ranks, totals.breakdown.steps
     if not last or not mean or min(map(min, mean.values())) < 0:
         return None
@@ -52,7 +49,7 @@ def diagnosis_of(steps: Iterable[Step]) -> RecordedDiagnosis | None:
         return None
     sizes = last.micro_batch, last.accumulation, max(1, last.data_parallel)
     run = VariantRun("own", *sizes, [], seconds, mean, last.peak_bytes)
-    padding = max(0, 1 - tokens / padded_tokens) if tokens > 0 < padded_tokens else None
+    padding = totals.padding
     notes = totals.as_loaded_notes
     if count < _FEW_STEPS:
         notes.append("The run has few steps, so the verdict may reflect its warm-up.")

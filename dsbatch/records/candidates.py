@@ -123,10 +123,6 @@ def read_candidates(directory: Path) -> tuple[list[Candidate], dict[str, Any]]:
     return candidates_of(about.pop("candidates", None), path), about
 
 
-def notes_of(about: Mapping[str, Any]) -> list[str]:
-    return strings_of(about, "notes")
-
-
 def strings_of(about: Mapping[str, Any], key: str) -> list[str]:
     """An optional list of strings in a record."""
     listed = about.get(key)

@@ -108,7 +108,9 @@ class StepTotals:
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         self.count = self.samples = 0
+        self.tokens = self._padding_tokens = self._padded_tokens = 0
         self.seconds = 0.0
+        self.last: Step | None = None
         self._warm_up, self._steady = BreakdownSum(), BreakdownSum()
         self._has_updated = False
         self.as_loaded: Counter[str] = Counter()
@@ -119,7 +121,12 @@ class StepTotals:
     def add(self, step: Step) -> None:
         self.count += 1
         self.samples += step.samples
+        self.tokens += step.tokens or 0
+        if step.tokens and step.padded_tokens:  # A Trainer's step that ran as loaded may have only the first.
+            self._padding_tokens += step.padded_tokens - step.tokens
+            self._padded_tokens += step.padded_tokens
         self.seconds += step.seconds
+        self.last = step
         if step.as_loaded and (step.as_loaded in self.as_loaded or len(self.as_loaded) < _MOST_REASONS):
             self.as_loaded[step.as_loaded] += 1
         is_steady = self._has_updated and not step.skipped
@@ -136,6 +143,11 @@ class StepTotals:
     @property
     def samples_per_second(self) -> float | None:
         return self.samples / self.seconds if self.seconds > 0 else None
+
+    @property
+    def padding(self) -> float | None:
+        """The fraction of the tokens in the micro-batches that is padding, or None if no step counts it."""
+        return max(0, self._padding_tokens / self._padded_tokens) if self._padded_tokens > 0 else None
 
     @property
     def breakdown(self) -> BreakdownSum:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import RenderableType
 
 from dsbatch.fit.megatron.layouts import by_preference, mark_front, recommended
-from dsbatch.records.candidates import Candidate, notes_of, strings_of
+from dsbatch.records.candidates import Candidate, strings_of
 from dsbatch.reports.tables import table
 from dsbatch.terminal import plain
 from dsbatch.units import GIB, format_bytes
@@ -39,7 +39,7 @@ class LayoutReport:
         return {
             "kind": "estimate",
             "directory": str(self.directory),
-            "notes": notes_of(self.about),
+            "notes": strings_of(self.about, "notes"),
             "uncounted_flags": strings_of(self.about, "uncounted_flags"),
             "savings": strings_of(self.about, "savings"),
             "candidates": [candidate.as_dict() for candidate in self.candidates],
@@ -89,7 +89,7 @@ class LayoutReport:
             yield plain(self._why_none(ordered), "red")
         reasons = dict.fromkeys(each.excluded for each in ordered if each.excluded)
         yield from (plain(f"Excluded: {reason}", "yellow") for reason in [*reasons][:_MAX_REASONS])
-        yield from (plain(note, "yellow") for note in notes_of(self.about))
+        yield from (plain(note, "yellow") for note in strings_of(self.about, "notes"))
 
     def _why_none(self, ordered: list[Candidate]) -> str:
         if any(each.is_within_budget for each in ordered):

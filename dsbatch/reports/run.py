@@ -81,9 +81,8 @@ class RunReport:
         facts = [str(model)] * bool(model) + [counted(totals.count, "step")]
         if totals.count:
             facts.append(f"{_speed(totals.samples, totals.seconds)} samples/s")
-        if padded := self.timeline.padded_tokens:
-            tokens = self.timeline.tokens
-            facts += [f"{_speed(tokens, totals.seconds)} tokens/s", f"{1 - tokens / padded:.0%} padding"]
+        if totals.padding is not None:
+            facts += [f"{_speed(totals.tokens, totals.seconds)} tokens/s", f"{totals.padding:.0%} padding"]
         if self.summary is None:
             facts += ["not finished"] * (
                 self.directory.name != TRAINER_FOLDER

@@ -15,7 +15,7 @@ from dsbatch.job_files.resizing import batch_change
 from dsbatch.job_files.settings import describe_options
 from dsbatch.job_files.sizes import learning_rate_of
 from dsbatch.job_files.syntax.document import lookup
-from dsbatch.records.candidates import Candidate, notes_of
+from dsbatch.records.candidates import Candidate, strings_of
 from dsbatch.records.pareto import choose, mark_front
 from dsbatch.reports.plot import PlotPoint, scatter
 from dsbatch.reports.tables import speed, table
@@ -102,7 +102,7 @@ class SweepReport:
             yield plain(f"{len(failed) - _MAX_FAILURES} more failed. --json lists them.", "red")
 
     def _notes(self) -> list[str]:
-        notes = notes_of(self.about)
+        notes = strings_of(self.about, "notes")
         if any(candidate.extrapolated for candidate in self.candidates):
             ranks, sizes = (self.about.get(f"profiled_{key}") for key in ("gpus", "micro_batches"))
             notes.append(f"Extrapolated means beyond the profile's ranks ({ranks}) or micro-batches {sizes}.")

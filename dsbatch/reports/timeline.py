@@ -47,7 +47,7 @@ class Timeline:
         """Every step of a short run. For a long run, the step with the least headroom in each interval."""
         self.first_spans: list[SizeSpan] = []
         self.last_spans: deque[SizeSpan] = deque(maxlen=_SPANS_AT_EACH_END)
-        self.span_count = self.over_budget_count = self.tokens = self.padded_tokens = 0
+        self.span_count = self.over_budget_count = 0
         self.first_over_budget: list[int] = []
         self.data_parallel, self.has_changes, self._interval = 1, False, 1
         self.has_moves = False
@@ -61,8 +61,6 @@ class Timeline:
         self._add_point(point)
         self._add_to_span(point, step)
         self.totals.add(step)
-        self.tokens += step.tokens or 0
-        self.padded_tokens += step.padded_tokens or 0
         self.data_parallel, self.has_changes = step.data_parallel, self.has_changes or bool(step.change)
         if point.peak > point.budget:
             self.over_budget_count += 1

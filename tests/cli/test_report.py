@@ -76,3 +76,12 @@ def test_the_quick_commands_import_no_torch(cli, sweep, arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "typer" in imported
     assert not imported & {"torch", "deepspeed", "numpy"}
+
+
+def test_padding_leaves_out_the_steps_that_do_not_count_it(cli, tmp_path):
+    for number, padded_tokens in enumerate([None, 100]):
+        step = Step(
+            number, 0, 1.0, 0.1, 0.5, 8, 8, 8, 1, 1, [MIB], [MIB], tokens=80, padded_tokens=padded_tokens
+        )
+        StepLog(tmp_path / "run").append(step)
+    assert "160 tokens/s, 20% padding" in " ".join(cli("report", "run").stdout.split())
