@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import distributed
 
+from dsbatch.device.timer import now
 from dsbatch.job_files.job import job_for, read_job
 from dsbatch.monitor.loop import Monitor
 from dsbatch.train.auto_layout import StartingLayout, choose_layout
-from dsbatch.train.profiling.clock import now
 from dsbatch.train.ranks import monitor_of
 from dsbatch.train.setup import build_engine, prepare
 
