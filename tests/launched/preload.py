@@ -29,6 +29,7 @@ IN_SOME_VERSIONS = ["deepspeed.module_inject.auto_ep_layer", "deepspeed.runtime.
 
 def preload():
     clock.install()
+    importlib.metadata.version = cache(importlib.metadata.version)
     for module in MODULES + (ON_CPU if os.environ["DS_ACCELERATOR"] == "cpu" else []):
         import_module(module)
     for module in IN_SOME_VERSIONS:
@@ -41,3 +42,5 @@ def preload():
     deepspeed.DeepSpeedConfig({"train_batch_size": 1})
     importlib.metadata.entry_points = cache(importlib.metadata.entry_points)
     importlib.metadata.entry_points(group="torch.distributed.backends")
+    for package in ("deepspeed", "dsbatch", "torch"):
+        importlib.metadata.version(package)
