@@ -1,4 +1,4 @@
-"""The global random generators that a dataset's code may draw from: torch's, Python's and numpy's."""
+"""The global random generators that a dataset or a model may draw from: torch's, Python's and numpy's."""
 
 import pickle
 import random
@@ -9,6 +9,35 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
+
+RandomState = dict[str, Any]
+
+
+def random_state(device: torch.device | None = None) -> RandomState:
+    """The state of the host's generators, and of the device's if that is a GPU."""
+    state: RandomState = {"cpu": torch.get_rng_state(), "python": random.getstate()}
+    state["numpy"] = np.random.get_state(legacy=False)
+    if device and device.type == "cuda":
+        state["cuda"] = torch.cuda.get_rng_state(device)
+    return state
+
+
+def storable(state: RandomState) -> RandomState:
+    """The state in types that `torch.load` accepts with `weights_only`."""
+    return state | {"numpy": tree_map_only(np.ndarray, np.ndarray.tolist, state["numpy"])}
+
+
+def set_random_state(state: RandomState, device: torch.device | None = None) -> None:
+    """numpy's is left alone if the program has switched to another kind of generator since."""
+    torch.set_rng_state(state["cpu"].clone())
+    random.setstate(state["python"])
+    of_numpy = state["numpy"]  # A checkpoint may have it as a tuple, which starts with the kind.
+    kind = of_numpy["bit_generator"] if isinstance(of_numpy, dict) else of_numpy[0]
+    if kind == type(np.random.get_bit_generator()).__name__:  # type: ignore[attr-defined, unused-ignore]
+        np.random.set_state(of_numpy)
+    if "cuda" in state and device and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"].clone(), device)
 
 
 def seed_all(seed: int) -> None:
@@ -19,18 +48,18 @@ def seed_all(seed: int) -> None:
 @contextmanager
 def seeded_randomness(seed: int | None = None) -> Iterator[None]:
     """Seed the generators if there is a `seed`, and restore their states at the end of the block."""
-    outside = _states()
+    outside = random_state()
     try:
         if seed is not None:
             seed_all(seed)
         yield
     finally:
-        _set_states(outside)
+        set_random_state(outside)
 
 
 def state_checksums() -> dict[str, int]:
-    of_torch, of_python, of_numpy = _states()
-    states = {"torch": of_torch.numpy().tobytes(), "python": of_python, "numpy": of_numpy}
+    states = random_state()
+    states["torch"] = states.pop("cpu").numpy().tobytes()
     return {name: zlib.crc32(pickle.dumps(state)) for name, state in states.items()}
 
 
@@ -39,21 +68,11 @@ class PrivateRandomness:
 
     def __init__(self, seed: int) -> None:
         with seeded_randomness(seed):
-            self._states = _states()
+            self._state = random_state()
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with seeded_randomness():
-            _set_states(self._states)
+            set_random_state(self._state)
             yield
-            self._states = _states()
-
-
-def _states() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False)
-
-
-def _set_states(states: tuple[Any, ...]) -> None:
-    torch.set_rng_state(states[0])
-    random.setstate(states[1])
-    np.random.set_state(states[2])
+            self._state = random_state()

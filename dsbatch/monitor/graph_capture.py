@@ -1,18 +1,16 @@
 """Capturing a module's forward and backward pass as CUDA graphs, and checking a replay against eager mode."""
 
-import pickle
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import cuda, nn
 from torch.autograd.function import once_differentiable
 
+from dsbatch.data.randomness import state_checksums
 from dsbatch.monitor.snapshot import Snapshot
 
 _Pass = Callable[..., Any]
@@ -142,20 +140,15 @@ def _run(function: _Pass, arguments: Sequence[torch.Tensor]) -> tuple[torch.Tens
 
 def _check_capturable(module: nn.Module, eager: _Pass, arguments: Sequence[torch.Tensor]) -> None:
     """Find what would break a capture beforehand, or be left out of it without an error."""
-    buffers, draws = list(module.buffers()), _host_random_state()
+    buffers, draws = list(module.buffers()), state_checksums()
     if any(each.is_sparse for each in _run(eager, arguments)[1]):
         raise UnsuitableError("the model has sparse gradients")
-    if _host_random_state() != draws:
+    if state_checksums() != draws:
         raise UnsuitableError("the model draws random numbers on the host")
     if list(map(id, module.buffers())) != list(map(id, buffers)):
         raise UnsuitableError("the model replaces a buffer, where a graph can only update one in place")
     with _refusing_synchronization():
         _run(eager, arguments)
-
-
-def _host_random_state() -> tuple[Any, ...]:
-    of_torch = torch.get_rng_state().numpy().tobytes()
-    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), of_torch
 
 
 def _capturing_this_thread_only() -> AbstractContextManager[object]:

@@ -5,7 +5,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from dsbatch.monitor.random_state import random_state, set_random_state
+from dsbatch.data.randomness import random_state, set_random_state
 from dsbatch.tensors import is_writable
 from dsbatch.units import MIB
 

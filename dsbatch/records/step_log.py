@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import count
@@ -31,6 +32,7 @@ class StepLog:
         self._claim, self._path = ExitStack(), directory / STEPS_FILE
         self._output = OutputDirectory(directory, "choose another output_dir")
         self._claim.enter_context(self._output.claimed([STEPS_FILE]))
+        weakref.finalize(self, self._claim.close)  # Many scripts never close their monitor.
 
     def append(self, step: Step) -> None:
         """Step 0 starts a new file. An earlier run's records move to a folder of their own."""
@@ -69,8 +71,6 @@ class StepLog:
     def close(self) -> None:
         self._close_file()
         self._claim.close()
-
-    __del__ = close
 
     def _close_file(self) -> None:
         file, self._file = self._file, None

@@ -8,6 +8,7 @@ import torch
 from deepspeed import comm
 from torch import distributed
 
+from dsbatch.data.randomness import random_state, set_random_state, storable
 from dsbatch.device.memory import make_meter
 from dsbatch.errors import DsbatchError, SettingError, UnreadableError, one_line
 from dsbatch.files import cannot_write
@@ -20,7 +21,6 @@ from dsbatch.job_files.syntax.document import dotted, lookup
 from dsbatch.models.calling import tensors_of
 from dsbatch.models.layers import unsplit_state
 from dsbatch.monitor.loop import Monitor
-from dsbatch.monitor.random_state import random_state, set_random_state
 from dsbatch.records import checkpoints
 from dsbatch.records.checkpoints import Checkpoint, Manifest
 from dsbatch.tensors import assign, bytes_of
@@ -92,7 +92,7 @@ def save(job: Job, engine: Any, monitor: Monitor, data: dict[str, Any]) -> None:
             shard, held_bytes = {}, 0
     writer.write(
         f"rank-{rank}.pt",
-        {"random": random_state(engine.device), "buffers": dict(engine.module.named_buffers())},
+        {"random": storable(random_state(engine.device)), "buffers": dict(engine.module.named_buffers())},
     )
     try:
         with world().together(may_be_slow=True):

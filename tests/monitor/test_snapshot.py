@@ -1,3 +1,4 @@
+import io
 import random
 
 import numpy as np
@@ -6,6 +7,7 @@ import torch
 from torch import nn
 from torch.profiler import profile
 
+from dsbatch.data.randomness import random_state, set_random_state, storable
 from dsbatch.monitor.snapshot import Snapshot
 
 
@@ -22,6 +24,30 @@ def test_the_random_state_comes_back_whatever_was_drawn_before():
         snapshot.restore()
         assert draws() == first
         snapshot.restore()
+
+
+def test_a_pending_normal_value_comes_back_though_the_generators_words_are_as_before():
+    snapshot = Snapshot(nn.Identity(), torch.device("cpu"))
+    for count in (2, 1):
+        np.random.seed(0)
+        np.random.normal(size=count)
+        snapshot.take()
+    first = draws()
+    snapshot.restore()
+    assert draws() == first
+
+
+def test_numpys_state_comes_back_from_either_form_that_a_checkpoint_has():
+    np.random.normal()
+    name, key, *rest = np.random.get_state()
+    as_dict = storable(random_state())
+    as_tuple = as_dict | {"numpy": (name, torch.from_numpy(key.astype(np.int64)), *rest)}
+    first = draws()
+    for state in (as_dict, as_tuple):
+        torch.save(state, file := io.BytesIO())
+        file.seek(0)
+        set_random_state(torch.load(file, weights_only=True))
+        assert draws() == first
 
 
 def test_buffers_of_any_form_come_back_however_a_step_changed_them():

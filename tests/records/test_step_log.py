@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 import tracemalloc
 from contextlib import closing
 from dataclasses import replace
@@ -105,3 +107,9 @@ def test_a_reports_memory_does_not_grow_with_the_run(tmp_path):
         assert (timeline.span_count, timeline.first_over_budget) == (count, [777])
         assert max(timeline.points, key=lambda point: point.peak).step == 777
     assert peaks[1] < 1.2 * peaks[0]
+
+
+def test_a_log_that_is_never_closed_frees_its_directory_in_silence(tmp_path):
+    program = "import os, pathlib, dsbatch.records.step_log as m; os.log = m.StepLog(pathlib.Path('run'))"
+    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr, list(tmp_path.iterdir())) == (0, "", [])
