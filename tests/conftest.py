@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from hypothesis import settings
 
 from dsbatch.device import nvml
 from dsbatch.units import GIB, MIB
+from tests import fork_server
 from tests.emulated_gpu.driver import Machine, patch_nvml
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -56,12 +58,23 @@ def gpu(machine, monkeypatch):
         yield patch_torch(machine, undo)
 
 
+@pytest.fixture(scope="session")
+def command_server():
+    return fork_server.start("tests.cli.preload:preload", os.environ)
+
+
 @pytest.fixture
-def cli(tmp_path):
-    """Run the real command in the test's own folder."""
+def cli(tmp_path, command_server):
+    """Run the real command in the test's own folder.
+
+    It is forked from a server that has done its imports. A given `env` may name another server. If it names
+    none, the command starts from scratch.
+    """
 
     def run(*arguments, **options):
         command = [sys.executable, "-m", "dsbatch", *map(str, arguments)]
+        if server := options["env"].get(fork_server.VARIABLE) if "env" in options else command_server:
+            command[1:1] = ["-S", "-I", fork_server.__file__, server]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900, **options)
         assert "Traceback" not in result.stderr, result.stderr
         return result

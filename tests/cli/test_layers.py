@@ -5,7 +5,15 @@ from tests.launched.harness import environment
 
 def test_it_lists_layers_without_the_data(cli):
     listed = json.loads(
-        cli("layers", "--config", "resnet18-cifar10", "--set", "dsbatch.cuts=[6]", "--json").stdout
+        cli(
+            "layers",
+            "--config",
+            "resnet18-cifar10",
+            "--set",
+            "dsbatch.cuts=[6]",
+            "--json",
+            env=environment(1),
+        ).stdout
     )
     assert [layer["stage"] for layer in listed["layers"]] == [0] * 6 + [1] * 4
     assert sum(layer["parameters"] for layer in listed["layers"]) == 11_181_642

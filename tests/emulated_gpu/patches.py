@@ -91,7 +91,7 @@ def _bindings(process):
 
 def _cuda_names(process):
     """What `torch.cuda` binds at its import, or builds on C++ classes."""
-    total_bytes = process.machine.total_bytes
+    machine = process.machine
 
     def properties(index):
         return SimpleNamespace(
@@ -99,7 +99,7 @@ def _cuda_names(process):
             uuid=uuid_of(process.machine.visible_gpus()[index]),
             major=8,
             minor=0,
-            total_memory=total_bytes,
+            total_memory=machine.total_bytes,
             multi_processor_count=108,
         )
 
@@ -112,7 +112,9 @@ def _cuda_names(process):
         "_exchange_device": process.set_device,
         "_maybe_exchange_device": process.set_device,
         "_get_device_properties": properties,
-        "_cudart": SimpleNamespace(cudaMemGetInfo=lambda n: (process.context(n).free_bytes(), total_bytes)),
+        "_cudart": SimpleNamespace(
+            cudaMemGetInfo=lambda n: (process.context(n).free_bytes(), machine.total_bytes)
+        ),
         "default_generators": process.generators,
         "Stream": streams.Stream,
         "Event": streams.Event,

@@ -109,6 +109,7 @@ class Runtime:
         assert not self.contexts
         self.started_in = None
         torch.cuda._initialized = False
+        torch.cuda._cached_device_count = None
 
     def set_device(self, index):
         """Returns the device that was current. A negative index changes nothing."""

@@ -13,6 +13,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,8 @@ import torch
 from dsbatch.device.cluster import SHARE_GPU_VARIABLE
 from dsbatch.launching.devices import visible_gpus
 from dsbatch.launching.launcher import free_port
+from tests import fork_server
 from tests.emulated_gpu import driver
-from tests.launched import fork_server
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -33,7 +34,6 @@ DEVICE = "cuda" if os.environ.get("DS_ACCELERATOR") != "cpu" and visible_gpus() 
 KIND = os.environ.get("TEST_DEVICE", DEVICE)
 GPUS = "cuda" if DEVICE == "cuda" else "emulated"
 """The kind for a launch that needs GPUs, and takes real ones if there are any."""
-_servers = {}
 
 
 def shares_a_gpu(ranks, kind=KIND):
@@ -53,32 +53,20 @@ def environment(ranks, kind=KIND, first=(), *, forks=True, **machine):
         "PYTHONPATH": os.pathsep.join(map(str, [*first, ROOT, HERE / "site"])),
     }
     if kind == "emulated":
-        variables |= driver.Machine(_scratch_folder(), gpus=ranks, **machine).variables()
+        folder = tempfile.mkdtemp(prefix="emulated-machine-")
+        atexit.register(shutil.rmtree, folder)
+        variables |= driver.Machine(folder, gpus=ranks, **machine).variables()
     elif shares_a_gpu(ranks, kind):
         variables[SHARE_GPU_VARIABLE] = "1"
     if forks and kind != "cuda":  # Real CUDA does not survive a fork.
-        key = kind, *first
-        if key not in _servers:
-            _servers[key] = _start_server(variables)
-        variables[fork_server.VARIABLE] = _servers[key]
+        variables[fork_server.VARIABLE] = _server(kind, *first)
     return variables
 
 
-def _scratch_folder():
-    folder = tempfile.mkdtemp(prefix="dsbatch-tests-")
-    atexit.register(shutil.rmtree, folder)
-    return folder
-
-
-def _start_server(variables):
-    path = Path(_scratch_folder(), "socket")
-    command = [sys.executable, "-c", "from tests.launched.fork_server import serve; serve()", path]
-    server = subprocess.Popen(command, env=variables, cwd=ROOT, stdin=subprocess.PIPE)
-    atexit.register(server.communicate)
-    while not path.exists():
-        assert server.poll() is None
-        time.sleep(0.01)
-    return fork_server.address(str(path), variables)
+@cache
+def _server(kind, *first):
+    # An emulated machine may later have fewer GPUs than at the import, but not more.
+    return fork_server.start("tests.launched.preload:preload", environment(4, kind, first, forks=False))
 
 
 def deepspeed_command(ranks, script, *arguments):

@@ -12,6 +12,7 @@ MODULES = [
     "deepspeed.launcher.runner",
     "dsbatch.train.joining",
     "dsbatch.train.ranks",
+    "dsbatch.integrations.transformers.attach",
     "peft",
     "pytest",
     "tests.emulated_gpu.graphs",
@@ -24,7 +25,10 @@ MODULES = [
 ]
 ON_CPU = ["trl.trainer.dpo_trainer", "trl.trainer.sft_trainer"]
 """On a GPU, TRL needs Triton."""
-IN_SOME_VERSIONS = ["deepspeed.module_inject.auto_ep_layer", "deepspeed.runtime.quantization"]
+IN_SOME_VERSIONS = [
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # Each ZeRO engine imports it, and with it the compiler.
+]
 
 
 def preload():
@@ -35,6 +39,9 @@ def preload():
     for module in IN_SOME_VERSIONS:
         with suppress(ModuleNotFoundError):
             import_module(module)
+
+    clock.share_between_stages()
+    import_module("dsbatch.train.profiling.layers")._MAX_ROUNDS = 1  # On this clock all rounds are alike.
 
     # The libraries do these at their first use.
     deepspeed = import_module("deepspeed")

@@ -5,13 +5,17 @@ import torch
 
 from dsbatch.records import checkpoints
 from tests.launched import toys
-from tests.launched.harness import DEVICE, Cases, job, steps_of, summary_of, weights_of
+from tests.launched.harness import Cases, job, steps_of, summary_of, weights_of
 from tests.launched.reference import train_plainly
 
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
     return Cases("default_jobs", tmp_path_factory.mktemp("default jobs"))
+
+
+def on_gpus(folder):
+    return Cases("default_jobs", folder, kind="emulated", total_bytes=16 * 2**30)
 
 
 def assert_plain(directory, make, data, group=None):
@@ -47,17 +51,17 @@ def test_a_restart_keeps_the_group_and_turns_on_checkpointing(ran):
     assert_plain(ran.folder_of("restarted"), toys.normalised, toys.of_2048, group=8)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the model's ballast is on the host")
-def test_a_group_over_the_budget_is_recomputed_for_as_long_as_it_must_be(ran):
+def test_a_group_over_the_budget_is_recomputed_for_as_long_as_it_must_be(tmp_path):
+    ran = on_gpus(tmp_path)
     steps = steps_of(ran.folder_of("tight"))
     peaks = [max(step["peak_bytes"]) for step in steps]
     assert all(peak <= step["budget_bytes"][0] for peak, step in zip(peaks, steps, strict=True))
-    assert peaks[7] - peaks[5] > 300 * 2**20
+    assert peaks[7] - peaks[5] > 2400 * 2**20
     assert_plain(ran.folder_of("tight"), toys.hungry, toys.of_2048, group=16)
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="the model's ballast is on the host")
-def test_a_group_that_is_still_over_the_budget_stops_with_a_checkpoint_and_another_group(ran):
+def test_a_group_that_is_still_over_the_budget_stops_with_a_checkpoint_and_another_group(tmp_path):
+    ran = on_gpus(tmp_path)
     assert '"batch_norm_group": ' in ran["too tight"]
     assert saved_steps(ran.folder_of("too tight")) == [len(steps_of(ran.folder_of("too tight")))]
 

@@ -22,7 +22,7 @@ def test_every_check_runs_and_none_fails(cli, tmp_path):
 
 
 def test_on_cpu_ranks_it_says_that_no_gpu_was_checked(cli):
-    result = cli("gpu-check", "--device", "cpu", "--only", "the meter")
+    result = cli("gpu-check", "--device", "cpu", "--only", "the meter", env=environment(1, "cpu"))
     assert result.returncode == 0 and "nothing about a GPU" in result.stdout
 
 

@@ -9,7 +9,6 @@ from tests.launched.harness import ROOT, environment
 
 G, M, A = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 TORCHRUN = [
-    "--",
     "torchrun",
     "--standalone",
     "--nproc_per_node",
@@ -31,7 +30,10 @@ work_dir = "work"
 def tune(cli):
     def run(file, *command, more=()):
         options = ["--gpus", 2, "-o", "out", "--micro-batches", 16, "--timeout", 300, "--json"]
-        result = cli("tune", file, *options, *more, *TORCHRUN, *command, env=environment(2))
+        variables = environment(2)
+        # Only the Trainer needs the hook that `tune` puts on the path. Without it, the ranks can be forked.
+        prefix = [] if command[0] == "trainer" else ["env", f"PYTHONPATH={variables['PYTHONPATH']}"]
+        result = cli("tune", file, *options, *more, "--", *prefix, *TORCHRUN, *command, env=variables)
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 

@@ -84,8 +84,8 @@ def tiring():
 class Holding(torch.autograd.Function):
     @staticmethod
     def forward(context, value):
-        # Only on a CPU must memory be written to count. On a GPU, dsbatch allows 100 MiB for its libraries.
-        ballast = value.new_empty(len(value), 2**23) if value.is_cuda else torch.ones(len(value), 2**20)
+        # The plain run on the host needs none. On a GPU, dsbatch allows 100 MiB for its libraries.
+        ballast = value.new_empty(len(value), 2**23 if value.is_cuda else 0)
         context.save_for_backward(ballast)
         return value.clone()
 
@@ -95,7 +95,7 @@ class Holding(torch.autograd.Function):
 
 
 class Wide(nn.Linear):
-    """Holds 4 MiB a sample for backward, or 32 MiB on a GPU. Each call waits, so larger ones are faster."""
+    """On a GPU it holds 32 MiB a sample for backward. Each call waits, so larger ones are faster."""
 
     def forward(self, value):
         clock.spend(0.05)
@@ -231,7 +231,7 @@ def with_odd_buffers():
 
 
 def hungry():
-    """With BatchNorm. It saves 8 MiB a sample in each of six layers, unless those are recomputed."""
+    """With BatchNorm. On a GPU each of six layers saves 64 MiB a sample, unless it is recomputed."""
     blocks = [nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), Hungry()) for _ in range(6)]
     return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), *blocks, nn.Linear(16, 10))
 

@@ -53,6 +53,7 @@ def assert_the_users_file_never_changed(folder):
     assert (folder / "meanwhile").read_text() == (folder / ".deepspeed_env").read_text() == USERS_LINES
 
 
+@pytest.mark.launches
 def test_run_reaches_the_nodes_and_not_the_users_file(cli, tmp_path, environment):
     command = ["accelerate", "launch", *launch_flags(), "train.py"]
     result = cli("run", "--memory-budget", "3GiB", "--", *command, env=environment)
@@ -66,6 +67,7 @@ def test_run_reaches_the_nodes_and_not_the_users_file(cli, tmp_path, environment
     assert not list((tmp_path / "tmp").glob("dsbatch-*"))
 
 
+@pytest.mark.launches
 def test_a_trials_variables_reach_the_nodes_and_not_the_users_file(cli, tmp_path, environment):
     (tmp_path / "ds.json").write_text('{"train_batch_size": 2, "train_micro_batch_size_per_gpu": 1}')
     command = [sys.executable, "-m", "accelerate.commands.launch", *launch_flags(), "train.py", "{config}"]
@@ -77,6 +79,7 @@ def test_a_trials_variables_reach_the_nodes_and_not_the_users_file(cli, tmp_path
     assert (node["WANDB_MODE"], node["FOR_TRIALS"]) == ("disabled", "1")
 
 
+@pytest.mark.launches
 def test_the_hook_is_not_saved_by_a_script_that_replaces_pythonpath(cli, tmp_path, environment):
     command = ["env", "PYTHONPATH=/mine", "accelerate", "launch", *launch_flags(), "train.py"]
     assert cli("run", "--", *command, env=environment).returncode == 0

@@ -13,6 +13,7 @@ def ran():
     return json.loads(subprocess.run([sys.executable, script], capture_output=True, check=True).stdout)
 
 
+@pytest.mark.launches
 def test_a_loop_of_its_own_needs_no_deepspeed(ran):
     assert not ran["has_deepspeed"]
 

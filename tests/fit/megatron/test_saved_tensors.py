@@ -70,6 +70,7 @@ def model_of(settings, **more):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.launches
 def test_saved_activations_and_parameters(measured, name):
     model = model_of(CASES[name])
     # The estimate counts a copy of the experts' outputs, which these layers do not save.
@@ -88,12 +89,14 @@ def test_saved_activations_and_parameters(measured, name):
         ("mla_up_proj", "latent"),
     ],
 )
+@pytest.mark.launches
 def test_what_a_module_saves(measured, module, plain):
     ours = model_of(CASES[plain]).saved_bytes(0) - model_of(CASES[module]).saved_bytes(0)
     assert ours == pytest.approx(measured[plain]["saved_bytes"] - measured[module]["saved_bytes"], rel=0.06)
 
 
 @pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.launches
 def test_gradients_between_steps_and_during_one(measured, name):
     model = model_of(GRADIENTS[name], tokens=2)
     count, memory = sum(model.parameters(0)), next(model.stages())

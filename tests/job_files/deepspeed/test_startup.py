@@ -159,6 +159,7 @@ def refusals():
 
 
 @pytest.mark.parametrize(("config", "level", "ours", "theirs"), REFUSED)
+@pytest.mark.launches
 def test_what_the_engine_refuses_is_reported(refusals, config, level, ours, theirs):
     assert theirs in (refusals[json.dumps(config)] or "")
     [finding] = [each for each in findings_of(config) if ours in each.cause]
@@ -170,6 +171,7 @@ def test_what_the_engine_refuses_is_reported(refusals, config, level, ours, thei
 
 
 @pytest.mark.parametrize("config", ACCEPTED)
+@pytest.mark.launches
 def test_what_the_engine_accepts_is_no_error(refusals, config):
     assert refusals[json.dumps(config)] is None
     assert not [each for each in findings_of(config) if each.level == "error"]

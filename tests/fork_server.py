@@ -6,7 +6,10 @@ process hands its command to this server as it starts, and stays as a stand-in (
     stand-in  -- command, environment, stdin, stdout, stderr, signals -->  supervisor -- forks -->  command
               <--------------------- exit status -----------------------
 
-The command ends when its stand-in does. The server ends when its own stdin closes.
+The command ends when its stand-in does. The server ends when its own stdin closes. A stand-in must
+start quickly, so what only the others need is imported in their functions.
+
+`fork_server.py ADDRESS ARGUMENTS...` is a stand-in for `python ARGUMENTS...`.
 """
 
 import json
@@ -21,19 +24,38 @@ _FIXED_AT_IMPORT = "PYTHONPATH", "DS_ACCELERATOR"
 _MESSAGE_BYTES = 2**20
 
 
-def address(path, environment):
-    """The value of `VARIABLE` for a server that was started in that environment."""
+def start(preload, environment):
+    """Start a server that first calls `preload`, given as `module:function`. Returns its `VARIABLE`."""
+    import atexit
+    import shutil
+    import subprocess
+    import tempfile
+    import time
+    from pathlib import Path
+
+    folder = tempfile.mkdtemp(prefix="dsbatch-tests-")
+    atexit.register(shutil.rmtree, folder)
+    path = Path(folder, "socket")
+    command = [sys.executable, "-c", "from tests.fork_server import serve; serve()", path, preload]
+    server = subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[1], stdin=subprocess.PIPE)
+    atexit.register(server.communicate)
+    while not path.exists():
+        assert server.poll() is None
+        time.sleep(0.01)
+    return _address(str(path), environment)
+
+
+def _address(path, environment):
     return json.dumps([path, [environment.get(name) for name in _FIXED_AT_IMPORT]])
 
 
-def hand_over():
-    """Have the server run this process's command, and exit as that does. It returns if the server cannot."""
-    path, _ = json.loads(os.environ[VARIABLE])
-    arguments = sys.orig_argv[1:]
+def hand_over(address, arguments):
+    """Have the server run `python ARGUMENTS`, and exit as that does. It returns if the server cannot."""
+    path, _ = json.loads(address)
     if arguments[:1] == ["-u"]:
-        del arguments[0]
+        arguments = arguments[1:]
     is_script_or_module = bool(arguments) and (arguments[0] == "-m" or not arguments[0].startswith("-"))
-    if not is_script_or_module or os.environ[VARIABLE] != address(path, os.environ):
+    if not is_script_or_module or address != _address(path, os.environ):
         return
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     server.connect(path)
@@ -50,18 +72,16 @@ def hand_over():
 
 
 def serve():
-    """Listen on the socket that the command line names."""
     import gc
+    import pkgutil
 
-    from tests.launched.preload import preload
-
-    path = sys.argv[1]
+    path, preload = sys.argv[1:]
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(path + ".new")
     listener.listen()
     os.rename(path + ".new", path)  # noqa: PTH104
     gc.disable()
-    preload()
+    pkgutil.resolve_name(preload)()
     gc.freeze()
     gc.enable()
     if (emulation := _emulation()) is not None:
@@ -99,6 +119,10 @@ def _supervise(stand_in):
         os._exit(0)
 
 
+def _reopened(stream):
+    return open(stream.fileno(), "w", buffering=1, errors=stream.errors, closefd=False)
+
+
 def _run(arguments, folder, environment):
     """Do what the interpreter would, apart from its slow shutdown. Returns the exit status."""
     import atexit
@@ -106,13 +130,14 @@ def _run(arguments, folder, environment):
     import threading
     import traceback
 
-    import torch
-
+    # The server's streams may be of another kind, such as a file where this is a pipe.
+    sys.stdout = sys.__stdout__ = _reopened(sys.stdout)
+    sys.stderr = sys.__stderr__ = _reopened(sys.stderr)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    if "OMP_NUM_THREADS" in environment:
-        torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+    if "OMP_NUM_THREADS" in environment and "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(int(environment["OMP_NUM_THREADS"]))
     if (emulation := _emulation()) is not None:
         vars(emulation.machine).update(vars(emulation.machine.inherited()))
     status = 0
@@ -138,3 +163,8 @@ def _run(arguments, folder, environment):
     sys.stdout.flush()
     sys.stderr.flush()
     return status
+
+
+if __name__ == "__main__":
+    hand_over(sys.argv[1], sys.argv[2:])
+    os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
