@@ -15,7 +15,7 @@ test: $(READY) .venv/oldest
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-fast: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not launches"
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/launched -m "not launches"
 
 lint: $(READY)
 	$(BIN)/ruff check .

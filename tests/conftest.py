@@ -17,6 +17,9 @@ from tests.emulated_gpu.driver import Machine, patch_nvml
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
+# Two workers share the cores. torch reads this at its import, which comes later.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 ROOT = Path(__file__).parents[1]
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+pytestmark = pytest.mark.launches
+
 PROGRAM = Path(__file__).parents[1] / "tune/program.py"
 SCRIPT = f"""#!/bin/bash
 source "$(dirname "$0")/beside.sh"

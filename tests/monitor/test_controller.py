@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.launches
+
 
 @pytest.fixture(scope="module")
 def ran():
@@ -13,7 +15,6 @@ def ran():
     return json.loads(subprocess.run([sys.executable, script], capture_output=True, check=True).stdout)
 
 
-@pytest.mark.launches
 def test_a_loop_of_its_own_needs_no_deepspeed(ran):
     assert not ran["has_deepspeed"]
 

@@ -1,1 +1,1 @@
-"""Profiling a job's components inside its ranks. `planning/` combines the results into predictions."""
+"""Profiling a job's components inside its ranks. `cost_model/` combines the results into predictions."""
