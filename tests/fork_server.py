@@ -86,6 +86,8 @@ def serve():
     gc.enable()
     if (emulation := _emulation()) is not None:
         emulation.allow_fork()
+    # With more ranks than cores, a gloo thread that wakes up spins on the lock of the one that it displaced.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while listener in select.select([listener, sys.stdin], [], [])[0]:
         with listener.accept()[0] as stand_in:

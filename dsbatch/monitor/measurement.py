@@ -66,7 +66,7 @@ class StepMeasurer:
 
     def poll_reachable(self) -> None:
         """Update `reachable_bytes`, each rank's held plus available memory. `finish` also polls at times."""
-        self._own_reachable_bytes, self._polled_at = self._meter.reachable_bytes(), time.perf_counter()
+        self._read_reachable()
         [self.reachable_bytes] = self._ranks.gather_array([self._own_reachable_bytes])
 
     def start(
@@ -111,9 +111,8 @@ class StepMeasurer:
         own_loss = float(outcome.loss)  # This is the only synchronisation with the device in a step.
         timing = self._timing() if self._is_timed else ()
         now = time.perf_counter()
-        if now - self._polled_at > POLL_SECONDS:
-            self._own_reachable_bytes = meter.reachable_bytes()
-            self._polled_at = now
+        if time.monotonic() - self._polled_at > POLL_SECONDS:
+            self._read_reachable()
         peak = meter.peak()
         is_autotuned = (self._are_shapes_new and meter.autotunes) or outcome.has_captured
         pass_peak_bytes = self._pass_peak_bytes or peak.total_bytes
@@ -154,6 +153,10 @@ class StepMeasurer:
         """One all-gather for all sections. Each comes back with a row for each value and a column by rank."""
         gathered = np.ascontiguousarray(self._ranks.gather_array(list(chain(*sections))))
         return [gathered[start:end] for start, end in pairwise(accumulate(map(len, sections), initial=0))]
+
+    def _read_reachable(self) -> None:
+        self._own_reachable_bytes = self._meter.reachable_bytes()
+        self._polled_at = time.monotonic()
 
     def _shape_figures(self, by_rank: np.ndarray) -> ShapeFigures:
         pass_peak_bytes, held_bytes = np.array(self.buckets.highest(by_rank[:2]))

@@ -32,6 +32,7 @@ class StepLog:
         self._claim, self._path = ExitStack(), directory / STEPS_FILE
         self._output = OutputDirectory(directory, "choose another output_dir")
         self._claim.enter_context(self._output.claimed([STEPS_FILE]))
+        self._open_files = self._claim.enter_context(ExitStack())
         weakref.finalize(self, self._claim.close)  # Many scripts never close their monitor.
 
     def append(self, step: Step) -> None:
@@ -42,7 +43,7 @@ class StepLog:
                 self._output.adopt(STEPS_FILE)
                 if not step.step:
                     self._set_aside()
-                self._file = self._path.open("ab")
+                self._file = self._open_files.enter_context(self._path.open("ab"))
                 self._intact_bytes = self._file.tell()
             line = json.dumps({"format": json_io.FORMAT, **vars(step.abridged())}).encode() + b"\n"
             self._file.write(line)
@@ -73,10 +74,9 @@ class StepLog:
         self._claim.close()
 
     def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
-                file.close()
+        self._file = None
+        with suppress(OSError):  # Each line was flushed, so `append` has raised any error already.
+            self._open_files.close()
 
     def _drop_partial_line(self) -> None:
         """Later steps may be appended once the disk has room again."""

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader, default_collate
 
 import dsbatch
-from dsbatch.device.meter import POLL_SECONDS
+from dsbatch.monitor import measurement
 from dsbatch.train.setup import JobEngine
 from dsbatch.train.timed_steps import timed_steps
 from dsbatch.units import GIB
@@ -88,10 +88,10 @@ def hopeless(kind):
 def pressed():
     """Each rank has 2 GiB left for two steps, and then 4 GiB."""
     engine, monitor = talker("zero 0", memory_budget="100%")
+    measurement.POLL_SECONDS = -1
     meter, steps = monitor._controller._meter, []
     for reachable in (2 * GIB, 4 * GIB):
         with patch.object(meter, "reachable_bytes", return_value=reachable):
-            clock.spend(2 * POLL_SECONDS)
             steps += run(engine, monitor, 2)["steps"]
     return steps
 
