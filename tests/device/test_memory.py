@@ -3,11 +3,13 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 
 from dsbatch.device import glibc_heap
 from dsbatch.device.activations import measuring_first_step
+from dsbatch.device.cgroup import Cgroups
 from dsbatch.device.cpu_meter import CpuMeter, SampledHighWater
 from dsbatch.device.cuda_meter import CudaMeter
 from dsbatch.units import MIB
@@ -34,7 +36,16 @@ def test_ranks_of_one_machine_divide_it(monkeypatch):
     alone = CpuMeter()
     monkeypatch.setenv("LOCAL_SIZE", "4")
     assert CpuMeter().device_bytes == alone.device_bytes // 4
-    assert CpuMeter().reachable_bytes() < alone.reachable_bytes()
+
+
+@pytest.mark.parametrize("free_bytes", [400 * MIB, 4000 * MIB])
+def test_a_rank_can_reach_what_it_holds_and_its_part_of_what_is_free(monkeypatch, free_bytes):
+    monkeypatch.setenv("LOCAL_SIZE", "4")
+    meter = CpuMeter()
+    memory = psutil.virtual_memory()._replace(available=free_bytes)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(Cgroups, "capped", lambda _, total, free: (total, free))
+    assert meter.reachable_bytes() - meter.held_bytes() == pytest.approx(free_bytes / 4, abs=5 * MIB)
 
 
 def test_the_sampler_sees_a_peak_that_lasts():
@@ -64,6 +75,7 @@ def test_a_fresh_start_keeps_new_tensors_out_of_the_holes_and_holds_no_memory():
     script = """
 import torch
 from dsbatch.device.glibc_heap import compact
+from dsbatch.device.cgroup import Cgroups
 from dsbatch.device.cpu_meter import CpuMeter
 torch.empty(30 << 20, dtype=torch.uint8)  # Once it is freed, glibc takes smaller ones from the heap.
 tensors = [torch.ones(4 << 20, dtype=torch.uint8) for _ in range(40)]
