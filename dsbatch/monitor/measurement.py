@@ -131,9 +131,8 @@ class StepMeasurer:
             parts = breakdown_of(timings, self._positions, seconds, backend.sizes.accumulation)
         else:
             parts = self._sampler.estimate(seconds)
-        loss = sum(losses.tolist()) / len(losses)
         figures = StepFigures(
-            loss if math.isfinite(loss) else math.nan,
+            float(losses.mean()) if np.isfinite(losses).all() else math.nan,
             seconds,
             peaks[0],
             self.buckets.usages(peaks),

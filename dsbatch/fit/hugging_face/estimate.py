@@ -21,10 +21,8 @@ from dsbatch.fit.hugging_face.world_size import MOST_GPUS, least_gpus
 from dsbatch.records.candidates import Candidate
 
 MAX_SEQ_LENGTH, MAX_TOKENS = 1 << 20, 1 << 24
-_FACTS, _TRACE = (
-    "dsbatch.fit.hugging_face.tracing.calls:model_facts",
-    "dsbatch.fit.hugging_face.tracing.calls:trace_of",
-)
+_FACTS = "dsbatch.fit.hugging_face.tracing.calls:model_facts"
+_TRACE = "dsbatch.fit.hugging_face.tracing.calls:trace_of"
 _MOST_SCALING_ERROR = 0.03
 
 
