@@ -3,7 +3,7 @@
 Most of a small launch is the import of torch and DeepSpeed, in the launcher and again in each rank. So such a
 process hands its command to this server as it starts, and stays as a stand-in (`hand_over`):
 
-    stand-in  -- command, environment, stdin, stdout, stderr, signals -->  supervisor -- forks -->  command
+    stand-in  -- command, environment, stdin, stdout, stderr, signals -->  server -- forks -->  command
               <--------------------- exit status -----------------------
 
 The command ends when its stand-in does. The server ends when its own stdin closes. A stand-in must
@@ -74,6 +74,7 @@ def hand_over(address, arguments):
 def serve():
     import gc
     import pkgutil
+    import weakref
 
     path, preload = sys.argv[1:]
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -82,43 +83,81 @@ def serve():
     os.rename(path + ".new", path)  # noqa: PTH104
     gc.disable()
     pkgutil.resolve_name(preload)()
+    for finalizer in list(weakref.finalize._registry):  # Or each fork would unregister torch's operators.
+        finalizer.atexit = False
     gc.freeze()
     gc.enable()
     if (emulation := _emulation()) is not None:
         emulation.allow_fork()
     # With more ranks than cores, a gloo thread that wakes up spins on the lock of the one that it displaced.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while listener in select.select([listener, sys.stdin], [], [])[0]:
-        with listener.accept()[0] as stand_in:
-            if not os.fork():
-                listener.close()
-                _supervise(stand_in)
+    commands = []
+    while True:
+        watched = [end for command in commands for end in (command.stand_in, command.has_ended)]
+        ready = select.select([listener, sys.stdin, *watched], [], [])[0]
+        if sys.stdin in ready:
+            break
+        for command in list(commands):
+            if command.has_ended in ready:
+                commands.remove(command)
+                command.report()
+            elif command.stand_in in ready:
+                command.pass_on_signal()
+        if listener in ready:
+            commands.append(_Command(listener, commands))
+    for command in commands:
+        os.kill(command.pid, signal.SIGKILL)
     os._exit(0)
+
+
+class _Command:
+    """The fork that runs the command of the next stand-in."""
+
+    def __init__(self, listener, others):
+        self.stand_in = listener.accept()[0]
+        message, streams, _, _ = socket.recv_fds(self.stand_in, _MESSAGE_BYTES, 3)
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                listener.close()
+                self.stand_in.close()
+                for other in others:
+                    other.close()
+                os.setsid()
+                for number, stream in enumerate(streams):
+                    os.dup2(stream, number)
+                    os.close(stream)
+                os._exit(_run(**json.loads(message)))
+            finally:
+                os._exit(1)
+        for stream in streams:
+            os.close(stream)
+        self.has_ended = os.pidfd_open(self.pid)
+
+    def pass_on_signal(self):
+        try:
+            number = ord(self.stand_in.recv(1) or bytes([signal.SIGKILL]))
+        except OSError:
+            number = signal.SIGKILL
+        os.kill(self.pid, number)
+
+    def report(self):
+        from contextlib import suppress
+
+        with suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        with suppress(OSError):  # The stand-in may have been killed.
+            self.stand_in.send(str(status).encode())
+        self.close()
+
+    def close(self):
+        self.stand_in.close()
+        os.close(self.has_ended)
 
 
 def _emulation():
     return getattr(sys.modules.get("tests.emulated_gpu.runtime"), "current", None)
-
-
-def _supervise(stand_in):
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    message, streams, _, _ = socket.recv_fds(stand_in, _MESSAGE_BYTES, 3)
-    if not (child := os.fork()):
-        stand_in.close()
-        os.setsid()
-        for number, stream in enumerate(streams):
-            os.dup2(stream, number)
-            os.close(stream)
-        os._exit(_run(**json.loads(message)))
-    try:
-        has_ended = os.pidfd_open(child)
-        while has_ended not in select.select([stand_in, has_ended], [], [])[0]:
-            os.kill(child, ord(stand_in.recv(1) or bytes([signal.SIGKILL])))
-        os.killpg(child, signal.SIGKILL)
-        stand_in.send(str(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])).encode())
-    finally:
-        os._exit(0)
 
 
 def _reopened(stream):

@@ -22,5 +22,5 @@ def test_every_sample_is_in_one_shard_and_counts_equally(samples, micro_batch, r
     assert all(1 <= len(each.indices) <= micro_batch for each in micro_batches)
     assert max(len(each.indices) for each in real) - min(len(each.indices) for each in real) <= 1
     # The engine averages the micro-batches' mean losses.
-    for each in real:
-        assert each.weight / len(each.indices) / len(micro_batches) == pytest.approx(1 / samples)
+    for per_sample in {each.weight / len(each.indices) for each in real}:
+        assert per_sample / len(micro_batches) == pytest.approx(1 / samples)
