@@ -28,7 +28,6 @@ of_1000 = partial(_chain, 1000)
 
 
 def compare(rounds: int) -> None:
-    from deepspeed.utils import groups
 
     from benchmarks.in_turn import report
     from dsbatch.gpu_check.in_turn import seconds_in_turn, started
@@ -38,7 +37,6 @@ def compare(rounds: int) -> None:
     turns = {}
     for moves in ("true", "false"):
         for depth in DEPTHS:
-            groups.mpu = None  # The last pipeline has left its grid here, which would break the profile.
             job = [f"dsbatch.model={MODULE}:of_{depth}", f"dsbatch.cuts=[{depth // 2}]", *sizes]
             monitor, _ = started("resnet18", [*job, f"dsbatch.monitor.move_cuts={moves}"])
             turns[f"{moves} {depth}"] = partial(next, take_steps(monitor, 1 + rounds))

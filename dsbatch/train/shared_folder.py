@@ -18,7 +18,7 @@ _WAIT_SECONDS = 5  # For a network file system to show another machine's new fil
 def rank_without(folder: Path) -> str | None:
     """The name of the first rank that cannot see what rank 0 writes in `folder`, or None.
 
-    Call it on all ranks. It leaves nothing behind, not even the folder.
+    Call it on all ranks. The folder must exist on rank 0.
     """
     probe = folder / world().gather_objects(f".dsbatch-{uuid.uuid4().hex}")[0]
     with ExitStack() as cleanup:
@@ -31,18 +31,10 @@ def rank_without(folder: Path) -> str | None:
 
 def _create(probe: Path, cleanup: ExitStack) -> None:
     try:
-        for folder in reversed([each for each in probe.parents if not each.exists()]):
-            folder.mkdir(exist_ok=True)
-            cleanup.callback(_remove_if_empty, folder)
         probe.touch()
         cleanup.callback(probe.unlink)
     except OSError as error:
         raise cannot_write(probe.parent, error) from error
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
 
 
 def _appears(probe: Path) -> bool:

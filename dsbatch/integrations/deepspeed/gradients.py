@@ -1,6 +1,7 @@
 """Dropping the gradients of a step that was cut off, wherever in forward or backward that happened."""
 
 import gc
+import inspect
 from typing import Any
 
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeedZeRoOffload
@@ -52,16 +53,17 @@ def _reset_stage_3_engines() -> None:
     FWD_MODULE_STACK[:] = dict.fromkeys(
         each for each in FWD_MODULE_STACK if "ds_inflight_param_registry" in vars(each)
     )
-    if not (gatherers := _gatherers()).keys() >= set(FWD_MODULE_STACK) and gc.get_freeze_count():
-        gc.unfreeze()  # `get_objects` leaves out what the user has frozen.
-        gatherers = _gatherers()
-        gc.freeze()
-    for module in filter(gatherers.__contains__, FWD_MODULE_STACK):
-        _release_gathered_weights(gatherers[module])
+    for module in FWD_MODULE_STACK:
+        for gatherer in _gatherers_of(module):
+            _release_gathered_weights(gatherer)
 
 
-def _gatherers() -> dict[Any, Any]:
-    return {each.module: each for each in gc.get_objects() if type(each) is DeepSpeedZeRoOffload}
+def _gatherers_of(module: Any) -> set[Any]:
+    """A model has no reference to its engine, but DeepSpeed's hooks on it are closures over the gatherer."""
+    hooks = filter(inspect.isfunction, map(inspect.unwrap, module._forward_pre_hooks.values()))
+    closures = (hook for hook in hooks if hook.__module__ == DeepSpeedZeRoOffload.__module__)
+    owners = {inspect.getclosurevars(hook).nonlocals.get("self") for hook in closures}
+    return {owner for owner in owners if owner and owner.module is module}
 
 
 def _release_gathered_weights(gatherer: Any) -> None:

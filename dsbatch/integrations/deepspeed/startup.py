@@ -62,6 +62,7 @@ def check_precision(config: dict[str, Any]) -> None:
 
 def start_engine(build: Callable[[], nn.Module], config: dict[str, Any], *, is_real: bool = True) -> Any:
     """Start an engine on `build()`. Unless `is_real`, it writes to none of DeepSpeed's monitors."""
+    groups.mpu = None  # An earlier pipeline has left its grid here, which would break a plain engine.
     config = _adapted(config)
     if not is_real:
         config = {key: value for key, value in config.items() if key not in _REPORTING}
@@ -82,7 +83,7 @@ def start_engine(build: Callable[[], nn.Module], config: dict[str, Any], *, is_r
 
 
 def stop_engine(engine: Any) -> None:
-    """Free an engine's tensors, and let the process start another of either kind."""
+    """Free an engine's tensors."""
     tensors = [*engine.module.parameters(), *engine.module.buffers()]
     with redirect_stdout(io.StringIO()):
         engine.destroy()
@@ -92,7 +93,6 @@ def stop_engine(engine: Any) -> None:
     for owner in (engine.basic_optimizer, engine.optimizer):
         vars(owner).clear()
     getattr(engine, "pipe_buffers", {}).clear()
-    groups.mpu = None  # A pipeline leaves its grid here, which would break a later plain engine.
     gc.collect()
 
 
