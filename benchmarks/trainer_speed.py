@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer at ZeRO 2 on two CPU ranks, unmodified and with `attach_trainer`.
+"""Hugging Face's Trainer at ZeRO 2 on two CPU ranks, unmodified and regrouped with no speed-ups.
 
 Run it as `python -m benchmarks.trainer_speed CASE`. Each way is a job of its own, and the jobs take steps in
 turn. Targets: on `uneven` text, 1.5 times the speed of the best fixed batch, and that of the best
@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -41,10 +42,14 @@ class Way(NamedTuple):
     kind: str = "fixed"
 
     def __str__(self) -> str:
-        return f"{self.kind}, batch {self.batch} × accumulation {PER_RANK // self.batch}"
+        return f"{self.kind}, batch {self.batch}"
 
 
-def train(way: Way, data: Sequence[torch.Tensor], folder: str, after_step: Callable[[], None]) -> None:
+Training = Callable[[Way, str, Callable[[], None]], None]
+"""Trains one way in a folder, and calls the function after each step."""
+
+
+def train(data: Sequence[torch.Tensor], way: Way, folder: str, after_step: Callable[[], None]) -> None:
     class AfterStep(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             after_step()
@@ -72,7 +77,7 @@ def train(way: Way, data: Sequence[torch.Tensor], folder: str, after_step: Calla
     )
     trainer.remove_callback(transformers.PrinterCallback)
     if way.kind == "dsbatch":
-        dsbatch.attach_trainer(trainer)
+        dsbatch.attach_trainer(trainer, speedups=[])
     trainer.train()
 
 
@@ -101,10 +106,10 @@ def job(work: Callable[[Connection, str], None]) -> Iterator[list[Connection]]:
         yield pipes
 
 
-def race(ways: Sequence[Way], data: Sequence[torch.Tensor], settling: int, rounds: int) -> None:
+def race(ways: Sequence[Way], train_one: Training, settling: int, rounds: int) -> None:
     def in_turn(way: Way) -> Callable[[Connection, str], None]:
         def work(pipe: Connection, folder: str) -> None:
-            train(way, data, folder, lambda: pipe.send(None) or pipe.recv())  # type: ignore[func-returns-value]
+            train_one(way, folder, lambda: pipe.send(None) or pipe.recv())  # type: ignore[func-returns-value]
 
         return work
 
@@ -135,7 +140,7 @@ def race(ways: Sequence[Way], data: Sequence[torch.Tensor], settling: int, round
         print(
             f"{way}: {listed[:, settling:].mean(1).round(3)} s a step. The first way is "
             f"{times[settling:].sum() / ours[settling:].sum():.3f} times as fast (95% interval {low:.3f} to "
-            f"{high:.3f}), and {times.sum() / ours.sum():.3f} with the first {settling} steps."
+            f"{high:.3f})."
         )
 
 
@@ -152,7 +157,7 @@ def with_a_killer(way: Way, room_mib: int) -> str:
 
     def work(pipe: Connection, folder: str) -> None:
         try:
-            train(way, data, folder, after_step)
+            train(data, way, folder, after_step)
             pipe.send(f"finished {len(steps)} steps")
         except RuntimeError as error:
             pipe.send(f"failed in step {len(steps) + 1}: {one_line(error)}")
@@ -183,7 +188,7 @@ def main() -> None:
         data = [each.repeat(16)[:64] for each in data]
     else:
         ways += [Way(size, "batch_rebalance") for size in arguments.rebalanced]
-    race(ways, data, arguments.settling, arguments.rounds)
+    race(ways, partial(train, data), arguments.settling, arguments.rounds)
 
 
 if __name__ == "__main__":

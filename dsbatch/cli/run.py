@@ -12,6 +12,7 @@ from dsbatch.launching.foreground import run_in_foreground
 from dsbatch.launching.trainer_hook import with_hook
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_kinds import check_loss_kind
+from dsbatch.policy.speedups import parse_speedups
 from dsbatch.terminal import say
 
 _NO_TRAINER = (
@@ -48,6 +49,14 @@ def run(
             "regroups whatever the loss, and as_loaded never does.",
         ),
     ] = "auto",
+    speedups: Annotated[
+        str,
+        Option(
+            metavar="NAMES",
+            help="auto keeps those that measure faster. Or none, or a list with commas out of "
+            "checkpointing, chunked_loss, packing and zero.",
+        ),
+    ] = "auto",
 ) -> None:
     """Run a command with the monitor in each Hugging Face Trainer that it starts."""
     try:
@@ -57,8 +66,10 @@ def run(
         raise UnreadableError(
             f"--memory-budget {memory_budget} is not a size. Write it like 70GiB or 90%."
         ) from error
+    names = {"auto": "auto", "none": []}.get(speedups, [name.strip() for name in speedups.split(",")])
     try:
         check_loss_kind(loss_kind)
+        parse_speedups(names)
     except DsbatchError as error:
         raise UnreadableError(str(error)) from error
     with tempfile.TemporaryDirectory(prefix="dsbatch-") as scratch:
@@ -68,6 +79,7 @@ def run(
             memory_budget=memory_budget,
             output_dir=directory,
             loss_kind=loss_kind,
+            speedups=names,
             news_file=str(news),
         )
         try:

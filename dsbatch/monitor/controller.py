@@ -98,6 +98,11 @@ class Controller:
     def limits(self) -> SizeLimits:
         return self._policy.limits
 
+    @property
+    def can_shrink(self) -> bool:
+        """True if the step could be replayed with less memory."""
+        return self._strategy.can_shrink
+
     def before_step(self, step: int) -> Sizes:
         """Raises `OutOfBudgetError` if no size fits the configured budget."""
         self._step = step

@@ -6,6 +6,8 @@ acts on it, and stops at the first that is not the next on the agreed path. The 
 rendezvous store, where the first to reach a position defines it, so none waits for another.
 """
 
+from collections import defaultdict
+
 from dsbatch.device.collectives import RankGroup, rendezvous_store
 from dsbatch.monitor.oom import Unproven
 from dsbatch.policy.loss_kinds import SAME_PATH
@@ -26,21 +28,27 @@ class SharedPath:
     def __init__(self, ranks: RankGroup) -> None:
         self._prefix = ranks.new_key()
         self._generation = self._position = 0
-        self._events: list[str] = []
+        self._name = ""
+        self._paths: dict[str, list[str]] = defaultdict(list)
 
     def forget(self) -> None:
         """Let the next micro-batch define another path."""
         self._generation += 1
-        self._events = []
+        self._paths.clear()
+
+    def select(self, name: str) -> None:
+        """Follow the path of that name, for a setting that changes the order of the events."""
+        self._name = name
 
     def begin(self) -> None:
         self._position = 0
 
     def reach(self, event: str) -> None:
-        if self._position == len(self._events):
-            key = f"{self._prefix}/{self._generation}/{self._position}"
-            self._events.append(rendezvous_store().compare_set(key, "", event).decode())
-        if event != self._events[self._position]:
+        events = self._paths[self._name]
+        if self._position == len(events):
+            key = f"{self._prefix}/{self._generation}/{self._name}/{self._position}"
+            events.append(rendezvous_store().compare_set(key, "", event).decode())
+        if event != events[self._position]:
             raise OtherPath(f"{OTHER_PATH}. {SAME_PATH}")
         self._position += 1
 

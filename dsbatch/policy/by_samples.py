@@ -17,6 +17,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from dsbatch.batch import Sizes
 from dsbatch.policy.rank_buckets import RankBuckets
 from dsbatch.policy.regrouping import Grouping
+from dsbatch.policy.speedups import Speedups
 from dsbatch.policy.state import Budgets, PolicyState, SizeLimits
 from dsbatch.policy.step_figures import StepFigures
 from dsbatch.records.memory_usage import ExpectedPeak, MemoryUsage
@@ -61,6 +62,11 @@ class BySamples:
     @property
     def grouping(self) -> Grouping | None:
         """The micro-batches of a regrouped step. `sizes` then stands only for the global batch."""
+        return None
+
+    @property
+    def speedups(self) -> Speedups | None:
+        """Those of the coming step, if the strategy chooses them."""
         return None
 
     @property

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsbatch.policy.shape_model import Load
+from dsbatch.policy.shape_model import Load, packed_load
 
 _MAX_LANES = 4
 """The most runs in a slot. With more ranks, several share a run, and take its samples in turn."""
@@ -34,6 +34,8 @@ class Grouping:
     """The ranks that share a run."""
     slots: list[list[range]]
     """For each slot and lane, its run of `order`. A run may be empty."""
+    is_packed: bool = False
+    """True if the micro-batches run without padding. The width is then 1."""
 
     def micro_batches(self, rank: int) -> list[list[int]]:
         """The positions of that data-parallel rank's samples. It has a list, maybe empty, for each slot."""
@@ -63,6 +65,8 @@ class Grouping:
     @property
     def padded_tokens(self) -> int:
         """Over all ranks, without placeholders."""
+        if self.is_packed:
+            return int(self.lengths.sum())
         runs = (run for slot in self.slots for run in slot)
         return sum(
             int(self.lengths[run[: self.width]][np.arange(len(run)) % self.width].sum())
@@ -71,6 +75,8 @@ class Grouping:
         )
 
     def _load_of(self, run: range) -> Load:
+        if self.is_packed:
+            return packed_load(self.lengths[run.start : run.stop] if run else self.lengths.min(keepdims=True))
         length = int(self.lengths[run[0] if run else -1])
         return Load(max(1, -(-len(run) // self.width)) * length, length)
 

@@ -10,6 +10,7 @@ from dsbatch.policy.by_samples import StartingPoint
 from dsbatch.policy.memory_model import RankMemoryModel
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.shape_model import Load, ShapeModel
+from dsbatch.policy.speedups import NO_SPEEDUPS, SpeedupOffer, Speedups
 from dsbatch.policy.state import Budgets
 from dsbatch.policy.step_figures import StepFigures
 from dsbatch.records.memory_usage import ExpectedPeak
@@ -32,12 +33,18 @@ class ShapeMemory:
     lanes: Sequence[Sequence[Load]] = ()
     """The micro-batches of the coming step, on a few ranks that include the fullest."""
     has_accumulation: bool = False
+    speedups: Speedups = Speedups()  # noqa: RUF009
+    offer: SpeedupOffer = NO_SPEEDUPS
     _steps_over_budget: int = 0
     _lowest_budgets_met: np.ndarray | float = math.inf
     _excess: str = ""
 
+    def with_speedups(self, speedups: Speedups, offer: SpeedupOffer) -> "ShapeMemory":
+        model = self.model and replace(self.model, speedups=speedups, offer=offer)
+        return replace(self, model=model, speedups=speedups, offer=offer)
+
     def expected_peak(self, bucket: int) -> ExpectedPeak | None:
-        if not self.model:
+        if not self.model or not self.model.can_predict:
             return None
         peak = self.model.peak_bytes({load for lane in self.lanes for load in lane})[bucket]
         return ExpectedPeak(int(peak), int(self.model.resting_bytes[bucket]), shapes_vary=True)
@@ -55,7 +62,7 @@ class ShapeMemory:
         if not before:
             held = np.array([rank.resting_bytes for rank in ranks])
             peaks = np.maximum(peaks, [max(rank.peaks.values()) for rank in ranks])
-            before = ShapeModel(self.job.buckets.stages, held)
+            before = ShapeModel(self.job.buckets.stages, held, speedups=self.speedups, offer=self.offer)
         unseen_bytes = 0 if self.has_accumulation else max(rank.gradient_bytes for rank in ranks)
         model = before.after_step(self.lanes, peaks, held, self.job.most_in_flight, unseen_bytes)
         is_surprise = np.any(

@@ -5,17 +5,21 @@ the last term is attention's. None of the three is known, but none is negative. 
 r times the tokens of a measured one, and at most r times its tokens × length, needs at most r times its
 memory, for any r ≥ 1. The model keeps measurements, and predicts by the lowest such bound. It therefore errs
 on the high side for a shape unlike any that has run, and no longer once one has.
+
+A measurement with other speed-ups counts too, plus the most that the difference can cost.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from dsbatch.policy.headroom import HEADROOM_TO_STAY, HEADROOM_TO_SWITCH
+from dsbatch.policy.speedups import NO_SPEEDUPS, SpeedupOffer, Speedups
 
 _MOST_GROWTH_BY_TREND = 1.25
 """If most of the memory is fixed, the bound allows almost no growth, so the measured trend counts."""
@@ -31,7 +35,14 @@ class Load(NamedTuple):
     length: float
 
 
+def packed_load(lengths: np.ndarray) -> Load:
+    """The load of samples with no padding. Its length is the one at which attention would need as much."""
+    tokens = int(lengths.sum())
+    return Load(tokens, float(np.square(lengths, dtype=float).sum() / tokens))
+
+
 class _Measured(NamedTuple):
+    speedups: Speedups
     load: Load
     working_bytes: np.ndarray
     """The peak above the resting memory, by rank."""
@@ -46,9 +57,17 @@ class ShapeModel:
     resting_bytes: np.ndarray
     margin_bytes: np.ndarray | float = 0.0
     """By how much recent peaks have exceeded their bound, through fragments, a leak or a steeper growth."""
-    _measured: Mapping[tuple[int, int], _Measured] = field(default_factory=dict)
-    _extremes: tuple[_Measured, ...] = ()
+    speedups: Speedups = Speedups()  # noqa: RUF009
+    """Those that the model learns and predicts for."""
+    offer: SpeedupOffer = NO_SPEEDUPS
+    _measured: Mapping[tuple[Speedups, int, int], _Measured] = field(default_factory=dict)
+    _extremes: Mapping[Speedups, tuple[_Measured, _Measured]] = field(default_factory=dict)
     """The fullest micro-batches of the step with the lowest peak, and of that with the most tokens."""
+
+    @property
+    def can_predict(self) -> bool:
+        """False if each measured step has saved memory in a way that `speedups` do not."""
+        return bool(self._usable)
 
     def after_step(
         self,
@@ -67,7 +86,7 @@ class ShapeModel:
         """
         resting = np.minimum(self.resting_bytes, held_bytes)
         working, margin = peak_bytes - resting, self.margin_bytes * _MARGIN_DECAY
-        if self._measured:
+        if self.can_predict:
             # A peak that the rank already had at the start is an earlier step's heap, and says nothing.
             is_own = peak_bytes > held_bytes + _NOISE * resting
             margin = np.maximum(margin, is_own * (working - self._bound(set(chain(*lanes)))))
@@ -76,17 +95,21 @@ class ShapeModel:
         working, measured = by_stage[self.stages], dict(self._measured)
         loads = sorted({load for lane in lanes for load in mean_in_flight(lane, in_flight)})
         for load in loads:
-            cell = _cell_of(load.tokens), _cell_of(load.length)
+            cell = self.speedups, _cell_of(load.tokens), _cell_of(load.length)
             old = measured.get(cell)
             if not old or load.tokens / working.max() >= old.load.tokens / old.working_bytes.max():
-                measured[cell] = _Measured(load, working)
-        steps = *self._extremes, _Measured(loads[-1], working)
+                measured[cell] = _Measured(self.speedups, load, working)
+        steps = *self._extremes.get(self.speedups, ()), _Measured(self.speedups, loads[-1], working)
         extremes = (
             min(steps, key=lambda each: each.working_bytes.max()),
             max(steps, key=lambda each: each.load),
         )
         return replace(
-            self, resting_bytes=resting, margin_bytes=margin, _measured=measured, _extremes=extremes
+            self,
+            resting_bytes=resting,
+            margin_bytes=margin,
+            _measured=measured,
+            _extremes={**self._extremes, self.speedups: extremes},
         )
 
     def peak_bytes(self, loads: set[Load]) -> np.ndarray:
@@ -96,7 +119,7 @@ class ShapeModel:
 
     def fitting_tokens(self, lengths: np.ndarray, budgets: Sequence[int]) -> np.ndarray:
         """For each padded length, the most tokens that are known to fit in a micro-batch."""
-        tokens, known_lengths, working = self._table()
+        tokens, known_lengths, working = self._table
         room, fixed = np.array(budgets) - self.resting_bytes - self.margin_bytes, self._fixed_bytes()
         fixed = np.minimum(fixed, 0.99 * working)
         to_grow, to_stay = (
@@ -108,9 +131,16 @@ class ShapeModel:
         fitting: np.ndarray = (growth * tokens * np.minimum(1, known_lengths / lengths[:, None])).max(axis=1)
         return fitting
 
+    def fits(self, loads: set[Load], budgets: Sequence[int]) -> bool:
+        """True if all these micro-batches are known to fit."""
+        tokens, lengths = np.array(list(loads)).T
+        return self.can_predict and bool((tokens <= self.fitting_tokens(lengths, budgets)).all())
+
     def _fixed_bytes(self) -> np.ndarray | float:
         """An estimate of the working memory that no shape changes, such as gradients."""
-        low, high = self._extremes
+        if self.speedups not in self._extremes:
+            return 0
+        low, high = self._extremes[self.speedups]
         if high.load.tokens < 1.15 * low.load.tokens:
             return 0
         slope = (high.working_bytes - low.working_bytes).clip(0) / (high.load.tokens - low.load.tokens)
@@ -118,16 +148,26 @@ class ShapeModel:
         return fixed
 
     def _bound(self, loads: set[Load]) -> np.ndarray:
-        tokens, lengths, working = self._table()
+        tokens, lengths, working = self._table
         asked = np.array(list(loads))
         ratios = (asked[:, :1] / tokens * np.maximum(1, asked[:, 1:] / lengths)).clip(1)
         bound: np.ndarray = (ratios[..., None] * working).min(axis=1).max(axis=0)
         return bound
 
+    @cached_property
+    def _usable(self) -> list[_Measured]:
+        asked = self.speedups
+        return [
+            measured
+            for measured in self._measured.values()
+            if measured.speedups.chunks_loss <= asked.chunks_loss and measured.speedups.packs <= asked.packs
+        ]
+
+    @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        loads, working = zip(*self._measured.values(), strict=True)
-        tokens, lengths = np.array(loads, float).T
-        return tokens, lengths, np.array(working)
+        speedups, loads, working = (np.array(column, float) for column in zip(*self._usable, strict=True))
+        tokens, lengths = loads.T
+        return tokens, lengths, self.offer.bounded_bytes(self.speedups, speedups, loads, working)
 
 
 def _cell_of(value: float) -> int:

@@ -11,13 +11,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsbatch.policy.ban import NO_BAN, Ban
 from dsbatch.policy.micro_batch import OutOfBudgetError
+from dsbatch.policy.packs import pack
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules, regroup
-from dsbatch.policy.shape_model import ShapeModel
+from dsbatch.policy.shape_model import Load, ShapeModel
 from dsbatch.policy.token_search import TokenSearch
 
 _OVERHEAD = 1 / 8
@@ -30,6 +32,19 @@ _STEPS_PER_DOUBLING = 8
 """The budget that fits is rounded down to these, so that noise in the peaks does not change it."""
 
 
+class _Allowed(NamedTuple):
+    """What memory and the user's caps allow in a micro-batch."""
+
+    lengths: np.ndarray
+    """The step's distinct lengths, in ascending order."""
+    tokens: np.ndarray
+    """By length."""
+    samples: float
+
+    def tokens_at(self, lengths: Any) -> Any:
+        return self.tokens[np.searchsorted(self.lengths, lengths).clip(max=len(self.lengths) - 1)]
+
+
 @dataclass(frozen=True, eq=False)
 class TokenState:
     data_parallel: int
@@ -40,6 +55,8 @@ class TokenState:
     """As for `regroup`."""
     max_samples: float = math.inf
     rules: GroupingRules = NO_RULES
+    packs: bool = False
+    """True if the micro-batches run without padding."""
     grouping: Grouping | None = None
     budget: int = 0
     """The most padded tokens in a micro-batch of `grouping`, unless it has only one sample."""
@@ -48,8 +65,7 @@ class TokenState:
     has_oversized_sample: bool = False
     """True if a sample of the step is not known to fit, even by itself."""
     _search: TokenSearch | None = None
-    _allowed_samples: np.ndarray | None = None
-    """For each sample of the step, how many fit in a micro-batch in which it is the longest."""
+    _allowed: _Allowed | None = None
     _ban: Ban = NO_BAN
     _replay_tokens: float = math.inf
     _oom_message: str = ""
@@ -61,7 +77,7 @@ class TokenState:
         search = self._search or TokenSearch(
             2 ** math.ceil(math.log2(self.first_micro_batch * lengths.mean()))
         )
-        distinct, positions = np.unique(lengths, return_inverse=True)
+        distinct = np.unique(lengths)
         fitting = model.fitting_tokens(distinct, budgets) if model else np.full(len(distinct), math.inf)
         is_oversized = bool(fitting[-1] < distinct[-1])
         if step < self._ban.until_step:
@@ -69,7 +85,7 @@ class TokenState:
             fitting = np.minimum(fitting, self._replay_tokens if is_replay else self._ban.limit)
         wanted, most = min(search.budget, self.max_tokens), _rounded_down(fitting[0])
         cap = self.max_samples if model else min(self.max_samples, self.first_micro_batch)
-        allowed = np.minimum(np.minimum(fitting, min(most, self.max_tokens)) / distinct, cap)[positions]
+        allowed = _Allowed(distinct, np.minimum(fitting, min(most, self.max_tokens)), cap)
         budget, grouping = int(min(wanted, most)), self._grouped(lengths, allowed, search.budget)
         if not model:
             fullest = max(load for lane in grouping.loads() for load in lane)
@@ -82,7 +98,17 @@ class TokenState:
         state = replace(
             self, grouping=grouping, budget=budget, change=change, _search=search, _oom_message=""
         )
-        return replace(state, has_oversized_sample=is_oversized, _allowed_samples=allowed)
+        return replace(state, has_oversized_sample=is_oversized, _allowed=allowed)
+
+    @property
+    def is_searching(self) -> bool:
+        return not (self._search and self._search.is_pausing)
+
+    @property
+    def wanted_budget(self) -> int:
+        """The token budget before memory caps it."""
+        assert self._search
+        return self._search.budget
 
     def observe(self, seconds: float) -> "TokenState":
         """Learn from the time of a full step."""
@@ -115,15 +141,32 @@ class TokenState:
             _oom_message=f"rank {rank} ran out of memory at {max(several)} tokens; the step ran again",
         )
 
-    def _grouped(self, lengths: np.ndarray, allowed_samples: np.ndarray, budget: int) -> Grouping:
-        most_samples = np.minimum(allowed_samples, budget / lengths)
+    def _grouped(self, lengths: np.ndarray, allowed: _Allowed, budget: int) -> Grouping:
+        if self.packs and not self.rules.pools:
+
+            def fits(load: Load, samples: int) -> bool:
+                return samples <= allowed.samples and load.tokens <= min(
+                    budget, allowed.tokens_at(load.length)
+                )
+
+            most_tokens = min(budget, allowed.tokens[0])
+            return pack(
+                lengths,
+                fits,
+                most_tokens,
+                self.data_parallel,
+                self.attention_length,
+                same_sizes=self.rules.same_sizes,
+            )
+        most_samples = np.minimum(np.minimum(allowed.tokens_at(lengths), budget) / lengths, allowed.samples)
         costs = _OVERHEAD * budget, self.attention_length
-        return regroup(lengths, most_samples, self.data_parallel, *costs, self.rules)
+        grouping = regroup(lengths, most_samples, self.data_parallel, *costs, self.rules)
+        return replace(grouping, is_packed=self.packs)
 
     def _neighbour(self, budget: int, is_larger: bool) -> int | None:
         """The nearest doubling or halving that changes the number of micro-batches in this step."""
-        assert self.grouping and self._allowed_samples is not None
-        lengths, allowed = self.grouping.lengths[np.argsort(self.grouping.order)], self._allowed_samples
+        assert self.grouping and self._allowed
+        lengths, allowed = self.grouping.lengths[np.argsort(self.grouping.order)], self._allowed
         count = len(self._grouped(lengths, allowed, budget).slots)
         for shift in range(1, _FARTHEST_DOUBLINGS + 1):
             other = budget << shift if is_larger else budget >> shift

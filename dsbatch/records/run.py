@@ -55,6 +55,9 @@ class Step:
     """The first layer of each stage after the first, on a DeepSpeed pipeline."""
     as_loaded: str | None = None
     """Why dsbatch could not regroup or resize the step, and what the user can do about it."""
+    checkpointed_layers: int | None = None
+    speedups: dict[str, float | None] | None = None
+    """Those that were on, each with the speed that it measured as a multiple of that without it."""
 
     @property
     def fullest(self) -> tuple[int, int]:

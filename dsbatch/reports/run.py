@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from dsbatch.job_files.syntax.document import lookup
+from dsbatch.policy.speedups import CHECKPOINTING
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run import Step, read_summary
 from dsbatch.records.step_log import stream_steps
@@ -69,6 +70,8 @@ class RunReport:
             yield plain(f"{counted(over, 'step')} exceeded the budget: {listed}.", "yellow")
         else:
             yield "No step exceeded the budget."
+        if (last := timeline.totals.last) and last.speedups:
+            yield plain(f"Speed-ups in the last step: {_speedups_of(last)}.")
         yield from (plain(note, "yellow") for note in timeline.totals.as_loaded_notes)
         if timeline.has_changes:
             notes = lookup(self.summary, "notes", default=[])
@@ -139,6 +142,17 @@ def _row(span: SizeSpan, has_cuts: bool) -> list[RenderableType]:
         "-" if last.loss is None else f"{last.loss:.3f}",
         plain(span.reason),
     ]
+
+
+def _speedups_of(step: Step) -> str:
+    described = []
+    for name, gain in (step.speedups or {}).items():
+        facts = (
+            [f"{counted(step.checkpointed_layers or 0, 'layer')} recomputed"] if name == CHECKPOINTING else []
+        )
+        facts.append("not timed" if gain is None else f"{gain:.2f} times as fast as without")
+        described.append(f"{name} ({', '.join(facts)})")
+    return "; ".join(described)
 
 
 def _speed(samples: int, seconds: float) -> str:

@@ -66,6 +66,9 @@ class EngineGuard:
     def forget_path(self) -> None:
         self._path.forget()
 
+    def select_path(self, name: str) -> None:
+        self._path.select(name)
+
     def on_one_path(self, is_needed: bool = True) -> AbstractContextManager[Callable[[], None]]:
         """Raises `OtherPath` before the ranks' collectives can differ. Call its value after each backward."""
         return self._following(self._path) if is_needed else nullcontext(lambda: None)

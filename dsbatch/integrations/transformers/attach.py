@@ -11,7 +11,7 @@ For the length of `train`, four methods are replaced on the trainer itself:
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
@@ -37,6 +37,7 @@ from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.overrides import override
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_kinds import check_loss_kind
+from dsbatch.policy.speedups import parse_speedups
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run_directory import check_holds_no_job
@@ -54,6 +55,7 @@ def attach_trainer(
     length_fn: Callable[[Any], Any] | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     loss_kind: str = "auto",
+    speedups: str | Sequence[str] = "auto",
 ) -> "TrainerMonitor":
     """Regroup each step of a Trainer by tokens under a memory budget. Call it on every rank, before `train`.
 
@@ -64,12 +66,14 @@ def attach_trainer(
         output_dir: where rank 0 writes `steps.jsonl`, by default `dsbatch/` in the Trainer's `output_dir`.
         loss_kind: "sample_mean", "token_mean" or "sum" declares a loss that dsbatch cannot read.
             "approximate" regroups whatever the loss, and "as_loaded" never does.
+        speedups: "auto" keeps those that measure faster. A list out of "checkpointing", "chunked_loss",
+            "packing" and "zero" turns those on wherever they are proven, and no others.
     """
     check_counts(max_tokens=max_tokens, max_micro_batch=max_micro_batch)
     if length_fn is not None and not callable(length_fn):
         raise SettingError("length_fn must be a function that takes one sample, and returns its length.")
     limits = SizeLimits(maximum=max_micro_batch or math.inf, max_tokens=max_tokens or math.inf)
-    monitor = TrainerMonitor(trainer, memory_budget, limits, length_fn, output_dir, loss_kind)
+    monitor = TrainerMonitor(trainer, memory_budget, limits, length_fn, output_dir, loss_kind, speedups)
     if trainer.is_in_train:
         raise SettingError("This Trainer is already training. Call attach_trainer before trainer.train().")
     if _MONITOR in vars(trainer):
@@ -86,13 +90,13 @@ def attach_trainer(
 
 
 def monitoring(
-    trainer: Any, memory_budget: Any, output_dir: str | None, loss_kind: str
+    trainer: Any, memory_budget: Any, output_dir: str | None, loss_kind: str, speedups: str | Sequence[str]
 ) -> tuple[AbstractContextManager[None], str]:
     """For `dsbatch run`: a context to train in, and a sentence on whether the Trainer is monitored in it."""
     if _MONITOR in vars(trainer):
         return nullcontext(), "This Trainer has a monitor from attach_trainer, which keeps its own settings."
     try:
-        monitor = TrainerMonitor(trainer, memory_budget, SizeLimits(), None, output_dir, loss_kind)
+        monitor = TrainerMonitor(trainer, memory_budget, SizeLimits(), None, output_dir, loss_kind, speedups)
     except SettingError as error:
         return nullcontext(), f"This Trainer runs without the monitor. {error}"
     return monitor.installed(), f"This Trainer is monitored, and its records go to {monitor.output_dir}."
@@ -109,7 +113,9 @@ class TrainerMonitor:
         length_fn: Callable[[Any], Any] | None,
         output_dir: str | os.PathLike[str] | None,
         loss_kind: str,
+        speedups: str | Sequence[str],
     ) -> None:
+        self._speedups = parse_speedups(speedups)
         check_loss_kind(loss_kind)
         check_trainer(trainer)
         budget = Budget.parse("90%" if memory_budget is None else memory_budget)
@@ -198,7 +204,7 @@ class TrainerMonitor:
         loaded, data_seconds, self._loaded, self._data_seconds = self._loaded, self._data_seconds, [], 0.0
         self._carried = []
         if not self._steps or self._steps.backend.engine is not engine:
-            self._steps = self._start(TrainerBackend(trainer, engine, stock))
+            self._steps = self._start(TrainerBackend(trainer, engine, stock, self._speedups))
         self._steps.backend.held_substeps, self._substeps = self._substeps, []
         return self._steps.take(loaded, data_seconds)
 
@@ -206,6 +212,7 @@ class TrainerMonitor:
         ranks, limits = backend.ranks, self._limits
         settings = {"memory_budget": str(self._budget), "length_fn": "given" if self._length_fn else None}
         settings["loss_kind"] = self._loss_kind
+        settings["speedups"] = "auto" if self._speedups is None else str(sorted(self._speedups))
         check_agreement(
             ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
         )
@@ -227,6 +234,7 @@ class TrainerMonitor:
         if "loss" in logs and self._recorder.recent:
             step = self._recorder.recent[-1]
             figures = {name: getattr(step, name) for name in ("micro_batch", "accumulation", "token_budget")}
+            figures["checkpointed_layers"] = step.checkpointed_layers
             figures |= dict(
                 zip(("peak_bytes", "budget_bytes"), step.fullest, strict=True), replays=self._recorder.replays
             )

@@ -18,11 +18,13 @@ from dsbatch.integrations.transformers.counters import Counters
 from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.per_call_code import substep_callbacks
+from dsbatch.integrations.transformers.speedups.control import SpeedupControl
 from dsbatch.monitor.backend import Backend, StepConditions
 from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.user_state import UserState
 from dsbatch.overrides import override
+from dsbatch.policy.shape_model import Load
 
 TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
 
@@ -36,6 +38,7 @@ class TrainerBatch(NamedTuple):
     """By part of the loss, what its mean divides by in this micro-batch."""
     weights: Sequence[Weight] = ()
     """By part of the loss."""
+    load: Load = Load(1, 1)
 
 
 class LossCheck(Protocol):
@@ -50,12 +53,15 @@ class _AtBackward(BaseException):
 
 
 class TrainerBackend(Backend):
-    def __init__(self, trainer: Any, engine: Any, training_step: TrainingStep) -> None:
+    def __init__(
+        self, trainer: Any, engine: Any, training_step: TrainingStep, speedups: frozenset[str] | None
+    ) -> None:
         self.trainer, self.engine, self.training_step = trainer, engine, training_step
         self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
         self.control = EngineControl(engine, self.ranks, self.timer)
         self.guard = self.control.guard
         self.recovers = self.guard.can_drop
+        self.speedups = SpeedupControl(engine, self.guard, self.ranks, speedups)
         self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self.user_state = UserState(None)
@@ -133,8 +139,9 @@ class TrainerBackend(Backend):
         def passes() -> None:
             with before_the_vote:
                 before_the_vote.enter_context(conditions.memory_limit)
-                if is_regrouped:
+                if is_regrouped or self.speedups.is_on:
                     before_the_vote.enter_context(errors_as_findings())
+                self.speedups.install(before_the_vote)
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
                 for number, batch in enumerate(batches):
                     is_last = number == len(batches) - 1
@@ -146,7 +153,9 @@ class TrainerBackend(Backend):
                     with ExitStack() as undo:
                         checked = partial(checked_backward, number, end_path)
                         control.intercept(undo, checked, vote_and_update if is_last else update)
-                        losses.append(self._run(batch, is_last=is_last, may_run_again=bool(check)))
+                        self.speedups.install_for_micro_batch(undo, batch.load)
+                        may_run_again = bool(check or self.speedups.candidates)
+                        losses.append(self._run(batch, is_last=is_last, may_run_again=may_run_again))
 
         with ExitStack() as undo:
             if is_regrouped:

@@ -29,6 +29,9 @@ class StaysOnItsRank(Unproven):
 class AsLoadedPlan:
     """Each loaded batch is one micro-batch. Make it, and call `micro_batches`, on all ranks."""
 
+    has_own_lengths = False
+    """True if `lengths` count the samples' tokens without any padding, as packing needs."""
+
     def __init__(
         self, loaded: Sequence[LoadedBatch], lengths: Sequence[float], ranks: RankGroup, *, is_final: bool
     ) -> None:
@@ -78,6 +81,7 @@ class StepPlan(AsLoadedPlan):
     ) -> None:
         self._samples, self._proof = samples, proof
         super().__init__(loaded, samples.lengths, ranks, is_final=False)
+        self.has_own_lengths = samples.can_move and self.unmasked_tokens == self.lengths.sum()
         most_shapes, has_other_rows = self._figures[:2].max(axis=1)
         has_one_task = self._figures[2:4].min() == self._figures[2:4].max()
         divisors = self._figures[4:].T.reshape(-1, len(proof.laws))

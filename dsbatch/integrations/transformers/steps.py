@@ -20,6 +20,7 @@ from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.monitor.user_state import UserState
 from dsbatch.policy.by_tokens import SampleLengths
+from dsbatch.policy.shape_model import Load, packed_load
 from dsbatch.records.run import Step
 
 
@@ -58,11 +59,23 @@ class TrainerSteps:
         self._is_final = False
         self._plan = self._regrouper.plan()
         self._is_final = self._plan.rules.is_final
-        grouping = self._controller.after_loading(
-            SampleLengths(self._plan.lengths, self._plan.rules)
-        ).grouping
-        assert grouping
-        self._grouping = grouping
+        speedups = self.backend.speedups
+        can_replay = True
+        if speedups.candidates and not self._plan.rules.may_split:
+            self.backend.keep_user_state()
+            can_replay = not self.backend.user_state.has_iterator
+        while True:
+            offer = speedups.offer(self._step, can_replay=can_replay, may_pack=self._plan.has_own_lengths)
+            strategy = self._controller.after_loading(
+                SampleLengths(self._plan.lengths, self._plan.rules, offer)
+            )
+            assert strategy.grouping and strategy.speedups is not None
+            self._grouping = strategy.grouping
+            most_tokens = max(load.tokens for lane in self._grouping.loads() for load in lane)
+            if speedups.choose(strategy.speedups, int(most_tokens)):
+                break
+        for note in speedups.notes:
+            self._regrouper.notes.add(note)
 
     def load(self) -> StepCounts:
         self._batches = self._micro_batches()
@@ -116,10 +129,13 @@ class TrainerSteps:
 
     def after_finding(self, finding: Unproven) -> None:
         self.backend.user_state.restore()
-        self._regrouper.after_finding(finding)
+        if not (self._has_run and self.backend.speedups.takes_the_blame(self._step, finding)):
+            self._regrouper.after_finding(finding)
 
     def after_oom(self, rank: int) -> bool:
-        if self._is_final:
+        if self._is_final and self._controller.can_shrink:
+            self.backend.user_state.restore()
+        elif self._is_final:
             # accelerate's `find_executable_batch_size` knows an OOM by its first words.
             raise OutOfMemoryAsLoaded(
                 f"{self.backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of "
@@ -146,4 +162,10 @@ class TrainerSteps:
             if not self._packs_samples:
                 longest = self._plan.lengths[positions].max()
                 self._controller.measurer.note_padding(longest, padded_length(batch.inputs, len(positions)))
-        return [batch for batch, _ in made]
+        return [batch._replace(load=self._load_of(positions)) for batch, positions in made]
+
+    def _load_of(self, positions: list[int]) -> Load:
+        lengths = self._plan.lengths[positions].clip(1)
+        if self._grouping.is_packed:
+            return packed_load(lengths)
+        return Load(len(lengths) * lengths.max(), lengths.max())

@@ -60,7 +60,11 @@ def _monitored(trainer: Any, settings: dict[str, Any]) -> AbstractContextManager
         context: AbstractContextManager[None] = nullcontext()
     else:
         context, news = monitoring(
-            trainer, settings["memory_budget"], settings["output_dir"], settings["loss_kind"]
+            trainer,
+            settings["memory_budget"],
+            settings["output_dir"],
+            settings["loss_kind"],
+            settings["speedups"],
         )
     if trainer.is_local_process_zero():
         print(f"dsbatch: {news}", file=sys.stderr, flush=True)

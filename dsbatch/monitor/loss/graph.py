@@ -6,6 +6,7 @@ finds a term whose value or factor is 0.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ _SMOOTHING = "MaskedFillBackward0", "NegBackward0", "SumBackward1"
 _REDUCTIONS = "", "mean", "sum"
 """By the number that a loss's node has saved."""
 _DECLARED = "dsbatch loss kind"
+_CHUNKED = "dsbatch chunked loss"
 _MOST_STEPS = 10_000
 
 
@@ -53,6 +55,25 @@ class Term(NamedTuple):
     def is_cross_entropy(self) -> bool:
         """True for a cross-entropy that reduces its batch itself, and whose gradient can be scaled alone."""
         return self.source == KNOWN and self.node.name() in CROSS_ENTROPIES and self.node._saved_reduction > 0
+
+
+@dataclass
+class ChunkedClasses:
+    """What a cross-entropy stands for whose input has only the log-probability of each target."""
+
+    targets: torch.Tensor
+    classes: int
+    has_row_factors: bool = False
+    """True if the targets' gradients are scaled by different factors."""
+
+    def mark(self, loss: torch.Tensor) -> None:
+        if node := loss.grad_fn:
+            node.metadata[_CHUNKED] = self  # type: ignore[index]
+
+    @staticmethod
+    def of(node: Node) -> "ChunkedClasses | None":
+        chunked: ChunkedClasses | None = node.metadata.get(_CHUNKED)
+        return chunked
 
 
 class _Hidden(Exception):

@@ -13,7 +13,16 @@ from torch.nn import functional
 from dsbatch.data.collating import sequence_of
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.monitor.loss.counts import amount_of, candidate_counts, counted_tensor, label_counts
-from dsbatch.monitor.loss.graph import Number, Term, class_weights_of, declare, input_shape, signed, terms_of
+from dsbatch.monitor.loss.graph import (
+    ChunkedClasses,
+    Number,
+    Term,
+    class_weights_of,
+    declare,
+    input_shape,
+    signed,
+    terms_of,
+)
 from dsbatch.monitor.loss.mixing import MixingSearch, depends_on_the_batch
 from dsbatch.monitor.loss_weights import weighted_loss
 from dsbatch.policy.loss_kinds import DECLARED_KINDS
@@ -207,7 +216,8 @@ class LossTail:
         for terms in self._cross_entropies:
             node = terms[0].node
             ignored = signed(node._saved_ignore_index)
-            classes = input_shape(node)[:2][-1]
+            chunked = ChunkedClasses.of(node)
+            classes = chunked.classes if chunked else input_shape(node)[:2][-1]
             operations = "cross-entropy", len(terms), classes, ignored
             value = whole if is_alone else _values_by_target(terms).sum()
             parts.append(
@@ -215,7 +225,7 @@ class LossTail:
                     operations,
                     _without_nodes(terms),
                     value,
-                    node._saved_target,
+                    chunked.targets if chunked else node._saved_target,
                     ignored,
                     class_weights_of(node),
                     classes,
@@ -254,6 +264,8 @@ def _scale_cross_entropy(terms: Sequence[Term], weight: Weight, root_weight: flo
     node = terms[0].node
     targets = node._saved_target
     if isinstance(weight, RowFactors):
+        if chunked := ChunkedClasses.of(node):
+            chunked.has_row_factors = True
         places = (targets != signed(node._saved_ignore_index)).flatten().cumsum(0) - 1
         factors = weight.factors.to(targets.device)[places.clamp(0, len(weight.factors) - 1)].view(
             targets.shape

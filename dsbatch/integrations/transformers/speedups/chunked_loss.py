@@ -1,0 +1,194 @@
+"""A causal language model's loss, with logits only at the labels and only for a chunk of those at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from dsbatch.data.masked_targets import IGNORED
+from dsbatch.integrations.transformers.known_code import is_causal
+from dsbatch.integrations.transformers.speedups.absent_logits import AbsentLogits, Tail
+from dsbatch.integrations.transformers.speedups.findings import CannotChunk, runs_users_code
+from dsbatch.monitor.loss.graph import ChunkedClasses
+from dsbatch.overrides import override
+
+_LEAST_CHUNK_LOGITS = 2**20
+_OWN_LOSS = "the model computes its loss in its own way"
+_Gradients = tuple[torch.Tensor | None, ...]
+
+
+class ChunkedLoss:
+    def __init__(self, model: Any) -> None:
+        self._outermost = model
+        self._model = getattr(model, "get_base_model", lambda: model)()
+        self._head: Any = self._model.get_output_embeddings() if is_causal(model) else None
+        self.tail: Tail = ()
+        self.seen_tail: Tail = ()
+        """What the model did to its logits in the last call. The loss is right only if that is `tail`."""
+        self.log_probabilities: torch.Tensor | None = None
+        """Those of the labels, inside `calling`."""
+
+    @property
+    def classes(self) -> int:
+        return int(self._head.out_features)
+
+    @property
+    def head_bytes(self) -> int:
+        return 4 * self.classes * int(self._head.in_features) if type(self._head) is nn.Linear else 0
+
+    def obstacle(self) -> str | None:
+        model, head = self._model, self._head
+        if head is None:
+            return "the model is not one of transformers' causal language models"
+        if "forward" in vars(model) or not model.forward.__module__.startswith("transformers."):
+            return "the model's forward is replaced, as it is for a fused loss"
+        if type(head) is not nn.Linear or "forward" in vars(head):
+            return "the head is not a plain linear layer"
+        if runs_users_code([self._outermost, model, head]):
+            return "a hook of your own may read the logits"
+        return None if model.loss_function is ForCausalLMLoss else _OWN_LOSS
+
+    @contextmanager
+    def calling(self, labels: torch.Tensor, shape: torch.Size) -> Iterator[None]:
+        """For one call of the model with these `labels`. It returns absent logits for rows of `shape`."""
+        head = self._head
+        shifted = functional.pad(labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        places = (shifted != IGNORED).nonzero().flatten()
+        chunked = ChunkedClasses(shifted[places], self.classes)
+        losses = 0
+
+        def project(hidden: torch.Tensor) -> torch.Tensor:
+            if hidden.shape[:-1] != labels.shape or self.log_probabilities is not None:
+                raise CannotChunk(_OWN_LOSS)
+            kind = hidden.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
+            inputs = hidden.flatten(0, 1).index_select(0, places), head.weight, head.bias
+            cast = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
+            with torch.autocast(kind, enabled=False):
+                result: torch.Tensor = _LogProbabilities.apply(
+                    *cast, chunked, self.tail, torch.is_grad_enabled()
+                )
+            return result
+
+        def withhold(_: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            """It follows ZeRO 3's hooks, through whose output backward must go."""
+            self.log_probabilities = output
+            return AbsentLogits.like(inputs[0], (*shape, self.classes))
+
+        def loss_function(logits: Any, labels: Any, vocab_size: int, **options: Any) -> torch.Tensor:
+            nonlocal losses
+            losses += 1
+            is_usual = labels is given_labels and options.get("ignore_index", IGNORED) == IGNORED
+            if not is_usual or not isinstance(logits, AbsentLogits) or self.log_probabilities is None:
+                raise CannotChunk(_OWN_LOSS)
+            self.seen_tail = logits.tail
+            items = options.get("num_items_in_batch")
+            columns = torch.zeros_like(chunked.targets)
+            reduction = "mean" if items is None else "sum"
+            loss = functional.nll_loss(self.log_probabilities, columns, reduction=reduction)
+            chunked.mark(loss)
+            return (
+                loss if items is None else loss / (items.to(loss.device) if torch.is_tensor(items) else items)
+            )
+
+        given_labels = labels
+        with ExitStack() as undo:
+            override(undo, self, log_probabilities=None)
+            override(undo, head, forward=project)
+            override(undo, self._model, _loss_function=loss_function)
+            undo.callback(head.register_forward_hook(withhold).remove)
+            yield
+        if losses != 1:
+            raise CannotChunk(_OWN_LOSS)
+
+
+class _LogProbabilities(torch.autograd.Function):
+    """The log-probability of each target, as a column.
+
+    The gradients are taken in forward, so that no logits are kept or computed twice. That needs one factor
+    for all targets, and fp16 would underflow without the loss scale. In both cases backward computes them.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        chunked: ChunkedClasses,
+        tail: Tail,
+        has_backward: bool,
+    ) -> torch.Tensor:
+        context.save_for_backward(hidden, weight, bias)
+        context.chunked = chunked
+        context.tail = tail
+        is_early = has_backward and hidden.dtype is not torch.float16
+        needed = context.needs_input_grad[:3] if is_early else (False,) * 3
+        result, gradients = _in_chunks(hidden, weight, bias, chunked.targets, tail, needed)
+        context.gradients = gradients if is_early else None
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, slopes: torch.Tensor) -> _Gradients:
+        gradients, context.gradients = context.gradients, None
+        if gradients is None or context.chunked.has_row_factors:
+            del gradients
+            hidden, weight, bias = context.saved_tensors
+            needed = context.needs_input_grad[:3]
+            _, gradients = _in_chunks(
+                hidden, weight, bias, context.chunked.targets, context.tail, needed, -slopes
+            )
+        else:
+            factor = -slopes[:1].sum()
+            gradients = [None if gradient is None else gradient.mul_(factor) for gradient in gradients]
+        return *gradients, None, None, None
+
+
+def _in_chunks(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    targets: torch.Tensor,
+    tail: Tail,
+    needed: tuple[bool, ...],
+    factors: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, _Gradients]:
+    """The log-probabilities, and the `needed` gradients of the sum of the cross-entropies times `factors`."""
+    # A chunk's logits then take about as much memory as the head's gradient.
+    chunk_rows = max(weight.shape[1] // 2, _LEAST_CHUNK_LOGITS // len(weight))
+    sum_type = torch.float32 if len(hidden) > chunk_rows else weight.dtype
+    result = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
+    of_hidden = torch.empty_like(hidden) if needed[0] else None
+    of_weight = weight.new_zeros(weight.shape, dtype=sum_type) if needed[1] else None
+    of_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needed[2] else None
+    for start in range(0, len(hidden), chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        columns = targets[rows, None]
+        logits = hidden[rows] @ weight.T if bias is None else torch.addmm(bias, hidden[rows], weight.T)
+        shaped = logits.requires_grad_(bool(tail))
+        with torch.enable_grad():
+            for function, numbers in tail:
+                shaped = function(shaped, *numbers)
+        scores = torch.log_softmax(shaped, -1, dtype=torch.float32)
+        result[rows] = scores.gather(1, columns)
+        if not any(needed):
+            continue
+        slope = scores.exp_().scatter_add_(1, columns, scores.new_full(columns.shape, -1))
+        slope = (slope if factors is None else slope.mul_(factors[rows])).to(shaped.dtype)
+        if shaped is not logits:
+            [slope] = torch.autograd.grad(shaped, logits, slope)
+        if of_hidden is not None:
+            of_hidden[rows] = slope @ weight
+        if of_weight is not None and of_weight.dtype is slope.dtype:
+            of_weight.addmm_(slope.T, hidden[rows])
+        elif of_weight is not None:
+            of_weight += slope.T @ hidden[rows]
+        if of_bias is not None:
+            of_bias += slope.sum(0, dtype=torch.float32)
+        del logits, shaped, scores, slope
+    return result, (of_hidden, of_weight, of_bias)

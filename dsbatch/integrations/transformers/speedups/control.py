@@ -1,0 +1,169 @@
+"""Which speed-ups a job allows, and running a step with those that the policy has chosen."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from dsbatch.device.collectives import RankGroup
+from dsbatch.integrations.deepspeed import fewer_collectives
+from dsbatch.integrations.deepspeed.guard import EngineGuard
+from dsbatch.integrations.transformers.speedups.absent_logits import AbsentLogits
+from dsbatch.integrations.transformers.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.transformers.speedups.layers import LayerCheckpointing
+from dsbatch.integrations.transformers.speedups.model_calls import ModelCalls
+from dsbatch.monitor.oom import DroppedStep, Unproven
+from dsbatch.policy.pause import Pause
+from dsbatch.policy.shape_model import Load
+from dsbatch.policy.speedups import (
+    CHECKPOINTING,
+    CHUNKED_LOSS,
+    NAMES,
+    NO_SPEEDUPS,
+    PACKING,
+    QUARTERS,
+    ZERO,
+    LayerMemory,
+    SpeedupOffer,
+    Speedups,
+)
+
+_CANNOT_DROP = "this engine cannot replay a step"
+_NO_ZERO = "it needs ZeRO 2 or 3 on several ranks, and at ZeRO 2 no offload or gradients in another precision"
+
+
+class SpeedupControl:
+    """Make it, and call its methods, on all ranks. For each attempt, call `offer` and then `choose`."""
+
+    def __init__(
+        self, engine: Any, guard: EngineGuard, ranks: RankGroup, asked: frozenset[str] | None
+    ) -> None:
+        """`asked` has the speed-ups that the user has named, or is None if they are to be timed."""
+        self._engine = engine
+        self._guard = guard
+        self._ranks = ranks
+        self._asked = asked
+        self._layers = LayerCheckpointing(engine.module)
+        self._calls = ModelCalls(engine, engine.module)
+        self._gradient_bytes = fewer_collectives.unsharded_gradient_bytes(engine)
+        self._weight_bytes = fewer_collectives.unsharded_weight_bytes(engine)
+        self._offer = NO_SPEEDUPS
+        self._choice = Speedups()
+        self._pause = Pause()
+        self._is_loss_proven = False
+        self._proven_pack_tokens = 0
+        self.obstacles: dict[str, str] = {}
+        """Why a speed-up is off for good, by its name. It is the same on all ranks."""
+        if not guard.can_drop:
+            self.obstacles = dict.fromkeys(NAMES, _CANNOT_DROP)
+        elif not self._gradient_bytes and not self._weight_bytes:
+            self.obstacles[ZERO] = _NO_ZERO
+
+    @property
+    def candidates(self) -> frozenset[str]:
+        return frozenset(NAMES if self._asked is None else self._asked) - self.obstacles.keys()
+
+    @property
+    def notes(self) -> list[str]:
+        """On the speed-ups that the user has named, and does not get."""
+        refused = (name for name in self.obstacles if name in (self._asked or ()))
+        return [f'The speed-up "{name}" is off, as {self.obstacles[name]}.' for name in refused]
+
+    @property
+    def is_on(self) -> bool:
+        """True if the step does not run as the job was written."""
+        return self._choice != self._offer.own
+
+    def offer(self, step: int, *, can_replay: bool, may_pack: bool) -> SpeedupOffer:
+        layers = self._layers
+        own = self._own_obstacles()
+        if self.candidates:
+            figures = (bool(own), can_replay, layers.measured_layers, *layers.memory)
+            has_obstacles, can_replays, measured_layers, *memory = self._ranks.gather_array(figures)
+            for found in self._ranks.gather_objects(own) if has_obstacles.any() else ():
+                self.obstacles = found | self.obstacles
+            names = self.candidates if can_replays.all() and not self._pause.is_on(step) else frozenset()
+            *_, lengths = memory
+            # The rank that has measured the most kinds of layers, and then the longest micro-batch.
+            rank = max(range(self._ranks.size), key=lambda rank: (measured_layers[rank], lengths[rank]))
+            self._offer = SpeedupOffer(
+                names if may_pack else names - {PACKING},
+                is_timed=self._asked is None,
+                layers=layers.count,
+                own_plain_layers=layers.own_plain_layers,
+                measured_layers=int(measured_layers[rank]),
+                layer_memory=LayerMemory(*(float(row[rank]) for row in memory)),
+                head_bytes=self._calls.loss.head_bytes,
+                gradient_bytes=self._gradient_bytes,
+                weight_bytes=self._weight_bytes,
+                has_prefetch_trace=self._engine.zero_optimization_stage() == 3,
+            )
+        else:
+            self._offer = SpeedupOffer(layers=layers.count, own_plain_layers=layers.own_plain_layers)
+        return self._offer
+
+    def choose(self, choice: Speedups, most_tokens: int) -> bool:
+        """Prove what the model has not yet shown. False if that fails, so that there is a new offer."""
+        if choice.chunks_loss and not self._is_loss_proven:
+            self._is_loss_proven = self._passes(CHUNKED_LOSS, self._calls.probe_loss)
+            if not self._is_loss_proven:
+                return False
+        if choice.packs and most_tokens > self._proven_pack_tokens:
+            tokens = most_tokens * 3 // 2  # So that slightly larger packs need no further probe.
+            if not self._passes(PACKING, partial(self._calls.probe_packing, tokens)):
+                return False
+            self._proven_pack_tokens = tokens
+        if choice.gathered_quarters != self._choice.gathered_quarters:
+            fewer_collectives.forget_prefetch_trace(self._engine)
+        self._choice = choice
+        self._guard.select_path(" ".join(map(str, choice)))
+        return True
+
+    def install(self, undo: ExitStack) -> None:
+        """For a step's passes. Unwinding `undo` may reduce the gradients, or raise `Unproven`."""
+        choice = self._choice
+        if choice.gathered_quarters:
+            fraction = choice.gathered_quarters / QUARTERS
+            undo.enter_context(fewer_collectives.keeping_gathered(self._engine, fraction))
+        if choice.reduces_once:
+            undo.enter_context(fewer_collectives.reducing_once(self._engine))
+        if CHUNKED_LOSS in self.candidates:
+            self._calls.install(undo, choice)
+        if choice.chunks_loss:
+            undo.push(lambda error_type, *_: None if error_type else AbsentLogits.check_none_is_kept())
+
+    def install_for_micro_batch(self, undo: ExitStack, load: Load) -> None:
+        if CHECKPOINTING in self._offer.names:
+            self._layers.install(undo, self._choice.plain_layers, load)
+
+    def takes_the_blame(self, step: int, finding: Unproven) -> bool:
+        """True if a speed-up may have caused the finding. The step's next attempt then runs without it."""
+        if isinstance(finding, CannotChunk):
+            self._rule_out(CHUNKED_LOSS, str(finding))
+        elif isinstance(finding, CannotPack):
+            self._rule_out(PACKING, str(finding))
+        elif self.is_on:
+            self._pause.start(step)
+        return self.is_on
+
+    def _own_obstacles(self) -> dict[str, str]:
+        """They are looked for in each step, as a callback may add a hook at any time."""
+        found = self._calls.obstacles() if CHUNKED_LOSS in self.candidates else {}
+        if CHECKPOINTING in self.candidates:
+            found[CHECKPOINTING] = self._layers.obstacle()
+        return {name: cause for name, cause in found.items() if cause and name in self.candidates}
+
+    def _passes(self, name: str, probe: Callable[[], None]) -> bool:
+        try:
+            self._guard.probe([probe])
+        except DroppedStep as dropped:
+            is_named = isinstance(dropped.unproven, CannotChunk | CannotPack)
+            self._rule_out(
+                name, str(dropped.unproven) if is_named else "a short test of it fails on this model"
+            )
+            return False
+        return True
+
+    def _rule_out(self, name: str, cause: str) -> None:
+        self.obstacles.setdefault(name, cause)
+        self.obstacles.setdefault(PACKING, cause)

@@ -1,0 +1,111 @@
+"""The engine's forward pass with the chunked loss and packing, and the probes that prove both for a model."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from dsbatch.integrations.transformers.speedups.chunked_loss import ChunkedLoss
+from dsbatch.integrations.transformers.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.transformers.speedups.packing import Packing, lengths_to_pack
+from dsbatch.overrides import override
+from dsbatch.policy.speedups import CHUNKED_LOSS, PACKING, Speedups
+
+_PROBE_LENGTH = 16
+_PROBE_WORDS = 256
+"""Special tokens, such as that for an image, usually come later in the vocabulary."""
+_PROBE_TOLERANCE = 1e-3
+_OPTIONS_OF_THE_LOSS = "shift_labels", "logits_to_keep"
+
+
+class ModelCalls:
+    def __init__(self, engine: Any, model: Any) -> None:
+        """`engine` is the module that the loop calls, and `model` the one inside it."""
+        self._engine = engine
+        self.loss = ChunkedLoss(model)
+        self._packing = Packing(model)
+        self._unfit: dict[str, str] = {}
+        """Why a call on this rank could not have had a speed-up, by its name."""
+        self._has_seen_padding = False
+
+    def obstacles(self) -> dict[str, str | None]:
+        if cause := self.loss.obstacle() or self._unfit.get(CHUNKED_LOSS):
+            return {CHUNKED_LOSS: cause, PACKING: cause}
+        return {CHUNKED_LOSS: None, PACKING: self._packing.obstacle() or self._unfit.get(PACKING)}
+
+    def install(self, undo: ExitStack, speedups: Speedups) -> None:
+        """For a step's passes. Code that calls the model without the engine gets what it always got."""
+        if speedups.packs:
+            self._packing.install(undo)
+        override(undo, self._engine, forward=partial(self._forward, self._engine.forward, speedups))
+
+    @torch.no_grad()
+    def probe_loss(self) -> None:
+        """Learn what the model does to its logits. Raises unless the chunked loss is then the model's own."""
+        inputs = self._probe_inputs(2 * _PROBE_LENGTH)
+        expected = self._engine(**inputs).loss
+        self._chunked(self._engine, inputs)
+        self.loss.tail = self.loss.seen_tail
+        if not torch.isclose(self._chunked(self._engine, inputs)[0].loss, expected, rtol=_PROBE_TOLERANCE):
+            raise CannotChunk("the model's loss is not the cross-entropy of its head")
+
+    @torch.no_grad()
+    def probe_packing(self, tokens: int) -> None:
+        """Rows of one length have the same matrix products packed or not, and so must give the same bits.
+
+        Some models scale attention by the place in the row, which only a pack of the full size shows.
+        """
+        inputs = self._probe_inputs(tokens)
+        _, expected = self._chunked(self._engine, inputs)
+        with ExitStack() as undo:
+            self._packing.install(undo)
+            _, found = self._chunked(self._engine, undo.enter_context(self._packing.packed(inputs)))
+        if not torch.equal(found, expected):
+            raise CannotPack("the model gives a sample other values inside a pack")
+
+    def _forward(self, stock: Callable[..., Any], speedups: Speedups, /, *args: Any, **inputs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return stock(*args, **inputs)
+        if cause := _why_not_chunked(args, inputs):
+            self._unfit[CHUNKED_LOSS] = cause
+            if speedups.chunks_loss:
+                raise CannotChunk(cause)
+        elif not self._has_seen_padding:
+            self._has_seen_padding = True
+            try:
+                lengths_to_pack(inputs)
+            except CannotPack as finding:
+                self._unfit[PACKING] = str(finding)
+        if not speedups.chunks_loss:
+            return stock(*args, **inputs)
+        with ExitStack() as undo:
+            given = undo.enter_context(self._packing.packed(inputs)) if speedups.packs else inputs
+            outputs, _ = self._chunked(stock, given, inputs["labels"].shape)
+        if self.loss.seen_tail != self.loss.tail:
+            raise CannotChunk("the model scales its logits differently from one call to the next")
+        return outputs
+
+    def _chunked(
+        self, model: Callable[..., Any], inputs: Mapping[str, Any], shape: torch.Size | None = None
+    ) -> tuple[Any, Any]:
+        """The model's outputs, and the log-probabilities of the labels."""
+        with self.loss.calling(inputs["labels"], shape or inputs["labels"].shape):
+            return model(**inputs), self.loss.log_probabilities
+
+    def _probe_inputs(self, tokens: int) -> dict[str, Any]:
+        shape = max(2, -(-tokens // _PROBE_LENGTH)), _PROBE_LENGTH
+        words = min(self.loss.classes, _PROBE_WORDS)
+        ids = torch.randint(words, shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        ids = ids.to(self._engine.device)
+        return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+
+
+def _why_not_chunked(args: tuple[Any, ...], inputs: Mapping[str, Any]) -> str | None:
+    labels = inputs.get("labels")
+    if args or not isinstance(labels, torch.Tensor) or labels.dim() != 2:
+        return "the model is not given its labels by name, to compute the loss itself"
+    if option := next((name for name in _OPTIONS_OF_THE_LOSS if name in inputs), None):
+        return f"the model is called with {option}"
+    return None

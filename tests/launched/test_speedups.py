@@ -1,0 +1,60 @@
+"""The speed-ups in a Trainer on two ranks, against the unmodified Trainer."""
+
+import pytest
+
+from dsbatch.policy.speedups import NAMES
+from tests.launched.harness import Cases
+from tests.launched.reference import largest_difference
+from tests.launched.test_attach_trainer import assert_same
+
+WITHOUT_ZERO = ["checkpointing", "chunked_loss", "packing"]
+ON_IN_THE_END = {
+    **dict.fromkeys(["ZeRO 0", "ZeRO 1"], WITHOUT_ZERO),
+    **dict.fromkeys(["ZeRO 2", "ZeRO 3", "reentrant", "LoRA", "evaluation", "token mean", "subclass"], NAMES),
+    "auto": NAMES,
+    "as loaded": ["checkpointing", "chunked_loss", "zero"],
+    **dict.fromkeys(["negatives", "reader", "keeper"], ("checkpointing", "zero")),
+    "none": [],
+}
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    return Cases("speedups", tmp_path_factory.mktemp("speedups"))
+
+
+@pytest.mark.parametrize("name", ON_IN_THE_END)
+def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
+    ours, plain = ran[name]
+    assert_same(ours, plain)
+    first, *_, last = ours["steps"]
+    assert (first["speedups"], first["checkpointed_layers"]) == (None, 3)
+    assert list(last["speedups"] or ()) == list(ON_IN_THE_END[name]), ours["warnings"]
+    assert last["checkpointed_layers"] == (3 if name == "none" else 0)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("reader", "reads the logits"), ("keeper", "keeps the logits")])
+def test_code_that_needs_the_logits_late_gets_them_and_the_step_is_still_regrouped(ran, name, cause):
+    ours, _ = ran[name]
+    assert ["chunked_loss" in step["speedups"] for step in ours["steps"][1:]] == [True, True, False, False]
+    assert all(step["token_budget"] for step in ours["steps"][1:])
+    assert any('"chunked_loss" is off' in note and cause in note for note in ours["warnings"])
+
+
+@pytest.mark.parametrize("name", ["ZeRO 2", "ZeRO 3", "LoRA", "as loaded", "bf16", "bf16 at ZeRO 3"])
+def test_each_step_is_replayed_after_an_oom_at_a_random_operation(ran, name):
+    ours, plain = ran["faults", name]
+    assert [step["replays"] for step in ours["steps"]] == [0, 1, 1, 1, 1]
+    # A lost or doubled micro-batch gives 2e-2 or more.
+    assert largest_difference(ours["weights"], plain["weights"]) < (3e-3 if "bf16" in name else 1e-5)
+
+
+def test_a_checkpoint_resumes(ran):
+    ours, plain = ran["resumed"]
+    assert largest_difference(ours["weights"], plain["weights"]) < 1e-5
+    assert ours["steps"][2]["speedups"] and ours["steps"][4]["speedups"]
+
+
+def test_report_says_what_is_on(cli, ran):
+    said = " ".join(cli("report", ran.folder_of("ZeRO 2")).stdout.split())
+    assert "checkpointing (0 layers recomputed, not timed); chunked_loss (not timed); packing" in said
