@@ -26,7 +26,7 @@ import dsbatch
 from benchmarks.trainer_speed import RANKS, Way, job, race
 from dsbatch.device.glibc_heap import keep_freed_memory
 from dsbatch.errors import is_out_of_memory
-from dsbatch.integrations.transformers.speedups.model_calls import ModelCalls
+from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.policy.speedups import Speedups
 from dsbatch.records.step_log import read_steps
 from dsbatch.units import MIB

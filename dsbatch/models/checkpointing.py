@@ -16,6 +16,11 @@ from dsbatch.overrides import override
 _LEAST_BLOCK_MODULES = 3
 
 
+def is_transformers_layer(module: nn.Module) -> bool:
+    """True for a layer that transformers can checkpoint. That library need not be installed."""
+    return any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
+
+
 def turn_on_checkpointing(model: nn.Module, undo: ExitStack) -> bool:
     """Until `undo` is unwound, blocks of the model save only their inputs. False if it has no such block."""
     layers = [module for module in model.modules() if isinstance(module, Layer) and module.is_traced]

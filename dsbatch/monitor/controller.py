@@ -99,6 +99,10 @@ class Controller:
         return self._policy.limits
 
     @property
+    def step(self) -> int:
+        return self._step
+
+    @property
     def can_shrink(self) -> bool:
         """True if the step could be replayed with less memory."""
         return self._strategy.can_shrink

@@ -25,9 +25,10 @@ from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.controller import Controller, StartStrategy
 from dsbatch.monitor.oom import Unproven, vote
 from dsbatch.monitor.sample_exchange import exchange, gather_lengths
+from dsbatch.monitor.step_speedups import StepSpeedups, choose_grouping
 from dsbatch.policy.by_samples import BySamples
 from dsbatch.policy.by_shapes import BatchShapes, ByShapes
-from dsbatch.policy.by_tokens import ByTokens, SampleLengths
+from dsbatch.policy.by_tokens import ByTokens
 from dsbatch.policy.loss_kinds import ANY_SIZE, APPROXIMATE
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
 from dsbatch.policy.shape_model import Load, mean_in_flight
@@ -45,6 +46,8 @@ class Feeder:
         self.checks_batches = False
         """True if a user's function collates them, so that other sizes may fail or be padded otherwise."""
         self.start_strategy: StartStrategy = BySamples.start
+        self.speedups: StepSpeedups | None = None
+        """Only a feeder that `regroups` uses them."""
 
     def load(self, controller: Controller) -> tuple[Sizes, StepBatches]:
         """The sizes to run the step at, and this rank's micro-batches. Call it on all ranks."""
@@ -160,9 +163,7 @@ class RegroupingFeeder(Feeder):
         """The grouping, and this rank's samples by position. If one cannot be pickled, none moves."""
 
         def regroup(rules: GroupingRules) -> Grouping:
-            grouping = controller.after_loading(SampleLengths(lengths, rules)).grouping
-            assert grouping
-            return grouping
+            return choose_grouping(controller, self.speedups, lengths, rules, self._replicas.rank)
 
         loaded = dict(enumerate(own, start=sum(counts[: self._replicas.rank])))
         grouping = regroup(NO_RULES)

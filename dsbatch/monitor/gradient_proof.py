@@ -62,10 +62,13 @@ class GradientProof:
             data = self._weigher.prepare(data, is_as_loaded=is_as_loaded)
         return data, StepChecks(self._weigher, is_regrouped=not is_as_loaded)
 
-    def after_finding(self, unproven: Unproven) -> None:
-        """Get ready for the step's next attempt, which is at the config's sizes after an obstacle."""
+    def restore_user_state(self) -> None:
         if self._user_state:
             self._user_state.restore()
+
+    def after_finding(self, unproven: Unproven) -> None:
+        """Get ready for the step's next attempt, which is at the config's sizes after an obstacle."""
+        self.restore_user_state()
         if isinstance(unproven, OtherWeights) or self.gives_up_a_probe():
             self.after_attempt()
         elif self._weigher and self._weigher.wants_probe:
@@ -81,8 +84,7 @@ class GradientProof:
         """After a failed attempt: true if it was a probe of other rows, and not the step itself."""
         if not self._weigher or not self._weigher.probe_whole_batches():
             return False
-        if self._user_state:
-            self._user_state.restore()
+        self.restore_user_state()
         return True
 
     def after_attempt(self) -> None:

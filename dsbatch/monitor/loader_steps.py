@@ -102,6 +102,8 @@ class LoaderSteps:
             self._proof.after_attempt()
             for note in self._proof.notes:
                 self._notes.add(note)
+        for note in self.feeder.speedups.notes if self.feeder.speedups else ():
+            self._notes.add(note)
         self.keep_config_sizes_if_unproven()
         return replace(record, as_loaded=self.as_loaded) if self.as_loaded in list(self._notes) else record
 
@@ -110,6 +112,9 @@ class LoaderSteps:
 
     def after_finding(self, finding: Unproven) -> None:
         assert self._proof
+        if self.feeder.speedups and self.feeder.speedups.takes_the_blame(finding):
+            self._proof.restore_user_state()
+            return
         self._proof.after_finding(finding)
         if self.keep_config_sizes_if_unproven():
             self._controller.before_step(self._step)
@@ -153,6 +158,8 @@ class LoaderSteps:
         self.as_loaded = f"dsbatch keeps the config's micro-batch of {micro_batch}, as {cause}{caps}"
         if self._controller.has_budget or sizes != self._backend.sizes or self._proof.has_lost_the_loss:
             self._notes.add(self.as_loaded)
+        if self.feeder.speedups:
+            self.feeder.speedups.turn_off()
         self.feeder = Feeder(self._backend, self._source)
         self.feeder.config_micro_batch = micro_batch
         self.apply(sizes)

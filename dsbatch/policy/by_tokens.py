@@ -17,7 +17,7 @@ from dsbatch.policy.padding import Padding
 from dsbatch.policy.regrouping import NO_RULES, Grouping, GroupingRules
 from dsbatch.policy.shape_memory import ShapeMemory
 from dsbatch.policy.speedup_search import SpeedupSearch
-from dsbatch.policy.speedups import NO_SPEEDUPS, SpeedupOffer, Speedups
+from dsbatch.policy.speedups import NO_SPEEDUPS, PACKING, SpeedupOffer, Speedups
 from dsbatch.policy.state import Budgets
 from dsbatch.policy.step_figures import StepFigures
 from dsbatch.policy.tokens import TokenState
@@ -105,8 +105,15 @@ class ByTokens(BySamples):
             model = self.memory.with_speedups(speedups, offer).model
             if model and not model.can_predict:
                 return None
+            # A budget above a rank's tokens costs a pack nothing, but would make padded rows lose any trial.
+            is_padded_in_a_trial = search.on_trial and PACKING in offer.names and not speedups.packs
+            per_rank = math.ceil(shapes.lengths.sum() / self.sizes.data_parallel)
             tokens = replace(
-                self.tokens, max_samples=self.policy.limits.maximum, rules=shapes.rules, packs=speedups.packs
+                self.tokens,
+                max_samples=self.policy.limits.maximum,
+                rules=shapes.rules,
+                packs=speedups.packs,
+                most_budget=max(1, per_rank) if is_padded_in_a_trial else math.inf,
             )
             return tokens.decide(step, self._padding.padded(shapes.lengths), model, budgets.in_force)
 

@@ -57,6 +57,8 @@ class TokenState:
     rules: GroupingRules = NO_RULES
     packs: bool = False
     """True if the micro-batches run without padding."""
+    most_budget: float = math.inf
+    """A cap on the searched budget, for this step alone."""
     grouping: Grouping | None = None
     budget: int = 0
     """The most padded tokens in a micro-batch of `grouping`, unless it has only one sample."""
@@ -142,6 +144,7 @@ class TokenState:
         )
 
     def _grouped(self, lengths: np.ndarray, allowed: _Allowed, budget: int) -> Grouping:
+        budget = int(min(budget, self.most_budget))
         if self.packs and not self.rules.pools:
 
             def fits(load: Load, samples: int) -> bool:

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
-from dsbatch.integrations.transformers.speedups import chunked_loss
-from dsbatch.integrations.transformers.speedups.absent_logits import AbsentLogits
-from dsbatch.integrations.transformers.speedups.findings import CannotChunk, CannotPack
-from dsbatch.integrations.transformers.speedups.layers import LayerCheckpointing
-from dsbatch.integrations.transformers.speedups.model_calls import ModelCalls
+from dsbatch.integrations.speedups import chunked_loss
+from dsbatch.integrations.speedups.absent_logits import AbsentLogits
+from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.speedups.layers import LayerCheckpointing
+from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.monitor.loss.reading import LossReader, RowFactors
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import Speedups

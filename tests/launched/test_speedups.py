@@ -58,3 +58,53 @@ def test_a_checkpoint_resumes(ran):
 def test_report_says_what_is_on(cli, ran):
     said = " ".join(cli("report", ran.folder_of("ZeRO 2")).stdout.split())
     assert "checkpointing (0 layers recomputed, not timed); chunked_loss (not timed); packing" in said
+
+
+@pytest.mark.parametrize(
+    ("case", "names"),
+    [
+        (0, WITHOUT_ZERO),
+        (2, NAMES),
+        (3, NAMES),
+        ("reads logits", ["checkpointing", "zero"]),
+        ("other lengths", ["checkpointing", "chunked_loss", "zero"]),
+    ],
+)
+def test_attach_has_them_too(ran, case, names):
+    ours, plain = ran["attach", case]
+    assert largest_difference(ours["weights"], plain["weights"]) < 1e-5
+    assert {name for step in ours["steps"][3:] for name in step["speedups"]} == set(names), ours["notes"]
+    assert all(step["token_budget"] for step in ours["steps"])
+
+
+@pytest.fixture(scope="module")
+def on_gpus(tmp_path_factory):
+    return Cases("speedups_on_gpus", tmp_path_factory.mktemp("speedups"), kind="emulated")
+
+
+def assert_within_budget(run):
+    assert all(max(step["peak_bytes"]) <= min(step["budget_bytes"]) for step in run["steps"])
+
+
+@pytest.mark.parametrize(
+    ("case", "name"), [("no checkpointing", "checkpointing"), ("logits", "chunked_loss")]
+)
+def test_one_sample_that_does_not_fit_is_replayed_with_less_memory(on_gpus, case, name):
+    ours, plain = on_gpus[case]
+    assert_same(ours, plain)
+    assert [(step["replays"], name in step["speedups"]) for step in ours["steps"]] == [(1, True), (0, True)]
+    assert_within_budget(ours)
+
+
+def test_the_recomputed_layers_follow_the_budget(on_gpus):
+    ours, plain = on_gpus["shrinking"]
+    assert_same(ours, plain)
+    counts = [step["checkpointed_layers"] for step in ours["steps"]]
+    assert counts[2] == counts[5] == 0 < min(counts[3:5]), counts
+    assert_within_budget(ours)
+
+
+def test_all_speedups_run_in_bf16_at_zero_3_on_a_gpu(on_gpus):
+    ours, plain = on_gpus["bf16 at ZeRO 3"]
+    assert list(ours["steps"][-1]["speedups"]) == list(NAMES), ours["warnings"]
+    assert largest_difference(ours["weights"], plain["weights"]) < 3e-3

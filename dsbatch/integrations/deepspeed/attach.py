@@ -23,7 +23,7 @@ from dsbatch.data.stream_kind import check_stream_kind
 from dsbatch.data.workers import Workers
 from dsbatch.device.attention import avoid_cudnn_attention
 from dsbatch.errors import SettingError
-from dsbatch.integrations.deepspeed.backends import LossFn, PipelineBackend, backend_for
+from dsbatch.integrations.deepspeed.backends import EngineBackend, LossFn, PipelineBackend, backend_for
 from dsbatch.integrations.deepspeed.lr_scaling import EngineLrScaler
 from dsbatch.monitor.agreement import check_agreement, check_counts
 from dsbatch.monitor.batch_dependence import RopeLimit
@@ -35,6 +35,7 @@ from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
+from dsbatch.policy.speedups import parse_speedups
 from dsbatch.policy.state import SizeLimits
 
 
@@ -64,6 +65,7 @@ def attach(
     drop_last: bool = False,
     loss_kind: str = "auto",
     stream: str | None = None,
+    speedups: str | Sequence[str] = "auto",
 ) -> Monitor:
     """Take over the feeding and stepping of a DeepSpeed engine. Call it on every rank.
 
@@ -89,9 +91,12 @@ def attach(
             "approximate" changes the sizes whatever the loss, and "as_loaded" never does.
         stream: "sharded" if each data-parallel rank reads other samples, or "shared" if all read the same.
             It is needed only where the first samples leave that open.
+        speedups: with a `length_fn` and no pipeline, "auto" keeps those that measure faster. A list out of
+            "checkpointing", "chunked_loss", "packing" and "zero" turns those on wherever they are proven.
     """
     check_stream_kind(stream)
     check_loss_kind(loss_kind)
+    named_speedups = parse_speedups(speedups)
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
     budget = None if memory_budget is None else Budget.parse(memory_budget)
     if length_fn and not budget:
@@ -120,6 +125,7 @@ def attach(
         "drop_last": bool(drop_last),
         "loss_kind": loss_kind,
         "stream": stream,
+        "speedups": "auto" if named_speedups is None else str(sorted(named_speedups)),
         **{name: "given" if function else None for name, function in functions.items()},
         "The sampler's length": order and order.length,
     }
@@ -147,6 +153,10 @@ def attach(
         (
             weight_fn and loss_kind in DECLARED_KINDS,
             f'A weight_fn already says how a batch counts. Leave out either it or loss_kind "{loss_kind}".',
+        ),
+        (
+            named_speedups and not (length_fn and isinstance(backend, EngineBackend)),
+            "The speed-ups need a length_fn, and an engine that is not a pipeline. Leave out speedups.",
         ),
         (stream and not streams, "stream is for an iterable dataset. The monitor shards any other itself."),
         (streams and sampler is not None, "A stream has its own order, and takes no sampler."),
@@ -192,6 +202,8 @@ def attach(
         backend.prepare(undo, shapes_vary=shapes_vary, recovers=True)
         if length_fn:
             avoid_cudnn_attention(undo, backend.device)
+        if length_fn and isinstance(backend, EngineBackend):
+            feeder.speedups = backend.start_speedups(named_speedups)
         monitor = Monitor(
             feeder,
             budget,

@@ -25,6 +25,7 @@ from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
+from dsbatch.integrations.speedups.control import SpeedupControl
 from dsbatch.models.precision import without_tf32
 from dsbatch.monitor.backend import (
     NO_CHECKS,
@@ -203,6 +204,8 @@ class DeepSpeedBackend(SteppingBackend):
 
 
 class EngineBackend(DeepSpeedBackend):
+    _speedups: SpeedupControl | None = None
+
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
         self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
@@ -221,6 +224,11 @@ class EngineBackend(DeepSpeedBackend):
     @property
     def loss_tolerance(self) -> Tolerance:
         return self._guard.tolerance
+
+    def start_speedups(self, asked: frozenset[str] | None) -> SpeedupControl:
+        """Call it after `prepare`."""
+        self._speedups = SpeedupControl(self.engine, self._guard, self.ranks, asked)
+        return self._speedups
 
     def forget_path(self) -> None:
         self._guard.forget_path()
@@ -241,29 +249,35 @@ class EngineBackend(DeepSpeedBackend):
         reduces_last = self.recovers and self._is_alone
         follows_path = checks.is_regrouped and self._guard.needs_one_path
 
-        def forward_and_backward(end_path: Callable[[], None]) -> None:
-            for number, batch in enumerate(batches):
-                # The engine finds the accumulation boundary by counting all micro-batches so far, which is
-                # wrong after a resize.
-                engine.set_gradient_accumulation_boundary(number == count - 1 and not reduces_last)
-                loss, metrics = loss_and_metrics(self._loss_fn(engine, batch))
-                if weigher:
-                    self.metrics.add(metrics, weigher.mean_weight(number))
-                    loss = weigher.weighted(number, loss, batch)
-                else:
-                    self.metrics.add(metrics, weights[number] if weights else 1)
-                    loss = weighted_loss(loss, weights[number]) if weights else loss
-                # A CUDA graph returns the same tensor for each micro-batch.
-                losses.append(loss.detach().clone() if count > 1 else loss.detach())
-                # DeepSpeed 0.19.3 would divide at each output of the model: twice for a loss and its logits.
-                engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
-                end_path()
-                if number < count - 1:
-                    engine.step()
+        speedups = self._speedups
+
+        def forward_and_backward(number: int, batch: Any) -> None:
+            # The engine finds the accumulation boundary by counting all micro-batches so far, which is
+            # wrong after a resize.
+            engine.set_gradient_accumulation_boundary(number == count - 1 and not reduces_last)
+            loss, metrics = loss_and_metrics(self._loss_fn(engine, batch))
+            if weigher:
+                self.metrics.add(metrics, weigher.mean_weight(number))
+                loss = weigher.weighted(number, loss, batch)
+            else:
+                self.metrics.add(metrics, weights[number] if weights else 1)
+                loss = weighted_loss(loss, weights[number]) if weights else loss
+            # A CUDA graph returns the same tensor for each micro-batch.
+            losses.append(loss.detach().clone() if count > 1 else loss.detach())
+            # DeepSpeed 0.19.3 would divide at each output of the model: twice for a loss and its logits.
+            engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
 
         def passes() -> None:
-            with conditions.memory_limit, self._guard.on_one_path(follows_path) as end_path:
-                forward_and_backward(end_path)
+            with conditions.memory_limit, ExitStack() as undo:
+                if speedups:
+                    speedups.install(undo)
+                end_path = undo.enter_context(self._guard.on_one_path(follows_path))
+                for number, batch in enumerate(batches):
+                    with speedups.micro_batch(number) if speedups else nullcontext():
+                        forward_and_backward(number, batch)
+                    end_path()
+                    if number < count - 1 and not (speedups and speedups.reduces_once):
+                        engine.step()
 
         if self.recovers or follows_path:
             self._guard.run(passes)

@@ -14,6 +14,7 @@ from dsbatch.device.timer import StepTimer
 from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import can_drop_a_step
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
+from dsbatch.models.checkpointing import is_transformers_layer
 from dsbatch.models.dropout import WithoutDropout
 from dsbatch.models.precision import AutocastWatch, without_tf32
 from dsbatch.monitor.oom import DroppedStep, Unproven
@@ -159,8 +160,7 @@ def _evaluating_layers(engine: Any) -> ExitStack:
     undo, model = ExitStack(), engine.module
     outermost = {engine, model, getattr(model, "get_base_model", lambda: model)()}
     for module in engine.modules():
-        is_layer = any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__)
-        is_checkpointed = is_layer and module.gradient_checkpointing and module.training
+        is_checkpointed = is_transformers_layer(module) and module.gradient_checkpointing and module.training
         override(undo, module, training=module in outermost or is_checkpointed)
     for module in outermost:
         override(undo, module, train=lambda *_: None)

@@ -14,17 +14,21 @@ from dsbatch.batch import Sizes
 from dsbatch.data.collating import tensors_in
 from dsbatch.integrations.deepspeed.engine_control import EngineControl
 from dsbatch.integrations.deepspeed.guard import errors_as_findings
+from dsbatch.integrations.speedups.control import MAY_READ_GRADIENTS, SpeedupControl
 from dsbatch.integrations.transformers.counters import Counters
 from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
-from dsbatch.integrations.transformers.per_call_code import substep_callbacks
-from dsbatch.integrations.transformers.speedups.control import SpeedupControl
+from dsbatch.integrations.transformers.per_call_code import (
+    has_work_around_the_step,
+    substep_callbacks,
+    works_between_substeps,
+)
 from dsbatch.monitor.backend import Backend, StepConditions
 from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.user_state import UserState
 from dsbatch.overrides import override
-from dsbatch.policy.shape_model import Load
+from dsbatch.policy.speedups import ZERO
 
 TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
 
@@ -38,7 +42,6 @@ class TrainerBatch(NamedTuple):
     """By part of the loss, what its mean divides by in this micro-batch."""
     weights: Sequence[Weight] = ()
     """By part of the loss."""
-    load: Load = Load(1, 1)
 
 
 class LossCheck(Protocol):
@@ -62,6 +65,9 @@ class TrainerBackend(Backend):
         self.guard = self.control.guard
         self.recovers = self.guard.can_drop
         self.speedups = SpeedupControl(engine, self.guard, self.ranks, speedups)
+        has_own_work = has_work_around_the_step(training_step, trainer) or works_between_substeps(trainer)
+        if any(self.ranks.gather([has_own_work])[0]):
+            self.speedups.obstacles.setdefault(ZERO, MAY_READ_GRADIENTS)
         self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self.user_state = UserState(None)
@@ -139,7 +145,7 @@ class TrainerBackend(Backend):
         def passes() -> None:
             with before_the_vote:
                 before_the_vote.enter_context(conditions.memory_limit)
-                if is_regrouped or self.speedups.is_on:
+                if is_regrouped:
                     before_the_vote.enter_context(errors_as_findings())
                 self.speedups.install(before_the_vote)
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
@@ -153,7 +159,7 @@ class TrainerBackend(Backend):
                     with ExitStack() as undo:
                         checked = partial(checked_backward, number, end_path)
                         control.intercept(undo, checked, vote_and_update if is_last else update)
-                        self.speedups.install_for_micro_batch(undo, batch.load)
+                        undo.enter_context(self.speedups.micro_batch(number))
                         may_run_again = bool(check or self.speedups.candidates)
                         losses.append(self._run(batch, is_last=is_last, may_run_again=may_run_again))
 

@@ -18,9 +18,8 @@ from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.step_runner import StepRunner
+from dsbatch.monitor.step_speedups import choose_grouping
 from dsbatch.monitor.user_state import UserState
-from dsbatch.policy.by_tokens import SampleLengths
-from dsbatch.policy.shape_model import Load, packed_load
 from dsbatch.records.run import Step
 
 
@@ -64,16 +63,15 @@ class TrainerSteps:
         if speedups.candidates and not self._plan.rules.may_split:
             self.backend.keep_user_state()
             can_replay = not self.backend.user_state.has_iterator
-        while True:
-            offer = speedups.offer(self._step, can_replay=can_replay, may_pack=self._plan.has_own_lengths)
-            strategy = self._controller.after_loading(
-                SampleLengths(self._plan.lengths, self._plan.rules, offer)
-            )
-            assert strategy.grouping and strategy.speedups is not None
-            self._grouping = strategy.grouping
-            most_tokens = max(load.tokens for lane in self._grouping.loads() for load in lane)
-            if speedups.choose(strategy.speedups, int(most_tokens)):
-                break
+        self._grouping = choose_grouping(
+            self._controller,
+            speedups,
+            self._plan.lengths,
+            self._plan.rules,
+            self.backend.ranks.rank,
+            can_replay=can_replay,
+            may_pack=self._plan.has_own_lengths,
+        )
         for note in speedups.notes:
             self._regrouper.notes.add(note)
 
@@ -129,7 +127,7 @@ class TrainerSteps:
 
     def after_finding(self, finding: Unproven) -> None:
         self.backend.user_state.restore()
-        if not (self._has_run and self.backend.speedups.takes_the_blame(self._step, finding)):
+        if not (self._has_run and self.backend.speedups.takes_the_blame(finding, suspects=Unproven)):
             self._regrouper.after_finding(finding)
 
     def after_oom(self, rank: int) -> bool:
@@ -162,10 +160,4 @@ class TrainerSteps:
             if not self._packs_samples:
                 longest = self._plan.lengths[positions].max()
                 self._controller.measurer.note_padding(longest, padded_length(batch.inputs, len(positions)))
-        return [batch._replace(load=self._load_of(positions)) for batch, positions in made]
-
-    def _load_of(self, positions: list[int]) -> Load:
-        lengths = self._plan.lengths[positions].clip(1)
-        if self._grouping.is_packed:
-            return packed_load(lengths)
-        return Load(len(lengths) * lengths.max(), lengths.max())
+        return [batch for batch, _ in made]

@@ -5,10 +5,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import deepspeed
 import peft
 import torch
 import transformers
 
+import dsbatch
 from dsbatch.integrations.transformers.backend import TrainerBackend
 from dsbatch.policy.speedups import NAMES
 from tests.launched import trainer_jobs as jobs
@@ -116,6 +118,44 @@ def resumed():
     return ours, trained("plain", 3, job(), {})
 
 
+def attached(
+    stage, loss_fn=lambda engine, batch: engine(**batch), length_fn=lambda sample: len(sample["labels"])
+):
+    """`attach`, against plain PyTorch on the same steps."""
+    data, collate = jobs.with_prompts(48), transformers.DataCollatorForSeq2Seq(jobs.tokenizer())
+    plain = llama()
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for first in range(0, len(data), 8):
+        plain(**collate(data[first : first + 8])).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model = llama()
+    model.gradient_checkpointing_enable()
+    zero = {"stage": stage, "reduce_bucket_size": 5000, "stage3_param_persistence_threshold": 20}
+    config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0}
+    config |= {"zero_optimization": zero, "zero_allow_untested_optimizer": True}
+    engine = deepspeed.initialize(
+        model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1), config=config
+    )[0]
+    functions = {
+        "loss_fn": loss_fn,
+        "length_fn": length_fn,
+        "collate_fn": lambda samples: dict(collate(samples)),
+    }
+    with dsbatch.attach(engine, data, shuffle=False, max_tokens=40, speedups=NAMES, **functions) as monitor:
+        steps = list(map(vars, monitor.epoch()))
+    ours = {"weights": trainer_runs.weights_of(model), "steps": steps, "notes": monitor.summary()["notes"]}
+    return ours, {"weights": dict(plain.named_parameters())}
+
+
+def with_accuracy(engine, batch):
+    outputs = engine(**batch)
+    return outputs.loss, {"accuracy": (outputs.logits.argmax(-1) == batch["labels"]).float().mean()}
+
+
 CASES = {name: partial(compared, name) for name in JOBS}
 CASES |= {("faults", name): partial(with_faults, name) for name in JOBS}
 CASES["resumed"] = resumed
+CASES |= {("attach", stage): partial(attached, stage) for stage in (0, 2, 3)}
+CASES["attach", "reads logits"] = partial(attached, 3, loss_fn=with_accuracy)
+CASES["attach", "other lengths"] = partial(attached, 2, length_fn=lambda sample: 2 + len(sample["labels"]))

@@ -15,11 +15,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from dsbatch.data.masked_targets import IGNORED
-from dsbatch.integrations.transformers.speedups.findings import CannotPack, runs_users_code
+from dsbatch.integrations.speedups.findings import CannotPack, runs_users_code
 
 _FLASH = "flash_attention_2", "flash_attention_3"
 _KNOWN_INPUTS = {"input_ids", "attention_mask", "labels", "num_items_in_batch", "use_cache"}
@@ -56,6 +54,9 @@ class Packing:
 
     def install(self, undo: ExitStack) -> None:
         """For forward and backward. Calls outside `packed` run as they did."""
+        from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
         name = self._model.config._attn_implementation
         attention = partial(self._attention, name, ALL_ATTENTION_FUNCTIONS.get(name))
         masks = partial(self._masks, ALL_MASK_ATTENTION_FUNCTIONS[name])
@@ -63,9 +64,9 @@ class Packing:
         undo.enter_context(patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._local_mapping, {name: masks}))
 
     @contextmanager
-    def packed(self, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """The model's arguments for one packed call."""
-        self._lengths = lengths_to_pack(inputs)
+    def packed(self, inputs: Mapping[str, Any], tokens: float = 0) -> Iterator[dict[str, Any]]:
+        """The model's arguments for one packed call. `tokens` is as for `lengths_to_pack`."""
+        self._lengths = lengths_to_pack(inputs, tokens)
         mask = inputs["attention_mask"]
         places = mask.flatten().nonzero().flatten()
         positions = (places % mask.shape[1])[None]
@@ -120,8 +121,11 @@ class Packing:
         return torch.cat([attend(module, *sample, *args, **kwargs)[0] for sample in samples], 1), None
 
 
-def lengths_to_pack(inputs: Mapping[str, Any]) -> list[int]:
-    """The length of each row without its padding. It raises `CannotPack`, and waits for the device."""
+def lengths_to_pack(inputs: Mapping[str, Any], tokens: float = 0) -> list[int]:
+    """The length of each row without its padding. It raises `CannotPack`, and waits for the device.
+
+    `tokens` is the size that memory has been planned and the model probed for, or 0 if that is unknown.
+    """
     if others := {name for name, value in inputs.items() if value is not None} - _KNOWN_INPUTS:
         raise CannotPack(f"the batches have {min(others)}")
     mask, labels = inputs.get("attention_mask"), inputs["labels"]
@@ -133,4 +137,6 @@ def lengths_to_pack(inputs: Mapping[str, Any]) -> list[int]:
     listed: list[int] = (lengths * ~is_odd.any(dim=1)).tolist()
     if not all(listed):
         raise CannotPack("the padding is on the left, or has labels")
+    if tokens and sum(listed) != tokens:
+        raise CannotPack("the samples' lengths are not their numbers of tokens")
     return listed

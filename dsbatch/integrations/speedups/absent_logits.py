@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsbatch.integrations.transformers.speedups.findings import CannotChunk
+from dsbatch.integrations.speedups.findings import CannotChunk
 
 Tail = tuple[tuple[Callable[..., Any], tuple[Any, ...]], ...]
 """What a model does to each logit before its loss, such as softcapping: functions, and their numbers."""

@@ -1,5 +1,6 @@
 """A causal language model's loss, with logits only at the labels and only for a chunk of those at a time."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,12 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from dsbatch.data.masked_targets import IGNORED
-from dsbatch.integrations.transformers.known_code import is_causal
-from dsbatch.integrations.transformers.speedups.absent_logits import AbsentLogits, Tail
-from dsbatch.integrations.transformers.speedups.findings import CannotChunk, runs_users_code
+from dsbatch.integrations.speedups.absent_logits import AbsentLogits, Tail
+from dsbatch.integrations.speedups.findings import CannotChunk, runs_users_code
 from dsbatch.monitor.loss.graph import ChunkedClasses
 from dsbatch.overrides import override
 
@@ -25,7 +24,7 @@ class ChunkedLoss:
     def __init__(self, model: Any) -> None:
         self._outermost = model
         self._model = getattr(model, "get_base_model", lambda: model)()
-        self._head: Any = self._model.get_output_embeddings() if is_causal(model) else None
+        self._head: Any = _causal_head(self._model)
         self.tail: Tail = ()
         self.seen_tail: Tail = ()
         """What the model did to its logits in the last call. The loss is right only if that is `tail`."""
@@ -50,6 +49,8 @@ class ChunkedLoss:
             return "the head is not a plain linear layer"
         if runs_users_code([self._outermost, model, head]):
             return "a hook of your own may read the logits"
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
         return None if model.loss_function is ForCausalLMLoss else _OWN_LOSS
 
     @contextmanager
@@ -104,6 +105,14 @@ class ChunkedLoss:
             yield
         if losses != 1:
             raise CannotChunk(_OWN_LOSS)
+
+
+def _causal_head(model: Any) -> nn.Module | None:
+    if "transformers" not in sys.modules:
+        return None
+    from dsbatch.integrations.transformers.known_code import is_causal
+
+    return model.get_output_embeddings() if is_causal(model) else None
 
 
 class _LogProbabilities(torch.autograd.Function):

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from dsbatch.device.saved_tensors import SavedStorages
-from dsbatch.integrations.transformers.speedups.findings import runs_users_code
+from dsbatch.integrations.speedups.findings import runs_users_code
 from dsbatch.models.batch_norm import has_batch_norm
+from dsbatch.models.checkpointing import is_transformers_layer
 from dsbatch.overrides import override
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import LayerMemory
@@ -26,7 +26,7 @@ _UNCHANGING = torch.Tensor, int, float, str, type(None), torch.Size
 
 class LayerCheckpointing:
     def __init__(self, model: nn.Module) -> None:
-        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = [module for module in model.modules() if is_transformers_layer(module)]
         inner = {module for layer in layers for module in layer.modules() if module is not layer}
         self._layers: list[Any] = [layer for layer in reversed(layers) if layer not in inner]
         """The last comes first, as backward frees its activations first."""
@@ -87,7 +87,7 @@ class LayerCheckpointing:
         by_kind = {self._kinds[layer]: layer for layer in plain}
         has_new_kind = not by_kind.keys() <= self._saved_bytes.keys()
         is_longer = load.length > _LONGER * self._measured_load.length
-        is_due = has_new_kind or (is_longer and by_kind.keys() == self._saved_bytes.keys())
+        is_due = load.tokens and (has_new_kind or (is_longer and by_kind.keys() == self._saved_bytes.keys()))
         self._measured = by_kind if is_due else {}
         self._pending_bytes = dict.fromkeys(self._measured, 0)
 

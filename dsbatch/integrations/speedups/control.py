@@ -1,18 +1,21 @@
 """Which speed-ups a job allows, and running a step with those that the policy has chosen."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dsbatch.device.collectives import RankGroup
 from dsbatch.integrations.deepspeed import fewer_collectives
-from dsbatch.integrations.deepspeed.guard import EngineGuard
-from dsbatch.integrations.transformers.speedups.absent_logits import AbsentLogits
-from dsbatch.integrations.transformers.speedups.findings import CannotChunk, CannotPack
-from dsbatch.integrations.transformers.speedups.layers import LayerCheckpointing
-from dsbatch.integrations.transformers.speedups.model_calls import ModelCalls
+from dsbatch.integrations.deepspeed.guard import EngineGuard, FailedPass, errors_as_findings
+from dsbatch.integrations.speedups.absent_logits import AbsentLogits
+from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.speedups.layers import LayerCheckpointing
+from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.monitor.oom import DroppedStep, Unproven
+from dsbatch.monitor.shared_path import OtherPath
+from dsbatch.monitor.user_state import is_users
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import (
@@ -29,6 +32,7 @@ from dsbatch.policy.speedups import (
 )
 
 _CANNOT_DROP = "this engine cannot replay a step"
+MAY_READ_GRADIENTS = "your code may read the gradients between two micro-batches"
 _NO_ZERO = "it needs ZeRO 2 or 3 on several ranks, and at ZeRO 2 no offload or gradients in another precision"
 
 
@@ -49,7 +53,10 @@ class SpeedupControl:
         self._weight_bytes = fewer_collectives.unsharded_weight_bytes(engine)
         self._offer = NO_SPEEDUPS
         self._choice = Speedups()
+        self._step = 0
         self._pause = Pause()
+        self.loads: Sequence[Load] = ()
+        """This rank's micro-batches in the coming step. A placeholder has no tokens."""
         self._is_loss_proven = False
         self._proven_pack_tokens = 0
         self.obstacles: dict[str, str] = {}
@@ -74,7 +81,13 @@ class SpeedupControl:
         """True if the step does not run as the job was written."""
         return self._choice != self._offer.own
 
+    @property
+    def reduces_once(self) -> bool:
+        return self._choice.reduces_once
+
     def offer(self, step: int, *, can_replay: bool, may_pack: bool) -> SpeedupOffer:
+        """Without `can_replay` on all ranks, there is none."""
+        self._step = step
         layers = self._layers
         own = self._own_obstacles()
         if self.candidates:
@@ -119,9 +132,17 @@ class SpeedupControl:
         self._guard.select_path(" ".join(map(str, choice)))
         return True
 
+    def turn_off(self) -> None:
+        """For good, as no further step will be offered any."""
+        self.choose(self._offer.own, 0)
+        self._asked = frozenset()
+        self._offer = replace(self._offer, names=frozenset())
+
     def install(self, undo: ExitStack) -> None:
         """For a step's passes. Unwinding `undo` may reduce the gradients, or raise `Unproven`."""
         choice = self._choice
+        if self.is_on:
+            undo.enter_context(errors_as_findings())
         if choice.gathered_quarters:
             fraction = choice.gathered_quarters / QUARTERS
             undo.enter_context(fewer_collectives.keeping_gathered(self._engine, fraction))
@@ -132,25 +153,33 @@ class SpeedupControl:
         if choice.chunks_loss:
             undo.push(lambda error_type, *_: None if error_type else AbsentLogits.check_none_is_kept())
 
-    def install_for_micro_batch(self, undo: ExitStack, load: Load) -> None:
-        if CHECKPOINTING in self._offer.names:
-            self._layers.install(undo, self._choice.plain_layers, load)
+    @contextmanager
+    def micro_batch(self, number: int) -> Iterator[None]:
+        """For its forward and backward."""
+        if self._choice.packs:
+            self._calls.pack_tokens = self.loads[number].tokens
+        with ExitStack() as undo:
+            if CHECKPOINTING in self._offer.names:
+                self._layers.install(undo, self._choice.plain_layers, self.loads[number])
+            yield
 
-    def takes_the_blame(self, step: int, finding: Unproven) -> bool:
+    def takes_the_blame(self, finding: Unproven, suspects: Any = (FailedPass, OtherPath)) -> bool:
         """True if a speed-up may have caused the finding. The step's next attempt then runs without it."""
-        if isinstance(finding, CannotChunk):
-            self._rule_out(CHUNKED_LOSS, str(finding))
-        elif isinstance(finding, CannotPack):
-            self._rule_out(PACKING, str(finding))
-        elif self.is_on:
-            self._pause.start(step)
-        return self.is_on
+        if isinstance(finding, CannotChunk | CannotPack):
+            self._rule_out(CHUNKED_LOSS if isinstance(finding, CannotChunk) else PACKING, str(finding))
+            return True
+        is_suspect = self.is_on and isinstance(finding, suspects)
+        if is_suspect:
+            self._pause.start(self._step)
+        return is_suspect
 
     def _own_obstacles(self) -> dict[str, str]:
         """They are looked for in each step, as a callback may add a hook at any time."""
         found = self._calls.obstacles() if CHUNKED_LOSS in self.candidates else {}
         if CHECKPOINTING in self.candidates:
             found[CHECKPOINTING] = self._layers.obstacle()
+        if ZERO in self.candidates and _has_users_gradient_hooks(self._engine.module):
+            found[ZERO] = MAY_READ_GRADIENTS
         return {name: cause for name, cause in found.items() if cause and name in self.candidates}
 
     def _passes(self, name: str, probe: Callable[[], None]) -> bool:
@@ -167,3 +196,10 @@ class SpeedupControl:
     def _rule_out(self, name: str, cause: str) -> None:
         self.obstacles.setdefault(name, cause)
         self.obstacles.setdefault(PACKING, cause)
+
+
+def _has_users_gradient_hooks(model: Any) -> bool:
+    hooks = (
+        hook for weight in model.parameters() for hook in (weight._post_accumulate_grad_hooks or {}).values()
+    )
+    return any(is_users(getattr(getattr(hook, "func", hook), "__module__", None)) for hook in hooks)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from dsbatch.integrations.transformers.speedups.chunked_loss import ChunkedLoss
-from dsbatch.integrations.transformers.speedups.findings import CannotChunk, CannotPack
-from dsbatch.integrations.transformers.speedups.packing import Packing, lengths_to_pack
+from dsbatch.integrations.speedups.chunked_loss import ChunkedLoss
+from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.speedups.packing import Packing, lengths_to_pack
 from dsbatch.overrides import override
 from dsbatch.policy.speedups import CHUNKED_LOSS, PACKING, Speedups
 
@@ -29,6 +29,8 @@ class ModelCalls:
         self._unfit: dict[str, str] = {}
         """Why a call on this rank could not have had a speed-up, by its name."""
         self._has_seen_padding = False
+        self.pack_tokens = 0.0
+        """Those that the running micro-batch is expected to have, or 0."""
 
     def obstacles(self) -> dict[str, str | None]:
         if cause := self.loss.obstacle() or self._unfit.get(CHUNKED_LOSS):
@@ -81,7 +83,11 @@ class ModelCalls:
         if not speedups.chunks_loss:
             return stock(*args, **inputs)
         with ExitStack() as undo:
-            given = undo.enter_context(self._packing.packed(inputs)) if speedups.packs else inputs
+            given = (
+                undo.enter_context(self._packing.packed(inputs, self.pack_tokens))
+                if speedups.packs
+                else inputs
+            )
             outputs, _ = self._chunked(stock, given, inputs["labels"].shape)
         if self.loss.seen_tail != self.loss.tail:
             raise CannotChunk("the model scales its logits differently from one call to the next")
