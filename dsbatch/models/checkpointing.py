@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from dsbatch.models.layers import Layer
 from dsbatch.models.recomputation import recomputed_from_a_copy
@@ -79,7 +80,8 @@ def _run_block(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwar
 def _can_recompute(arguments: list[Any]) -> bool:
     """Any other argument, such as a cache or DenseNet's list of features, may change before backward."""
     plain_types = torch.Tensor, int, float, str, type(None)
-    return torch.is_grad_enabled() and all(isinstance(argument, plain_types) for argument in arguments)
+    leaves = tree_leaves(tuple(arguments), is_leaf=lambda value: type(value) is not tuple)
+    return torch.is_grad_enabled() and all(isinstance(leaf, plain_types) for leaf in leaves)
 
 
 def _size(module: nn.Module) -> int:

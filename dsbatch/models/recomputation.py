@@ -47,8 +47,8 @@ def _cloned(value: Any) -> Any:
 class _AsBeforeForward:
     """Gives recomputation the state that forward began with, and drops what recomputation does to it.
 
-    That is the buffers, so that BatchNorm does not update its statistics twice, and the random generators
-    that `checkpoint` itself does not restore.
+    That is the buffers, so that BatchNorm does not update its statistics twice; the modules' numbers, such as
+    a count of calls; and the random generators that `checkpoint` itself does not restore.
     """
 
     _MOST_EARLY_VALUES = 2**16
@@ -59,24 +59,40 @@ class _AsBeforeForward:
         self._buffers = [
             tree_map_only(torch.Tensor, self._early_copy, dict(owner._buffers)) for owner in self._owners
         ]
+        self._modules = [each for each in module.modules() if not type(each).__module__.startswith("torch.")]
+        self._numbers = list(map(_numbers_of, self._modules))
         self._random = _host_random_state()
 
     def __enter__(self) -> None:
         self._real_buffers = [dict(owner._buffers) for owner in self._owners]
+        self._real_numbers = list(map(_numbers_of, self._modules))
         self._real_random = _host_random_state()
-        self._set([_cloned(buffers) for buffers in self._buffers], self._random)
+        self._set([_cloned(buffers) for buffers in self._buffers], self._numbers, self._random)
 
     def __exit__(self, *_: object) -> None:
-        self._set(self._real_buffers, self._real_random)
+        self._set(self._real_buffers, self._real_numbers, self._real_random)
 
     def _early_copy(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.clone() if buffer.numel() <= self._MOST_EARLY_VALUES else buffer
 
-    def _set(self, buffers: list[dict[str, Any]], random_state: tuple[Any, Any]) -> None:
+    def _set(
+        self, buffers: list[dict[str, Any]], numbers: list[dict[str, Any]], random_state: tuple[Any, Any]
+    ) -> None:
+        for module, by_name in zip(self._modules, numbers, strict=True):
+            vars(module).update(by_name)
         for owner, by_name in zip(self._owners, buffers, strict=True):
             owner._buffers.update(by_name)
         random.setstate(random_state[0])
         np.random.set_state(random_state[1])
+
+
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    """ZeRO 3's own counters must go on counting."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, int | float) and not name.startswith(("ds_", "applied_pre_backward"))
+    }
 
 
 def _host_random_state() -> tuple[Any, Any]:

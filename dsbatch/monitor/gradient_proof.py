@@ -50,10 +50,13 @@ class GradientProof:
     def loss_counts(self) -> list[Count]:
         return self._weigher.counts if self._weigher else []
 
-    def before_step(self) -> None:
-        """Walking all modules would slow a short step, so that is done only where a replay is likely."""
-        is_unsettled = self._weigher and not self._weigher.is_settled
-        self._user_state = UserState(self._backend.module if is_unsettled else None, *self._users_code)
+    def before_step(self, *, is_smallest: bool) -> None:
+        """Walking all modules would slow a short step, so that is done only where a replay is likely.
+
+        It is also done if the step `is_smallest`, as a replay then has the same micro-batches, and is exact.
+        """
+        walks_modules = is_smallest or (self._weigher and not self._weigher.is_settled)
+        self._user_state = UserState(self._backend.module if walks_modules else None, *self._users_code)
         self._has_path = self._was_regrouped
 
     def prepare(self, data: StepBatches, is_as_loaded: bool) -> tuple[StepBatches, StepChecks]:

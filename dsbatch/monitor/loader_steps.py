@@ -57,7 +57,7 @@ class LoaderSteps:
         if not self._source.has_step(self._controller.sizes):
             return False
         if self._proof:
-            self._proof.before_step()
+            self._proof.before_step(is_smallest=self._is_smallest)
         return True
 
     def prepare(self) -> None:
@@ -122,10 +122,13 @@ class LoaderSteps:
     def after_oom(self, rank: int) -> bool:
         if self._proof and self._proof.gives_up_a_probe():
             return False
+        if self._proof and self._is_smallest:
+            self._proof.restore_user_state()
         micro_batch = self._backend.sizes.micro_batch
         cause = f"Rank {rank} ran out of memory in step {self._step} at micro-batch {micro_batch}."
         if self.as_loaded:
-            raise OutOfBudgetError(f"{cause} {self.as_loaded}")
+            self._runner.make_room(OutOfBudgetError(f"{cause} {self.as_loaded}"), is_oom=True)
+            return False
         if not self._backend.recovers:
             raise OutOfMemoryError(cause)
         return True
@@ -169,6 +172,12 @@ class LoaderSteps:
     def at_config_micro_batch(self, sizes: Sizes) -> Sizes:
         micro_batch = math.gcd(self.feeder.config_micro_batch, sizes.per_rank)
         return Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel)
+
+    @property
+    def _is_smallest(self) -> bool:
+        """True if a replay after an OOM would have the same micro-batches."""
+        smallest = max(self._limits.minimum, self._limits.multiple_of)
+        return bool(self.as_loaded) or self._controller.sizes.micro_batch <= smallest
 
     def _is_as_loaded(self, sizes: Sizes) -> bool:
         is_the_configs = not self.feeder.regroups and sizes.micro_batch == self.feeder.config_micro_batch

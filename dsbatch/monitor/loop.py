@@ -51,6 +51,7 @@ class Monitor:
         lr_scaler: LrScaler | None = None,
         limits: SizeLimits | None = None,
         cleanup: ExitStack | None = None,
+        may_checkpoint: bool = False,
     ) -> None:
         """`close` unwinds `cleanup`. With no `proof`, any sizes are taken to give the same gradient."""
         backend = self._backend = feeder.backend
@@ -81,7 +82,9 @@ class Monitor:
         self._controller = Controller(backend, budget, limits, feeder.start_strategy)
         snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
         self._runner = StepRunner(backend.ranks.rank, self._controller, snapshot, self._recorder)
-        self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add)
+        self._checkpointing = CheckpointingSwitch(
+            backend, self._controller, self._notes.add, is_allowed=may_checkpoint
+        )
         self._cleanup.callback(self._checkpointing.turn_off)
         self.hooks = self._runner.hooks
         self.hooks.append(self._checkpointing)

@@ -146,9 +146,10 @@ def _row(span: SizeSpan, has_cuts: bool) -> list[RenderableType]:
 
 def _speedups_of(step: Step) -> str:
     described = []
+    layers = step.checkpointed_layers
     for name, gain in (step.speedups or {}).items():
         facts = (
-            [f"{counted(step.checkpointed_layers or 0, 'layer')} recomputed"] if name == CHECKPOINTING else []
+            [f"{counted(layers, 'layer')} recomputed"] if name == CHECKPOINTING and layers is not None else []
         )
         facts.append("not timed" if gain is None else f"{gain:.2f} times as fast as without")
         described.append(f"{name} ({', '.join(facts)})")

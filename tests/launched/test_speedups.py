@@ -108,3 +108,19 @@ def test_all_speedups_run_in_bf16_at_zero_3_on_a_gpu(on_gpus):
     ours, plain = on_gpus["bf16 at ZeRO 3"]
     assert list(ours["steps"][-1]["speedups"]) == list(NAMES), ours["warnings"]
     assert largest_difference(ours["weights"], plain["weights"]) < 3e-3
+
+
+@pytest.fixture(scope="module")
+def on_one_gpu(tmp_path_factory):
+    return Cases("speedups_on_gpus", tmp_path_factory.mktemp("speedups"), 1, kind="emulated")
+
+
+@pytest.mark.parametrize("loss_kind", ["auto", "as_loaded"])
+def test_any_model_gets_checkpointing_when_one_sample_does_not_fit(on_one_gpu, loss_kind):
+    ours, plain = on_one_gpu["own model", loss_kind]
+    assert largest_difference(ours["weights"], plain["weights"]) < 1e-6
+    assert [step["speedups"] for step in ours["steps"]] == [{"checkpointing": None}] * 4
+
+
+def test_an_empty_list_turns_that_off_too(on_one_gpu):
+    assert "even at the smallest micro-batch" in on_one_gpu["own model", "no speed-ups"]

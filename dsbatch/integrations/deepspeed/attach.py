@@ -35,7 +35,7 @@ from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
-from dsbatch.policy.speedups import parse_speedups
+from dsbatch.policy.speedups import CHECKPOINTING, parse_speedups
 from dsbatch.policy.state import SizeLimits
 
 
@@ -91,8 +91,9 @@ def attach(
             "approximate" changes the sizes whatever the loss, and "as_loaded" never does.
         stream: "sharded" if each data-parallel rank reads other samples, or "shared" if all read the same.
             It is needed only where the first samples leave that open.
-        speedups: with a `length_fn` and no pipeline, "auto" keeps those that measure faster. A list out of
-            "checkpointing", "chunked_loss", "packing" and "zero" turns those on wherever they are proven.
+        speedups: "auto" keeps those that measure faster. A list out of "checkpointing", "chunked_loss",
+            "packing" and "zero" turns those on wherever they are proven. They need a `length_fn` and no
+            pipeline; otherwise there is only checkpointing, for a smallest micro-batch that does not fit.
     """
     check_stream_kind(stream)
     check_loss_kind(loss_kind)
@@ -143,6 +144,7 @@ def attach(
     turns_groups_off = batch_norm_group is None and loss_kind == "approximate" and hindrance
     norms = NormGuard(backend, False if turns_groups_off else batch_norm_group, most, hindrance)
     group = norms.size
+    has_speedups = length_fn and isinstance(backend, EngineBackend)
     for is_wrong, message in (
         (max_tokens and not length_fn, "max_tokens needs a length_fn, which gives a sample's tokens."),
         (length_fn and elasticity, 'Steps are regrouped by length_fn only in mode "hold". Drop one of them.'),
@@ -155,8 +157,8 @@ def attach(
             f'A weight_fn already says how a batch counts. Leave out either it or loss_kind "{loss_kind}".',
         ),
         (
-            named_speedups and not (length_fn and isinstance(backend, EngineBackend)),
-            "The speed-ups need a length_fn, and an engine that is not a pipeline. Leave out speedups.",
+            not has_speedups and (named_speedups or frozenset()) - {CHECKPOINTING},
+            f'Speed-ups other than "{CHECKPOINTING}" need a length_fn and no pipeline. Leave them out.',
         ),
         (stream and not streams, "stream is for an iterable dataset. The monitor shards any other itself."),
         (streams and sampler is not None, "A stream has its own order, and takes no sampler."),
@@ -214,6 +216,7 @@ def attach(
             lr_scaler=lr_scaler,
             limits=limits,
             cleanup=undo,
+            may_checkpoint=named_speedups is None or CHECKPOINTING in named_speedups,
         )
         on_failure.pop_all()
     return monitor

@@ -131,9 +131,13 @@ class TrainerSteps:
             self._regrouper.after_finding(finding)
 
     def after_oom(self, rank: int) -> bool:
-        if self._is_final and self._controller.can_shrink:
-            self.backend.user_state.restore()
-        elif self._is_final:
+        if (
+            self._has_run
+            and self.backend.speedups.candidates
+            and (self._is_final or self._grouping.most_samples == 1)
+        ):
+            self.backend.user_state.restore()  # The replay has the same micro-batches, and so is exact.
+        if self._is_final and not self._controller.can_shrink:
             # accelerate's `find_executable_batch_size` knows an OOM by its first words.
             raise OutOfMemoryAsLoaded(
                 f"{self.backend.device.type.upper()} out of memory. Rank {rank} has no room for a batch of "

@@ -2,13 +2,19 @@
 
 from functools import partial
 
+import deepspeed
 import torch
 import transformers
+from torch import nn
+from torch.nn import functional
 
+import dsbatch
 from dsbatch.policy.speedups import NAMES
 from dsbatch.units import MIB
 from tests.launched import trainer_jobs as jobs
 from tests.launched.ranks.speedups import compared, trained
+from tests.launched.ranks.trainer_runs import weights_of
+from tests.launched.toys import Hungry
 
 LENGTH = 128
 WIDE = {"vocab_size": 64, "intermediate_size": 2**14, "num_hidden_layers": 4}
@@ -34,7 +40,53 @@ def limited(sizes, arguments, rooms_mib, **settings):
     return trained("limited", 2, make, arguments, settings), trained("plain", 2, make, arguments)
 
 
+class Counting(nn.Module):
+    """Its output depends on how often it has run."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, value):
+        self.calls += 1
+        return (value * (1 + 1 / self.calls)).tanh()
+
+
+def own_model(loss_kind, speedups="auto"):
+    """`attach` at micro-batch 1, where a sample saves 256 MiB and the GPU has about 200 MiB left."""
+
+    def model():
+        torch.manual_seed(0)
+        blocks = (nn.Sequential(nn.Linear(8, 8), Counting(), Hungry()) for _ in range(4))
+        return nn.Sequential(*blocks)
+
+    data = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
+    plain, ours = model(), model()
+    config = {"train_batch_size": 1, "gradient_clipping": 0}
+    engine = deepspeed.initialize(
+        model=ours, optimizer=torch.optim.SGD(ours.parameters(), 0.1), config=config
+    )[0]
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for sample in data.split(1):
+        functional.mse_loss(plain(sample), sample).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - 220 * MIB, dtype=torch.uint8, device="cuda")
+    settings = {"shuffle": False, "loss_kind": loss_kind, "speedups": speedups, "weight_fn": len}
+    monitor = dsbatch.attach(
+        engine, data, loss_fn=lambda engine, batch: functional.mse_loss(engine(batch), batch), **settings
+    )
+    try:
+        steps = list(map(vars, monitor.epoch()))
+    except dsbatch.DsbatchError as error:
+        return str(error)
+    del taken
+    return {"steps": steps, "weights": weights_of(ours)}, {"weights": weights_of(plain)}
+
+
 CASES = {
+    **{("own model", kind): partial(own_model, kind) for kind in ("auto", "as_loaded")},
+    ("own model", "no speed-ups"): partial(own_model, "auto", []),
     "no checkpointing": partial(
         limited, WIDE, {"gradient_checkpointing": False, "max_steps": 2}, {0: 130}, loss_kind="as_loaded"
     ),
