@@ -1,5 +1,6 @@
 """Activation checkpointing that does not change a model's results or running statistics."""
 
+import copy
 import random
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,6 +11,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
+
+_NO_SETTINGS = frozenset(vars(nn.Module())) - {"training"}
+_ZERO_3_COUNTERS = "ds_", "applied_pre_backward"
+_MOST_ITEMS = 32
 
 
 def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
@@ -47,8 +52,8 @@ def _cloned(value: Any) -> Any:
 class _AsBeforeForward:
     """Gives recomputation the state that forward began with, and drops what recomputation does to it.
 
-    That is the buffers, so that BatchNorm does not update its statistics twice; the modules' numbers, such as
-    a count of calls; and the random generators that `checkpoint` itself does not restore.
+    That is the buffers, so that BatchNorm does not update its statistics twice; the modules' plain
+    attributes; and the random generators that `checkpoint` itself does not restore.
     """
 
     _MOST_EARLY_VALUES = 2**16
@@ -59,26 +64,26 @@ class _AsBeforeForward:
         self._buffers = [
             tree_map_only(torch.Tensor, self._early_copy, dict(owner._buffers)) for owner in self._owners
         ]
-        self._modules = [each for each in module.modules() if not type(each).__module__.startswith("torch.")]
-        self._numbers = list(map(_numbers_of, self._modules))
+        self._modules = list(module.modules())
+        self._settings = list(map(settings_of, self._modules))
         self._random = _host_random_state()
 
     def __enter__(self) -> None:
         self._real_buffers = [dict(owner._buffers) for owner in self._owners]
-        self._real_numbers = list(map(_numbers_of, self._modules))
+        self._real_settings = list(map(settings_of, self._modules))
         self._real_random = _host_random_state()
-        self._set([_cloned(buffers) for buffers in self._buffers], self._numbers, self._random)
+        self._set([_cloned(buffers) for buffers in self._buffers], self._settings, self._random)
 
     def __exit__(self, *_: object) -> None:
-        self._set(self._real_buffers, self._real_numbers, self._real_random)
+        self._set(self._real_buffers, self._real_settings, self._real_random)
 
     def _early_copy(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer.clone() if buffer.numel() <= self._MOST_EARLY_VALUES else buffer
 
     def _set(
-        self, buffers: list[dict[str, Any]], numbers: list[dict[str, Any]], random_state: tuple[Any, Any]
+        self, buffers: list[dict[str, Any]], settings: list[dict[str, Any]], random_state: tuple[Any, Any]
     ) -> None:
-        for module, by_name in zip(self._modules, numbers, strict=True):
+        for module, by_name in zip(self._modules, settings, strict=True):
             vars(module).update(by_name)
         for owner, by_name in zip(self._owners, buffers, strict=True):
             owner._buffers.update(by_name)
@@ -86,13 +91,20 @@ class _AsBeforeForward:
         np.random.set_state(random_state[1])
 
 
-def _numbers_of(module: nn.Module) -> dict[str, Any]:
-    """ZeRO 3's own counters must go on counting."""
+def settings_of(module: nn.Module) -> dict[str, Any]:
+    """A copy of the module's plain attributes, such as its mode, a count of calls or an adapter's scale."""
     return {
-        name: value
+        name: copy.copy(value)
         for name, value in vars(module).items()
-        if isinstance(value, int | float) and not name.startswith(("ds_", "applied_pre_backward"))
+        if name not in _NO_SETTINGS and not name.startswith(_ZERO_3_COUNTERS) and _is_plain(value)
     }
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (dict, list):
+        items = value.values() if isinstance(value, dict) else value
+        return len(value) <= _MOST_ITEMS and all(isinstance(item, int | float | str) for item in items)
+    return isinstance(value, int | float | str)
 
 
 def _host_random_state() -> tuple[Any, Any]:

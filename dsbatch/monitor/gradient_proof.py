@@ -9,7 +9,7 @@ from dsbatch.monitor.batch_dependence import model_obstacle
 from dsbatch.monitor.loss.weigher import PROBE_FAILS, RUNS_TWICE, LossWeigher, OtherWeights
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.shared_path import OtherPath
-from dsbatch.monitor.user_state import UserState
+from dsbatch.monitor.user_state import UserState, users_modules
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.loss_laws import Count
 
@@ -28,6 +28,7 @@ class GradientProof:
         self._backend, self._kind, self._users_code = backend, loss_kind, users_code
         self._weigher = LossWeigher(backend, loss_kind) if reads_loss else None
         self._user_state: UserState | None = None
+        self._users_modules = users_modules(backend.module)
         self._new_paths = 0
         self._was_regrouped = False
         self._has_path = False
@@ -53,10 +54,12 @@ class GradientProof:
     def before_step(self, *, is_smallest: bool) -> None:
         """Walking all modules would slow a short step, so that is done only where a replay is likely.
 
-        It is also done if the step `is_smallest`, as a replay then has the same micro-batches, and is exact.
+        If the step `is_smallest`, a replay has the same micro-batches, and so the user's own modules must
+        have the same state.
         """
-        walks_modules = is_smallest or (self._weigher and not self._weigher.is_settled)
-        self._user_state = UserState(self._backend.module if walks_modules else None, *self._users_code)
+        is_unsettled = self._weigher and not self._weigher.is_settled
+        owners = [*self._users_code, *self._users_modules] if is_smallest else self._users_code
+        self._user_state = UserState(self._backend.module if is_unsettled else None, *owners)
         self._has_path = self._was_regrouped
 
     def prepare(self, data: StepBatches, is_as_loaded: bool) -> tuple[StepBatches, StepChecks]:

@@ -1,6 +1,6 @@
 """Settling a step's grouping together with its speed-ups."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from dsbatch.monitor.oom import Unproven
 from dsbatch.policy.by_tokens import SampleLengths
 from dsbatch.policy.regrouping import Grouping, GroupingRules
 from dsbatch.policy.shape_model import Load, packed_load
-from dsbatch.policy.speedups import NO_SPEEDUPS, SpeedupOffer, Speedups
+from dsbatch.policy.speedups import NAMES, NO_SPEEDUPS, SpeedupOffer, Speedups
 
 
 class StepSpeedups(Protocol):
@@ -21,7 +21,7 @@ class StepSpeedups(Protocol):
     @property
     def notes(self) -> list[str]: ...
 
-    def offer(self, step: int, *, can_replay: bool, may_pack: bool) -> SpeedupOffer: ...
+    def offer(self, step: int, allowed: Collection[str]) -> SpeedupOffer: ...
 
     def choose(self, choice: Speedups, most_tokens: int) -> bool: ...
 
@@ -36,15 +36,13 @@ def choose_grouping(
     lengths: np.ndarray,
     rules: GroupingRules,
     rank: int,
-    *,
-    can_replay: bool = True,
-    may_pack: bool = True,
+    allowed: Collection[str] = NAMES,
 ) -> Grouping:
     """Call it on all ranks, each with its data-parallel `rank`. It leaves `speedups` ready for the step."""
     while True:
         offer = NO_SPEEDUPS
         if speedups:
-            offer = speedups.offer(controller.step, can_replay=can_replay, may_pack=may_pack)
+            offer = speedups.offer(controller.step, allowed)
         strategy = controller.after_loading(SampleLengths(lengths, rules, offer))
         grouping = strategy.grouping
         assert grouping and strategy.speedups is not None

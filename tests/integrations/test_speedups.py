@@ -191,6 +191,22 @@ def test_the_probe_finds_a_model_whose_samples_would_change_in_a_pack(kind, opti
         ModelCalls(model, model).probe_packing(64)
 
 
+def test_an_adapter_that_reads_the_whole_row_is_not_packed():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[3, 4])
+    model = peft.get_peft_model(model_of(), config)
+    assert "adapter" in ModelCalls(model, model).obstacles()["packing"]
+
+
+def test_a_second_derivative_is_not_lost_in_silence():
+    def penalised(loss):
+        [gradient] = torch.autograd.grad(loss, model.model.norm.weight, create_graph=True)
+        return loss + gradient.norm()
+
+    model = model_of()
+    with pytest.raises(CannotChunk, match="second derivative"):
+        result_of(model, batch_of(), proven(model), weigh=penalised)
+
+
 def test_a_fused_loss_and_a_users_hook_are_left_alone():
     fused, hooked = model_of(), model_of()
     fused.forward = lambda **_: None

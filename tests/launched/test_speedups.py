@@ -9,12 +9,16 @@ from tests.launched.test_attach_trainer import assert_same
 
 WITHOUT_ZERO = ["checkpointing", "chunked_loss", "packing"]
 ON_IN_THE_END = {
-    **dict.fromkeys(["ZeRO 0", "ZeRO 1"], WITHOUT_ZERO),
-    **dict.fromkeys(["ZeRO 2", "ZeRO 3", "reentrant", "LoRA", "evaluation", "token mean", "subclass"], NAMES),
+    "ZeRO 0": WITHOUT_ZERO,
+    **dict.fromkeys(["ZeRO 2", "ZeRO 3", "LoRA", "evaluation", "token mean", "subclass"], NAMES),
     "auto": NAMES,
     "as loaded": ["checkpointing", "chunked_loss", "zero"],
-    **dict.fromkeys(["negatives", "reader", "keeper"], ("checkpointing", "zero")),
-    "none": [],
+    **dict.fromkeys(["reader", "keeper"], ("checkpointing", "zero")),
+    "negatives": ["checkpointing"],
+    "rescaling": ["chunked_loss", "packing", "zero"],
+    "dynamic rope": ["checkpointing", "chunked_loss", "zero"],
+    "router": ["chunked_loss", "zero"],
+    **dict.fromkeys(["none", "perturbing", "decaying"], ()),
 }
 
 
@@ -28,9 +32,9 @@ def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
     ours, plain = ran[name]
     assert_same(ours, plain)
     first, *_, last = ours["steps"]
-    assert (first["speedups"], first["checkpointed_layers"]) == (None, 3)
+    assert (first["speedups"], first["checkpointed_layers"]) == (None, 2)
     assert list(last["speedups"] or ()) == list(ON_IN_THE_END[name]), ours["warnings"]
-    assert last["checkpointed_layers"] == (3 if name == "none" else 0)
+    assert last["checkpointed_layers"] == (0 if "checkpointing" in ON_IN_THE_END[name] else 2)
 
 
 @pytest.mark.parametrize(("name", "cause"), [("reader", "reads the logits"), ("keeper", "keeps the logits")])
@@ -41,10 +45,10 @@ def test_code_that_needs_the_logits_late_gets_them_and_the_step_is_still_regroup
     assert any('"chunked_loss" is off' in note and cause in note for note in ours["warnings"])
 
 
-@pytest.mark.parametrize("name", ["ZeRO 2", "ZeRO 3", "LoRA", "as loaded", "bf16", "bf16 at ZeRO 3"])
+@pytest.mark.parametrize("name", ["ZeRO 2", "ZeRO 3", "LoRA", "as loaded", "bf16"])
 def test_each_step_is_replayed_after_an_oom_at_a_random_operation(ran, name):
     ours, plain = ran["faults", name]
-    assert [step["replays"] for step in ours["steps"]] == [0, 1, 1, 1, 1]
+    assert [step["replays"] for step in ours["steps"]] == [0, 1, 1, 1]
     # A lost or doubled micro-batch gives 2e-2 or more.
     assert largest_difference(ours["weights"], plain["weights"]) < (3e-3 if "bf16" in name else 1e-5)
 

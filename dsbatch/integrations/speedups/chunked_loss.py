@@ -142,8 +142,9 @@ class _LogProbabilities(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, slopes: torch.Tensor) -> _Gradients:
+        if torch.is_grad_enabled():
+            raise CannotChunk("your code takes a second derivative of the loss")
         gradients, context.gradients = context.gradients, None
         if gradients is None or context.chunked.has_row_factors:
             del gradients

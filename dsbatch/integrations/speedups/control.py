@@ -1,6 +1,6 @@
 """Which speed-ups a job allows, and running a step with those that the policy has chosen."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,12 +10,13 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.integrations.deepspeed import fewer_collectives
 from dsbatch.integrations.deepspeed.guard import EngineGuard, FailedPass, errors_as_findings
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits
-from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
+from dsbatch.integrations.speedups.findings import Unfit
 from dsbatch.integrations.speedups.layers import LayerCheckpointing
 from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.shared_path import OtherPath
-from dsbatch.monitor.user_state import is_users
+from dsbatch.monitor.snapshot import Snapshot
+from dsbatch.monitor.user_state import UserState, is_users
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import (
@@ -31,8 +32,6 @@ from dsbatch.policy.speedups import (
     Speedups,
 )
 
-_CANNOT_DROP = "this engine cannot replay a step"
-MAY_READ_GRADIENTS = "your code may read the gradients between two micro-batches"
 _NO_ZERO = "it needs ZeRO 2 or 3 on several ranks, and at ZeRO 2 no offload or gradients in another precision"
 
 
@@ -62,7 +61,7 @@ class SpeedupControl:
         self.obstacles: dict[str, str] = {}
         """Why a speed-up is off for good, by its name. It is the same on all ranks."""
         if not guard.can_drop:
-            self.obstacles = dict.fromkeys(NAMES, _CANNOT_DROP)
+            self.rule_out_all("this engine cannot replay a step")
         elif not self._gradient_bytes and not self._weight_bytes:
             self.obstacles[ZERO] = _NO_ZERO
 
@@ -85,22 +84,28 @@ class SpeedupControl:
     def reduces_once(self) -> bool:
         return self._choice.reduces_once
 
-    def offer(self, step: int, *, can_replay: bool, may_pack: bool) -> SpeedupOffer:
-        """Without `can_replay` on all ranks, there is none."""
+    def offer(self, step: int, allowed: Collection[str]) -> SpeedupOffer:
+        """`allowed` has those that this rank's step is fit for."""
         self._step = step
         layers = self._layers
         own = self._own_obstacles()
         if self.candidates:
-            figures = (bool(own), can_replay, layers.measured_layers, *layers.memory)
-            has_obstacles, can_replays, measured_layers, *memory = self._ranks.gather_array(figures)
+            figures = (
+                *(name in allowed for name in NAMES),
+                bool(own),
+                layers.measured_layers,
+                *layers.memory,
+            )
+            rows = self._ranks.gather_array(figures)
+            has_obstacles, measured_layers, *memory = rows[len(NAMES) :]
             for found in self._ranks.gather_objects(own) if has_obstacles.any() else ():
                 self.obstacles = found | self.obstacles
-            names = self.candidates if can_replays.all() and not self._pause.is_on(step) else frozenset()
+            names = self.candidates & {name for name, row in zip(NAMES, rows, strict=False) if row.all()}
             *_, lengths = memory
             # The rank that has measured the most kinds of layers, and then the longest micro-batch.
             rank = max(range(self._ranks.size), key=lambda rank: (measured_layers[rank], lengths[rank]))
             self._offer = SpeedupOffer(
-                names if may_pack else names - {PACKING},
+                frozenset() if self._pause.is_on(step) else names,
                 is_timed=self._asked is None,
                 layers=layers.count,
                 own_plain_layers=layers.own_plain_layers,
@@ -132,6 +137,9 @@ class SpeedupControl:
         self._guard.select_path(" ".join(map(str, choice)))
         return True
 
+    def rule_out_all(self, cause: str) -> None:
+        self.obstacles = dict.fromkeys(NAMES, cause) | self.obstacles
+
     def turn_off(self) -> None:
         """For good, as no further step will be offered any."""
         self.choose(self._offer.own, 0)
@@ -148,6 +156,8 @@ class SpeedupControl:
             undo.enter_context(fewer_collectives.keeping_gathered(self._engine, fraction))
         if choice.reduces_once:
             undo.enter_context(fewer_collectives.reducing_once(self._engine))
+        if CHECKPOINTING in self.candidates:
+            undo.enter_context(self._layers.watching_settings(choice.plain_layers))
         if CHUNKED_LOSS in self.candidates:
             self._calls.install(undo, choice)
         if choice.chunks_loss:
@@ -165,8 +175,8 @@ class SpeedupControl:
 
     def takes_the_blame(self, finding: Unproven, suspects: Any = (FailedPass, OtherPath)) -> bool:
         """True if a speed-up may have caused the finding. The step's next attempt then runs without it."""
-        if isinstance(finding, CannotChunk | CannotPack):
-            self._rule_out(CHUNKED_LOSS if isinstance(finding, CannotChunk) else PACKING, str(finding))
+        if isinstance(finding, Unfit):
+            self._rule_out(finding.speedup, str(finding))
             return True
         is_suspect = self.is_on and isinstance(finding, suspects)
         if is_suspect:
@@ -179,23 +189,31 @@ class SpeedupControl:
         if CHECKPOINTING in self.candidates:
             found[CHECKPOINTING] = self._layers.obstacle()
         if ZERO in self.candidates and _has_users_gradient_hooks(self._engine.module):
-            found[ZERO] = MAY_READ_GRADIENTS
+            found[ZERO] = "a hook of your own reads the gradients after each micro-batch"
         return {name: cause for name, cause in found.items() if cause and name in self.candidates}
 
     def _passes(self, name: str, probe: Callable[[], None]) -> bool:
+        # A forward pass may change buffers and attributes, as a rope that is scaled by length does.
+        snapshot = Snapshot(self._engine.module, self._engine.device)
+        snapshot.take()
+        attributes = UserState(self._engine.module)
         try:
             self._guard.probe([probe])
         except DroppedStep as dropped:
-            is_named = isinstance(dropped.unproven, CannotChunk | CannotPack)
+            is_named = isinstance(dropped.unproven, Unfit)
             self._rule_out(
                 name, str(dropped.unproven) if is_named else "a short test of it fails on this model"
             )
             return False
+        finally:
+            snapshot.restore()
+            attributes.restore()
         return True
 
     def _rule_out(self, name: str, cause: str) -> None:
         self.obstacles.setdefault(name, cause)
-        self.obstacles.setdefault(PACKING, cause)
+        if name == CHUNKED_LOSS:
+            self.obstacles.setdefault(PACKING, cause)
 
 
 def _has_users_gradient_hooks(model: Any) -> bool:

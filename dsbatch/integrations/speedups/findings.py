@@ -6,14 +6,25 @@ from torch import nn
 
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.user_state import is_users
+from dsbatch.policy.speedups import CHECKPOINTING, CHUNKED_LOSS, PACKING
 
 
-class CannotChunk(Unproven):
-    """The job needs the logits that the chunked loss leaves out. The message is a clause."""
+class Unfit(Unproven):
+    """The job would not learn the same with a speed-up. The message is a clause."""
+
+    speedup: str
 
 
-class CannotPack(Unproven):
-    """A micro-batch cannot run without its padding. The message is a clause."""
+class CannotCheckpoint(Unfit):
+    speedup = CHECKPOINTING
+
+
+class CannotChunk(Unfit):
+    speedup = CHUNKED_LOSS
+
+
+class CannotPack(Unfit):
+    speedup = PACKING
 
 
 def runs_users_code(modules: Iterable[nn.Module]) -> bool:

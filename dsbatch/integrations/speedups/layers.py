@@ -1,9 +1,10 @@
 """Checkpointing some of a model's layers and not the others, whichever the job itself checkpoints."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,15 +13,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from dsbatch.device.saved_tensors import SavedStorages
-from dsbatch.integrations.speedups.findings import runs_users_code
+from dsbatch.integrations.speedups.findings import CannotCheckpoint, runs_users_code
 from dsbatch.models.batch_norm import has_batch_norm
 from dsbatch.models.checkpointing import is_transformers_layer
+from dsbatch.models.recomputation import settings_of
 from dsbatch.overrides import override
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import LayerMemory
 
 _LONGER = 1.5
 """A layer is measured again in a micro-batch that is this much longer, as attention may be quadratic."""
+_CHANGED_LAYERS = "your code changes the layers' settings between forward and backward"
 _UNCHANGING = torch.Tensor, int, float, str, type(None), torch.Size
 
 
@@ -37,6 +40,7 @@ class LayerCheckpointing:
         self._measured: dict[object, nn.Module] = {}
         """The layer of each kind that the running micro-batch measures."""
         self._pending_bytes: dict[object, int] = {}
+        self._are_settings_changed = False
 
     @property
     def count(self) -> int:
@@ -63,7 +67,25 @@ class LayerCheckpointing:
             return "BatchNorm updates its statistics again when a layer is recomputed"
         if runs_users_code(modules):
             return "the layers run code of your own, which would run more or less often"
-        return None
+        if any(map(_hides_captured_outputs, self._layers)):
+            return "reentrant checkpointing leaves outputs such as a router's logits without a gradient"
+        return _CHANGED_LAYERS if self._are_settings_changed else None
+
+    @contextmanager
+    def watching_settings(self, plain_layers: int) -> Iterator[None]:
+        """For a step's passes. A recomputed layer would not see a setting that held only during forward."""
+        layer = self._layers[0]
+        seen: list[object] = []
+
+        def note_settings(*_: object) -> None:
+            if torch.is_grad_enabled() and (now := _settings_in(layer)) not in seen:
+                seen.append(now)
+
+        with layer.register_forward_pre_hook(note_settings):
+            yield
+        self._are_settings_changed |= seen not in ([], [_settings_in(layer)])
+        if self._are_settings_changed and plain_layers != self.own_plain_layers:
+            raise CannotCheckpoint(_CHANGED_LAYERS)
 
     def install(self, undo: ExitStack, plain_layers: int, load: Load) -> None:
         """For one micro-batch's forward and backward. `undo` also ends the measurement of its layers."""
@@ -84,7 +106,7 @@ class LayerCheckpointing:
         return sorted(self._layers, key=lambda layer: layer.gradient_checkpointing)
 
     def _plan_measurement(self, undo: ExitStack, plain: list[nn.Module], load: Load) -> None:
-        by_kind = {self._kinds[layer]: layer for layer in plain}
+        by_kind = {self._kinds[layer]: layer for layer in reversed(plain)}
         has_new_kind = not by_kind.keys() <= self._saved_bytes.keys()
         is_longer = load.length > _LONGER * self._measured_load.length
         is_due = load.tokens and (has_new_kind or (is_longer and by_kind.keys() == self._saved_bytes.keys()))
@@ -101,7 +123,7 @@ class LayerCheckpointing:
     def _released(self, layer: nn.Module, own: Any, forward: Callable[..., Any], *args: Any) -> Any:
         # Under reentrant checkpointing a layer with no such input gets no gradient, and that must stay so.
         has_gradient = any(getattr(argument, "requires_grad", False) for argument in args)
-        if not has_gradient and getattr(own, "keywords", {}).get("use_reentrant") is not False:
+        if _is_reentrant(own) and (not has_gradient or _has_captured_outputs(layer)):
             return own(forward, *args)
         return self._plain(layer, forward, *args)
 
@@ -123,6 +145,28 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if not (is_repeatable and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _settings_in(layer: nn.Module) -> list[dict[str, Any]]:
+    return list(map(settings_of, layer.modules()))
+
+
+def _is_reentrant(checkpointing: Any) -> bool:
+    return getattr(checkpointing, "keywords", {}).get("use_reentrant") is not False
+
+
+def _hides_captured_outputs(layer: Any) -> bool:
+    is_reentrant = layer.gradient_checkpointing and _is_reentrant(layer._gradient_checkpointing_func)
+    return bool(is_reentrant and _has_captured_outputs(layer))
+
+
+def _has_captured_outputs(layer: nn.Module) -> bool:
+    """transformers collects them with hooks on a layer's parts, or in older versions by replacing forward."""
+    for module in islice(layer.modules(), 1, None):
+        code = *module._forward_hooks.values(), vars(module).get("forward")
+        if any(str(getattr(each, "__module__", "")).startswith("transformers.") for each in code):
+            return True
+    return False
 
 
 def _kind_of(layer: nn.Module) -> object:

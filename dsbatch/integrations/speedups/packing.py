@@ -48,6 +48,8 @@ class Packing:
             return f"{config._attn_implementation} attention is not known to take a pack"
         if any(getattr(config, name, False) for name in _OTHER_OUTPUTS):
             return "the model returns values for each position"
+        if not all(map(_adapts_each_token_alone, getattr(self._model, "peft_config", {}).values())):
+            return "the adapter is not a plain LoRA, and may read a whole row"
         if runs_users_code(self._model.modules()):
             return "the model runs code of your own, which may expect padded rows"
         return None
@@ -119,6 +121,11 @@ class Packing:
         parts = (tensor.split(lengths, 2) for tensor in (query, key, value))
         samples = zip(*parts, attention_mask.masks, strict=True)
         return torch.cat([attend(module, *sample, *args, **kwargs)[0] for sample in samples], 1), None
+
+
+def _adapts_each_token_alone(config: Any) -> bool:
+    """An activated LoRA starts at a row's last invocation, which no probe with random tokens would show."""
+    return config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
 
 
 def lengths_to_pack(inputs: Mapping[str, Any], tokens: float = 0) -> list[int]:

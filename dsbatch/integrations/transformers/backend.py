@@ -14,7 +14,7 @@ from dsbatch.batch import Sizes
 from dsbatch.data.collating import tensors_in
 from dsbatch.integrations.deepspeed.engine_control import EngineControl
 from dsbatch.integrations.deepspeed.guard import errors_as_findings
-from dsbatch.integrations.speedups.control import MAY_READ_GRADIENTS, SpeedupControl
+from dsbatch.integrations.speedups.control import SpeedupControl
 from dsbatch.integrations.transformers.counters import Counters
 from dsbatch.integrations.transformers.known_code import KnownLosses
 from dsbatch.integrations.transformers.loading import LoadedBatch
@@ -28,7 +28,6 @@ from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
 from dsbatch.monitor.user_state import UserState
 from dsbatch.overrides import override
-from dsbatch.policy.speedups import ZERO
 
 TrainingStep = Callable[[Any, Any, Any], torch.Tensor]
 
@@ -67,7 +66,9 @@ class TrainerBackend(Backend):
         self.speedups = SpeedupControl(engine, self.guard, self.ranks, speedups)
         has_own_work = has_work_around_the_step(training_step, trainer) or works_between_substeps(trainer)
         if any(self.ranks.gather([has_own_work])[0]):
-            self.speedups.obstacles.setdefault(ZERO, MAY_READ_GRADIENTS)
+            self.speedups.rule_out_all(
+                "your code does work of its own in the step, which a replay would repeat"
+            )
         self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self.user_state = UserState(None)

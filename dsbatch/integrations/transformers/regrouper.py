@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from dsbatch.data.collating import CollateFn
@@ -29,7 +30,7 @@ from dsbatch.models.own_state import OwnState
 from dsbatch.monitor.batch_dependence import RopeLimit
 from dsbatch.monitor.notes import Notes, ignored_caps
 from dsbatch.monitor.oom import DroppedStep, Unproven, vote
-from dsbatch.monitor.user_state import is_users, users_modules
+from dsbatch.monitor.user_state import is_unknown_code, is_users, users_modules
 from dsbatch.policy import loss_kinds
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.state import SizeLimits
@@ -38,6 +39,7 @@ _PER_CALL = (
     "{} once for each micro-batch, and so would run more or less often. If that does no harm, declare the "
     'loss with loss_kind "sample_mean", "token_mean" or "sum".'
 )
+_CHANGES_WEIGHTS = "your code changes the weights"
 _CANNOT_DROP = (
     "this engine cannot drop a step whose loss turns out to differ. Declare the loss with loss_kind "
     '"sample_mean", "token_mean" or "sum" to regroup without that check.'
@@ -70,6 +72,8 @@ class Regrouper:
         self._rope = None if loss_kind == "approximate" else RopeLimit(backend.module)
         self._is_causal = is_causal(backend.module)
         self._has_other_code = _has_other_code(backend.trainer, backend.module)
+        self.has_users_code = any(backend.ranks.gather([_has_users_code(backend.trainer, backend.module)])[0])
+        self._has_watched_weights = False
         self._obstacle = next(filter(None, backend.ranks.gather_objects(self._obstacle_in_code())), None)
         """Why no step can be regrouped, and the way out."""
         self._finding = ""
@@ -158,6 +162,26 @@ class Regrouper:
     @property
     def reads_as_loaded(self) -> bool:
         return not self._obstacle and self.proof.wants_a_loaded_step
+
+    def watching_weights(self, after_passes: Callable[[], None]) -> Callable[[], None]:
+        """Call it before a step that runs as loaded, and call its result in place of `after_passes`.
+
+        Code that changes the weights in each micro-batch must run exactly as often as it was written to.
+        """
+        if self._has_watched_weights or not self.has_users_code:
+            return after_passes
+        backend = self._backend
+        before = _checksums(backend.module)
+
+        def compare() -> None:
+            after_passes()
+            self._has_watched_weights = True
+            if any(backend.ranks.gather([_checksums(backend.module) != before])[0]):
+                backend.speedups.rule_out_all(_CHANGES_WEIGHTS)
+                if self._kind == "auto":
+                    self.stop_for(_PER_CALL.format(_CHANGES_WEIGHTS))
+
+        return compare
 
     def stop_for(self, obstacle: str | None) -> None:
         if obstacle:
@@ -267,3 +291,18 @@ def _has_other_code(trainer: Any, model: nn.Module) -> bool:
     methods = type(trainer).training_step, trainer.compute_loss
     is_stock = all(getattr(each, "__module__", None) == "transformers.trainer" for each in methods)
     return not is_stock or trainer.compute_loss_func is not None or bool(users_modules(model))
+
+
+def _has_users_code(trainer: Any, model: nn.Module) -> bool:
+    """True if a micro-batch runs code that is neither a library's nor a known tool's."""
+    functions = filter(None, (type(trainer).training_step, trainer.compute_loss, trainer.compute_loss_func))
+    modules = (getattr(function, "__module__", None) for function in functions)
+    return any(map(is_unknown_code, modules)) or bool(users_modules(model))
+
+
+def _checksums(model: nn.Module) -> list[int]:
+    """Of this rank's part of each trainable weight. A tensor's version would miss a write through `data`."""
+    shards = (
+        getattr(weight, "ds_tensor", weight).detach() for weight in model.parameters() if weight.requires_grad
+    )
+    return [int(shard.flatten().view(torch.int16).sum(dtype=torch.int16)) for shard in shards]

@@ -20,6 +20,7 @@ from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.monitor.step_speedups import choose_grouping
 from dsbatch.monitor.user_state import UserState
+from dsbatch.policy.speedups import CHECKPOINTING, NAMES, PACKING
 from dsbatch.records.run import Step
 
 
@@ -59,18 +60,13 @@ class TrainerSteps:
         self._plan = self._regrouper.plan()
         self._is_final = self._plan.rules.is_final
         speedups = self.backend.speedups
-        can_replay = True
-        if speedups.candidates and not self._plan.rules.may_split:
-            self.backend.keep_user_state()
-            can_replay = not self.backend.user_state.has_iterator
         self._grouping = choose_grouping(
             self._controller,
             speedups,
             self._plan.lengths,
             self._plan.rules,
             self.backend.ranks.rank,
-            can_replay=can_replay,
-            may_pack=self._plan.has_own_lengths,
+            self._allowed_speedups(),
         )
         for note in speedups.notes:
             self._regrouper.notes.add(note)
@@ -102,6 +98,7 @@ class TrainerSteps:
             )
         else:
             reading = AsLoadedCheck(regrouper.proof, batches) if regrouper.reads_as_loaded else None
+            conditions = conditions._replace(after_passes=regrouper.watching_weights(conditions.after_passes))
             losses = backend.step(batches, reading, conditions, is_regrouped=False)
             if reading:
                 regrouper.stop_for(reading.teach())
@@ -151,6 +148,17 @@ class TrainerSteps:
         """An engine that cannot drop a step raises the OOM itself."""
         if self._is_final and isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise OutOfMemoryAsLoaded(f"{error} {self._regrouper.reason}") from error
+
+    def _allowed_speedups(self) -> set[str]:
+        """Two of them may cost a replay, which a user's code is known to survive only if regrouped."""
+        if self._plan.rules.may_split:
+            return set(NAMES) if self._plan.has_own_lengths else set(NAMES) - {PACKING}
+        if not self.backend.speedups.candidates:
+            return set()
+        self.backend.keep_user_state()
+        if self.backend.user_state.has_iterator:
+            return set()
+        return {CHECKPOINTING} if self._regrouper.has_users_code else set(NAMES) - {PACKING}
 
     def _micro_batches(self) -> list[TrainerBatch]:
         collator_state = UserState(None, self._regrouper.collate_fn)

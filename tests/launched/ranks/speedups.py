@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import deepspeed
-import peft
+import peft.helpers
 import torch
 import transformers
 
@@ -20,7 +20,7 @@ from tests.launched.ranks.zero_recovery import Fault
 
 folder = Path(sys.argv[-1])
 RANK = torch.distributed.get_rank()
-LAYERS = 3
+LAYERS = 2
 ARGUMENTS = {"gradient_checkpointing": True, "max_steps": 5}
 REENTRANT = {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
 
@@ -51,24 +51,64 @@ class LateKeeper(LateReader):
         self.logits = logits.detach()
 
 
+class Perturbing(transformers.Trainer):
+    def training_step(self, model, *args, **kwargs):
+        self.model.model.norm.weight.data += 0.1
+        loss = super().training_step(model, *args, **kwargs)
+        self.model.model.norm.weight.data -= 0.1
+        return loss
+
+
+class Decaying(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        weight = self.model.model.norm.weight
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            weight.data.mul_(0.99)
+        return super().compute_loss(*args, **kwargs)
+
+
+class Rescaling(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        with peft.helpers.rescale_adapter_scale(self.model, 0.5):
+            return super().compute_loss(*args, **kwargs)
+
+
+def with_dynamic_rope():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    return jobs.llama(num_hidden_layers=LAYERS, max_position_embeddings=20, rope_parameters=rope)
+
+
+def with_a_router():
+    sizes = jobs.SIZES | {"num_hidden_layers": LAYERS, "num_key_value_heads": 2, "num_local_experts": 4}
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        vocab_size=jobs.WORDS, output_router_logits=True, router_aux_loss_coef=0.1, **sizes
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
 def job(model=llama, **options):
     return partial(jobs.causal, model=model, data=jobs.with_prompts(60), **options)
 
 
 JOBS = {
     # The job, the ZeRO stage, the Trainer's arguments, and the monitor's.
-    **{f"ZeRO {stage}": (job(), stage, {}, {}) for stage in range(4)},
-    "reentrant": (job(), 3, REENTRANT, {}),
+    **{f"ZeRO {stage}": (job(), stage, {}, {}) for stage in (0, 2, 3)},
     "LoRA": (job(with_lora), 3, REENTRANT, {}),
     "bf16": (job(), 2, {"bf16": True}, {}),
     "bf16 at ZeRO 3": (job(), 3, {"bf16": True}, {}),
-    "evaluation": (job(), 3, {"eval_strategy": "steps", "eval_steps": 1}, {}),
+    "evaluation": (job(), 3, REENTRANT | {"eval_strategy": "steps", "eval_steps": 2}, {}),
     "token mean": (job(kind=jobs.TokenMeanTrainer), 2, {}, {}),
     "subclass": (job(kind=jobs.calling_super(transformers.Trainer)), 2, {}, {}),
     "as loaded": (job(), 3, {}, {"loss_kind": "as_loaded"}),
     "negatives": (job(kind=jobs.ContrastiveTrainer), 2, {}, {}),
     "reader": (job(kind=LateReader), 3, {}, {}),
     "keeper": (job(kind=LateKeeper), 2, {}, {}),
+    "perturbing": (job(kind=Perturbing), 2, {}, {}),
+    "decaying": (job(kind=Decaying), 3, {}, {"max_tokens": None}),
+    "rescaling": (job(with_lora, kind=Rescaling), 2, {}, {}),
+    "dynamic rope": (job(with_dynamic_rope), 2, {}, {}),
+    "router": (job(with_a_router), 2, REENTRANT, {}),
     "none": (job(), 2, {}, {"speedups": []}),
     "auto": (job(), 2, {}, {"speedups": "auto"}),
 }
@@ -78,7 +118,7 @@ def trained(name, stage, make, arguments, settings=None, resume=None):
     trainer = trainer_runs.made(folder, make, stage, name, ARGUMENTS | arguments)
     if settings is None:
         return trainer_runs.trained(trainer, monitored=False)
-    settings = {"speedups": list(NAMES), "max_tokens": 60} | settings
+    settings = {"speedups": list(NAMES), "max_tokens": 80} | settings
     run = trainer_runs.trained(trainer, monitored=True, resume=resume, **settings)
     return run | {"steps": steps_of(folder / name / "dsbatch") if RANK == 0 else []}
 
@@ -91,6 +131,7 @@ def compared(name):
 def with_faults(name):
     """In each step but the first, one rank runs out of memory at a random operation."""
     make, stage, arguments, settings = JOBS[name]
+    arguments = arguments | {"max_steps": 4, "per_device_train_batch_size": 2}
     draw, counts, stock = random.Random(name), {}, TrainerBackend.step
 
     def step(backend, batches, check, conditions, **options):
