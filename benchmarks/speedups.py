@@ -98,7 +98,9 @@ def train(
     zero = {"stage": options.stage, "reduce_bucket_size": 2e6} | (ZERO_3 if options.stage == 3 else {})
     arguments = transformers.TrainingArguments(
         folder,
-        deepspeed=dict.fromkeys(_AUTO, "auto") | {"zero_optimization": zero},
+        deepspeed=dict.fromkeys(_AUTO, "auto")
+        | {"zero_optimization": zero, "bf16": {"enabled": options.bf16}},
+        bf16=options.bf16,
         per_device_train_batch_size=way.batch,
         gradient_accumulation_steps=min(GLOBAL_BATCH, len(data)) // RANKS // way.batch,
         train_sampling_strategy="batch_rebalance" if way.kind == "batch_rebalance" else "random",
@@ -142,7 +144,7 @@ def longest(options: argparse.Namespace, way: Way) -> int:
                 raise
             pipe.send(False)
 
-    low, high = 256, 16384
+    low, high = 1024, 16384
     while high > 1.1 * low:
         length = round(math.sqrt(low * high))
         with job(partial(work, length)) as pipes:
@@ -156,8 +158,9 @@ def main() -> None:
     parser.add_argument("case", choices=["uneven", "even", "longest"])
     parser.add_argument("--stage", type=int, default=2, help="the ZeRO stage")
     parser.add_argument("--head", choices=VOCABULARIES, default="0.5B")
-    parser.add_argument("--settling", type=int, default=70, help="the steps before the timed ones")
+    parser.add_argument("--settling", type=int, default=90, help="the steps before the timed ones")
     parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--memory-budget")
     parser.add_argument("--room-mib", type=int, default=300, help="in longest, the limit")
     batches = {

@@ -124,6 +124,11 @@ class ByTokens(BySamples):
             tokens = grouped_for(start)
         if not tokens:  # Each measured step has had a speed-up that is no longer on offer.
             return replace(self, memory=replace(self.memory, model=None)).after_loading(step, shapes, budgets)
+        if self.memory.model and shapes.rules.may_split and search.wants_a_plain_layer(step):
+            smaller = grouped_for(start._replace(plain_layers=1))
+            if smaller and not smaller.has_oversized_sample:
+                start = start._replace(plain_layers=1)
+                tokens = smaller
         assert tokens.grouping
         lanes = tokens.grouping.loads()
 

@@ -46,6 +46,7 @@ class SpeedupSearch:
     _rescued_step: int | None = None
     _last: Speedups | None = None
     """The choice of the last step."""
+    _has_had_a_plain_layer: bool = False
     _aim: object = None
     _last_aim: object = None
     _held_until_step: int = 0
@@ -73,6 +74,11 @@ class SpeedupSearch:
             return self.leanest
         return self.offer.leanest(self.wanted) if is_measured else self.offer.own
 
+    def wants_a_plain_layer(self, step: int) -> bool:
+        """True if a step should make room for one, as only a plain layer can be measured."""
+        is_free = step >= self._ban.until_step and not self._has_had_a_plain_layer
+        return is_free and CHECKPOINTING in self.wanted and not self.offer.measured_layers
+
     @property
     def leanest(self) -> Speedups:
         return self.offer.leanest(NAMES)
@@ -95,11 +101,18 @@ class SpeedupSearch:
     @property
     def is_warm(self) -> bool:
         """False if ZeRO 3 must record its trace of the modules again, so that the step's time is unusual."""
-        return not self.offer.has_prefetch_trace or self.choice == self._last
+        if not self.offer.has_prefetch_trace or not (last := self._last):
+            return True
+        return (self.choice.plain_layers, self.choice.gathered_quarters) == (
+            last.plain_layers,
+            last.gathered_quarters,
+        )
 
     def observe(self, step: int, seconds_per_token: float | None) -> "SpeedupSearch":
         """Learn from a step. It has no `seconds_per_token` if its time is unusual."""
         state = replace(self, _last=self.choice, _last_aim=self._aim)
+        if self.choice.plain_layers:
+            state = replace(state, _has_had_a_plain_layer=True)
         if self._last and self._aim == self._last_aim and self.choice.plain_layers < self._last.plain_layers:
             state = replace(state, _held_until_step=step + _HELD_STEPS)
         if not (name := self.on_trial) or seconds_per_token is None:

@@ -52,6 +52,8 @@ class SpeedupOffer:
     layer_memory: LayerMemory = LayerMemory()  # noqa: RUF009
     head_bytes: int = 0
     """The gradient of the head, which the chunked loss makes during forward."""
+    chunk_bytes: int = 0
+    """All that the chunked loss holds at once."""
     gradient_bytes: int = 0
     """All gradients, unsharded. It is 0 if they cannot be reduced once a step."""
     weight_bytes: int = 0
@@ -104,7 +106,11 @@ class SpeedupOffer:
         )
         # Recomputing a layer holds its activations, so an unmeasured one needs at most the working memory.
         unmeasured = np.minimum(layers, max(0, asked.plain_layers - self.measured_layers))
-        bound: np.ndarray = working_bytes * (1 + unmeasured[:, None]) + added[:, None]
+        unmeasured_bytes = working_bytes
+        if asked.chunks_loss and asked.plain_layers == 1:
+            # The last layer is held in backward anyway. If it is plain, it also overlaps with the loss.
+            unmeasured_bytes = np.minimum(working_bytes, self.chunk_bytes)
+        bound: np.ndarray = working_bytes + unmeasured[:, None] * unmeasured_bytes + added[:, None]
         return bound
 
 

@@ -27,7 +27,9 @@ LAYERS = 16
 RESTING = 100_000
 LAYER, LOGITS, WEIGHTS = 10, 30, 20_000
 """The first two are for a token."""
-OFFER = SpeedupOffer(frozenset(NAMES), layers=LAYERS, gradient_bytes=WEIGHTS, weight_bytes=WEIGHTS)
+OFFER = SpeedupOffer(
+    frozenset(NAMES), layers=LAYERS, chunk_bytes=10**9, gradient_bytes=WEIGHTS, weight_bytes=WEIGHTS
+)
 AS_LOADED = GroupingRules(pools=[[range(16)]], may_split=False, is_final=True)
 
 
@@ -117,6 +119,12 @@ def test_the_layers_and_the_token_budget_are_chosen_together():
     names = frozenset({"checkpointing"})
     cheap, costly = (Job(60_000, pass_seconds=cost, names=names).take(45)[-1] for cost in (1, 1000))
     assert cheap.token_budget < costly.token_budget and cheap.checkpointed_layers < costly.checkpointed_layers
+
+
+def test_a_step_makes_room_to_measure_a_layer_where_its_tokens_would_fill_the_budget():
+    job = Job(40_000, pass_seconds=1000, names=frozenset({"checkpointing"}))
+    job.strategy = replace(job.strategy, tokens=replace(job.strategy.tokens, first_micro_batch=6))
+    assert keeps_the_budget(job.take(10)) and job.offer.measured_layers == LAYERS
 
 
 def test_layers_are_recomputed_while_the_budget_is_low():

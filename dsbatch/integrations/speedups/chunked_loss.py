@@ -39,6 +39,14 @@ class ChunkedLoss:
     def head_bytes(self) -> int:
         return 4 * self.classes * int(self._head.in_features) if type(self._head) is nn.Linear else 0
 
+    @property
+    def chunk_bytes(self) -> int:
+        """The head's gradient in fp32 and in half precision, and three copies of a chunk's logits."""
+        if not self.head_bytes:
+            return 0
+        rows = _chunk_rows(self.classes, self._head.in_features)
+        return 3 * self.head_bytes // 2 + 12 * rows * self.classes
+
     def obstacle(self) -> str | None:
         model, head = self._model, self._head
         if head is None:
@@ -159,6 +167,11 @@ class _LogProbabilities(torch.autograd.Function):
         return *gradients, None, None, None
 
 
+def _chunk_rows(classes: int, width: int) -> int:
+    """A chunk's logits then take about as much memory as the head's gradient."""
+    return max(1, width // 2, _LEAST_CHUNK_LOGITS // classes)
+
+
 def _in_chunks(
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -169,8 +182,7 @@ def _in_chunks(
     factors: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, _Gradients]:
     """The log-probabilities, and the `needed` gradients of the sum of the cross-entropies times `factors`."""
-    # A chunk's logits then take about as much memory as the head's gradient.
-    chunk_rows = max(weight.shape[1] // 2, _LEAST_CHUNK_LOGITS // len(weight))
+    chunk_rows = _chunk_rows(*weight.shape)
     sum_type = torch.float32 if len(hidden) > chunk_rows else weight.dtype
     result = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
     of_hidden = torch.empty_like(hidden) if needed[0] else None

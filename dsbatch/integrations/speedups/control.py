@@ -112,6 +112,7 @@ class SpeedupControl:
                 measured_layers=int(measured_layers[rank]),
                 layer_memory=LayerMemory(*(float(row[rank]) for row in memory)),
                 head_bytes=self._calls.loss.head_bytes,
+                chunk_bytes=self._calls.loss.chunk_bytes,
                 gradient_bytes=self._gradient_bytes,
                 weight_bytes=self._weight_bytes,
                 has_prefetch_trace=self._engine.zero_optimization_stage() == 3,
