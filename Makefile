@@ -11,8 +11,9 @@ demo: $(READY)
 gpu-check: $(READY)
 	@$(BIN)/dsbatch gpu-check $(ARGS)
 
+# Ranks often wait for each other, so three workers keep two cores busier than two do.
 test: $(READY) .venv/oldest
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-fast: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/launched -m "not launches"

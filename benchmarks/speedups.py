@@ -7,6 +7,7 @@ The expert has set everything by hand: packing, the chunked loss, and no checkpo
 """
 
 import argparse
+import ctypes
 import math
 import multiprocessing
 import resource
@@ -44,6 +45,7 @@ ZERO_3 = {
 }
 """They are to this model what DeepSpeed's defaults are to one of 7B parameters."""
 _AUTO = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
+_M_MMAP_THRESHOLD = -3
 Samples = list[dict[str, torch.Tensor]]
 
 
@@ -132,6 +134,8 @@ def longest(options: argparse.Namespace, way: Way) -> int:
     def work(length: int, pipe: Connection, folder: str) -> None:
         def limit(*_: object) -> None:
             hook.remove()
+            if not options.heap:  # Each tensor is then mapped by itself, so the limit counts no holes.
+                ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)
             most_bytes = psutil.Process().memory_info().data + options.room_mib * MIB
             resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
 
@@ -163,6 +167,7 @@ def main() -> None:
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--memory-budget")
     parser.add_argument("--room-mib", type=int, default=300, help="in longest, the limit")
+    parser.add_argument("--heap", action="store_true", help="in longest, count the holes in glibc's heap too")
     batches = {
         "dsbatch": [4],
         "regrouping only": [],

@@ -17,7 +17,7 @@ from tests.emulated_gpu.driver import Machine, patch_nvml
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
 
-# Two workers share the cores. torch reads this at its import, which comes later.
+# The workers share the cores. torch reads this at its import, which comes later.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The slow files go first, so that both of `make test`'s workers are busy to the end."""
+    """The slow files go first, so that all of `make test`'s workers are busy to the end."""
     for item in items:
         if item.path.parent.name == "launched":
             item.add_marker(pytest.mark.launches)
