@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 _NO_SETTINGS = frozenset(vars(nn.Module())) - {"training"}
-_ZERO_3_COUNTERS = "ds_", "applied_pre_backward"
+ZERO_3_PREFIXES = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
+"""Those of the attributes that ZeRO 3 keeps in a module."""
 _MOST_ITEMS = 32
 
 
@@ -70,7 +71,10 @@ class _AsBeforeForward:
 
     def __enter__(self) -> None:
         self._real_buffers = [dict(owner._buffers) for owner in self._owners]
-        self._real_settings = list(map(settings_of, self._modules))
+        self._real_settings = [  # Not copies, as other code may hold the same list.
+            {name: vars(module)[name] for name in settings if name in vars(module)}
+            for module, settings in zip(self._modules, self._settings, strict=True)
+        ]
         self._real_random = _host_random_state()
         self._set([_cloned(buffers) for buffers in self._buffers], self._settings, self._random)
 
@@ -96,7 +100,7 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
     return {
         name: copy.copy(value)
         for name, value in vars(module).items()
-        if name not in _NO_SETTINGS and not name.startswith(_ZERO_3_COUNTERS) and _is_plain(value)
+        if name not in _NO_SETTINGS and not name.startswith(ZERO_3_PREFIXES) and _is_plain(value)
     }
 
 

@@ -20,14 +20,14 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from dsbatch.models.recomputation import ZERO_3_PREFIXES
+
 _LIBRARIES = sys.stdlib_module_names | {
     *("accelerate", "bitsandbytes", "datasets", "deepspeed", "dsbatch", "liger_kernel", "numpy", "peft"),
     *("timm", "tokenizers", "torch", "torchvision", "transformers", "trl"),
 }
 _ENTRY_POINTS = "__call__", "forward", "compute_loss", "training_step", "_prepare_inputs"
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
-_DEEPSPEEDS = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
-"""The prefixes of what ZeRO 3 keeps in a module."""
 GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MAX_DEPTH = 6
 _MAX_VISITED = 32
@@ -243,7 +243,7 @@ def _is_class_data(name: str, value: Any) -> bool:
 
 
 def _is_module_data(name: str) -> bool:
-    return name not in _MODULE_INTERNALS and not name.startswith(_DEEPSPEEDS)
+    return name not in _MODULE_INTERNALS and not name.startswith(ZERO_3_PREFIXES)
 
 
 def _assign(owner: Any, name: Any, value: Any) -> None:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsbatch.policy.headroom import HEADROOM_TO_STAY, HEADROOM_TO_SWITCH
-from dsbatch.policy.speedups import NO_SPEEDUPS, SpeedupOffer, Speedups
+from dsbatch.policy.speedups import NO_SPEEDUPS, QUARTERS, SpeedupOffer, Speedups
 
 _MOST_GROWTH_BY_TREND = 1.25
 """If most of the memory is fixed, the bound allows almost no growth, so the measured trend counts."""
@@ -167,7 +167,37 @@ class ShapeModel:
     def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         speedups, loads, working = (np.array(column, float) for column in zip(*self._usable, strict=True))
         tokens, lengths = loads.T
-        return tokens, lengths, self.offer.bounded_bytes(self.speedups, speedups, loads, working)
+        return tokens, lengths, _bounded_bytes(self.offer, self.speedups, speedups, loads, working)
+
+
+def _bounded_bytes(
+    offer: SpeedupOffer, asked: Speedups, measured: np.ndarray, loads: np.ndarray, working_bytes: np.ndarray
+) -> np.ndarray:
+    """The most that measured micro-batches would have needed with the `asked` speed-ups.
+
+    Args:
+        measured: a row of `Speedups` for each measurement.
+        loads: a row of tokens and length for each.
+        working_bytes: a row for each, by rank.
+    """
+    layers, chunks, _, reductions, quarters = (np.array(asked) - measured).clip(0).T
+    tokens, lengths = loads.T
+    layer = offer.layer_memory
+    scale = (tokens / layer.tokens * np.maximum(1, lengths / layer.length)).clip(1)
+    added = (
+        layers * scale * layer.saved_bytes
+        + chunks * offer.head_bytes
+        + reductions * offer.gradient_bytes
+        + quarters / QUARTERS * offer.weight_bytes
+    )
+    # Recomputing a layer holds its activations, so an unmeasured one needs at most the working memory.
+    unmeasured = np.minimum(layers, max(0, asked.plain_layers - offer.measured_layers))
+    unmeasured_bytes = working_bytes
+    if asked.chunks_loss and asked.plain_layers == 1:
+        # The last layer is held in backward anyway. If it is plain, it also overlaps with the loss.
+        unmeasured_bytes = np.minimum(working_bytes, offer.chunk_bytes)
+    bound: np.ndarray = working_bytes + unmeasured[:, None] * unmeasured_bytes + added[:, None]
+    return bound
 
 
 def _cell_of(value: float) -> int:

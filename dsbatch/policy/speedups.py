@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from dsbatch.errors import SettingError, did_you_mean
 
 CHECKPOINTING = "checkpointing"
@@ -83,35 +81,6 @@ class SpeedupOffer:
             ZERO: speedups.reduces_once or speedups.gathered_quarters > 0,
         }
         return [name for name in NAMES if is_on[name]]
-
-    def bounded_bytes(
-        self, asked: Speedups, measured: np.ndarray, loads: np.ndarray, working_bytes: np.ndarray
-    ) -> np.ndarray:
-        """The most that measured micro-batches would have needed with the `asked` speed-ups.
-
-        Args:
-            measured: a row of `Speedups` for each measurement.
-            loads: a row of tokens and length for each.
-            working_bytes: a row for each, by rank.
-        """
-        layers, chunks, _, reductions, quarters = (np.array(asked) - measured).clip(0).T
-        tokens, lengths = loads.T
-        layer = self.layer_memory
-        scale = (tokens / layer.tokens * np.maximum(1, lengths / layer.length)).clip(1)
-        added = (
-            layers * scale * layer.saved_bytes
-            + chunks * self.head_bytes
-            + reductions * self.gradient_bytes
-            + quarters / QUARTERS * self.weight_bytes
-        )
-        # Recomputing a layer holds its activations, so an unmeasured one needs at most the working memory.
-        unmeasured = np.minimum(layers, max(0, asked.plain_layers - self.measured_layers))
-        unmeasured_bytes = working_bytes
-        if asked.chunks_loss and asked.plain_layers == 1:
-            # The last layer is held in backward anyway. If it is plain, it also overlaps with the loss.
-            unmeasured_bytes = np.minimum(working_bytes, self.chunk_bytes)
-        bound: np.ndarray = working_bytes + unmeasured[:, None] * unmeasured_bytes + added[:, None]
-        return bound
 
 
 NO_SPEEDUPS = SpeedupOffer()

@@ -11,6 +11,7 @@ from torch import nn
 
 from dsbatch.device.saved_tensors import SavedStorages
 from dsbatch.models.checkpointing import turn_on_checkpointing
+from dsbatch.models.recomputation import recomputed
 
 
 def flat():
@@ -84,3 +85,21 @@ def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
 
 def test_a_model_with_no_blocks_says_so():
     assert not turn_on_checkpointing(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), ExitStack())
+
+
+def test_a_recomputed_block_sees_its_attributes_as_they_were_and_leaves_them_alone():
+    class Logging(nn.Linear):
+        def forward(self, value):
+            self.log.append(1)
+            return (len(self.log) * super().forward(value)).tanh()
+
+    def gradient(is_recomputed):
+        torch.manual_seed(0)
+        block, log = Logging(2, 2), []
+        block.log = log
+        value = torch.ones(1, 2)
+        (recomputed(block, block, value) if is_recomputed else block(value)).sum().backward()
+        assert block.log is log and log == [1]
+        return block.weight.grad
+
+    assert torch.equal(gradient(True), gradient(False))

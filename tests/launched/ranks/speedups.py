@@ -2,6 +2,7 @@
 
 import random
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import transformers
 
 import dsbatch
 from dsbatch.integrations.transformers.backend import TrainerBackend
+from dsbatch.overrides import override
 from dsbatch.policy.speedups import NAMES
 from tests.launched import trainer_jobs as jobs
 from tests.launched.harness import steps_of
@@ -129,19 +131,33 @@ def compared(name):
 
 
 def with_faults(name):
-    """In each step but the first, one rank runs out of memory at a random operation."""
+    """In each step but the first, one rank runs out of memory: at a random operation, or in the reduction."""
     make, stage, arguments, settings = JOBS[name]
     arguments = arguments | {"max_steps": 4, "per_device_train_batch_size": 2}
+    settings = settings | {"max_tokens": 40}
     draw, counts, stock = random.Random(name), {}, TrainerBackend.step
 
     def step(backend, batches, check, conditions, **options):
         number = backend.trainer.state.global_step
         if number in counts:
             return stock(backend, batches, check, conditions, **options)
-        at, rank = draw.randint(1, int(0.5 * counts[0]) if number else 1), draw.randrange(2)
+        # The speed-ups leave fewer than half of the first step's operations.
+        at, rank = draw.randint(1, int(0.35 * counts[0]) if number else 1), draw.randrange(2)
         fault = Fault(at if number and rank == RANK else 0)
+        engine = backend.engine
+        flush = "_flush_coalesced_reduction_zero" + ("3" if stage == 3 else "12")
+        stock_flush = getattr(engine, flush)
+
+        def failing_flush(optimizer):
+            fault.at = fault.count + 10
+            stock_flush(optimizer)
+
         try:
-            return stock(backend, batches, check, conditions._replace(memory_limit=fault), **options)
+            with ExitStack() as undo:
+                if number == 1 and rank == RANK:
+                    fault.at = 0
+                    override(undo, engine, **{flush: failing_flush})
+                return stock(backend, batches, check, conditions._replace(memory_limit=fault), **options)
         finally:
             counts[number] = min(backend.ranks.gather([fault.count])[0])
 
