@@ -98,3 +98,8 @@ def parse_speedups(speedups: Any) -> frozenset[str] | None:
     if PACKING in speedups and CHUNKED_LOSS not in speedups:
         raise SettingError(f'The speed-up "{PACKING}" works only together with "{CHUNKED_LOSS}". Add that.')
     return frozenset(speedups)
+
+
+def described_speedups(names: frozenset[str] | None) -> str:
+    """What `parse_speedups` has returned, as text that is the same in every process."""
+    return AUTO if names is None else str(sorted(names))

@@ -35,7 +35,7 @@ from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_kinds import DECLARED_KINDS, check_loss_kind
-from dsbatch.policy.speedups import CHECKPOINTING, parse_speedups
+from dsbatch.policy.speedups import CHECKPOINTING, described_speedups, parse_speedups
 from dsbatch.policy.state import SizeLimits
 
 
@@ -126,7 +126,7 @@ def attach(
         "drop_last": bool(drop_last),
         "loss_kind": loss_kind,
         "stream": stream,
-        "speedups": "auto" if named_speedups is None else str(sorted(named_speedups)),
+        "speedups": described_speedups(named_speedups),
         **{name: "given" if function else None for name, function in functions.items()},
         "The sampler's length": order and order.length,
     }

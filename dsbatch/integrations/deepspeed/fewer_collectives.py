@@ -45,9 +45,8 @@ def reducing_once(engine: Any) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_gathered(engine: Any, fraction: float) -> Iterator[None]:
-    """Up to that fraction of the weights stay gathered once they are used. The update releases them."""
-    room_bytes = fraction * unsharded_weight_bytes(engine)
+def keeping_gathered(engine: Any, room_bytes: float) -> Iterator[None]:
+    """Weights of up to that many bytes stay gathered once they are used. The update releases them."""
     kept = []
     for parameter in engine.module.parameters():
         if _whole_bytes(parameter) <= room_bytes:
@@ -61,9 +60,9 @@ def keeping_gathered(engine: Any, fraction: float) -> Iterator[None]:
             parameter.ds_active_sub_modules.discard(_HOLDER)
 
 
-def forget_prefetch_trace(engine: Any) -> None:
+def forget_prefetch_trace(gatherer: Any) -> None:
     """ZeRO 3 caches which weights it keeps from forward to backward. Call it on all ranks, between steps."""
-    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    coordinator = gatherer.get_param_coordinator()
     if not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
 

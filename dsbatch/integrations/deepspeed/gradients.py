@@ -7,6 +7,8 @@ from typing import Any
 from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK, DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import free_param
 
+from dsbatch.integrations.deepspeed.fewer_collectives import forget_prefetch_trace
+
 
 def drop_gradients(engine: Any) -> None:
     """Also resets the other state that such a step leaves behind. It runs no collective."""
@@ -77,9 +79,8 @@ def _release_gathered_weights(gatherer: Any) -> None:
         vars(module).get("ds_recompute_parameters", set()).clear()
         if hasattr(module._parameters, "_in_forward"):
             module._parameters._in_forward = False
+    forget_prefetch_trace(gatherer)
     coordinator = gatherer.get_param_coordinator()
-    if not coordinator.is_invalid_trace():
-        coordinator._invalidate_trace()
     coordinator._clear_trace_structures()
     coordinator._PartitionedParameterCoordinator__active_backward_submodules.clear()
 

@@ -10,13 +10,13 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.integrations.deepspeed import fewer_collectives
 from dsbatch.integrations.deepspeed.guard import EngineGuard, FailedPass, errors_as_findings
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits
-from dsbatch.integrations.speedups.findings import Unfit
+from dsbatch.integrations.speedups.findings import Unfit, has_users_gradient_hooks
 from dsbatch.integrations.speedups.layers import LayerCheckpointing
 from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.monitor.oom import DroppedStep, Unproven
 from dsbatch.monitor.shared_path import OtherPath
 from dsbatch.monitor.snapshot import Snapshot
-from dsbatch.monitor.user_state import UserState, is_users
+from dsbatch.monitor.user_state import UserState
 from dsbatch.policy.pause import Pause
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import (
@@ -133,7 +133,7 @@ class SpeedupControl:
                 return False
             self._proven_pack_tokens = tokens
         if choice.gathered_quarters != self._choice.gathered_quarters:
-            fewer_collectives.forget_prefetch_trace(self._engine)
+            fewer_collectives.forget_prefetch_trace(self._engine.optimizer.parameter_offload)
         self._choice = choice
         self._guard.select_path(" ".join(map(str, choice)))
         return True
@@ -153,8 +153,8 @@ class SpeedupControl:
         if self.is_on:
             undo.enter_context(errors_as_findings())
         if choice.gathered_quarters:
-            fraction = choice.gathered_quarters / QUARTERS
-            undo.enter_context(fewer_collectives.keeping_gathered(self._engine, fraction))
+            room_bytes = choice.gathered_quarters / QUARTERS * self._weight_bytes
+            undo.enter_context(fewer_collectives.keeping_gathered(self._engine, room_bytes))
         if choice.reduces_once:
             undo.enter_context(fewer_collectives.reducing_once(self._engine))
         if CHECKPOINTING in self.candidates:
@@ -189,7 +189,7 @@ class SpeedupControl:
         found = self._calls.obstacles() if CHUNKED_LOSS in self.candidates else {}
         if CHECKPOINTING in self.candidates:
             found[CHECKPOINTING] = self._layers.obstacle()
-        if ZERO in self.candidates and _has_users_gradient_hooks(self._engine.module):
+        if ZERO in self.candidates and has_users_gradient_hooks(self._engine.module):
             found[ZERO] = "a hook of your own reads the gradients after each micro-batch"
         return {name: cause for name, cause in found.items() if cause and name in self.candidates}
 
@@ -215,10 +215,3 @@ class SpeedupControl:
         self.obstacles.setdefault(name, cause)
         if name == CHUNKED_LOSS:
             self.obstacles.setdefault(PACKING, cause)
-
-
-def _has_users_gradient_hooks(model: Any) -> bool:
-    hooks = (
-        hook for weight in model.parameters() for hook in (weight._post_accumulate_grad_hooks or {}).values()
-    )
-    return any(is_users(getattr(getattr(hook, "func", hook), "__module__", None)) for hook in hooks)

@@ -31,7 +31,16 @@ def runs_users_code(modules: Iterable[nn.Module]) -> bool:
     """True if any has a class, a `forward` or a forward hook of the user's, which may notice a speed-up."""
     for module in modules:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
-        for code in (type(module), module.forward, *hooks):
-            if is_users(getattr(getattr(code, "func", code), "__module__", None)):
-                return True
+        if any(map(_is_users_code, (type(module), module.forward, *hooks))):
+            return True
     return False
+
+
+def has_users_gradient_hooks(model: nn.Module) -> bool:
+    by_weight = (weight._post_accumulate_grad_hooks or {} for weight in model.parameters())
+    return any(_is_users_code(hook) for hooks in by_weight for hook in hooks.values())
+
+
+def _is_users_code(code: object) -> bool:
+    """A `partial` counts as the function inside it."""
+    return is_users(getattr(getattr(code, "func", code), "__module__", None))

@@ -37,7 +37,7 @@ from dsbatch.monitor.step_recorder import StepRecorder
 from dsbatch.overrides import override
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.loss_kinds import check_loss_kind
-from dsbatch.policy.speedups import parse_speedups
+from dsbatch.policy.speedups import described_speedups, parse_speedups
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run_directory import check_holds_no_job
@@ -212,7 +212,7 @@ class TrainerMonitor:
         ranks, limits = backend.ranks, self._limits
         settings = {"memory_budget": str(self._budget), "length_fn": "given" if self._length_fn else None}
         settings["loss_kind"] = self._loss_kind
-        settings["speedups"] = "auto" if self._speedups is None else str(sorted(self._speedups))
+        settings["speedups"] = described_speedups(self._speedups)
         check_agreement(
             ranks, settings | {"max_tokens": limits.max_tokens, "max_micro_batch": limits.maximum}
         )

@@ -1,5 +1,6 @@
 """The cases of test_zero_recovery.py, in which a small Llama runs out of memory at random operations."""
 
+import gc
 import random
 import re
 import resource
@@ -73,6 +74,8 @@ def start(vocabulary=50, dropout=0.1, *, bf16=False, reentrant=None, lora=False,
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     reference = has_reference and deepspeed.initialize(model=llama(vocabulary, 0), config=config)[0]
     torch.manual_seed(RANK)
+    if has_reference:
+        gc.freeze()  # Some scripts do, and it hides the engines from the garbage collector's list.
 
     def loss_fn(engine, tokens):
         with torch.no_grad():
