@@ -12,6 +12,7 @@ from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import raises_oom
 from dsbatch.policy.budget import Budget
 from dsbatch.policy.state import SizeLimits
+from tests.launched import clock
 
 
 class Plain(Backend):
@@ -23,11 +24,13 @@ class Plain(Backend):
 
 def passes(step):
     for part in data[step].split(backend.sizes.micro_batch):
+        clock.spend(1)
         torch.empty(2**50 * (step == 2 and len(part) > 4), dtype=torch.uint8)
         losses.append(backend.module(part).square().mean() / backend.sizes.accumulation)
         losses[-1].backward()
 
 
+clock.install()
 distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
 torch.manual_seed(0)
 data, backend, records = torch.randn(7, 16, 4), Plain(nn.Linear(4, 2)), []

@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
+ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.launches
 
 
 @pytest.fixture(scope="module")
 def ran():
-    script = Path(__file__).with_name("own_loop.py")
-    return json.loads(subprocess.run([sys.executable, script], capture_output=True, check=True).stdout)
+    command = [sys.executable, "-m", "tests.monitor.own_loop"]
+    return json.loads(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
 
 
 def test_a_loop_of_its_own_needs_no_deepspeed(ran):
