@@ -1,4 +1,4 @@
-"""A small Llama at ZeRO 2 on text of uneven length: `attach` with a `length_fn` against hand-set batches.
+"""A small Llama at ZeRO 2 on text of uneven length: regrouping with no speed-ups, against hand-set batches.
 
 Run it as `deepspeed --num_gpus 2 --module benchmarks.text_speed`. Targets: 1.7 times the tokens a second of
 the best fixed micro-batch, and the speed of the Trainer's `batch_rebalance` at its best accumulation. With
@@ -33,7 +33,7 @@ def say(line: str) -> None:
 
 def compare(settling: int, rounds: int, micro_batches: Sequence[int], accumulations: Sequence[int]) -> None:
     data = text(settling + rounds, 48, 384, SMALL["vocab_size"])
-    records, seconds = race(start(SMALL), data, ways(micro_batches, accumulations), settling)
+    records, seconds = race(start(SMALL), data, ways(micro_batches, accumulations), settling, speedups=[])
     tokens = sum(each.tokens or 0 for each in records[settling:])
     say(f"Token budgets: {[each.token_budget for each in records]}")
     say(f"attach pads {1 - tokens / sum(each.padded_tokens or 0 for each in records[settling:]):.0%}.")
@@ -52,7 +52,8 @@ def with_rare_samples(steps: int, room_mib: int, *, regroups: bool) -> None:
     plain_step(engine, data[:2], fixed(1))
     (meter := make_meter(current_device())).release()
     budget = int(max(world().gather([meter.held_bytes()])[0])) + room_mib * MIB
-    records = list(monitored(engine, data, memory_budget=budget, length_fn=len if regroups else None))
+    length_fn = len if regroups else None
+    records = list(monitored(engine, data, memory_budget=budget, length_fn=length_fn, speedups=[]))
     over = [each.step for each in records[1:] if max(each.peak_bytes) > budget]
     long_steps = {index // GLOBAL_BATCH for index, each in enumerate(data) if len(each) > 384}
     say(f"Sizes: {[each.token_budget or each.micro_batch for each in records]}")

@@ -45,6 +45,9 @@ class CpuMeter(Meter):
     def held(self) -> MemoryUsage:
         return MemoryUsage(self._process.memory_info().rss)
 
+    def allocated_bytes(self) -> int:
+        return glibc_heap.allocated_bytes()
+
     def reachable_bytes(self) -> int:
         return self.held_bytes() + self._total_and_free_bytes()[1] // self._local_ranks
 

@@ -66,6 +66,9 @@ class CudaMeter(Meter):
     def held(self) -> MemoryUsage:
         return self._usage("current")
 
+    def allocated_bytes(self) -> int:
+        return cuda.memory_allocated(self._device)
+
     def reachable_bytes(self) -> int:
         reserved = self._statistics("current")[2]
         free = self._poll(reserved)  # Not DeepSpeed's available_memory, which can ignore other processes.

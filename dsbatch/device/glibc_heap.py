@@ -23,7 +23,21 @@ _SAFE_HEADROOM = 8
 
 
 class _HeapInfo(ctypes.Structure):
-    _fields_ = (("others", ctypes.c_size_t * 9), ("top_bytes", ctypes.c_size_t))
+    """glibc's `struct mallinfo2`."""
+
+    _names = (
+        "arena",
+        "ordblks",
+        "smblks",
+        "hblks",
+        "hblkhd",
+        "usmblks",
+        "fsmblks",
+        "uordblks",
+        "fordblks",
+        "keepcost",
+    )
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names)
 
 
 _libc = ctypes.CDLL(None)
@@ -83,6 +97,14 @@ def keep_freed_memory() -> None:
         _libc.mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # The call above stops glibc from raising it to this.
 
 
+def allocated_bytes() -> int:
+    """In the heap and in mappings of their own. It is 0 without glibc."""
+    if not _IS_GLIBC:
+        return 0
+    info = _libc.mallinfo2()
+    return int(info.uordblks + info.hblkhd)
+
+
 def trim() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
@@ -105,7 +127,7 @@ def _plug(most_bytes: int) -> None:
     """
     if not can_plug():
         return
-    top, size = _libc.sbrk(0) - _libc.mallinfo2().top_bytes, _LARGEST_PLUG
+    top, size = _libc.sbrk(0) - _libc.mallinfo2().keepcost, _LARGEST_PLUG
     while size >= _SMALLEST_PLUG and most_bytes > 0:
         address = _libc.malloc(size)
         if address and address < top:

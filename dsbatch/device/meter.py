@@ -31,6 +31,10 @@ class Meter(ABC):
     def held(self) -> MemoryUsage: ...
 
     @abstractmethod
+    def allocated_bytes(self) -> int:
+        """What is in use, without the allocator's cache. Only differences between readings have a meaning."""
+
+    @abstractmethod
     def reachable_bytes(self) -> int:
         """The memory that the rank holds, plus its part of the device's free memory."""
 

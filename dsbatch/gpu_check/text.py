@@ -1,4 +1,4 @@
-"""Regrouping by tokens against hand-set batches, for a language model on text of uneven length."""
+"""Regrouping and the speed-ups against hand-set batches, for a language model on text of uneven length."""
 
 import math
 
@@ -34,12 +34,14 @@ def llama(setup: CheckSetup) -> CheckResult:
     else:
         budget = _BUDGET_BYTES
         shape = LLAMA_1B
-        settling = 20
+        settling = 80
         data = uneven_text.text(settling + 5, median=256, longest=2048, vocabulary=shape["vocab_size"])
         batchings = uneven_text.ways(micro_batches=[2, 4, 8], accumulations=[6, 8, 12])
     engine = uneven_text.start(shape, bf16=setup.is_cuda and get_accelerator().is_bf16_supported())
     with meter.limit(budget):
-        records, seconds = uneven_text.race(engine, data, batchings, settling, memory_budget=budget)
+        records, seconds = uneven_text.race(
+            engine, data, batchings, settling, memory_budget=budget, collate_fn=uneven_text.collate_with_mask
+        )
     stop_engine(engine)
     tokens = sum(step.tokens or 0 for step in records[settling:])
     speeds = {name: tokens / sum(times) for name, times in seconds.items()}
@@ -47,12 +49,13 @@ def llama(setup: CheckSetup) -> CheckResult:
     over_rebalanced = _speed_up(speeds, "batch_rebalance")
     return CheckResult.against_target(
         setup,
-        over_fixed >= 2.2 and over_rebalanced >= 1,
+        over_fixed >= 3 and over_rebalanced >= 1,
         f"{speeds['attach']:,.0f} tokens/s: {over_fixed:.2f} times the best fixed micro-batch, and "
         f"{over_rebalanced:.2f} times batch_rebalance",
-        "2.2 and 1",
+        "3 and 1",
         tokens_per_second=speeds,
         token_budgets=[step.token_budget for step in records],
+        speedups=records[-1].speedups,
         peak_bytes=[step.peak_bytes[0] for step in records],
         replays=sum(step.replays for step in records),
     )

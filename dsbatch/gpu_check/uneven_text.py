@@ -40,6 +40,12 @@ def collate(samples: Samples) -> dict[str, torch.Tensor]:
     return {"input_ids": tokens, "labels": tokens.masked_fill(tokens == 0, -100)}
 
 
+def collate_with_mask(samples: Samples) -> dict[str, torch.Tensor]:
+    """Packing finds the ends of the samples by the attention mask."""
+    batch = collate(samples)
+    return batch | {"attention_mask": (batch["input_ids"] != 0).long()}
+
+
 def start(shape: dict[str, Any], *, bf16: bool = False) -> Any:
     torch.manual_seed(0)
     with current_device():
@@ -94,7 +100,7 @@ def plain_step(engine: Any, samples: Samples, batching: Batching) -> None:
 
 def monitored(engine: Any, data: Samples, **options: Any) -> Generator[Step, None, None]:
     functions: dict[str, Any] = {"loss_fn": _forward, "collate_fn": collate, "weight_fn": _count_targets}
-    with dsbatch.attach(engine, data, shuffle=False, **functions, **options) as monitor:
+    with dsbatch.attach(engine, data, shuffle=False, **functions | options) as monitor:
         yield from monitor.epoch()
 
 

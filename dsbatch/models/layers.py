@@ -119,11 +119,12 @@ class Layer(nn.Module):
     def is_traced(self) -> bool:
         return self._plan.is_traced
 
-    def turn_on_checkpointing(self, undo: ExitStack) -> bool:
-        """False if it is on already."""
-        was_off = not self._settings.checkpointing
-        override(undo, self, _settings=replace(self._settings, checkpointing=True))
-        return was_off
+    @property
+    def is_checkpointed(self) -> bool:
+        return self._settings.checkpointing
+
+    def set_checkpointing(self, undo: ExitStack, *, is_on: bool) -> None:
+        override(undo, self, _settings=replace(self._settings, checkpointing=is_on))
 
     def configure(self, settings: Settings) -> None:
         """Call it after the engine has started, as the engine cannot broadcast channels_last weights."""

@@ -3,7 +3,8 @@
 import copy
 import random
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,13 @@ from torch import nn
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from dsbatch.overrides import override
+
 _NO_SETTINGS = frozenset(vars(nn.Module())) - {"training"}
 ZERO_3_PREFIXES = "ds_", "applied_pre_backward", "_external_params", "_original_parameters"
 """Those of the attributes that ZeRO 3 keeps in a module."""
 _MOST_ITEMS = 32
+Watcher = Callable[[], AbstractContextManager[None]]
 
 
 def recomputed(module: nn.Module, forward: Callable[[Any], Any], value: Any) -> Any:
@@ -41,8 +45,20 @@ def recomputed_from_a_copy(module: nn.Module, forward: Callable[[Any], Any], val
     return _checkpoint(module, run, _cloned(tree_map_only(torch.Tensor, torch.Tensor.detach, value)))
 
 
+def watch_recomputation(module: nn.Module, undo: ExitStack, watcher: Watcher) -> None:
+    """Until `undo` is unwound, what is recomputed for this module runs inside `watcher()`."""
+    override(undo, module, _recomputation_watcher=watcher)
+
+
+def watched(watcher: Watcher, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with watcher():
+        return run(*args, **kwargs)
+
+
 def _checkpoint(module: nn.Module, run: Callable[[Any], Any], value: Any) -> Any:
     replay = _AsBeforeForward(module)
+    if watcher := vars(module).get("_recomputation_watcher"):
+        run = partial(watched, watcher, run)
     return checkpoint(run, value, use_reentrant=False, context_fn=lambda: (nullcontext(), replay))
 
 

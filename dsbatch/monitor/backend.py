@@ -13,6 +13,7 @@ from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
 from dsbatch.errors import SettingError
+from dsbatch.models.checkpointing import Block, checkpointed_layers
 from dsbatch.monitor.metrics import MetricMeans
 from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_laws import HALF, Tolerance
@@ -145,6 +146,15 @@ class SteppingBackend(Backend):
         It raises `DroppedStep` on all ranks, and changes nothing, if a stage has no room for them.
         """
         raise SettingError("This engine's cuts cannot be moved.")
+
+    def checkpointed_blocks(self) -> list[Block]:
+        """Those that the job itself checkpoints on this rank, and that may keep their activations instead."""
+        return checkpointed_layers(self.module)
+
+    @property
+    def needs_own_checkpointing(self) -> bool:
+        """True once a step on this rank has shown that they may not."""
+        return False
 
     def begin_step(self) -> None:
         """Called before each attempt at a step, and before its data is loaded."""

@@ -31,6 +31,7 @@ from dsbatch.policy.budget import Budget
 from dsbatch.policy.by_samples import BySamples, StartingPoint
 from dsbatch.policy.by_shapes import BatchShapes
 from dsbatch.policy.by_tokens import SampleLengths
+from dsbatch.policy.global_batch import GlobalBatchState
 from dsbatch.policy.micro_batch import fits
 from dsbatch.policy.state import NEAR_BUDGET, Budgets, PolicyState, SizeLimits
 from dsbatch.policy.step_figures import StepFigures
@@ -82,6 +83,8 @@ class Controller:
         self._started_at = 0.0
         self._is_rebound = False
         self.keeps_sizes = False
+        self.can_recompute_more = False
+        """True if the caller can replay a step in less memory at the same sizes."""
         self.sizes = backend.sizes
         """The sizes to load the next attempt at."""
         self.last_sizes = backend.sizes
@@ -106,6 +109,19 @@ class Controller:
     def can_shrink(self) -> bool:
         """True if the step could be replayed with less memory."""
         return self._strategy.can_shrink
+
+    @property
+    def is_held(self) -> bool:
+        """True while the sizes are those of `hold`."""
+        return self._policy.current.search.ceiling == math.inf
+
+    @property
+    def settled(self) -> GlobalBatchState | None:
+        """What has been measured, once the micro-batch is chosen and timed. Elastic mode never settles."""
+        current = self._policy.current
+        is_chosen = self.keeps_sizes or current.search.ceiling is not None
+        is_timed = len(current.search.seconds.get(current.micro_batch, ())) > 1
+        return current if is_chosen and is_timed and not self.limits.per_rank_batches else None
 
     def before_step(self, step: int) -> Sizes:
         """Raises `OutOfBudgetError` if no size fits the configured budget."""
@@ -146,9 +162,8 @@ class Controller:
         self.measurer.start(strategy, NEAR_BUDGET * in_force, within, data_seconds, is_first=is_first)
         # The smallest micro-batch runs with no limit: it could not be replayed at a smaller size, and its
         # peak must show how much memory it needs.
-        is_limited = (
-            self.has_budget and self._backend.recovers and not self.keeps_sizes and strategy.can_shrink
-        )
+        can_save = self.can_recompute_more or (strategy.can_shrink and not self.keeps_sizes)
+        is_limited = self.has_budget and self._backend.recovers and can_save
         limit = self._meter.limit(self._budgets.configured[self._bucket]) if is_limited else nullcontext()
         return StepConditions(limit, self.measurer.note_end_of_passes, must_run_eagerly=is_first)
 
@@ -194,6 +209,18 @@ class Controller:
         self._update_budgets()
         self._clear_cache()
         self._outside_change = {"reason": "manual", "message": "the engine was rebuilt at other sizes"}
+
+    def start_again(self, micro_batch: int, reason: str, message: str) -> Sizes:
+        """Measure from scratch, near that micro-batch, as the model's use of memory has changed."""
+        sizes = self._backend.sizes
+        stays_held = self.is_held and micro_batch == sizes.micro_batch
+        self.rebind(self._backend)
+        self._outside_change = {"reason": reason, "message": message}
+        if self.keeps_sizes:
+            return sizes
+        if stays_held:
+            return self.hold(sizes)
+        return self.move_near(sizes.global_batch, micro_batch, reason, message)
 
     def keep_sizes(self, message: str) -> None:
         """From now on, only measure the sizes that the backend has."""

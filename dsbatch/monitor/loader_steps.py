@@ -10,6 +10,7 @@ from dsbatch.data.batches import on_device
 from dsbatch.errors import OutOfMemoryError
 from dsbatch.models.batch_norm import lone_samples_on_running_statistics
 from dsbatch.monitor.backend import NO_CHECKS, LrScaler, StepConditions, StepOutcome
+from dsbatch.monitor.checkpointing_switch import CheckpointingSwitch
 from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.feeding import Feeder
 from dsbatch.monitor.gradient_proof import GradientProof
@@ -17,7 +18,7 @@ from dsbatch.monitor.interruptions import Interruptions
 from dsbatch.monitor.loss_weights import LossWeights
 from dsbatch.monitor.norm_guard import NormGuard
 from dsbatch.monitor.notes import Notes, ignored_caps
-from dsbatch.monitor.oom import Unproven
+from dsbatch.monitor.oom import NeedsOwnCheckpointing, Unproven
 from dsbatch.monitor.step_runner import StepRunner
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.records.run import Step
@@ -37,7 +38,13 @@ class Safeguards:
 
 class LoaderSteps:
     def __init__(
-        self, feeder: Feeder, controller: Controller, runner: StepRunner, guards: Safeguards, notes: Notes
+        self,
+        feeder: Feeder,
+        controller: Controller,
+        runner: StepRunner,
+        guards: Safeguards,
+        notes: Notes,
+        checkpointing: CheckpointingSwitch,
     ) -> None:
         self.feeder = feeder
         self._backend = feeder.backend
@@ -48,6 +55,7 @@ class LoaderSteps:
         self._guards = guards
         self._proof = guards.proof
         self._notes = notes
+        self._checkpointing = checkpointing
         self.interruptions = Interruptions(self._backend.ranks)
         self.as_loaded: str | None = None
         """Why the config's micro-batch stays."""
@@ -114,6 +122,10 @@ class LoaderSteps:
         assert self._proof
         if self.feeder.speedups and self.feeder.speedups.takes_the_blame(finding):
             self._proof.restore_user_state()
+            return
+        if isinstance(finding, NeedsOwnCheckpointing):
+            self._proof.restore_user_state()
+            self._checkpointing.keep_the_jobs_own()
             return
         self._proof.after_finding(finding)
         if self.keep_config_sizes_if_unproven():

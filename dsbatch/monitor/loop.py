@@ -51,7 +51,7 @@ class Monitor:
         lr_scaler: LrScaler | None = None,
         limits: SizeLimits | None = None,
         cleanup: ExitStack | None = None,
-        may_checkpoint: bool = False,
+        speedups: frozenset[str] | None = frozenset(),
     ) -> None:
         """`close` unwinds `cleanup`. With no `proof`, any sizes are taken to give the same gradient."""
         backend = self._backend = feeder.backend
@@ -82,15 +82,15 @@ class Monitor:
         self._controller = Controller(backend, budget, limits, feeder.start_strategy)
         snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
         self._runner = StepRunner(backend.ranks.rank, self._controller, snapshot, self._recorder)
-        self._checkpointing = CheckpointingSwitch(
-            backend, self._controller, self._notes.add, is_allowed=may_checkpoint
-        )
+        self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add, speedups)
         self._cleanup.callback(self._checkpointing.turn_off)
         self.hooks = self._runner.hooks
         self.hooks.append(self._checkpointing)
         self._runner.make_room = self._checkpointing.make_room
         guards = Safeguards(proof, loss_weights, self._norms, uses_batch_norm, lr_scaler)
-        self._steps = LoaderSteps(feeder, self._controller, self._runner, guards, self._notes)
+        self._steps = LoaderSteps(
+            feeder, self._controller, self._runner, guards, self._notes, self._checkpointing
+        )
         sizes = self.sizes
         if limits.per_rank_batches and sizes.per_rank not in limits.per_rank_batches:
             message = "the nearest global batch in the elastic range"
@@ -209,6 +209,10 @@ class Monitor:
     def set_config_micro_batch(self, micro_batch: int) -> None:
         """Name the micro-batch that the user wrote, if the engine was started at another."""
         self._steps.feeder.config_micro_batch = micro_batch
+
+    def keep_checkpointing(self) -> None:
+        """Recompute every layer that the job checkpoints, even where the budget seems to have room."""
+        self._checkpointing.keep_the_jobs_own()
 
     def raise_on_oom(self) -> None:
         """Do not replay a step at other sizes, for a caller that must have these."""

@@ -13,6 +13,10 @@ class Unproven(BaseException):
     """
 
 
+class NeedsOwnCheckpointing(Unproven):
+    """The job would not learn the same unless it recomputes the layers that it was written to."""
+
+
 class DroppedStep(Exception):
     """Raised on all ranks at once, when any of them ran out of memory in the step or raised `Unproven`."""
 

@@ -50,12 +50,14 @@ class SpeedupOffer:
     layer_memory: LayerMemory = LayerMemory()  # noqa: RUF009
     head_bytes: int = 0
     """The gradient of the head, which the chunked loss makes during forward."""
-    chunk_bytes: int = 0
+    chunk_bytes: float = 0
     """All that the chunked loss holds at once."""
     gradient_bytes: int = 0
     """All gradients, unsharded. It is 0 if they cannot be reduced once a step."""
     weight_bytes: int = 0
     """All weights, unsharded. It is 0 if they cannot be kept gathered."""
+    has_fused_head: bool = False
+    """True if the job's own loss has no logits. Otherwise packing needs the chunked loss."""
     has_prefetch_trace: bool = False
     """True at ZeRO 3, where the step after a change of the checkpointed layers is slow."""
 
@@ -70,7 +72,7 @@ class SpeedupOffer:
         return Speedups(
             plain_layers=0 if CHECKPOINTING in self.names else self.own_plain_layers,
             chunks_loss=CHUNKED_LOSS in allowed,
-            packs=allowed >= {CHUNKED_LOSS, PACKING},
+            packs=PACKING in allowed and (CHUNKED_LOSS in allowed or self.has_fused_head),
         )
 
     def names_in(self, speedups: Speedups) -> list[str]:
@@ -95,8 +97,6 @@ def parse_speedups(speedups: Any) -> frozenset[str] | None:
     for name in speedups:
         if name not in NAMES:
             raise SettingError(f"There is no speed-up {name!r}. {did_you_mean(str(name), NAMES)}")
-    if PACKING in speedups and CHUNKED_LOSS not in speedups:
-        raise SettingError(f'The speed-up "{PACKING}" works only together with "{CHUNKED_LOSS}". Add that.')
     return frozenset(speedups)
 
 

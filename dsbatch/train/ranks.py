@@ -103,6 +103,9 @@ def monitor_of(
         **job.loader_options,
     )
     monitor.expect(layout.expected, most_micro_batch)
+    # A restart follows a failure that no replay could catch, and cuts are planned for the job's own settings.
+    if most_micro_batch or job.moves_cuts or job.compile:
+        monitor.keep_checkpointing()
     if job.cuts and job.moves_cuts and layout.profile:
         monitor.hooks.append(CutMover(monitor.hook_context(), layout.profile))
     return monitor

@@ -9,7 +9,7 @@ on, and owns a block in a model of the caching allocator.
     residence.py   which GPU a tensor is on
     operators.py   a dispatch mode, which checks each operator's devices and places its results
     calls.py       a function mode, which translates devices between Python and C++
-    streams.py, graphs.py, nccl.py
+    streams.py, graphs.py, nccl.py, flash_attention.py
     patches.py     puts all of that into torch
 
 In the tests' own process, use the `gpu` fixture. For a launch, pass `kind="emulated"` to the harness.

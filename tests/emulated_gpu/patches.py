@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from tests.emulated_gpu import nccl, runtime, streams
+from tests.emulated_gpu import flash_attention, nccl, runtime, streams
 from tests.emulated_gpu.calls import Calls
 from tests.emulated_gpu.driver import uuid_of
 from tests.emulated_gpu.graphs import Graph
@@ -42,6 +42,7 @@ def patch_torch(machine, undo):
     replace(torch.serialization, _package_registry=list(torch.serialization._package_registry))
     torch.serialization.register_package(0, _location_of, _restored)
     nccl.patch_distributed(undo)
+    flash_attention.register(undo)
     _keep_modes_on(replace)
     undo.enter_context(_modes())
     return process

@@ -18,6 +18,7 @@ from dsbatch.integrations.speedups.model_calls import ModelCalls
 from dsbatch.monitor.loss.reading import LossReader, RowFactors
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import Speedups
+from tests.emulated_gpu import flash_attention
 
 WORDS = 50
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -85,6 +86,20 @@ def result_of(model, batch, calls=None, speedups=ALL, layers=None, weigh=lambda 
 def test_a_pack_with_its_loss_in_chunks_has_the_models_own_gradient(kind):
     model = model_of(kind)
     torch.testing.assert_close(result_of(model, batch_of(), proven(model)), result_of(model, batch_of()))
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "adapter",
+    [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}],
+    ids=["LoRA", "copy"],
+)
+def test_a_head_with_an_adapter_scores_only_the_labels(kind, adapter):
+    config = peft.LoraConfig(r=2, init_lora_weights=False, **{"target_modules": ["q_proj"]} | adapter)
+    model = peft.get_peft_model(model_of(kind, tie_word_embeddings=False), config)
+    found = result_of(model, batch_of(), proven(model))
+    torch.testing.assert_close(found, result_of(model, batch_of()))
+    assert any("lm_head" in name for name in found[1])
 
 
 @settings(max_examples=40)
@@ -266,3 +281,29 @@ def test_a_layers_activations_are_measured_once_it_is_plain():
     result_of(model, batch_of(), None, Speedups(1), layers)
     assert layers.measured_layers == 3
     assert 1 <= layers.memory.saved_bytes / (saved_bytes(3) - saved_bytes(2)) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options", "kernel_layers"),
+    [
+        ("llama", torch.bfloat16, {}, 3),
+        ("granite", torch.float16, {"attention_multiplier": 0.1}, 3),
+        ("llama", torch.float32, {}, 0),
+        ("llama", torch.bfloat16, {"head_dim": 6}, 0),
+        ("mistral", torch.bfloat16, {}, 0),
+    ],
+    ids=["bf16", "another scale", "fp32", "an odd head size", "a sliding window"],
+)
+def test_on_a_gpu_a_pack_takes_pytorchs_kernel_wherever_that_fits(gpu, kind, dtype, options, kernel_layers):
+    def flat(*arguments):
+        gradients = result_of(model, batch, *arguments)[1]
+        return torch.cat([gradient.flatten().float() for gradient in gradients.values()])
+
+    model = model_of(kind, **options).cuda()
+    batch = {name: tensor.cuda() for name, tensor in batch_of().items()}
+    exact = flat()
+    calls = proven(model.to(dtype))
+    earlier_calls = flash_attention.calls
+    packed = flat(calls)
+    assert flash_attention.calls - earlier_calls == kernel_layers
+    assert (packed - exact).norm() < 1.5 * (flat() - exact).norm() + 1e-5 * exact.norm()

@@ -8,6 +8,7 @@ import os
 import random
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations, cycle
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from dsbatch.policy.speedups import NAMES
 from tests.launched.trainer_jobs import WORDS, bert, llama
 
 STEPS, PER_STEP = 5, 16
@@ -32,6 +34,8 @@ class Job:
     onset: int = 2
     loss_kind: str = "auto"
     seed: int = 0
+    checkpointing: bool = False
+    speedups: str | tuple[str, ...] = "auto"
 
     @property
     def is_classifier(self):
@@ -261,6 +265,7 @@ CODE = {"plain": AwkwardTrainer, "decaying": Decaying, "delegating": Delegating,
 def trainer_of(job, arguments):
     arguments |= {"per_device_train_batch_size": 4, "max_steps": STEPS, "remove_unused_columns": False}
     arguments |= {"max_grad_norm": 0, "learning_rate": 0.02, "lr_scheduler_type": "constant"}
+    arguments["gradient_checkpointing"] = job.checkpointing
     arguments["neftune_noise_alpha"] = 5.0 if job.model == "NEFTune" else None
     arguments["dataloader_num_workers"] = int(job.code == "callback" and job.seed % 2)
     arguments = transformers.TrainingArguments(**arguments)  # At ZeRO 3 these come before the model.
@@ -272,7 +277,7 @@ def trainer_of(job, arguments):
 
 
 def drawn(count, seed=0):
-    """Jobs in which each loss, collator, model and kind of code comes up before any does again."""
+    """Jobs in which each loss, collator, model, kind of code and set of speed-ups comes up in turn."""
     draw = random.Random(seed)
 
     def in_turn(names, plain=0):
@@ -281,6 +286,8 @@ def drawn(count, seed=0):
 
     losses, stages = in_turn([*LOSSES, "causal", "classifier", "token mean"]), in_turn(range(4))
     collators, models, code = in_turn(COLLATORS, 3), in_turn(MODELS, 2), in_turn(CODE, 4)
+    subsets = [names for size in range(1, len(NAMES) + 1) for names in combinations(NAMES, size)]
+    speedups = cycle(random.Random(seed).sample(["auto", *subsets], 1 + len(subsets)))
     jobs = []
     for number in range(count):
         loss, model = next(losses), next(models)
@@ -288,6 +295,7 @@ def drawn(count, seed=0):
         stage = next(stages)
         is_bf16 = stage > 0 and number % 3 == 2  # At ZeRO 0 there are no fp32 weights to compare.
         settings = {"stage": stage, "bf16": is_bf16, "onset": draw.choice([2, 3])}
+        settings |= {"checkpointing": number % 5 < 3, "speedups": next(speedups)}
         jobs.append(Job(loss, next(collators), model, next(code), seed=seed + number, **settings))
     return jobs
 

@@ -18,10 +18,10 @@ def on_gpus(folder):
     return Cases("default_jobs", folder, kind="emulated", total_bytes=16 * 2**30)
 
 
-def assert_plain(directory, make, data, group=None):
+def assert_plain(directory, make, data, group=None, **options):
     torch.manual_seed(0)
     model, weights = make(), weights_of(directory)
-    train_plainly(model, data()[0], job(directory), len(steps_of(directory)), group)
+    train_plainly(model, data()[0], job(directory, **options), len(steps_of(directory)), group)
     torch.testing.assert_close(
         {name: weights[name] for name, _ in model.named_parameters()},
         dict(model.named_parameters()),

@@ -53,5 +53,7 @@ def test_accelerate_launch(cli, tmp_path):
         free_port(),
     ]
     variables = environment(2, forks=False) | {"OMP_NUM_THREADS": "1"}
-    assert cli("run", "-o", "records", "--", *launcher, *PROGRAM, env=variables).returncode == 0
+    options = "-o", "records", "--speedups", "chunked_loss"
+    result = cli("run", *options, "--", *launcher, *PROGRAM, env=variables)
+    assert result.returncode == 0 and 'The speed-up "chunked_loss" is off' in result.stderr
     assert [each["data_parallel"] for each in steps_of(tmp_path / "records")] == [2] * 3

@@ -11,14 +11,15 @@ WITHOUT_ZERO = ["checkpointing", "chunked_loss", "packing"]
 ON_IN_THE_END = {
     "ZeRO 0": WITHOUT_ZERO,
     **dict.fromkeys(["ZeRO 2", "ZeRO 3", "LoRA", "evaluation", "token mean", "subclass"], NAMES),
-    "auto": NAMES,
+    **dict.fromkeys(["auto", "adapted head"], NAMES),
+    **dict.fromkeys(["SFT at ZeRO 2", "SFT at ZeRO 3"], ("checkpointing", "packing", "zero")),
     "as loaded": ["checkpointing", "chunked_loss", "zero"],
     **dict.fromkeys(["reader", "keeper"], ("checkpointing", "zero")),
     "negatives": ["checkpointing"],
     "rescaling": ["chunked_loss", "packing", "zero"],
     "dynamic rope": ["checkpointing", "chunked_loss", "zero"],
     "router": ["chunked_loss", "zero"],
-    **dict.fromkeys(["none", "perturbing", "decaying"], ()),
+    **dict.fromkeys(["none", "perturbing", "decaying", "regularising"], ()),
 }
 
 
@@ -45,7 +46,7 @@ def test_code_that_needs_the_logits_late_gets_them_and_the_step_is_still_regroup
     assert any('"chunked_loss" is off' in note and cause in note for note in ours["warnings"])
 
 
-@pytest.mark.parametrize("name", ["ZeRO 2", "ZeRO 3", "LoRA", "as loaded", "bf16"])
+@pytest.mark.parametrize("name", ["ZeRO 2", "ZeRO 3", "LoRA", "as loaded", "bf16", "SFT at ZeRO 2"])
 def test_each_step_is_replayed_after_an_oom_at_a_random_operation(ran, name):
     ours, plain = ran["faults", name]
     assert [step["replays"] for step in ours["steps"]] == [0, 1, 1, 1]
@@ -109,9 +110,17 @@ def test_the_recomputed_layers_follow_the_budget(on_gpus):
 
 
 def test_all_speedups_run_in_bf16_at_zero_3_on_a_gpu(on_gpus):
-    ours, plain = on_gpus["bf16 at ZeRO 3"]
+    ours, plain, kernel_calls = on_gpus["bf16 at ZeRO 3"]
+    assert kernel_calls > 2 * len(ours["steps"])
     assert list(ours["steps"][-1]["speedups"]) == list(NAMES), ours["warnings"]
     assert largest_difference(ours["weights"], plain["weights"]) < 3e-3
+
+
+@pytest.mark.parametrize(("case", "replays"), [("LoRA with faults", 3), ("resumed", 0)])
+def test_a_replay_and_a_resumed_job_keep_the_gradient_on_a_gpu(on_gpus, case, replays):
+    ours, plain = on_gpus[case]
+    assert sum(step["replays"] for step in ours["steps"]) == replays
+    assert largest_difference(ours["weights"], plain["weights"]) < 1e-5
 
 
 @pytest.fixture(scope="module")

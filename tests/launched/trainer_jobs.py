@@ -194,6 +194,7 @@ def with_a_term(base):
 class TrlJob:
     name: str
     subclass: Callable = lambda base: base
+    layers: int = 1
 
     def __call__(self, arguments):
         import datasets
@@ -207,7 +208,8 @@ class TrlJob:
         )
         columns = {"prompt": [f"{each} " for each in prompts], "chosen": good, "rejected": bad}
         if self.name == "SFT":
-            columns, given = {"prompt": columns["prompt"], "completion": good}, {"model": llama()}
+            columns = {"prompt": columns["prompt"], "completion": good}
+            given = {"model": llama(num_hidden_layers=self.layers)}
         elif self.name == "DPO":
             given = {"model": llama(), "ref_model": llama()}
         else:

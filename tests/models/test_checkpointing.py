@@ -76,9 +76,14 @@ def test_gradients_and_running_statistics_stay_and_less_is_saved(make):
         return saved_bytes, [each.grad for each in model.parameters()], list(model.buffers())
 
     with ExitStack() as undo:
-        assert turn_on_checkpointing(recomputing, undo)
+        blocks = turn_on_checkpointing(recomputing, undo)
         (fewer_bytes, *found), (saved_bytes, *expected) = run(recomputing), run(plain)
-    torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(found, expected)
+        for block in blocks:
+            block.release(undo)
+        (released_bytes, *found), (_, *expected) = run(recomputing), run(plain)
+        torch.testing.assert_close(found, expected)
+    assert released_bytes == saved_bytes
     assert 0 < fewer_bytes < (1 if make is dense else 0.7) * saved_bytes  # DenseNet's layers take a list.
     assert not any("forward" in vars(module) for module in recomputing.modules())
 

@@ -188,7 +188,7 @@ def test_packs_have_each_sample_once_and_are_balanced_by_tokens(lengths, most, r
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [("packing", "a list"), (None, "a list"), (["paking"], '"packing"'), (["packing"], "chunked_loss")],
+    [("packing", "a list"), (None, "a list"), (["paking"], '"packing"')],
 )
 def test_a_wrong_list_of_speedups_is_refused(given, words):
     with pytest.raises(SettingError, match=words):

@@ -92,8 +92,8 @@ def attach(
         stream: "sharded" if each data-parallel rank reads other samples, or "shared" if all read the same.
             It is needed only where the first samples leave that open.
         speedups: "auto" keeps those that measure faster. A list out of "checkpointing", "chunked_loss",
-            "packing" and "zero" turns those on wherever they are proven. They need a `length_fn` and no
-            pipeline; otherwise there is only checkpointing, for a smallest micro-batch that does not fit.
+            "packing" and "zero" turns those on wherever they are proven. All but the first need a
+            `length_fn` and no pipeline.
     """
     check_stream_kind(stream)
     check_loss_kind(loss_kind)
@@ -216,7 +216,7 @@ def attach(
             lr_scaler=lr_scaler,
             limits=limits,
             cleanup=undo,
-            may_checkpoint=named_speedups is None or CHECKPOINTING in named_speedups,
+            speedups=named_speedups,
         )
         on_failure.pop_all()
     return monitor

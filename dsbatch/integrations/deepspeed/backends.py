@@ -26,6 +26,8 @@ from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.integrations.speedups.control import SpeedupControl
+from dsbatch.integrations.speedups.own_checkpointing import OwnCheckpointing
+from dsbatch.models.checkpointing import Block
 from dsbatch.models.precision import without_tf32
 from dsbatch.monitor.backend import (
     NO_CHECKS,
@@ -209,6 +211,7 @@ class EngineBackend(DeepSpeedBackend):
     def __init__(self, engine: Any, loss_fn: LossFn) -> None:
         super().__init__(engine)
         self._loss_fn, self._parameters = loss_fn, list(engine.module.parameters())
+        self._own_checkpointing = OwnCheckpointing(engine.module)
         self._is_alone = comm.get_world_size() == 1 and not engine.zero_optimization()
 
     def evaluate(self, batches: Iterator[Any], count: int, observe: Observer) -> None:
@@ -229,6 +232,13 @@ class EngineBackend(DeepSpeedBackend):
         """Call it after `prepare`."""
         self._speedups = SpeedupControl(self.engine, self._guard, self.ranks, asked)
         return self._speedups
+
+    def checkpointed_blocks(self) -> list[Block]:
+        return super().checkpointed_blocks() or self._own_checkpointing.blocks()
+
+    @property
+    def needs_own_checkpointing(self) -> bool:
+        return self._guard.released_weights.has_seen_a_read
 
     def forget_path(self) -> None:
         self._guard.forget_path()
@@ -268,9 +278,10 @@ class EngineBackend(DeepSpeedBackend):
             engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
 
         def passes() -> None:
-            with conditions.memory_limit, ExitStack() as undo:
+            with conditions.memory_limit, self._guard.released_weights.in_first_step(), ExitStack() as undo:
                 if speedups:
                     speedups.install(undo)
+                self._own_checkpointing.install(undo)
                 end_path = undo.enter_context(self._guard.on_one_path(follows_path))
                 for number, batch in enumerate(batches):
                     with speedups.micro_batch(number) if speedups else nullcontext():

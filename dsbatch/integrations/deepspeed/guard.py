@@ -14,6 +14,7 @@ from dsbatch.device.timer import StepTimer
 from dsbatch.errors import DsbatchError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import can_drop_a_step
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
+from dsbatch.integrations.deepspeed.released_weights import ReleasedWeightWatch
 from dsbatch.models.checkpointing import is_transformers_layer
 from dsbatch.models.dropout import WithoutDropout
 from dsbatch.models.precision import AutocastWatch, without_tf32
@@ -44,6 +45,7 @@ class EngineGuard:
         self.tolerance = tolerance_of(engine)
         """The error that rounding may cause in the losses of a probe."""
         self.can_drop = all(ranks.gather([can_drop_a_step(engine)])[0])
+        self.released_weights = ReleasedWeightWatch(engine)
         self._guard = StepGuard(ranks)
         self._path = SharedPath(ranks)
         self._probe_path = SharedPath(ranks)

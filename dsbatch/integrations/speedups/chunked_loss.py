@@ -1,5 +1,6 @@
 """A causal language model's loss, with logits only at the labels and only for a chunk of those at a time."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits, Tail
-from dsbatch.integrations.speedups.findings import CannotChunk, runs_users_code
+from dsbatch.integrations.speedups.findings import CannotChunk, adapts_each_token_alone, runs_users_code
 from dsbatch.monitor.loss.graph import ChunkedClasses
 from dsbatch.overrides import override
 
@@ -32,6 +33,11 @@ class ChunkedLoss:
         """Those of the labels, inside `calling`."""
 
     @property
+    def has_head(self) -> bool:
+        """True for one of transformers' causal language models."""
+        return hasattr(self._head, "out_features")
+
+    @property
     def classes(self) -> int:
         return int(self._head.out_features)
 
@@ -40,22 +46,23 @@ class ChunkedLoss:
         return 4 * self.classes * int(self._head.in_features) if type(self._head) is nn.Linear else 0
 
     @property
-    def chunk_bytes(self) -> int:
+    def chunk_bytes(self) -> float:
         """The head's gradient in fp32 and in half precision, and three copies of a chunk's logits."""
         if not self.head_bytes:
-            return 0
+            return math.inf
         rows = _chunk_rows(self.classes, self._head.in_features)
         return 3 * self.head_bytes // 2 + 12 * rows * self.classes
 
     def obstacle(self) -> str | None:
         model, head = self._model, self._head
-        if head is None:
+        if not self.has_head:
             return "the model is not one of transformers' causal language models"
         if "forward" in vars(model) or not model.forward.__module__.startswith("transformers."):
             return "the model's forward is replaced, as it is for a fused loss"
-        if type(head) is not nn.Linear or "forward" in vars(head):
-            return "the head is not a plain linear layer"
-        if runs_users_code([self._outermost, model, head]):
+        has_adapter = type(head).__module__.startswith("peft.") and adapts_each_token_alone(self._outermost)
+        if not (type(head) is nn.Linear or has_adapter) or "forward" in vars(head):
+            return "the head is neither a linear layer nor one with a plain LoRA"
+        if runs_users_code([self._outermost, model, *head.modules()]):
             return "a hook of your own may read the logits"
         from transformers.loss.loss_utils import ForCausalLMLoss
 
@@ -69,13 +76,18 @@ class ChunkedLoss:
         places = (shifted != IGNORED).nonzero().flatten()
         chunked = ChunkedClasses(shifted[places], self.classes)
         losses = 0
+        own_forward = head.forward
 
         def project(hidden: torch.Tensor) -> torch.Tensor:
             if hidden.shape[:-1] != labels.shape or self.log_probabilities is not None:
                 raise CannotChunk(_OWN_LOSS)
+            selected = hidden.flatten(0, 1).index_select(0, places)
+            if type(head) is not nn.Linear:  # ZeRO 3 would gather an adapter's weights again for each chunk.
+                scores = torch.log_softmax(_after(self.tail, own_forward(selected)), -1, dtype=torch.float32)
+                return scores.gather(1, chunked.targets[:, None])
             kind = hidden.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype
-            inputs = hidden.flatten(0, 1).index_select(0, places), head.weight, head.bias
+            inputs = selected, head.weight, head.bias
             cast = (None if tensor is None else tensor.to(dtype) for tensor in inputs)
             with torch.autocast(kind, enabled=False):
                 result: torch.Tensor = _LogProbabilities.apply(
@@ -167,6 +179,12 @@ class _LogProbabilities(torch.autograd.Function):
         return *gradients, None, None, None
 
 
+def _after(tail: Tail, logits: torch.Tensor) -> torch.Tensor:
+    for function, numbers in tail:
+        logits = function(logits, *numbers)
+    return logits
+
+
 def _chunk_rows(classes: int, width: int) -> int:
     """A chunk's logits then take about as much memory as the head's gradient."""
     return max(1, width // 2, _LEAST_CHUNK_LOGITS // classes)
@@ -192,10 +210,8 @@ def _in_chunks(
         rows = slice(start, start + chunk_rows)
         columns = targets[rows, None]
         logits = hidden[rows] @ weight.T if bias is None else torch.addmm(bias, hidden[rows], weight.T)
-        shaped = logits.requires_grad_(bool(tail))
         with torch.enable_grad():
-            for function, numbers in tail:
-                shaped = function(shaped, *numbers)
+            shaped = _after(tail, logits.requires_grad_(bool(tail)))
         scores = torch.log_softmax(shaped, -1, dtype=torch.float32)
         result[rows] = scores.gather(1, columns)
         if not any(needed):

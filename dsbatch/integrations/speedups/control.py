@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dsbatch.device.collectives import RankGroup
-from dsbatch.integrations.deepspeed import fewer_collectives
+from dsbatch.integrations.deepspeed import fewer_collectives, released_weights
 from dsbatch.integrations.deepspeed.guard import EngineGuard, FailedPass, errors_as_findings
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits
 from dsbatch.integrations.speedups.findings import Unfit, has_users_gradient_hooks
@@ -32,6 +32,7 @@ from dsbatch.policy.speedups import (
     Speedups,
 )
 
+_OF_MODEL_CALLS = {CHUNKED_LOSS, PACKING}
 _NO_ZERO = "it needs ZeRO 2 or 3 on several ranks, and at ZeRO 2 no offload or gradients in another precision"
 
 
@@ -64,6 +65,8 @@ class SpeedupControl:
             self.rule_out_all("this engine cannot replay a step")
         elif not self._gradient_bytes and not self._weight_bytes:
             self.obstacles[ZERO] = _NO_ZERO
+        if asked and CHUNKED_LOSS not in asked and not self._calls.has_fused_head:
+            self.obstacles.setdefault(PACKING, f'it needs "{CHUNKED_LOSS}" too, or the fused head of TRL')
 
     @property
     def candidates(self) -> frozenset[str]:
@@ -115,6 +118,7 @@ class SpeedupControl:
                 chunk_bytes=self._calls.loss.chunk_bytes,
                 gradient_bytes=self._gradient_bytes,
                 weight_bytes=self._weight_bytes,
+                has_fused_head=self._calls.has_fused_head,
                 has_prefetch_trace=self._engine.zero_optimization_stage() == 3,
             )
         else:
@@ -159,7 +163,7 @@ class SpeedupControl:
             undo.enter_context(fewer_collectives.reducing_once(self._engine))
         if CHECKPOINTING in self.candidates:
             undo.enter_context(self._layers.watching_settings(choice.plain_layers))
-        if CHUNKED_LOSS in self.candidates:
+        if self.candidates & _OF_MODEL_CALLS:
             self._calls.install(undo, choice)
         if choice.chunks_loss:
             undo.push(lambda error_type, *_: None if error_type else AbsentLogits.check_none_is_kept())
@@ -186,7 +190,9 @@ class SpeedupControl:
 
     def _own_obstacles(self) -> dict[str, str]:
         """They are looked for in each step, as a callback may add a hook at any time."""
-        found = self._calls.obstacles() if CHUNKED_LOSS in self.candidates else {}
+        if self._guard.released_weights.has_seen_a_read:
+            return dict.fromkeys(self.candidates, released_weights.CAUSE)
+        found = self._calls.obstacles() if self.candidates & _OF_MODEL_CALLS else {}
         if CHECKPOINTING in self.candidates:
             found[CHECKPOINTING] = self._layers.obstacle()
         if ZERO in self.candidates and has_users_gradient_hooks(self._engine.module):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from dsbatch.monitor.oom import Unproven
+from dsbatch.monitor.oom import NeedsOwnCheckpointing, Unproven
 from dsbatch.monitor.user_state import is_users
 from dsbatch.policy.speedups import CHECKPOINTING, CHUNKED_LOSS, PACKING
 
@@ -15,7 +15,7 @@ class Unfit(Unproven):
     speedup: str
 
 
-class CannotCheckpoint(Unfit):
+class CannotCheckpoint(Unfit, NeedsOwnCheckpointing):
     speedup = CHECKPOINTING
 
 
@@ -34,6 +34,14 @@ def runs_users_code(modules: Iterable[nn.Module]) -> bool:
         if any(map(_is_users_code, (type(module), module.forward, *hooks))):
             return True
     return False
+
+
+def adapts_each_token_alone(model: nn.Module) -> bool:
+    """An activated LoRA starts at a row's last invocation, which no probe with random tokens would show."""
+    return all(
+        config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+        for config in getattr(model, "peft_config", {}).values()
+    )
 
 
 def has_users_gradient_hooks(model: nn.Module) -> bool:

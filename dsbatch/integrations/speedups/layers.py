@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from dsbatch.device.saved_tensors import SavedStorages
 from dsbatch.integrations.speedups.findings import CannotCheckpoint, runs_users_code
 from dsbatch.models.batch_norm import has_batch_norm
-from dsbatch.models.checkpointing import is_transformers_layer
+from dsbatch.models.checkpointing import can_recompute, is_transformers_layer
 from dsbatch.models.recomputation import settings_of
 from dsbatch.overrides import override
 from dsbatch.policy.shape_model import Load
@@ -24,7 +24,6 @@ from dsbatch.policy.speedups import LayerMemory
 _LONGER = 1.5
 """A layer is measured again in a micro-batch that is this much longer, as attention may be quadratic."""
 _CHANGED_LAYERS = "your code changes the layers' settings between forward and backward"
-_UNCHANGING = torch.Tensor, int, float, str, type(None), torch.Size
 
 
 class LayerCheckpointing:
@@ -45,6 +44,11 @@ class LayerCheckpointing:
     @property
     def count(self) -> int:
         return len(self._layers)
+
+    @property
+    def own_checkpointed(self) -> list[nn.Module]:
+        """In the order in which they become plain."""
+        return [layer for layer in self._layers if layer.gradient_checkpointing]
 
     @property
     def own_plain_layers(self) -> int:
@@ -139,10 +143,7 @@ class LayerCheckpointing:
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A cache or a dict among the arguments may change before backward, so such a call is not recomputed."""
-    leaves = tree_leaves([*args, *kwargs.values()], is_leaf=lambda value: isinstance(value, dict))
-    is_repeatable = all(isinstance(leaf, _UNCHANGING) or hasattr(leaf, "is_unchanging") for leaf in leaves)
-    if not (is_repeatable and torch.is_grad_enabled()):
+    if not can_recompute([*args, *kwargs.values()]):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dsbatch.integrations.speedups import fused_head
 from dsbatch.integrations.speedups.chunked_loss import ChunkedLoss
 from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
 from dsbatch.integrations.speedups.packing import Packing, lengths_to_pack
@@ -24,7 +25,9 @@ class ModelCalls:
     def __init__(self, engine: Any, model: Any) -> None:
         """`engine` is the module that the loop calls, and `model` the one inside it."""
         self._engine = engine
+        self._model = getattr(model, "get_base_model", lambda: model)()
         self.loss = ChunkedLoss(model)
+        self.has_fused_head = self.loss.has_head and fused_head.has_fused_head(self._model)
         self._packing = Packing(model)
         self._unfit: dict[str, str] = {}
         """Why a call on this rank could not have had a speed-up, by its name."""
@@ -33,9 +36,10 @@ class ModelCalls:
         """Those that the running micro-batch is expected to have, or 0."""
 
     def obstacles(self) -> dict[str, str | None]:
-        if cause := self.loss.obstacle() or self._unfit.get(CHUNKED_LOSS):
+        cause = self.loss.obstacle() or self._unfit.get(CHUNKED_LOSS)
+        if cause and not self.has_fused_head:
             return {CHUNKED_LOSS: cause, PACKING: cause}
-        return {CHUNKED_LOSS: None, PACKING: self._packing.obstacle() or self._unfit.get(PACKING)}
+        return {CHUNKED_LOSS: cause, PACKING: self._packing.obstacle() or self._unfit.get(PACKING)}
 
     def install(self, undo: ExitStack, speedups: Speedups) -> None:
         """For a step's passes. Code that calls the model without the engine gets what it always got."""
@@ -60,38 +64,51 @@ class ModelCalls:
         Some models scale attention by the place in the row, which only a pack of the full size shows.
         """
         inputs = self._probe_inputs(tokens)
-        _, expected = self._chunked(self._engine, inputs)
+        expected = self._values_by_token(inputs)
         with ExitStack() as undo:
-            self._packing.install(undo)
-            _, found = self._chunked(self._engine, undo.enter_context(self._packing.packed(inputs)))
+            self._packing.install(undo, is_probing=True)
+            found = self._values_by_token(undo.enter_context(self._packing.packed(inputs)))
         if not torch.equal(found, expected):
             raise CannotPack("the model gives a sample other values inside a pack")
 
     def _forward(self, stock: Callable[..., Any], speedups: Speedups, /, *args: Any, **inputs: Any) -> Any:
         if not torch.is_grad_enabled():
             return stock(*args, **inputs)
-        if cause := _why_not_chunked(args, inputs):
-            self._unfit[CHUNKED_LOSS] = cause
-            if speedups.chunks_loss:
-                raise CannotChunk(cause)
-        elif not self._has_seen_padding:
-            self._has_seen_padding = True
-            try:
-                lengths_to_pack(inputs)
-            except CannotPack as finding:
-                self._unfit[PACKING] = str(finding)
-        if not speedups.chunks_loss:
+        self._check_call(speedups, args, inputs)
+        if not speedups.chunks_loss and not speedups.packs:
             return stock(*args, **inputs)
         with ExitStack() as undo:
-            given = (
-                undo.enter_context(self._packing.packed(inputs, self.pack_tokens))
-                if speedups.packs
-                else inputs
-            )
+            given = inputs
+            if speedups.packs:
+                given = undo.enter_context(self._packing.packed(inputs, self.pack_tokens))
+            if self.has_fused_head:
+                return fused_head.in_padded_rows(stock(**given), inputs["attention_mask"])
             outputs, _ = self._chunked(stock, given, inputs["labels"].shape)
         if self.loss.seen_tail != self.loss.tail:
             raise CannotChunk("the model scales its logits differently from one call to the next")
         return outputs
+
+    def _check_call(self, speedups: Speedups, args: tuple[Any, ...], inputs: Mapping[str, Any]) -> None:
+        """Note what such a call rules out, and raise if that is on."""
+        cause = _why_not_own_loss(args, inputs)
+        if self.has_fused_head and not inputs.get(fused_head.FLAG):
+            cause = "the trainer asks for the logits"
+        if cause:
+            finding = CannotPack(cause) if self.has_fused_head else CannotChunk(cause)
+            self._unfit[finding.speedup] = cause
+            if speedups.chunks_loss or speedups.packs:
+                raise finding
+        elif not self._has_seen_padding:
+            self._has_seen_padding = True
+            try:
+                lengths_to_pack(inputs)
+            except CannotPack as unfit:
+                self._unfit[PACKING] = str(unfit)
+
+    def _values_by_token(self, inputs: Mapping[str, Any]) -> Any:
+        if self.has_fused_head:
+            return fused_head.hidden_states(self._engine, self._model, inputs)
+        return self._chunked(self._engine, inputs)[1]
 
     def _chunked(
         self, model: Callable[..., Any], inputs: Mapping[str, Any], shape: torch.Size | None = None
@@ -108,7 +125,7 @@ class ModelCalls:
         return {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 
-def _why_not_chunked(args: tuple[Any, ...], inputs: Mapping[str, Any]) -> str | None:
+def _why_not_own_loss(args: tuple[Any, ...], inputs: Mapping[str, Any]) -> str | None:
     labels = inputs.get("labels")
     if args or not isinstance(labels, torch.Tensor) or labels.dim() != 2:
         return "the model is not given its labels by name, to compute the loss itself"

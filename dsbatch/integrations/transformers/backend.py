@@ -148,6 +148,7 @@ class TrainerBackend(Backend):
                 before_the_vote.enter_context(conditions.memory_limit)
                 if is_regrouped:
                     before_the_vote.enter_context(errors_as_findings())
+                before_the_vote.enter_context(self.guard.released_weights.in_first_step())
                 self.speedups.install(before_the_vote)
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
                 for number, batch in enumerate(batches):

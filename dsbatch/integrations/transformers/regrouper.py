@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from dsbatch.data.collating import CollateFn
+from dsbatch.integrations.deepspeed import released_weights
 from dsbatch.integrations.transformers.backend import TrainerBackend
 from dsbatch.integrations.transformers.known_code import is_causal, trainer_obstacle
 from dsbatch.integrations.transformers.loading import LoadedBatch
@@ -176,7 +177,11 @@ class Regrouper:
         def compare() -> None:
             after_passes()
             self._has_watched_weights = True
-            if any(backend.ranks.gather([_checksums(backend.module) != before])[0]):
+            own = _checksums(backend.module) != before, backend.guard.released_weights.has_seen_a_read
+            changes_weights, reads_released_weights = backend.ranks.gather(own)
+            if any(reads_released_weights):
+                self.stop_for(f"{released_weights.CAUSE}.")
+            if any(changes_weights):
                 backend.speedups.rule_out_all(_CHANGES_WEIGHTS)
                 if self._kind == "auto":
                     self.stop_for(_PER_CALL.format(_CHANGES_WEIGHTS))

@@ -27,7 +27,7 @@ def run(job, name, **settings):
 
 def compared(number):
     job = awkward_jobs.JOBS[number]
-    return run(job, "plain"), run(job, str(number), loss_kind=job.loss_kind)
+    return run(job, "plain"), run(job, str(number), loss_kind=job.loss_kind, speedups=job.speedups)
 
 
 CASES = {number: partial(compared, number) for number in range(len(awkward_jobs.JOBS))}

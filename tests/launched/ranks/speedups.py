@@ -31,8 +31,21 @@ def llama():
     return jobs.llama(num_hidden_layers=LAYERS, tie_word_embeddings=True)
 
 
-def with_lora():
-    return peft.get_peft_model(llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False))
+def with_lora(model=llama, **options):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False, **options)
+    return peft.get_peft_model(model(), config)
+
+
+def with_an_adapted_head():
+    return with_lora(partial(jobs.llama, num_hidden_layers=LAYERS), target_modules=["q_proj", "lm_head"])
+
+
+class Regularising(transformers.Trainer):
+    """At ZeRO 3 the weight that it reads is empty, unless ZeRO happens to keep it for backward."""
+
+    def compute_loss(self, *args, **kwargs):
+        weight = self.model.model.layers[0].mlp.up_proj.weight
+        return super().compute_loss(*args, **kwargs) * (1 + weight.detach().square().sum())
 
 
 class LateReader(transformers.Trainer):
@@ -97,6 +110,9 @@ JOBS = {
     # The job, the ZeRO stage, the Trainer's arguments, and the monitor's.
     **{f"ZeRO {stage}": (job(), stage, {}, {}) for stage in (0, 2, 3)},
     "LoRA": (job(with_lora), 3, REENTRANT, {}),
+    "adapted head": (job(with_an_adapted_head), 3, {}, {}),
+    **{f"SFT at ZeRO {stage}": (jobs.TrlJob("SFT", layers=LAYERS), stage, {}, {}) for stage in (2, 3)},
+    "regularising": (job(kind=Regularising), 3, {}, {}),
     "bf16": (job(), 2, {"bf16": True}, {}),
     "bf16 at ZeRO 3": (job(), 3, {"bf16": True}, {}),
     "evaluation": (job(), 3, REENTRANT | {"eval_strategy": "steps", "eval_steps": 2}, {}),
@@ -176,10 +192,14 @@ def resumed():
 
 
 def attached(
-    stage, loss_fn=lambda engine, batch: engine(**batch), length_fn=lambda sample: len(sample["labels"])
+    stage,
+    loss_fn=lambda engine, batch: engine(**batch),
+    length_fn=lambda sample: len(sample["labels"]),
+    samples=48,
+    **settings,
 ):
     """`attach`, against plain PyTorch on the same steps."""
-    data, collate = jobs.with_prompts(48), transformers.DataCollatorForSeq2Seq(jobs.tokenizer())
+    data, collate = jobs.with_prompts(samples), transformers.DataCollatorForSeq2Seq(jobs.tokenizer())
     plain = llama()
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)
     for first in range(0, len(data), 8):
@@ -199,7 +219,8 @@ def attached(
         "length_fn": length_fn,
         "collate_fn": lambda samples: dict(collate(samples)),
     }
-    with dsbatch.attach(engine, data, shuffle=False, max_tokens=40, speedups=NAMES, **functions) as monitor:
+    settings = {"shuffle": False, "max_tokens": 40, "speedups": NAMES} | settings
+    with dsbatch.attach(engine, data, **settings, **functions) as monitor:
         steps = list(map(vars, monitor.epoch()))
     ours = {"weights": trainer_runs.weights_of(model), "steps": steps, "notes": monitor.summary()["notes"]}
     return ours, {"weights": dict(plain.named_parameters())}

@@ -11,8 +11,9 @@ from torch.nn import functional
 import dsbatch
 from dsbatch.policy.speedups import NAMES
 from dsbatch.units import MIB
+from tests.emulated_gpu import flash_attention
 from tests.launched import trainer_jobs as jobs
-from tests.launched.ranks.speedups import compared, trained
+from tests.launched.ranks.speedups import compared, resumed, trained, with_faults
 from tests.launched.ranks.trainer_runs import weights_of
 from tests.launched.toys import Hungry
 
@@ -84,6 +85,10 @@ def own_model(loss_kind, speedups="auto"):
     return {"steps": steps, "weights": weights_of(ours)}, {"weights": weights_of(plain)}
 
 
+def counting_kernel_calls(name):
+    return *compared(name), flash_attention.calls
+
+
 CASES = {
     **{("own model", kind): partial(own_model, kind) for kind in ("auto", "as_loaded")},
     ("own model", "no speed-ups"): partial(own_model, "auto", []),
@@ -92,5 +97,7 @@ CASES = {
     ),
     "logits": partial(limited, WORDY, {"max_steps": 2}, {0: 130}),
     "shrinking": partial(limited, WIDE, {"max_steps": 6}, {0: 600, 3: 130, 5: 600}),
-    "bf16 at ZeRO 3": partial(compared, "bf16 at ZeRO 3"),
+    "bf16 at ZeRO 3": partial(counting_kernel_calls, "bf16 at ZeRO 3"),
+    "LoRA with faults": partial(with_faults, "LoRA"),
+    "resumed": resumed,
 }
