@@ -3,7 +3,9 @@
 Run it as `python -m benchmarks.speedups CASE`. In `uneven` and `even`, each way is a job of its own, and the
 jobs take the same steps in turn. `longest` finds the longest sample that trains under one limit on memory.
 
-The expert has set everything by hand: packing, the chunked loss, and no checkpointing, at a fixed batch.
+The expert has set by hand what exists without dsbatch: no checkpointing, TRL's fused head, and no padding.
+dsbatch's packing stands in for flash attention there. The "chunking expert" has dsbatch's chunked loss too.
+With `--pretrained`, the job is that model under TRL's `SFTTrainer`.
 """
 
 import argparse
@@ -17,10 +19,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import datasets
 import numpy as np
 import psutil
 import torch
 import transformers
+import trl.trainer.utils
 from torch.nn.utils.rnn import pad_sequence
 
 import dsbatch
@@ -28,11 +32,11 @@ from benchmarks.trainer_speed import RANKS, Way, job, race
 from dsbatch.device.glibc_heap import keep_freed_memory
 from dsbatch.errors import is_out_of_memory
 from dsbatch.integrations.speedups.model_calls import ModelCalls
+from dsbatch.overrides import override
 from dsbatch.policy.speedups import Speedups
 from dsbatch.records.step_log import read_steps
 from dsbatch.units import MIB
 
-GLOBAL_BATCH = 32
 LAYERS = {"hidden_size": 192, "intermediate_size": 1040, "num_hidden_layers": 6}
 HEADS = {"num_attention_heads": 3, "num_key_value_heads": 1}
 VOCABULARIES = {"0.5B": 8192, "7B": 1800}
@@ -46,7 +50,10 @@ ZERO_3 = {
 """They are to this model what DeepSpeed's defaults are to one of 7B parameters."""
 _AUTO = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"
 _M_MMAP_THRESHOLD = -3
+_TRL_CHUNK, _QWEN_WORDS = 32_768, 151_936
 Samples = list[dict[str, torch.Tensor]]
+Wrap = Callable[[type], Any]
+"""From a trainer's class to the one that a way uses."""
 
 
 def samples_of(lengths: np.ndarray, words: int) -> Samples:
@@ -66,19 +73,38 @@ def collate(samples: Samples) -> dict[str, torch.Tensor]:
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
 
 
-class RacingTrainer(transformers.Trainer):
+def racing(base: Any) -> Any:
     """For a way with no monitor. It has nothing to settle, and so skips the work of those steps."""
 
-    skipped_steps = 0
-    is_expert = False
+    class RacingTrainer(base):  # type: ignore[misc]
+        def training_step(self, engine: Any, *arguments: Any) -> Any:
+            if self.state.global_step < self.skipped_steps:
+                return torch.zeros(())
+            with ExitStack() as undo:
+                if self.is_expert:
+                    calls = ModelCalls(engine, engine.module)
+                    calls.install(undo, Speedups(chunks_loss=not calls.has_fused_head, packs=True))
+                    override(undo, engine, forward=partial(engine.forward, **self.head_options))
+                return super().training_step(engine, *arguments)
 
-    def training_step(self, engine: Any, *arguments: Any) -> torch.Tensor:  # type: ignore[override]
-        if self.state.global_step < self.skipped_steps:
-            return torch.zeros(())
-        with ExitStack() as undo:
-            if self.is_expert:
-                ModelCalls(engine, engine.module).install(undo, Speedups(chunks_loss=True, packs=True))
-            return super().training_step(engine, *arguments)
+    return RacingTrainer
+
+
+def qwen_trainer(options: argparse.Namespace, arguments: dict[str, Any], data: Samples, wrap: Wrap) -> Any:
+    settings = transformers.TrainingArguments(**arguments)  # At ZeRO 3 these come before the model.
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(
+        vocab_size=VOCABULARIES[options.head], tie_word_embeddings=True, use_cache=False, **LAYERS, **HEADS
+    )
+    return wrap(transformers.Trainer)(transformers.Qwen2ForCausalLM(config), settings, collate, data)
+
+
+def sft_trainer(options: argparse.Namespace, arguments: dict[str, Any], data: Samples, wrap: Wrap) -> Any:
+    datasets.arrow_dataset.generate_fingerprint = lambda _: "none"  # It fails with pyarrow 27.
+    datasets.disable_progress_bars()
+    rows = [{name: tensor.tolist() for name, tensor in sample.items()} for sample in data]
+    settings = trl.SFTConfig(**arguments)
+    return wrap(trl.SFTTrainer)(options.pretrained, settings, train_dataset=datasets.Dataset.from_list(rows))
 
 
 def train(
@@ -98,32 +124,33 @@ def train(
             after_step()
 
     zero = {"stage": options.stage, "reduce_bucket_size": 2e6} | (ZERO_3 if options.stage == 3 else {})
-    arguments = transformers.TrainingArguments(
-        folder,
-        deepspeed=dict.fromkeys(_AUTO, "auto")
+    arguments = {
+        "output_dir": folder,
+        "deepspeed": dict.fromkeys(_AUTO, "auto")
         | {"zero_optimization": zero, "bf16": {"enabled": options.bf16}},
-        bf16=options.bf16,
-        per_device_train_batch_size=way.batch,
-        gradient_accumulation_steps=min(GLOBAL_BATCH, len(data)) // RANKS // way.batch,
-        train_sampling_strategy="batch_rebalance" if way.kind == "batch_rebalance" else "random",
-        gradient_checkpointing=options.case != "even" and way.kind != "expert",
-        num_train_epochs=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        use_cpu=True,
-    )
-    torch.manual_seed(0)
-    config = transformers.Qwen2Config(
-        vocab_size=VOCABULARIES[options.head], tie_word_embeddings=True, use_cache=False, **LAYERS, **HEADS
-    )
-    kind = transformers.Trainer if is_monitored else RacingTrainer
-    trainer = kind(transformers.Qwen2ForCausalLM(config), arguments, collate, data, callbacks=[AfterStep()])
+        "bf16": options.bf16,
+        "per_device_train_batch_size": way.batch,
+        "gradient_accumulation_steps": min(options.global_batch, len(data)) // RANKS // way.batch,
+        "train_sampling_strategy": "batch_rebalance" if way.kind == "batch_rebalance" else "random",
+        "gradient_checkpointing": options.case != "even" and "expert" not in way.kind,
+        "num_train_epochs": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    make = sft_trainer if options.pretrained else qwen_trainer
+    trainer = make(options, arguments, data, (lambda kind: kind) if is_monitored else racing)
+    trainer.add_callback(AfterStep)
     trainer.remove_callback(transformers.PrinterCallback)
-    vars(trainer).update(skipped_steps=options.settling - 2, is_expert=way.kind == "expert")
+    vars(trainer).update(skipped_steps=options.settling - 2, is_expert="expert" in way.kind, head_options={})
+    if way.kind == "expert" and not options.pretrained:
+        trl.trainer.utils.add_fused_lm_head(trainer.model)
+        trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE = VOCABULARIES[options.head] * _TRL_CHUNK // _QWEN_WORDS
+        trainer.head_options = {"fused_lm_head": True}
     if options.case != "longest":
         keep_freed_memory()  # As the monitor does, so that no way pays more page faults than another.
     if is_monitored:
-        speedups = "auto" if way.kind == "dsbatch" else []
+        speedups = (options.speedups or "auto") if way.kind == "dsbatch" else []
         monitor = dsbatch.attach_trainer(trainer, memory_budget=options.memory_budget, speedups=speedups)
     trainer.train()
 
@@ -162,6 +189,9 @@ def main() -> None:
     parser.add_argument("case", choices=["uneven", "even", "longest"])
     parser.add_argument("--stage", type=int, default=2, help="the ZeRO stage")
     parser.add_argument("--head", choices=VOCABULARIES, default="0.5B")
+    parser.add_argument("--pretrained", help="such as HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--speedups", nargs="+", help="turn these on without trials, to settle sooner")
+    parser.add_argument("--global-batch", type=int, default=32)
     parser.add_argument("--settling", type=int, default=90, help="the steps before the timed ones")
     parser.add_argument("--rounds", type=int, default=16)
     parser.add_argument("--bf16", action="store_true")
@@ -174,17 +204,19 @@ def main() -> None:
         "fixed": [1, 2],
         "batch_rebalance": [4, 8],
         "expert": [],
+        "chunking expert": [],
     }
     for kind, default in batches.items():
         flag = "--" + kind.replace(" ", "-").replace("_", "-")
         parser.add_argument(flag, dest=kind, type=int, nargs="*", default=default, metavar="BATCH")
     options = parser.parse_args()
+    trl.trainer.utils._use_triton = lambda _: True  # Its head then scores only the labels, as on a GPU.
     if options.case == "longest":
         options.settling = 0
         for way in Way(1), Way(1, "dsbatch"):
             print(f"{way}: {longest(options, way)} tokens", flush=True)
         return
-    count = (options.settling + options.rounds + 2) * GLOBAL_BATCH
+    count = (options.settling + options.rounds + 2) * options.global_batch
     lengths = np.random.default_rng(0).lognormal(math.log(64), 0.8 if options.case == "uneven" else 0, count)
     data = samples_of(lengths.round().clip(8, 512).astype(int), VOCABULARIES[options.head])
     ways = [Way(size, kind) for kind in batches for size in vars(options)[kind]]

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from dsbatch.overrides import override
 
 _HOLDER = -1
 """In place of a module's id. ZeRO 3 releases no weight that has a holder."""
+_MOST_LIVE = "_PartitionedParameterCoordinator__max_n_available_params"
 
 
 def unsharded_gradient_bytes(engine: Any) -> int:
@@ -53,8 +55,12 @@ def keeping_gathered(engine: Any, room_bytes: float) -> Iterator[None]:
             room_bytes -= _whole_bytes(parameter)
             parameter.ds_active_sub_modules.add(_HOLDER)
             kept.append(parameter)
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    # ZeRO 3 would stop prefetching once the kept weights reach stage3_max_live_parameters.
+    most_live = getattr(coordinator, _MOST_LIVE) + sum(parameter.ds_numel for parameter in kept)
     try:
-        yield
+        with patch.object(coordinator, _MOST_LIVE, most_live):
+            yield
     finally:
         for parameter in kept:
             parameter.ds_active_sub_modules.discard(_HOLDER)
