@@ -23,6 +23,10 @@ def model_obstacle(model: nn.Module) -> str | None:
             return "the router's auxiliary loss balances the experts over a micro-batch"
         if vars(module).get("neftune_noise_alpha"):
             return "NEFTune's noise depends on the length that a batch is padded to"
+        if any(
+            "Velora" in type(variant).__name__ for variant in vars(module).get("lora_variant", {}).values()
+        ):
+            return "VeLoRA's backward uses a mean over a micro-batch"
         if any(map(_is_listed, type(module).__mro__)):
             return f"the gradient of {type(module).__name__} depends on a batch's padding or other samples"
     return None

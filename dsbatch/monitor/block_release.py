@@ -7,7 +7,7 @@
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -31,9 +31,16 @@ class BlockRelease:
     """Make it, and call its methods, on all ranks."""
 
     def __init__(
-        self, backend: SteppingBackend, controller: Controller, blocks: Sequence[Block], *, is_timed: bool
+        self,
+        backend: SteppingBackend,
+        controller: Controller,
+        blocks: Sequence[Block],
+        must_stay: Callable[[], bool],
+        *,
+        is_timed: bool,
     ) -> None:
-        """Unless it `is_timed`, a choice stays whatever it gives."""
+        """`must_stay` is asked before any block is released. Unless it `is_timed`, a slower choice stays."""
+        self._must_stay = must_stay
         self._backend = backend
         self._controller = controller
         self._blocks = blocks
@@ -95,8 +102,14 @@ class BlockRelease:
         self._settled_under = None
         self.gain = None
         is_held = self._controller.is_held
-        choice = BlockChoice(self._backend.sizes.micro_batch if is_held else 1, np.zeros_like(self._plain))
+        choice = BlockChoice(self._controller.micro_batch if is_held else 1, np.zeros_like(self._plain))
         self._apply(choice, "memory", "every checkpointed layer is recomputed again")
+
+    def before_resize(self) -> None:
+        """The user's sizes come first. The blocks then get what those leave."""
+        self._settled_under = None
+        if self.has_plain_blocks:
+            self.recompute_all(is_failure=False)
 
     def close(self) -> None:
         """Leave the blocks as they were given, for good."""
@@ -151,7 +164,7 @@ class BlockRelease:
         self._backend.resize(self._controller.start_again(choice.micro_batch, reason, message))
 
     def _start_measuring(self) -> None:
-        if any(self._backend.ranks.gather([self._backend.needs_own_checkpointing])[0]):
+        if any(self._backend.ranks.gather([self._must_stay()])[0]):
             self.close()
             return
         self._is_measuring = True

@@ -15,6 +15,7 @@ from dsbatch.models.checkpointing import Block, turn_on_checkpointing
 from dsbatch.monitor.backend import SteppingBackend
 from dsbatch.monitor.block_release import BlockRelease
 from dsbatch.monitor.controller import Controller
+from dsbatch.monitor.gradient_proof import GradientProof
 from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.speedups import CHECKPOINTING
 from dsbatch.records.run import Step
@@ -31,6 +32,7 @@ class CheckpointingSwitch:
         controller: Controller,
         note: Callable[[str], None],
         speedups: frozenset[str] | None,
+        proof: GradientProof | None,
     ) -> None:
         """`speedups` is None for "auto". A BatchNorm group gets checkpointing whatever it lists."""
         self._is_allowed = speedups is None or CHECKPOINTING in speedups
@@ -39,6 +41,7 @@ class CheckpointingSwitch:
         self._backend = backend
         self._controller = controller
         self._note = note
+        self._proof = proof
         self._undo = ExitStack()
         self.is_on = False
         self._last_peak_bytes: Sequence[int] = ()
@@ -61,6 +64,9 @@ class CheckpointingSwitch:
             return record
         speedups = {**(record.speedups or {}), CHECKPOINTING: None if self.is_on else release.gain}
         return replace(record, speedups=speedups, checkpointed_layers=release.recomputed_blocks)
+
+    def before_resize(self) -> None:
+        self._release.before_resize()
 
     def keep_the_jobs_own(self) -> None:
         """From now on, recompute every block that the job itself checkpoints."""
@@ -99,8 +105,16 @@ class CheckpointingSwitch:
     def _release_of(self, blocks: list[Block]) -> BlockRelease:
         is_wanted = self._is_allowed and self._controller.has_budget
         return BlockRelease(
-            self._backend, self._controller, blocks if is_wanted else [], is_timed=self._is_timed
+            self._backend,
+            self._controller,
+            blocks if is_wanted else [],
+            self._must_stay,
+            is_timed=self._is_timed,
         )
+
+    def _must_stay(self) -> bool:
+        """Fewer recomputed blocks may cost a replay, which cannot put an iterator's items back."""
+        return self._backend.needs_own_checkpointing or bool(self._proof and self._proof.has_iterator)
 
     def _start_again(self, message: str) -> None:
         sizes = self._controller.start_again(1, "memory", message)

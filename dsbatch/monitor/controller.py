@@ -111,6 +111,11 @@ class Controller:
         return self._strategy.can_shrink
 
     @property
+    def micro_batch(self) -> int:
+        """The policy's choice. A step with long samples may run at a smaller one."""
+        return self._policy.current.micro_batch
+
+    @property
     def is_held(self) -> bool:
         """True while the sizes are those of `hold`."""
         return self._policy.current.search.ceiling == math.inf
@@ -195,6 +200,10 @@ class Controller:
         bucket = self.measurer.buckets.of_rank[rank]
         return self._choose(self._strategy.on_oom(self._step, rank, bucket, self._budgets))
 
+    def count_replay(self) -> None:
+        """In place of `on_oom`, where the caller has another way to save memory."""
+        self._replays += 1
+
     def abort_step(self) -> None:
         """Stop measuring a step that ended in an exception. This needs no other rank."""
         self.measurer.abort()
@@ -213,13 +222,13 @@ class Controller:
     def start_again(self, micro_batch: int, reason: str, message: str) -> Sizes:
         """Measure from scratch, near that micro-batch, as the model's use of memory has changed."""
         sizes = self._backend.sizes
-        stays_held = self.is_held and micro_batch == sizes.micro_batch
+        stays_held = self.is_held and micro_batch == self.micro_batch
         self.rebind(self._backend)
         self._outside_change = {"reason": reason, "message": message}
         if self.keeps_sizes:
             return sizes
         if stays_held:
-            return self.hold(sizes)
+            return self.hold(Sizes(micro_batch, sizes.per_rank // micro_batch, sizes.data_parallel))
         return self.move_near(sizes.global_batch, micro_batch, reason, message)
 
     def keep_sizes(self, message: str) -> None:

@@ -68,6 +68,11 @@ class GradientProof:
             data = self._weigher.prepare(data, is_as_loaded=is_as_loaded)
         return data, StepChecks(self._weigher, is_regrouped=not is_as_loaded)
 
+    @property
+    def has_iterator(self) -> bool:
+        """True if the user's code can reach one."""
+        return UserState(self._backend.module, *self._users_code).has_iterator
+
     def restore_user_state(self) -> None:
         if self._user_state:
             self._user_state.restore()

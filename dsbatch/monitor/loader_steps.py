@@ -139,6 +139,7 @@ class LoaderSteps:
         micro_batch = self._backend.sizes.micro_batch
         cause = f"Rank {rank} ran out of memory in step {self._step} at micro-batch {micro_batch}."
         if self.as_loaded:
+            self._controller.count_replay()
             self._runner.make_room(OutOfBudgetError(f"{cause} {self.as_loaded}"), is_oom=True)
             return False
         if not self._backend.recovers:
@@ -189,7 +190,8 @@ class LoaderSteps:
     def _is_smallest(self) -> bool:
         """True if a replay after an OOM would have the same micro-batches."""
         smallest = max(self._limits.minimum, self._limits.multiple_of)
-        return bool(self.as_loaded) or self._controller.sizes.micro_batch <= smallest
+        keeps_sizes = bool(self.as_loaded) or self._controller.can_recompute_more
+        return keeps_sizes or self._controller.sizes.micro_batch <= smallest
 
     def _is_as_loaded(self, sizes: Sizes) -> bool:
         is_the_configs = not self.feeder.regroups and sizes.micro_batch == self.feeder.config_micro_batch

@@ -82,7 +82,7 @@ class Monitor:
         self._controller = Controller(backend, budget, limits, feeder.start_strategy)
         snapshot = Snapshot(backend.module, backend.device) if backend.recovers or proof else None
         self._runner = StepRunner(backend.ranks.rank, self._controller, snapshot, self._recorder)
-        self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add, speedups)
+        self._checkpointing = CheckpointingSwitch(backend, self._controller, self._notes.add, speedups, proof)
         self._cleanup.callback(self._checkpointing.turn_off)
         self.hooks = self._runner.hooks
         self.hooks.append(self._checkpointing)
@@ -194,6 +194,7 @@ class Monitor:
         if self._norms and self._norms.is_default and sizes.micro_batch % self._norms.size:
             sizes = self._in_whole_groups(sizes, self._norms.size)
         check_sizes(sizes, self._backend, self._source)
+        self._checkpointing.before_resize()
         self._steps.apply(self._controller.hold(sizes))
 
     def record_in(self, directory: Path) -> None:

@@ -136,6 +136,10 @@ class StepRunner:
         return source.commit(self._controller.after_step(source.run(conditions), counts))
 
     def _shrink(self, rank: int) -> None:
+        if self._controller.can_recompute_more:
+            self._controller.count_replay()
+            self.make_room(OutOfBudgetError(f"Rank {rank} ran out of memory."), is_oom=True)
+            return
         try:
             self._controller.on_oom(rank)
         except OutOfBudgetError as error:

@@ -15,6 +15,7 @@ from dsbatch.integrations.speedups.absent_logits import AbsentLogits
 from dsbatch.integrations.speedups.findings import CannotChunk, CannotPack
 from dsbatch.integrations.speedups.layers import LayerCheckpointing
 from dsbatch.integrations.speedups.model_calls import ModelCalls
+from dsbatch.monitor.batch_dependence import model_obstacle
 from dsbatch.monitor.loss.reading import LossReader, RowFactors
 from dsbatch.policy.shape_model import Load
 from dsbatch.policy.speedups import Speedups
@@ -210,6 +211,25 @@ def test_an_adapter_that_reads_the_whole_row_is_not_packed():
     config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[3, 4])
     model = peft.get_peft_model(model_of(), config)
     assert "adapter" in ModelCalls(model, model).obstacles()["packing"]
+
+
+def test_a_head_whose_adapter_reads_the_whole_batch_keeps_its_logits():
+    config = peft.LoraConfig(target_modules=["lm_head"], velora_config={"num_groups": 4})
+    model = peft.get_peft_model(model_of(tie_word_embeddings=False), config)
+    assert "plain LoRA" in ModelCalls(model, model).obstacles()["chunked_loss"]
+    assert "VeLoRA" in model_obstacle(model)
+
+
+def test_a_copied_head_that_is_tied_to_the_embedding_has_its_classes():
+    config = peft.LoraConfig(modules_to_save=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    model = peft.get_peft_model(model_of(), config)
+    assert proven(model).loss.classes == WORDS
+
+
+def test_layers_whose_recomputation_changes_a_buffer_stay_as_they_are():
+    model = model_of()
+    torch.nn.utils.parametrizations.spectral_norm(model.model.layers[0].mlp.up_proj)
+    assert "statistics" in LayerCheckpointing(model).obstacle()
 
 
 def test_a_second_derivative_is_not_lost_in_silence():

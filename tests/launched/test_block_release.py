@@ -39,7 +39,23 @@ def test_after_an_oom_the_step_is_replayed_with_every_layer_recomputed(ran):
     before, replayed = steps_of(ran.folder_of("neighbour"))[7:9]
     assert before["checkpointed_layers"] == 0
     assert replayed["replays"] and replayed["speedups"] is None
-    assert replayed["change"]["reason"] == "memory"
+    assert replayed["micro_batch"] == 4
+
+
+def test_a_resize_comes_before_the_layers(ran):
+    steps = steps_of(ran.folder_of("resized"))
+    assert [step["micro_batch"] for step in steps[1:]] == [1] * 9 + [4] * 6
+    assert steps[9]["checkpointed_layers"] == 0 < steps[-1]["checkpointed_layers"]
+
+
+def test_a_transformers_models_layers_are_measured_before_they_are_released(ran):
+    steps = ran["wide", False]
+    assert 0 < steps[-1]["checkpointed_layers"] < 10
+    assert not any(step["replays"] for step in steps)
+
+
+def test_a_loss_that_takes_from_an_iterator_is_not_put_at_risk_of_a_replay(ran):
+    assert not any(step["speedups"] for step in ran["wide", True])
 
 
 def test_an_empty_list_of_speedups_in_the_job_keeps_its_checkpointing(ran):

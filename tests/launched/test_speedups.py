@@ -11,7 +11,7 @@ WITHOUT_ZERO = ["checkpointing", "chunked_loss", "packing"]
 ON_IN_THE_END = {
     "ZeRO 0": WITHOUT_ZERO,
     **dict.fromkeys(["ZeRO 2", "ZeRO 3", "LoRA", "evaluation", "token mean", "subclass"], NAMES),
-    **dict.fromkeys(["auto", "adapted head"], NAMES),
+    **dict.fromkeys(["auto", "adapted head", "casting"], NAMES),
     **dict.fromkeys(["SFT at ZeRO 2", "SFT at ZeRO 3"], ("checkpointing", "packing", "zero")),
     "as loaded": ["checkpointing", "chunked_loss", "zero"],
     **dict.fromkeys(["reader", "keeper"], ("checkpointing", "zero")),

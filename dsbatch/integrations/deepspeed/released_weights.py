@@ -3,6 +3,7 @@
 In later steps such code sees the weights that ZeRO 3 happens to keep, which a probe or a speed-up changes.
 """
 
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -13,16 +14,21 @@ import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dsbatch.monitor.user_state import is_users
 
 CAUSE = "your code reads weights that ZeRO 3 has released. Read them inside deepspeed.zero.GatheredParameters"
+
+_TAKES_ONLY_A_TYPE = re.compile(r"to|type_as|new_\w+")
 
 
 class ReleasedWeightWatch(TorchFunctionMode):
     def __init__(self, engine: Any) -> None:
         super().__init__()
         self._is_due = engine.zero_optimization_stage() == 3
+        self._derived = WeakIdKeyDictionary()
+        """Empty tensors that come from a released weight, such as its `data`."""
         self.has_seen_a_read = False
 
     @contextmanager
@@ -39,10 +45,19 @@ class ReleasedWeightWatch(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and not torch.compiler.is_compiling():
-            statuses = (getattr(argument, "ds_status", None) for argument in tree_leaves(args))
-            self.has_seen_a_read |= ZeroParamStatus.NOT_AVAILABLE in statuses and is_users(_calling_module())
+        if not isinstance(result, torch.Tensor) or torch.compiler.is_compiling():
+            return result
+        if any(map(self._is_released, tree_leaves(args))) and is_users(_calling_module()):
+            if not result.numel():
+                self._derived[result] = True
+            elif not _TAKES_ONLY_A_TYPE.fullmatch(function.__name__):
+                self.has_seen_a_read = True
         return result
+
+    def _is_released(self, value: Any) -> bool:
+        if not isinstance(value, torch.Tensor):
+            return False
+        return getattr(value, "ds_status", None) is ZeroParamStatus.NOT_AVAILABLE or value in self._derived
 
 
 def _calling_module() -> str | None:

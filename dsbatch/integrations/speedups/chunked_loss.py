@@ -35,11 +35,14 @@ class ChunkedLoss:
     @property
     def has_head(self) -> bool:
         """True for one of transformers' causal language models."""
-        return hasattr(self._head, "out_features")
+        return self._head is not None
 
     @property
     def classes(self) -> int:
-        return int(self._head.out_features)
+        """An adapter's `out_features` can be those of the embedding that it is tied to."""
+        if type(self._head) is nn.Linear:
+            return int(self._head.out_features)
+        return int(self._model.config.get_text_config().vocab_size)
 
     @property
     def head_bytes(self) -> int:
@@ -84,6 +87,8 @@ class ChunkedLoss:
             selected = hidden.flatten(0, 1).index_select(0, places)
             if type(head) is not nn.Linear:  # ZeRO 3 would gather an adapter's weights again for each chunk.
                 scores = torch.log_softmax(_after(self.tail, own_forward(selected)), -1, dtype=torch.float32)
+                if scores.shape[-1] != self.classes:
+                    raise CannotChunk("the head's size is not the config's vocab_size")
                 return scores.gather(1, chunked.targets[:, None])
             kind = hidden.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else head.weight.dtype

@@ -37,11 +37,13 @@ def runs_users_code(modules: Iterable[nn.Module]) -> bool:
 
 
 def adapts_each_token_alone(model: nn.Module) -> bool:
-    """An activated LoRA starts at a row's last invocation, which no probe with random tokens would show."""
-    return all(
-        config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
-        for config in getattr(model, "peft_config", {}).values()
+    """True for LoRA and DoRA. Other variants may read a whole row or batch, which no probe would show."""
+    if any(config.peft_type != "LORA" for config in getattr(model, "peft_config", {}).values()):
+        return False
+    variants = (
+        variant for module in model.modules() for variant in vars(module).get("lora_variant", {}).values()
     )
+    return all(type(variant).__name__.startswith("Dora") for variant in variants)
 
 
 def has_users_gradient_hooks(model: nn.Module) -> bool:

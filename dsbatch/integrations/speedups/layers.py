@@ -67,8 +67,8 @@ class LayerCheckpointing:
         modules = [module for layer in self._layers for module in layer.modules()]
         if not modules:
             return "the model has no layers that transformers can checkpoint"
-        if has_batch_norm(modules):
-            return "BatchNorm updates its statistics again when a layer is recomputed"
+        if has_batch_norm(modules) or any(map(_has_pytorchs_buffers, modules)):
+            return "BatchNorm or a module like it updates its statistics again when a layer is recomputed"
         if runs_users_code(modules):
             return "the layers run code of your own, which would run more or less often"
         if any(map(_hides_captured_outputs, self._layers)):
@@ -146,6 +146,12 @@ def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     if not can_recompute([*args, *kwargs.values()]):
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+
+def _has_pytorchs_buffers(module: nn.Module) -> bool:
+    """Such as a spectral norm's vectors, or an observer's range."""
+    is_pytorchs = type(module).__module__.startswith("torch.")
+    return is_pytorchs and any(buffer is not None for buffer in module._buffers.values())
 
 
 def _settings_in(layer: nn.Module) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -38,10 +39,15 @@ class OwnCheckpointing:
         undo.enter_context(layers.watching_settings(plain_layers))
         layers.install(undo, plain_layers, Load(0, 0))
         for layer, watcher in self._watchers.items():
-            override(undo, layer, forward=partial(watched, watcher, layer.forward))
+            checkpoint = partial(_watched_inside, layer._gradient_checkpointing_func, watcher)
+            override(undo, layer, _gradient_checkpointing_func=checkpoint)
 
     def _watch(self, layer: nn.Module, undo: ExitStack, watcher: Watcher) -> None:
         override(undo, self, _watchers={**self._watchers, layer: watcher})
 
     def _release_next(self, undo: ExitStack) -> None:
         override(undo, self, _released=self._released + 1)
+
+
+def _watched_inside(checkpoint: Any, watcher: Watcher, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(watched, watcher, forward), *args, **kwargs)

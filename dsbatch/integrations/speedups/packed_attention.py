@@ -94,7 +94,10 @@ class PackedAttention:
             return torch.cat([attend(module, *sample, *args, **kwargs)[0] for sample in samples], 1)
 
         has_masks = any(mask is not None for mask in pack.masks)
-        if implementation == "sdpa" and not (has_masks or args or kwargs.get("dropout")):
+        is_stock_sdpa = implementation == "sdpa" and str(getattr(own, "__module__", "")).startswith(
+            "transformers."
+        )
+        if is_stock_sdpa and not (has_masks or args or kwargs.get("dropout")):
             scale = kwargs.get("scaling")
             if self.is_probing and module not in self._takes_kernel:
                 self._takes_kernel[module] = varlen_kernel.matches(by_sample, states, scale)

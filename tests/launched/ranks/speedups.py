@@ -48,6 +48,12 @@ class Regularising(transformers.Trainer):
         return super().compute_loss(*args, **kwargs) * (1 + weight.detach().square().sum())
 
 
+class Casting(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        weight = self.model.lm_head.weight
+        return super().compute_loss(*args, **kwargs).type_as(weight).to(weight.data.dtype)
+
+
 class LateReader(transformers.Trainer):
     """From the fourth step on, it records the accuracy."""
 
@@ -112,6 +118,7 @@ JOBS = {
     "LoRA": (job(with_lora), 3, REENTRANT, {}),
     "adapted head": (job(with_an_adapted_head), 3, {}, {}),
     **{f"SFT at ZeRO {stage}": (jobs.TrlJob("SFT", layers=LAYERS), stage, {}, {}) for stage in (2, 3)},
+    "casting": (job(kind=Casting), 3, {}, {}),
     "regularising": (job(kind=Regularising), 3, {}, {}),
     "bf16": (job(), 2, {"bf16": True}, {}),
     "bf16 at ZeRO 3": (job(), 3, {"bf16": True}, {}),
