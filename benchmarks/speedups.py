@@ -73,6 +73,10 @@ def collate(samples: Samples) -> dict[str, torch.Tensor]:
     return {"input_ids": tokens, "attention_mask": (tokens != 0).long(), "labels": labels}
 
 
+def ranks_of(options: argparse.Namespace) -> int:
+    return 1 if options.without_deepspeed else RANKS
+
+
 def racing(base: Any) -> Any:
     """For a way with no monitor. It has nothing to settle, and so skips the work of those steps."""
 
@@ -130,7 +134,7 @@ def train(
         | {"zero_optimization": zero, "bf16": {"enabled": options.bf16}},
         "bf16": options.bf16,
         "per_device_train_batch_size": way.batch,
-        "gradient_accumulation_steps": min(options.global_batch, len(data)) // RANKS // way.batch,
+        "gradient_accumulation_steps": min(options.global_batch, len(data)) // ranks_of(options) // way.batch,
         "train_sampling_strategy": "batch_rebalance" if way.kind == "batch_rebalance" else "random",
         "gradient_checkpointing": options.case != "even" and "expert" not in way.kind,
         "num_train_epochs": 1,
@@ -138,6 +142,8 @@ def train(
         "disable_tqdm": True,
         "use_cpu": True,
     }
+    if options.without_deepspeed:
+        del arguments["deepspeed"]
     make = sft_trainer if options.pretrained else qwen_trainer
     trainer = make(options, arguments, data, (lambda kind: kind) if is_monitored else racing)
     trainer.add_callback(AfterStep)
@@ -188,6 +194,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=["uneven", "even", "longest"])
     parser.add_argument("--stage", type=int, default=2, help="the ZeRO stage")
+    parser.add_argument("--without-deepspeed", action="store_true", help="in uneven and even, on one rank")
     parser.add_argument("--head", choices=VOCABULARIES, default="0.5B")
     parser.add_argument("--pretrained", help="such as HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--speedups", nargs="+", help="turn these on without trials, to settle sooner")
@@ -220,7 +227,7 @@ def main() -> None:
     lengths = np.random.default_rng(0).lognormal(math.log(64), 0.8 if options.case == "uneven" else 0, count)
     data = samples_of(lengths.round().clip(8, 512).astype(int), VOCABULARIES[options.head])
     ways = [Way(size, kind) for kind in batches for size in vars(options)[kind]]
-    race(ways, partial(train, options, data), options.settling, options.rounds)
+    race(ways, partial(train, options, data), options.settling, options.rounds, ranks_of(options))
 
 
 if __name__ == "__main__":

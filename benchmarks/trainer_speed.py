@@ -82,20 +82,21 @@ def train(data: Sequence[torch.Tensor], way: Way, folder: str, after_step: Calla
 
 
 @contextmanager
-def job(work: Callable[[Connection, str], None]) -> Iterator[list[Connection]]:
-    """Start the ranks. `work` gets a pipe to this process, and a folder."""
+def job(work: Callable[[Connection, str], None], ranks: int = RANKS) -> Iterator[list[Connection]]:
+    """Start the ranks. `work` gets a pipe to this process, and a folder. A lone rank has no process group."""
 
     def rank(number: int, pipe: Connection) -> None:
-        numbers = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": RANKS, "LOCAL_WORLD_SIZE": RANKS}
-        os.environ.update({name: str(value) for name, value in numbers.items()})
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        join_ranks()
+        if ranks > 1:
+            numbers = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            os.environ.update({name: str(value) for name, value in numbers.items()})
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+            join_ranks()
         work(pipe, folder)
 
     port, pipes = free_port(), []
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        for number in range(RANKS):
+        for number in range(ranks):
             ours, theirs = multiprocessing.Pipe()
             process = multiprocessing.get_context("fork").Process(target=rank, args=(number, theirs))
             process.start()
@@ -106,7 +107,7 @@ def job(work: Callable[[Connection, str], None]) -> Iterator[list[Connection]]:
         yield pipes
 
 
-def race(ways: Sequence[Way], train_one: Training, settling: int, rounds: int) -> None:
+def race(ways: Sequence[Way], train_one: Training, settling: int, rounds: int, ranks: int = RANKS) -> None:
     def in_turn(way: Way) -> Callable[[Connection, str], None]:
         def work(pipe: Connection, folder: str) -> None:
             train_one(way, folder, lambda: pipe.send(None) or pipe.recv())  # type: ignore[func-returns-value]
@@ -125,7 +126,7 @@ def race(ways: Sequence[Way], train_one: Training, settling: int, rounds: int) -
     with ExitStack() as stack:
         jobs = []
         for way in ways:
-            jobs.append(stack.enter_context(job(in_turn(way))))
+            jobs.append(stack.enter_context(job(in_turn(way), ranks)))
             for pipe in jobs[-1]:
                 pipe.recv()
         for number in range(settling + rounds):

@@ -41,6 +41,22 @@ def shard(indices: Sequence[int], micro_batch: int, ranks: int, rank: int) -> li
     return micro_batches
 
 
+def shard_unevenly(most_samples: np.ndarray, ranks: int, rank: int) -> list[MicroBatch]:
+    """As `shard` over all indices, with no micro-batch above the `most_samples` of any of its samples.
+
+    The weights only tell the placeholders.
+    """
+    micro_batches = []
+    start = 0
+    while start < len(most_samples):
+        size = int(most_samples[start])
+        while size > most_samples[start : start + size * ranks].min():
+            size -= 1
+        micro_batches += shard(range(len(most_samples))[start : start + size * ranks], size, ranks, rank)
+        start += size * ranks
+    return micro_batches
+
+
 def shard_in_groups(
     indices: Sequence[int], micro_batch: int, ranks: int, rank: int, group: int
 ) -> list[MicroBatch]:

@@ -35,9 +35,15 @@ class RankGroup:
 
     def __init__(self, device: torch.device, group: Any) -> None:
         self.device, self._group = device, group
-        self.rank: int = distributed.get_rank(group)
-        self.size: int = distributed.get_world_size(group)
-        _pause_at_exit()
+        self.rank: int = distributed.get_rank(group) if group else 0
+        self.size: int = distributed.get_world_size(group) if group else 1
+        if group:
+            _pause_at_exit()
+
+    @staticmethod
+    def alone(device: torch.device) -> "RankGroup":
+        """This process by itself, which needs no process group."""
+        return RankGroup(device, None)
 
     @staticmethod
     def of(device: torch.device, group: Any = None) -> "RankGroup":
@@ -93,9 +99,9 @@ class RankGroup:
 
     def barrier(self) -> None:
         """A barrier that names its device, because PyTorch warns under NCCL if it does not."""
-        distributed.barrier(
-            self._group, device_ids=[self.device.index] if self.device.type == "cuda" else None
-        )
+        if self._group:
+            devices = [self.device.index] if self.device.type == "cuda" else None
+            distributed.barrier(self._group, device_ids=devices)
 
     def all_arrive(self, key: str, seconds: float) -> bool:
         """True if all ranks call this with the same new key in time. The others may be in a collective."""
@@ -168,6 +174,8 @@ class RankGroup:
 
     @cached_property
     def _host(self) -> HostGroup | None:
+        if not self._group:
+            return None
         try:
             return HostGroup(self.rank, self.size, self._gather_objects_on_device, self.timeout)
         except NotConnectedError as error:

@@ -61,6 +61,11 @@ class StepTimer:
         finally:
             self._switch(outer)
 
+    def go_on_in(self, part: str) -> None:
+        """The rest of the step counts for this part."""
+        if self.is_running:
+            self._switch(part)
+
     def each(self, part: str, items: Iterator[Any]) -> Iterator[Any]:
         while (item := self.run(part, next, items, _END)) is not _END:
             yield item

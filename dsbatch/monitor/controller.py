@@ -276,6 +276,15 @@ class Controller:
         fitting = policy.fitting(self._budgets_at(step)[0]) if policy.is_measured else None
         return policy.choices(policy.current.per_rank), fitting
 
+    def fitting_samples(self, lengths: np.ndarray) -> np.ndarray | None:
+        """For each length, how many such samples are known to fit. None if no step has shown shapes."""
+        model = getattr(getattr(self._strategy, "memory", None), "model", None)
+        if not model or not model.can_predict:
+            return None
+        distinct, numbers = np.unique(lengths, return_inverse=True)
+        samples: np.ndarray = model.fitting_tokens(distinct, self._budgets.in_force) // distinct
+        return samples[numbers]
+
     def largest_fitting(self, micro_batches: Sequence[int]) -> int | None:
         """The largest of these that is predicted to fit the configured budget. None if none is measured."""
         ranks = self._policy.current.ranks

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dsbatch.batch import Sizes, micro_batch_choices, solve
 from dsbatch.errors import SettingError
 from dsbatch.models.batch_norm import has_batch_norm
@@ -210,6 +212,10 @@ class Monitor:
     def set_config_micro_batch(self, micro_batch: int) -> None:
         """Name the micro-batch that the user wrote, if the engine was started at another."""
         self._steps.feeder.config_micro_batch = micro_batch
+
+    def fitting_samples(self, lengths: np.ndarray) -> np.ndarray | None:
+        """For each length, how many such samples a micro-batch may have, or None if that is not known."""
+        return self._controller.fitting_samples(lengths)
 
     def keep_checkpointing(self) -> None:
         """Recompute every layer that the job checkpoints, even where the budget seems to have room."""

@@ -43,7 +43,8 @@ def exchange(replicas: RankGroup, own: dict[int, Any], grouping: Grouping) -> di
     outgoing: list[list[tuple[int, Any]]] = [[] for _ in range(replicas.size)]
     for position, sample in own.items():
         outgoing[owners[position]].append((position, sample))
-    if (shortest := int(grouping.order[-1])) in own:  # It is the placeholder of a rank with an empty slot.
+    # The shortest sample is the placeholder of a rank with an empty slot.
+    for shortest in own.keys() & (grouping.stand_ins or [int(grouping.order[-1])]):
         for rank in grouping.ranks_with_placeholders():
             outgoing[rank].append((shortest, own[shortest]))
     outgoing[replicas.rank] = []

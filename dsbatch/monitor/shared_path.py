@@ -29,6 +29,8 @@ class SharedPath:
         self._prefix = ranks.new_key()
         self._generation = self._position = 0
         self._name = ""
+        self.branch = ""
+        """Each value has a path of its own. Change it on all ranks, between micro-batches."""
         self._paths: dict[str, list[str]] = defaultdict(list)
 
     def forget(self) -> None:
@@ -44,9 +46,10 @@ class SharedPath:
         self._position = 0
 
     def reach(self, event: str) -> None:
-        events = self._paths[self._name]
+        name = f"{self._name}/{self.branch}"
+        events = self._paths[name]
         if self._position == len(events):
-            key = f"{self._prefix}/{self._generation}/{self._name}/{self._position}"
+            key = f"{self._prefix}/{self._generation}/{name}/{self._position}"
             events.append(rendezvous_store().compare_set(key, "", event).decode())
         if event != events[self._position]:
             raise OtherPath(f"{OTHER_PATH}. {SAME_PATH}")

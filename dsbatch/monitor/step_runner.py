@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dsbatch.monitor.backend import StepConditions, StepOutcome, SteppingBackend
 from dsbatch.monitor.controller import Controller, StepCounts
@@ -45,6 +46,13 @@ class StepSource(Protocol):
         """The step has ended in `error`. It may raise an error that explains more."""
 
 
+class StartedStep(NamedTuple):
+    source: StepSource
+    outcome: StepOutcome
+    counts: StepCounts
+    loaded_seconds: float
+
+
 class StepHook(Protocol):
     def before_step(self, step: int) -> None: ...
 
@@ -80,10 +88,17 @@ class StepRunner:
         self.make_room: Callable[..., None] = _give_up
         """Called where even the smallest sizes do not fit. It frees memory in another way, or raises."""
 
-    def run(self, step: int, source: StepSource, loaded_seconds: float = 0) -> Step | None:
-        """None if the source has no step. `loaded_seconds` is what its data has taken before this call."""
-        usual_seconds = self._recorder.recent[-1].seconds if self._recorder.recent else 0
-        with watching(self._rank, f"in step {step}", usual_seconds):
+    def run(self, step: int, source: StepSource) -> Step | None:
+        """None if the source has no step."""
+        started = self.start(step, source)
+        return started and self.finish(started)
+
+    def start(self, step: int, source: StepSource, loaded_seconds: float = 0) -> StartedStep | None:
+        """Run the source's part of the step. What the caller does until `finish` is measured with it.
+
+        `loaded_seconds` is what the step's data has taken before this call.
+        """
+        with self._watching(step):
             for hook in self.hooks:
                 hook.before_step(step)
             self._decide(step)
@@ -92,13 +107,26 @@ class StepRunner:
                 return None
             if self.snapshot:  # A stream may have drawn random numbers, which a replay must not take back.
                 self.snapshot.take()
-            record = self._until_taken(source, loaded_seconds + time.perf_counter() - started_at)
-        if loaded_seconds:
-            record = replace(record, seconds=record.seconds + loaded_seconds)
+            taken = self._until_taken(source, loaded_seconds + time.perf_counter() - started_at)
+        return StartedStep(source, *taken, loaded_seconds)
+
+    def finish(self, started: StartedStep) -> Step:
+        try:
+            with self._watching(self._controller.step):
+                record = started.source.commit(self._controller.after_step(started.outcome, started.counts))
+        except BaseException as error:
+            started.source.abandon(error)
+            raise
+        if started.loaded_seconds:
+            record = replace(record, seconds=record.seconds + started.loaded_seconds)
         for hook in self.hooks:
             record = hook.after_step(record)
         self._recorder.append(record)
         return record
+
+    def _watching(self, step: int) -> AbstractContextManager[None]:
+        usual_seconds = self._recorder.recent[-1].seconds if self._recorder.recent else 0
+        return watching(self._rank, f"in step {step}", usual_seconds)
 
     def _decide(self, step: int) -> None:
         try:
@@ -107,7 +135,7 @@ class StepRunner:
             self.make_room(error, is_oom=False)
             self._controller.before_step(step)
 
-    def _until_taken(self, source: StepSource, data_seconds: float) -> Step:
+    def _until_taken(self, source: StepSource, data_seconds: float) -> tuple[StepOutcome, StepCounts]:
         while True:
             try:
                 return self._attempt(source, data_seconds)
@@ -115,10 +143,12 @@ class StepRunner:
                 rank = dropped.rank
                 finding = dropped.unproven
             except BaseException as error:
-                source.abandon(error)
+                try:
+                    source.abandon(error)
+                finally:
+                    self._controller.abort_step()
                 raise
-            finally:
-                self._controller.abort_step()
+            self._controller.abort_step()
             # Only outside the except block has the exception released the failed step's tensors.
             assert self.snapshot
             source.drop_gradients()
@@ -128,12 +158,12 @@ class StepRunner:
             elif source.after_oom(rank):
                 self._shrink(rank)
 
-    def _attempt(self, source: StepSource, data_seconds: float) -> Step:
+    def _attempt(self, source: StepSource, data_seconds: float) -> tuple[StepOutcome, StepCounts]:
         source.prepare()
         started_at = time.perf_counter()
         counts = source.load()
         conditions = self._controller.start_step(data_seconds + time.perf_counter() - started_at)
-        return source.commit(self._controller.after_step(source.run(conditions), counts))
+        return source.run(conditions), counts
 
     def _shrink(self, rank: int) -> None:
         if self._controller.can_recompute_more:

@@ -11,7 +11,7 @@ micro-batch, so a shortest-path search finds the slots with the least total cost
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,6 +36,22 @@ class Grouping:
     """For each slot and lane, its run of `order`. A run may be empty."""
     is_packed: bool = False
     """True if the micro-batches run without padding. The width is then 1."""
+    stand_ins: Sequence[int] = ()
+    """By slot, the position of the sample that a rank with none runs at weight 0, if it cannot be any."""
+
+    @staticmethod
+    def joined(parts: Sequence[tuple[np.ndarray, "Grouping"]]) -> "Grouping":
+        """One after the other. Each part has the positions of its samples in the step, and their grouping."""
+        slots: list[list[range]] = []
+        stand_ins: list[int] = []
+        start = 0
+        for positions, part in parts:
+            slots += ([range(start + run.start, start + run.stop) for run in slot] for slot in part.slots)
+            stand_ins += [int(positions[part.order[part.lengths.argmin()]])] * len(part.slots)
+            start += len(positions)
+        order = np.concatenate([positions[part.order] for positions, part in parts])
+        lengths = np.concatenate([part.lengths for _, part in parts])
+        return replace(parts[0][1], order=order, lengths=lengths, slots=slots, stand_ins=stand_ins)
 
     def micro_batches(self, rank: int) -> list[list[int]]:
         """The positions of that data-parallel rank's samples. It has a list, maybe empty, for each slot."""
@@ -46,8 +62,9 @@ class Grouping:
         """The data-parallel rank of the sample at each position."""
         runs = [(lane, run) for slot in self.slots for lane, run in enumerate(slot)]
         lanes = np.repeat([lane for lane, _ in runs], [len(run) for _, run in runs])
+        starts = np.repeat([run.start for _, run in runs], [len(run) for _, run in runs])
         owners = np.empty_like(self.order)
-        owners[self.order] = lanes * self.width + np.arange(len(lanes)) % self.width
+        owners[self.order] = lanes * self.width + (np.arange(len(lanes)) - starts) % self.width
         return owners
 
     def ranks_with_placeholders(self) -> set[int]:
@@ -93,6 +110,8 @@ class GroupingRules:
     """False if each pool must be one micro-batch."""
     is_final: bool = False
     """True if no other grouping may be tried after an OOM."""
+    has_image: np.ndarray | None = field(default=None, compare=False)
+    """By position. If it is given, a slot has only samples with images, or only samples without."""
 
 
 NO_RULES = GroupingRules()

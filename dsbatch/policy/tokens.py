@@ -32,6 +32,13 @@ _STEPS_PER_DOUBLING = 8
 """The budget that fits is rounded down to these, so that noise in the peaks does not change it."""
 
 
+class LoneSampleError(OutOfBudgetError):
+    """Its first argument is the cause, without the advice, which depends on the kind of job."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Use shorter samples, more pipeline stages or a higher ZeRO stage."
+
+
 class _Allowed(NamedTuple):
     """What memory and the user's caps allow in a micro-batch."""
 
@@ -128,10 +135,9 @@ class TokenState:
         assert self.grouping
         loads = [load for lane in self.grouping.loads() for load in lane]
         if not (several := [load.tokens for load in loads if load.tokens > load.length]):
-            raise OutOfBudgetError(
+            raise LoneSampleError(
                 f"Rank {rank} runs out of memory in step {step} even with one sample in each micro-batch, of "
-                f"lengths up to {max(loads).length}. Use activation checkpointing, shorter samples, "
-                "more pipeline stages or a higher ZeRO stage."
+                f"lengths up to {max(loads).length:.0f}."
             )
         halved = max(several) / 2
         # Only the step's first failure counts for the ban, as the later ones may be a lone sample's.
@@ -144,6 +150,14 @@ class TokenState:
         )
 
     def _grouped(self, lengths: np.ndarray, allowed: _Allowed, budget: int) -> Grouping:
+        if (has_image := self.rules.has_image) is None:
+            return self._grouped_freely(lengths, allowed, budget)
+        # Images come first, as ZeRO starts a weight's sum of gradients in a step's first micro-batch.
+        kinds = np.flatnonzero(has_image), np.flatnonzero(~has_image)
+        parts = [(kind, self._grouped_freely(lengths[kind], allowed, budget)) for kind in kinds if len(kind)]
+        return Grouping.joined(parts)
+
+    def _grouped_freely(self, lengths: np.ndarray, allowed: _Allowed, budget: int) -> Grouping:
         budget = int(min(budget, self.most_budget))
         if self.packs and not self.rules.pools:
 

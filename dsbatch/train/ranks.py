@@ -31,7 +31,7 @@ from dsbatch.train.auto_layout import StartingLayout, choose_layout
 from dsbatch.train.cut_mover import CutMover
 from dsbatch.train.datasets.identity import describe_data
 from dsbatch.train.divergence import DivergenceGuard
-from dsbatch.train.evaluate import accuracy
+from dsbatch.train.evaluate import accuracy, fitting_samples
 from dsbatch.train.norm_group import for_restart, with_norm_group
 from dsbatch.train.progress import showing_progress
 from dsbatch.train.saving import Saver
@@ -85,7 +85,7 @@ def train(given: Job, *, overwrite: bool = False, most_micro_batch: int | None =
             else:
                 _save_at_a_stop(job, built, saver)
         if is_done:
-            _finish(job, given, built, monitor, prepared.test_set, saver.notes)
+            _finish(job, given, built, monitor, prepared, saver.notes)
         elif distributed.get_rank() == 0:
             say(f"Stopped after {counted(monitor.steps_done, 'step')}. Run it again to resume.", "bold")
 
@@ -112,15 +112,16 @@ def monitor_of(
 
 
 def _finish(
-    job: Job, given: Job, built: JobEngine, monitor: Monitor, test_set: Any, notes: list[str]
+    job: Job, given: Job, built: JobEngine, monitor: Monitor, prepared: PreparedJob, notes: list[str]
 ) -> None:
     broadcast_buffers(built.engine)
     is_complete = job.epochs is not None and monitor.epochs_done >= job.epochs
-    score = (
-        accuracy(backend_for(built.engine, built.loss_fn), test_set, built.collate_fn)
-        if is_complete
-        else None
-    )
+    score = None
+    if is_complete:
+        fitting = fitting_samples(monitor, prepared.test_set, prepared.batches)
+        score = accuracy(
+            backend_for(built.engine, built.loss_fn), prepared.test_set, built.collate_fn, fitting
+        )
     with world().together(may_be_slow=True):
         if distributed.get_rank() == 0:
             steps = stream_steps(job.output_dir, lambda fault: say(f"warning: {fault}", "yellow"))

@@ -135,10 +135,13 @@ class Cases:
         self._module = f"tests.launched.ranks.{module}"
         self._ranks = ranks
         self._options = options
+        self._launched = set()
         self._results = {}
 
     def __getitem__(self, key):
+        assert key not in self._launched or key in self._results, "this case has failed in an earlier test"
         if key not in self._results:
+            self._launched.add(key)
             program = "-m", "tests.launched.ranks.one_case", self._module, repr(key), self.folder
             start_ranks(self._ranks, *program, **self._options)
             self._results[key] = torch.load(self.folder / "result.pt", weights_only=False)

@@ -10,16 +10,23 @@ FREE = [
     *("too small", "one batch", "own counts", "evaluation", "workers", "rebalanced", "checkpointing", "LoRA"),
     *("flattened", "stream", "sample mean", "classifier", "SFT", "DPO", "reward"),
     *("label smoothing", "token mean", "T5", "Whisper", "tagger", "regression", "SFT subclass"),
+    *("DDP", "DDP classifier", "LLaVA", "Qwen2-VL", "ViT", "GRPO", "GRPO by sample"),
 ]
 NOTED = {
     "dispatched stream": "dispatch_batches",
     "SFT with a term": "a term that dsbatch does not know",
     "DPO with sft": 'the "sft" loss',
     "negatives": "in-batch negatives",
+    "DDP with buffers": "BatchNorm",
+    "KTO": "KL term",
+    "ORPO": "chosen tokens",
+    "experts": 'With loss_kind "approximate", dsbatch regroups all the same',
+    "GRPO by token": "GRPO's loss",
     "masked": "the collator is random",
     "masked with a seed": "the collator is random",
 }
-AS_LOADED = "negatives", "SFT with a term", "DPO with sft"
+AS_LOADED = "negatives", "SFT with a term", "DPO with sft", "DDP with buffers", "ORPO", "experts"
+NOT_REGROUPED = *AS_LOADED, "rebalanced", "KTO", "GRPO by token"
 TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
@@ -43,7 +50,7 @@ def test_the_weights_and_the_logs_are_the_unmodified_trainers(ran, name):
     assert NOTED[name] in monitored["warnings"][0] if name in NOTED else not monitored["warnings"]
 
 
-@pytest.mark.parametrize("name", [each for each in (*FREE, *NOTED) if each not in (*AS_LOADED, "rebalanced")])
+@pytest.mark.parametrize("name", [each for each in (*FREE, *NOTED) if each not in NOT_REGROUPED])
 def test_the_samples_were_regrouped(ran, name):
     as_loaded = {"too small": (1, 4), "one batch": (6, 1)}.get(name, (3, 2))
     steps = [
@@ -64,6 +71,23 @@ def test_a_loss_across_samples_runs_as_loaded(ran, name):
     assert all(each["token_budget"] is None and "max_tokens" in each["as_loaded"] for each in steps)
 
 
+@pytest.mark.parametrize("name", ["KTO", "ORPO", "experts", "GRPO by token"])
+def test_such_a_job_still_recomputes_fewer_layers(ran, name):
+    assert "checkpointing" in steps_of(ran.folder_of(name) / "dsbatch")[1]["speedups"]
+
+
+@pytest.mark.parametrize("name", ["LLaVA", "Qwen2-VL"])
+def test_samples_with_and_without_images_are_regrouped_under_zero(ran, name):
+    steps = steps_of(ran.folder_of(name) / "dsbatch")
+    assert all(step["token_budget"] and not step["as_loaded"] for step in steps[1:])
+
+
+def test_grpo_generates_once_for_a_step_that_is_replayed(ran):
+    ours, theirs = (ran["GRPO"][kind]["logs"] for kind in ("replayed", "plain"))
+    for name in ("reward", "num_tokens", "completions/mean_length"):
+        assert [log[name] for log in ours] == pytest.approx([log[name] for log in theirs]), name
+
+
 def test_report_and_diagnose_say_why_steps_ran_as_loaded(cli, ran):
     for command in ("report", "diagnose"):
         said = " ".join(cli(command, ran.folder_of("negatives")).stdout.split())
@@ -71,11 +95,13 @@ def test_report_and_diagnose_say_why_steps_ran_as_loaded(cli, ran):
         assert "collator" not in said
 
 
-@pytest.mark.parametrize("name", ["ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean"])
+@pytest.mark.parametrize(
+    "name", ["ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean", "DDP", "GRPO", "KTO", "ORPO"]
+)
 def test_a_step_is_replayed_after_an_oom_on_one_rank(ran, name):
     replayed = ran[name]["replayed"]
     assert_same(replayed, ran[name]["plain"])
-    assert replayed["summary"]["replays"] == replayed["logs"][0]["dsbatch/replays"] == 1
+    assert replayed["summary"]["replays"] == replayed["logs"][-1]["dsbatch/replays"] == 1
 
 
 def test_the_trainers_loggers_get_the_sizes_and_the_memory(ran):

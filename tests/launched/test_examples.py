@@ -5,7 +5,10 @@ import pytest
 from tests.launched.harness import ROOT, start_ranks, steps_of
 
 
-@pytest.mark.parametrize(("script", "steps"), [("train_plain.py", 31), ("train_with_dsbatch.py", 32)])
+@pytest.mark.parametrize(
+    ("script", "steps"),
+    [("train_plain.py", 31), ("train_with_dsbatch.py", 32), ("train_with_accelerate.py", 32)],
+)
 def test_it_learns(script, steps):
     losses = [
         float(loss) for loss in re.findall(r"loss ([\d.]+)", start_ranks(2, ROOT / "examples" / script))

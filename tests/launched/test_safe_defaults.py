@@ -1,6 +1,7 @@
 """Under its defaults, `attach` learns the same at any size, loses no sample, and ends no healthy job."""
 
 import pytest
+import torch
 
 from dsbatch.records.step_log import read_steps
 from tests.launched.harness import Cases
@@ -64,3 +65,7 @@ def test_a_record_that_cannot_be_written_costs_a_note_and_damages_no_other(ran):
 
 def test_a_rank_that_ran_out_of_memory_does_not_wait_for_one_that_failed(ran):
     assert "rank 1 failed (KeyError" in ran["both fail"]
+
+
+def test_a_prepared_loader_and_scheduler_give_the_accelerate_loops_own_steps(ran):
+    torch.testing.assert_close(*ran["prepared loader"], atol=1e-5, rtol=0)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 import transformers
@@ -102,6 +103,12 @@ class ContrastiveTrainer(transformers.Trainer):
         return functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
 
+class EvaluatedNegatives(ContrastiveTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss = super().compute_loss(model, inputs)
+        return (loss, model(**inputs)) if return_outputs else loss
+
+
 def classifier(arguments):
     data = [{"input_ids": each, "label": each[0] % 3} for each in texts()]
     kind, collator = transformers.BertForSequenceClassification, transformers.DataCollatorWithPadding
@@ -155,10 +162,6 @@ def whisper(arguments):
     return causal(arguments, model=model, data=data, collator=collate)
 
 
-def label_length(sample):
-    return len(sample["labels"])
-
-
 def masked(arguments, seed=None):
     """Its collator masks at random, with a generator of its own if there is a seed."""
     collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm_probability=0.4)
@@ -190,30 +193,53 @@ def with_a_term(base):
     return Subclass
 
 
+def experts(**settings):
+    sizes = SIZES | settings | {"num_key_value_heads": 2, "num_local_experts": 4, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    return transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(vocab_size=WORDS, pad_token_id=0, **sizes)
+    )
+
+
+def words_of_two_digits(completions, **_):
+    return [sum(len(word) > 2 and int(word[-1]) for word in text.split()) / 10 for text in completions]
+
+
 @dataclass
 class TrlJob:
     name: str
     subclass: Callable = lambda base: base
     layers: int = 1
+    model: Callable = llama
 
     def __call__(self, arguments):
         import datasets
-        import trl
 
+        package = import_module("trl.experimental.orpo" if self.name == "ORPO" else "trl")
         datasets.arrow_dataset.generate_fingerprint = lambda _: "none"  # It fails with pyarrow 27.
         datasets.disable_progress_bars()
-        arguments = getattr(trl, f"{self.name}Config")(bf16=False, **arguments)
+        arguments = getattr(package, f"{self.name}Config")(**{"bf16": False} | arguments)
         prompts, good, bad = (
             [" ".join(f"w{n}" for n in each) for each in texts(seed=seed)] for seed in range(3)
         )
         columns = {"prompt": [f"{each} " for each in prompts], "chosen": good, "rejected": bad}
         if self.name == "SFT":
             columns = {"prompt": columns["prompt"], "completion": good}
-            given = {"model": llama(num_hidden_layers=self.layers)}
+            given = {"model": self.model(num_hidden_layers=self.layers)}
         elif self.name == "DPO":
             given = {"model": llama(), "ref_model": llama()}
+        elif self.name == "KTO":
+            labels = [len(text) % 3 > 0 for text in good]
+            columns = {"prompt": columns["prompt"], "completion": good, "label": labels}
+            given = {"model": llama(), "ref_model": llama()}
+        elif self.name == "ORPO":
+            given = {"model": llama()}
+        elif self.name == "GRPO":
+            columns = {"prompt": columns["prompt"]}
+            given = {"model": llama(), "reward_funcs": words_of_two_digits}
         else:
             given = {"model": llama(transformers.LlamaForSequenceClassification, num_labels=1)}
         data = datasets.Dataset.from_dict(columns)
-        kind = self.subclass(getattr(trl, f"{self.name}Trainer"))
-        return kind(**given, args=arguments, train_dataset=data, processing_class=tokenizer())
+        splits = {"train_dataset": data, "eval_dataset": data.select(range(8))}
+        kind = self.subclass(getattr(package, f"{self.name}Trainer"))
+        return kind(**given, args=arguments, processing_class=tokenizer(), **splits)

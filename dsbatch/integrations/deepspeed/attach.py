@@ -18,6 +18,7 @@ from dsbatch.data.batches import is_uniform
 from dsbatch.data.collating import CheckedCollate, can_pad
 from dsbatch.data.loader import check_map_style
 from dsbatch.data.order import EpochOrder
+from dsbatch.data.prepared_loader import is_prepared, parts_of
 from dsbatch.data.stream import is_stream
 from dsbatch.data.stream_kind import check_stream_kind
 from dsbatch.data.workers import Workers
@@ -71,6 +72,7 @@ def attach(
 
     Args:
         dataset: has `__len__` and `__getitem__`, or is iterable. For a pipeline, a batch is (input, target).
+            A loader that accelerate has prepared stands for its dataset, its order and its other settings.
         loss_fn: `loss_fn(engine, batch)` runs the forward pass and returns the mean loss, `(loss, metrics)`
             or a Hugging Face output. A pipeline has its own, and needs none.
         weight_fn: how much a batch counts, such as its tokens that are not padding. By default that is read
@@ -95,6 +97,10 @@ def attach(
             "packing" and "zero" turns those on wherever they are proven. All but the first need a
             `length_fn` and no pipeline.
     """
+    if is_prepared(dataset):
+        if collate_fn or sampler is not None:
+            raise SettingError("A prepared loader has its own collate_fn and sampler. Leave those out.")
+        dataset, collate_fn, sampler, num_workers, prefetch_factor, pin_memory, drop_last = parts_of(dataset)
     check_stream_kind(stream)
     check_loss_kind(loss_kind)
     named_speedups = parse_speedups(speedups)

@@ -19,12 +19,13 @@ from dsbatch.batch import Sizes
 from dsbatch.errors import OutOfMemoryError, SettingError, is_out_of_memory, one_line
 from dsbatch.integrations.deepspeed.compat import can_drop_a_step, check_engine
 from dsbatch.integrations.deepspeed.gradients import drop_gradients
-from dsbatch.integrations.deepspeed.guard import EngineGuard, tolerance_of
+from dsbatch.integrations.deepspeed.guard import EngineGuard, has_half_precision
 from dsbatch.integrations.deepspeed.lr_scaling import advance
 from dsbatch.integrations.deepspeed.oom import PipelineGuard
 from dsbatch.integrations.deepspeed.pipeline import cuts_of
 from dsbatch.integrations.deepspeed.repartition import move_layers
 from dsbatch.integrations.deepspeed.timing import timing
+from dsbatch.integrations.guard import tolerance_on
 from dsbatch.integrations.speedups.control import SpeedupControl
 from dsbatch.integrations.speedups.own_checkpointing import OwnCheckpointing
 from dsbatch.models.checkpointing import Block
@@ -230,7 +231,7 @@ class EngineBackend(DeepSpeedBackend):
 
     def start_speedups(self, asked: frozenset[str] | None) -> SpeedupControl:
         """Call it after `prepare`."""
-        self._speedups = SpeedupControl(self.engine, self._guard, self.ranks, asked)
+        self._speedups = SpeedupControl(self._guard, asked)
         return self._speedups
 
     def checkpointed_blocks(self) -> list[Block]:
@@ -238,7 +239,7 @@ class EngineBackend(DeepSpeedBackend):
 
     @property
     def needs_own_checkpointing(self) -> bool:
-        return self._guard.released_weights.has_seen_a_read
+        return self._guard.has_read_released_weights
 
     def forget_path(self) -> None:
         self._guard.forget_path()
@@ -278,7 +279,7 @@ class EngineBackend(DeepSpeedBackend):
             engine.backward(loss / count if count > 1 else loss, scale_wrt_gas=False)
 
         def passes() -> None:
-            with conditions.memory_limit, self._guard.released_weights.in_first_step(), ExitStack() as undo:
+            with conditions.memory_limit, self._guard.watching_weights(), ExitStack() as undo:
                 if speedups:
                     speedups.install(undo)
                 self._own_checkpointing.install(undo)
@@ -345,7 +346,7 @@ class PipelineBackend(DeepSpeedBackend):
 
     @property
     def loss_tolerance(self) -> Tolerance:
-        return tolerance_of(self.engine)
+        return tolerance_on(self.device, is_half=has_half_precision(self.engine))
 
     @property
     def cuts(self) -> list[int]:

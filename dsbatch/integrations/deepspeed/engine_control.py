@@ -8,7 +8,6 @@ from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
 from dsbatch.integrations.deepspeed.backends import set_optimizer_accumulation
 from dsbatch.integrations.deepspeed.compat import check_engine
-from dsbatch.integrations.deepspeed.gradients import drop_gradients
 from dsbatch.integrations.deepspeed.guard import EngineGuard
 from dsbatch.integrations.deepspeed.timing import timing
 from dsbatch.overrides import override
@@ -17,10 +16,14 @@ from dsbatch.overrides import override
 class EngineControl:
     """Make it, and call its methods, on all ranks. What a method changes lasts until `undo` is unwound."""
 
+    updates_in_backward = True
+    """False if the loop makes the update itself, after its last call of backward has returned."""
+
     def __init__(self, engine: Any, ranks: RankGroup, timer: StepTimer) -> None:
         check_engine(engine)
         self._engine = engine
         self._timer = timer
+        self.optimizer = engine.basic_optimizer
         self.guard = EngineGuard(engine, ranks, timer)
 
     @property
@@ -41,18 +44,15 @@ class EngineControl:
         """Have the loop call these in their place."""
         override(undo, self._engine, backward=backward, step=update or self._engine.step)
 
-    def set_accumulation(self, undo: ExitStack, micro_batches: int) -> None:
-        set_optimizer_accumulation(self._engine, micro_batches)
-        undo.callback(set_optimizer_accumulation, self._engine, self._engine.gradient_accumulation_steps())
+    def begin_step(self, undo: ExitStack, regrouped_batches: int | None) -> None:
+        """`regrouped_batches` is the number of micro-batches, or None if they are the loop's own."""
+        engine = self._engine
+        if regrouped_batches is not None:
+            set_optimizer_accumulation(engine, regrouped_batches)
+            undo.callback(set_optimizer_accumulation, engine, engine.gradient_accumulation_steps())
+        if self._timer.is_running:
+            undo.enter_context(timing(engine, self._timer))
 
     def set_boundary(self, is_last: bool) -> None:
-        """Say whether the coming micro-batch is the step's last."""
+        """Say whether the coming regrouped micro-batch is the step's last."""
         self._engine.set_gradient_accumulation_boundary(is_last)
-
-    def time_parts(self, undo: ExitStack) -> None:
-        """Mark the engine's work for the step-time breakdown, if this step is timed."""
-        if self._timer.is_running:
-            undo.enter_context(timing(self._engine, self._timer))
-
-    def drop_gradients(self) -> None:
-        drop_gradients(self._engine)

@@ -27,7 +27,7 @@ def drop_gradients(engine: Any) -> None:
         _reset_stage_1_and_2(optimizer)
     gc.collect()
     if FWD_MODULE_STACK:
-        _reset_stage_3_engines()
+        reset_stage_3_engines()
 
 
 def _reset_stage_1_and_2(optimizer: Any) -> None:
@@ -50,7 +50,7 @@ def _reset_stage_3(optimizer: Any) -> None:
         _reset_offloaded(optimizer)
 
 
-def _reset_stage_3_engines() -> None:
+def reset_stage_3_engines() -> None:
     """The step may have run a second engine, such as a reference model. Each has its model on the stack."""
     FWD_MODULE_STACK[:] = dict.fromkeys(
         each for each in FWD_MODULE_STACK if "ds_inflight_param_registry" in vars(each)

@@ -18,8 +18,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dsbatch.monitor.user_state import is_users
 
-CAUSE = "your code reads weights that ZeRO 3 has released. Read them inside deepspeed.zero.GatheredParameters"
-
 _TAKES_ONLY_A_TYPE = re.compile(r"to|type_as|new_\w+")
 
 

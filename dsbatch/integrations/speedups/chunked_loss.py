@@ -12,7 +12,12 @@ from torch.nn import functional
 
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits, Tail
-from dsbatch.integrations.speedups.findings import CannotChunk, adapts_each_token_alone, runs_users_code
+from dsbatch.integrations.speedups.findings import (
+    CannotChunk,
+    adapts_each_token_alone,
+    own_forward,
+    runs_users_code,
+)
 from dsbatch.monitor.loss.graph import ChunkedClasses
 from dsbatch.overrides import override
 
@@ -60,7 +65,8 @@ class ChunkedLoss:
         model, head = self._model, self._head
         if not self.has_head:
             return "the model is not one of transformers' causal language models"
-        if "forward" in vars(model) or not model.forward.__module__.startswith("transformers."):
+        is_replaced = getattr(own_forward(model), "__func__", None) is not type(model).forward
+        if is_replaced or not type(model).forward.__module__.startswith("transformers."):
             return "the model's forward is replaced, as it is for a fused loss"
         has_adapter = type(head).__module__.startswith("peft.") and adapts_each_token_alone(self._outermost)
         if not (type(head) is nn.Linear or has_adapter) or "forward" in vars(head):
@@ -79,14 +85,14 @@ class ChunkedLoss:
         places = (shifted != IGNORED).nonzero().flatten()
         chunked = ChunkedClasses(shifted[places], self.classes)
         losses = 0
-        own_forward = head.forward
+        head_forward = head.forward
 
         def project(hidden: torch.Tensor) -> torch.Tensor:
             if hidden.shape[:-1] != labels.shape or self.log_probabilities is not None:
                 raise CannotChunk(_OWN_LOSS)
             selected = hidden.flatten(0, 1).index_select(0, places)
             if type(head) is not nn.Linear:  # ZeRO 3 would gather an adapter's weights again for each chunk.
-                scores = torch.log_softmax(_after(self.tail, own_forward(selected)), -1, dtype=torch.float32)
+                scores = torch.log_softmax(_after(self.tail, head_forward(selected)), -1, dtype=torch.float32)
                 if scores.shape[-1] != self.classes:
                     raise CannotChunk("the head's size is not the config's vocab_size")
                 return scores.gather(1, chunked.targets[:, None])

@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dsbatch.device.collectives import RankGroup
-from dsbatch.integrations.deepspeed import fewer_collectives, released_weights
-from dsbatch.integrations.deepspeed.guard import EngineGuard, FailedPass, errors_as_findings
+from dsbatch.integrations.deepspeed import fewer_collectives
+from dsbatch.integrations.guard import READS_RELEASED_WEIGHTS, FailedPass, PassGuard, errors_as_findings
 from dsbatch.integrations.speedups.absent_logits import AbsentLogits
 from dsbatch.integrations.speedups.findings import Unfit, has_users_gradient_hooks
 from dsbatch.integrations.speedups.layers import LayerCheckpointing
@@ -39,18 +38,18 @@ _NO_ZERO = "it needs ZeRO 2 or 3 on several ranks, and at ZeRO 2 no offload or g
 class SpeedupControl:
     """Make it, and call its methods, on all ranks. For each attempt, call `offer` and then `choose`."""
 
-    def __init__(
-        self, engine: Any, guard: EngineGuard, ranks: RankGroup, asked: frozenset[str] | None
-    ) -> None:
+    def __init__(self, guard: PassGuard, asked: frozenset[str] | None) -> None:
         """`asked` has the speed-ups that the user has named, or is None if they are to be timed."""
-        self._engine = engine
+        self._engine = guard.engine
         self._guard = guard
-        self._ranks = ranks
+        self._ranks = guard.ranks
         self._asked = asked
-        self._layers = LayerCheckpointing(engine.module)
-        self._calls = ModelCalls(engine, engine.module)
-        self._gradient_bytes = fewer_collectives.unsharded_gradient_bytes(engine)
-        self._weight_bytes = fewer_collectives.unsharded_weight_bytes(engine)
+        self._layers = LayerCheckpointing(guard.module)
+        self._calls = ModelCalls(guard.engine, guard.module)
+        self._gradient_bytes = self._weight_bytes = 0
+        if guard.zero_stage:
+            self._gradient_bytes = fewer_collectives.unsharded_gradient_bytes(guard.engine)
+            self._weight_bytes = fewer_collectives.unsharded_weight_bytes(guard.engine)
         self._offer = NO_SPEEDUPS
         self._choice = Speedups()
         self._step = 0
@@ -119,7 +118,7 @@ class SpeedupControl:
                 gradient_bytes=self._gradient_bytes,
                 weight_bytes=self._weight_bytes,
                 has_fused_head=self._calls.has_fused_head,
-                has_prefetch_trace=self._engine.zero_optimization_stage() == 3,
+                has_prefetch_trace=self._guard.zero_stage == 3,
             )
         else:
             self._offer = SpeedupOffer(layers=layers.count, own_plain_layers=layers.own_plain_layers)
@@ -190,20 +189,20 @@ class SpeedupControl:
 
     def _own_obstacles(self) -> dict[str, str]:
         """They are looked for in each step, as a callback may add a hook at any time."""
-        if self._guard.released_weights.has_seen_a_read:
-            return dict.fromkeys(self.candidates, released_weights.CAUSE)
+        if self._guard.has_read_released_weights:
+            return dict.fromkeys(self.candidates, READS_RELEASED_WEIGHTS)
         found = self._calls.obstacles() if self.candidates & _OF_MODEL_CALLS else {}
         if CHECKPOINTING in self.candidates:
             found[CHECKPOINTING] = self._layers.obstacle()
-        if ZERO in self.candidates and has_users_gradient_hooks(self._engine.module):
+        if ZERO in self.candidates and has_users_gradient_hooks(self._guard.module):
             found[ZERO] = "a hook of your own reads the gradients after each micro-batch"
         return {name: cause for name, cause in found.items() if cause and name in self.candidates}
 
     def _passes(self, name: str, probe: Callable[[], None]) -> bool:
         # A forward pass may change buffers and attributes, as a rope that is scaled by length does.
-        snapshot = Snapshot(self._engine.module, self._engine.device)
+        snapshot = Snapshot(self._guard.module, self._ranks.device)
         snapshot.take()
-        attributes = UserState(self._engine.module)
+        attributes = UserState(self._guard.module)
         try:
             self._guard.probe([probe])
         except DroppedStep as dropped:

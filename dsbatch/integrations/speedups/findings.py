@@ -1,6 +1,7 @@
 """What rules a speed-up out."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
@@ -25,6 +26,11 @@ class CannotChunk(Unfit):
 
 class CannotPack(Unfit):
     speedup = PACKING
+
+
+def own_forward(model: nn.Module) -> Any:
+    """The model's `forward`, without the autocast that accelerate puts around it."""
+    return vars(model).get("_original_forward", model.forward)
 
 
 def runs_users_code(modules: Iterable[nn.Module]) -> bool:

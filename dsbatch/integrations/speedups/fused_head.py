@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from dsbatch.integrations.speedups.findings import own_forward
+
 FLAG = "fused_lm_head"
 
 
 def has_fused_head(model: Any) -> bool:
     """TRL replaces the model's `forward`, and gives that the name and the module of the original."""
-    function = getattr(vars(model).get("forward"), "__func__", None)
+    function = getattr(own_forward(model), "__func__", None)
     is_trls = getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
     return is_trls and FLAG in (function.__kwdefaults__ or ())  # type: ignore[union-attr]
 

@@ -6,6 +6,8 @@ For the length of `train`, four methods are replaced on the trainer itself:
     get_batch_samples      times the loader, and takes the samples out of its batches
     training_step          keeps each batch, and at the step's last one runs the whole step, regrouped
     log                    adds the sizes and the memory
+
+`evaluation_loop` is replaced for good, as it also runs outside `train`.
 """
 
 import math
@@ -23,9 +25,13 @@ import torch
 from dsbatch.data.collating import CollateFn
 from dsbatch.device.attention import avoid_cudnn_attention
 from dsbatch.errors import SettingError
+from dsbatch.integrations.transformers import grpo
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainingStep
 from dsbatch.integrations.transformers.compat import check_trainer
+from dsbatch.integrations.transformers.evaluation.loop import Evaluation
+from dsbatch.integrations.transformers.known_code import is_grpo, untested_trainer
 from dsbatch.integrations.transformers.loading import Carried, LoadedBatch, carry_samples, next_with_samples
+from dsbatch.integrations.transformers.media import image_token_of
 from dsbatch.integrations.transformers.per_call_code import substep_callbacks
 from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.steps import TrainerSteps
@@ -62,7 +68,7 @@ def attach_trainer(
     Args:
         memory_budget: a size, a fraction of the device or a schedule, per rank. The default is "90%".
         max_tokens: a cap on a micro-batch's padded tokens. `max_micro_batch` caps its samples.
-        length_fn: a sample's length, for samples that have no `input_ids`.
+        length_fn: a sample's length. By default that is its tokens, image patches and audio frames.
         output_dir: where rank 0 writes `steps.jsonl`, by default `dsbatch/` in the Trainer's `output_dir`.
         loss_kind: "sample_mean", "token_mean" or "sum" declares a loss that dsbatch cannot read.
             "approximate" regroups whatever the loss, and "as_loaded" never does.
@@ -85,7 +91,12 @@ def attach_trainer(
         with monitor.installed():
             return stock(*args, **kwargs)
 
-    vars(trainer).update({"train": train, _MONITOR: monitor})
+    @wraps(stock_loop := trainer.evaluation_loop)
+    def evaluation_loop(*args: Any, **kwargs: Any) -> Any:
+        with monitor.evaluating():
+            return stock_loop(*args, **kwargs)
+
+    vars(trainer).update({"train": train, "evaluation_loop": evaluation_loop, _MONITOR: monitor})
     return monitor
 
 
@@ -100,6 +111,16 @@ def monitoring(
     except SettingError as error:
         return nullcontext(), f"This Trainer runs without the monitor. {error}"
     return monitor.installed(), f"This Trainer is monitored, and its records go to {monitor.output_dir}."
+
+
+def evaluating(trainer: Any, memory_budget: Any) -> AbstractContextManager[None]:
+    """For `dsbatch run`: a context for `evaluation_loop`. It changes nothing in a Trainer that is refused."""
+    if "evaluation_loop" in vars(trainer) and _MONITOR in vars(trainer):
+        return nullcontext()
+    try:
+        return TrainerMonitor(trainer, memory_budget, SizeLimits(), None, None, "auto", "auto").evaluating()
+    except SettingError:
+        return nullcontext()
 
 
 class TrainerMonitor:
@@ -125,6 +146,7 @@ class TrainerMonitor:
         self._loss_kind = loss_kind
         self._recorder = StepRecorder(Notes(trainer.args.process_index))
         self._claim = ExitStack()
+        self._evaluation_replays = 0
         self._reset()
 
     @property
@@ -135,7 +157,19 @@ class TrainerMonitor:
         """The throughput and step-time breakdown of the last 100 steps, and what limits the regrouping."""
         recorder = self._recorder
         steps = recorder.recent[-1].step + 1 if recorder.recent else 0
-        return {"steps": steps, **recorder.summary(), "replays": recorder.replays}
+        return {
+            "steps": steps,
+            **recorder.summary(),
+            "replays": recorder.replays,
+            "evaluation_replays": self._evaluation_replays,
+        }
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        evaluation = Evaluation(self._trainer, self._budget)
+        with evaluation.installed():
+            yield
+        self._evaluation_replays += evaluation.replays
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -156,6 +190,8 @@ class TrainerMonitor:
             override(undo, trainer, **{_MONITOR: self})
             handler = trainer.callback_handler
             override(undo, handler, on_substep_end=partial(self._hold_substep, handler.on_substep_end))
+            override(undo, handler, on_step_end=partial(self._end_step, handler.on_step_end))
+            undo.callback(lambda: self._steps.close() if self._steps else None)
             avoid_cudnn_attention(undo, trainer.args.device)
             yield
 
@@ -171,7 +207,8 @@ class TrainerMonitor:
 
     def _get_train_dataloader(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         loader = stock(*args, **kwargs)
-        self._collate_fn = carry_samples(loader, has_length_fn=bool(self._length_fn))
+        if not is_grpo(self._trainer) and not untested_trainer(self._trainer):
+            self._collate_fn = carry_samples(loader, has_length_fn=bool(self._length_fn))
         return loader
 
     def _get_batch_samples(self, stock: Callable[..., Any], batches: Iterator[Any], *args: Any) -> Any:
@@ -192,13 +229,21 @@ class TrainerMonitor:
         self._substeps.append(partial(stock, arguments, state, control))
         return control
 
+    def _end_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._steps:
+            self._steps.finish()
+        return stock(*args, **kwargs)
+
     def _training_step(
         self, stock: TrainingStep, engine: Any, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         trainer = self._trainer
         accumulation = trainer.current_gradient_accumulation_steps
         carried = next((samples for batch, samples in self._carried if batch is inputs), None)
-        self._loaded.append(LoadedBatch.of(inputs, carried, num_items_in_batch, accumulation))
+        if is_grpo(trainer):
+            inputs = grpo.generated(trainer, inputs)
+        image_token = image_token_of(trainer.model)
+        self._loaded.append(LoadedBatch.of(inputs, carried, num_items_in_batch, accumulation, image_token))
         if not trainer.accelerator.sync_gradients:
             return torch.zeros((), device=trainer.args.device)
         loaded, data_seconds, self._loaded, self._data_seconds = self._loaded, self._data_seconds, [], 0.0
@@ -206,7 +251,8 @@ class TrainerMonitor:
         if not self._steps or self._steps.backend.engine is not engine:
             self._steps = self._start(TrainerBackend(trainer, engine, stock, self._speedups))
         self._steps.backend.held_substeps, self._substeps = self._substeps, []
-        return self._steps.take(loaded, data_seconds)
+        with grpo.without_generation(trainer) if is_grpo(trainer) else nullcontext():
+            return self._steps.take(loaded, data_seconds)
 
     def _start(self, backend: TrainerBackend) -> TrainerSteps:
         ranks, limits = backend.ranks, self._limits

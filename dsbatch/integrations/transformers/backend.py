@@ -12,17 +12,18 @@ from torch.utils._pytree import tree_map_only
 
 from dsbatch.batch import Sizes
 from dsbatch.data.collating import tensors_in
-from dsbatch.integrations.deepspeed.engine_control import EngineControl
-from dsbatch.integrations.deepspeed.guard import errors_as_findings
+from dsbatch.device.collectives import RankGroup
+from dsbatch.integrations.guard import errors_as_findings
 from dsbatch.integrations.speedups.control import SpeedupControl
 from dsbatch.integrations.transformers.counters import Counters
-from dsbatch.integrations.transformers.known_code import KnownLosses
+from dsbatch.integrations.transformers.known_code import KnownLosses, untested_trainer
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.per_call_code import (
     has_work_around_the_step,
     substep_callbacks,
     works_between_substeps,
 )
+from dsbatch.integrations.transformers.plain_control import PlainControl
 from dsbatch.monitor.backend import Backend, StepConditions
 from dsbatch.monitor.loss.reading import Weight
 from dsbatch.monitor.snapshot import Snapshot
@@ -41,6 +42,8 @@ class TrainerBatch(NamedTuple):
     """By part of the loss, what its mean divides by in this micro-batch."""
     weights: Sequence[Weight] = ()
     """By part of the loss."""
+    has_images: bool = False
+    """True if the samples were grouped by that, so that it is the same on all ranks."""
 
 
 class LossCheck(Protocol):
@@ -59,16 +62,28 @@ class TrainerBackend(Backend):
         self, trainer: Any, engine: Any, training_step: TrainingStep, speedups: frozenset[str] | None
     ) -> None:
         self.trainer, self.engine, self.training_step = trainer, engine, training_step
-        self.module, self.optimizer, self.device = engine.module, engine.basic_optimizer, engine.device
-        self.control = EngineControl(engine, self.ranks, self.timer)
+        if trainer.is_deepspeed_enabled:
+            from dsbatch.integrations.deepspeed.engine_control import EngineControl
+
+            self.device = engine.device
+            self.control: EngineControl | PlainControl = EngineControl(engine, self.ranks, self.timer)
+        else:
+            self.device = device_of(trainer)
+            if trainer.accelerator.num_processes == 1:
+                self.ranks = RankGroup.alone(self.device)
+            self.control = PlainControl(trainer, engine, self.ranks, self.timer)
         self.guard = self.control.guard
+        self.module = self.guard.module
+        self.optimizer = self.control.optimizer
         self.recovers = self.guard.can_drop
-        self.speedups = SpeedupControl(engine, self.guard, self.ranks, speedups)
+        self.speedups = SpeedupControl(self.guard, speedups)
         has_own_work = has_work_around_the_step(training_step, trainer) or works_between_substeps(trainer)
         if any(self.ranks.gather([has_own_work])[0]):
             self.speedups.rule_out_all(
                 "your code does work of its own in the step, which a replay would repeat"
             )
+        if cause := untested_trainer(trainer):
+            self.speedups.rule_out_all(cause)
         self.snapshot = Snapshot(self.module, self.device)
         self._known_losses = KnownLosses(trainer)
         self.user_state = UserState(None)
@@ -110,7 +125,8 @@ class TrainerBackend(Backend):
     ) -> list[torch.Tensor]:
         """Take one optimizer step, and return what each call of `training_step` has returned.
 
-        The update stays where the Trainer makes it, inside the last call. The ranks vote just before it.
+        The update stays where the Trainer makes it, which under DeepSpeed is inside the last call. The ranks
+        vote just before it.
         """
         control = self.control
         backward, update = control.backward_and_update()
@@ -148,7 +164,7 @@ class TrainerBackend(Backend):
                 before_the_vote.enter_context(conditions.memory_limit)
                 if is_regrouped:
                     before_the_vote.enter_context(errors_as_findings())
-                before_the_vote.enter_context(self.guard.released_weights.in_first_step())
+                before_the_vote.enter_context(self.guard.watching_weights())
                 self.speedups.install(before_the_vote)
                 end_path = before_the_vote.enter_context(self.guard.on_one_path(is_regrouped))
                 for number, batch in enumerate(batches):
@@ -158,6 +174,7 @@ class TrainerBackend(Backend):
                         send()
                     if is_regrouped:
                         control.set_boundary(is_last)
+                        self.guard.select_branch("images" if batch.has_images else "")
                     with ExitStack() as undo:
                         checked = partial(checked_backward, number, end_path)
                         control.intercept(undo, checked, vote_and_update if is_last else update)
@@ -166,11 +183,9 @@ class TrainerBackend(Backend):
                         losses.append(self._run(batch, is_last=is_last, may_run_again=may_run_again))
 
         with ExitStack() as undo:
-            if is_regrouped:
-                control.set_accumulation(undo, len(batches))
+            control.begin_step(undo, len(batches) if is_regrouped else None)
             if check:
                 self._known_losses.install(undo)
-            control.time_parts(undo)
             undo.callback(setattr, self.trainer.accelerator, "sync_gradients", True)
             self.guard.run(passes)
         return losses
@@ -206,6 +221,11 @@ class TrainerBackend(Backend):
         with ExitStack() as undo:
             override(undo, trainer, current_gradient_accumulation_steps=batch.origin.accumulation)
             return self.training_step(self.engine, inputs, batch.origin.items)
+
+
+def device_of(trainer: Any) -> torch.device:
+    """As tensors name it: a GPU with its index, and the CPU without."""
+    return torch.empty(0, device=trainer.args.device).device
 
 
 def _placed_like(inputs: Any, loaded: Any) -> Any:

@@ -5,18 +5,17 @@ from typing import Any
 import transformers
 
 from dsbatch.errors import SettingError
-from dsbatch.integrations.deepspeed.compat import check_fp16
+from dsbatch.integrations.transformers.known_code import trl_trainers
 from dsbatch.job_files.syntax.document import lookup
 
 OLDEST = (4, 57)
-_TESTED_OF_TRL = {"BaseTrainer", "_BaseTrainer", "SFTTrainer", "DPOTrainer", "RewardTrainer"}
 _SEQUENCE_ARGUMENTS = "context_parallel_size", "sequence_parallel_degree", "sequence_parallel_size"
 """Of axolotl, ms-swift and forks of LLaMA-Factory."""
 
 
 def check_trainer(trainer: Any) -> None:
     if not isinstance(trainer, transformers.Trainer):
-        raise SettingError(f"attach_trainer takes a transformers.Trainer, not a {type(trainer).__name__}.")
+        raise SettingError(f"attach_trainer takes a transformers.Trainer, not {_named(type(trainer))}.")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
         raise SettingError(
             f"dsbatch has not been tested with transformers {transformers.__version__}, "
@@ -24,12 +23,17 @@ def check_trainer(trainer: Any) -> None:
         )
     if untested := _untested_feature(trainer):
         raise SettingError(f"dsbatch does not support {untested}, so train this job without dsbatch.")
-    if not trainer.is_deepspeed_enabled:
-        raise SettingError(
-            "dsbatch monitors a Trainer only under DeepSpeed, so give the Trainer a config as its "
-            '`deepspeed` argument, for example with "zero_optimization": {"stage": 0} in place of DDP.'
-        )
-    check_fp16(_config_of(trainer), is_asked_for=trainer.accelerator.mixed_precision == "fp16")
+    if trainer.is_deepspeed_enabled:
+        from dsbatch.integrations.deepspeed.compat import check_fp16
+
+        check_fp16(_config_of(trainer), is_asked_for=trainer.accelerator.mixed_precision == "fp16")
+
+
+def _named(kind: type) -> str:
+    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+    if packages & {"lightning", "pytorch_lightning"}:
+        return f"Lightning's {kind.__name__}, which dsbatch does not monitor"
+    return f"a {kind.__name__}"
 
 
 def _config_of(trainer: Any) -> dict[str, Any]:
@@ -38,10 +42,8 @@ def _config_of(trainer: Any) -> dict[str, Any]:
 
 
 def _untested_feature(trainer: Any) -> str | None:
-    for kind in type(trainer).__mro__:
-        is_trls = kind.__module__.partition(".")[0] == "trl" and issubclass(kind, transformers.Trainer)
-        if is_trls and kind.__name__ not in _TESTED_OF_TRL:
-            return f"TRL's {kind.__name__}, as it is tested only with the SFT, DPO and reward trainers"
+    if name := next((name for name in trl_trainers(trainer) if name.startswith("Async")), None):
+        return f"TRL's {name}, which trains while other threads use the weights"
     arguments, accelerator = trainer.args, trainer.accelerator
     parallel = getattr(accelerator, "parallelism_config", None)
     config = _config_of(trainer)
@@ -50,10 +52,17 @@ def _untested_feature(trainer: Any) -> str | None:
     sequence += [config.get("sequence_parallel_size")]
     tensor = getattr(parallel, "tp_size", 1), getattr(trainer.model, "_tp_size", 1)
     tensor_in_config = lookup(config, "tensor_parallel", "autotp_size")
+    comm_hook = getattr(accelerator.ddp_handler, "comm_hook", None)
     features = {
         "FSDP": trainer.is_fsdp_enabled or arguments.fsdp,
         "sequence or context parallelism": any(map(_is_above_one, sequence)),
         "tensor parallelism in the Trainer": any(map(_is_above_one, (*tensor, tensor_in_config))),
+        "DataParallel, which the Trainer uses for several GPUs without a launcher such as torchrun": (
+            arguments.n_gpu > 1
+        ),
+        "a model that a device_map spreads over several devices": trainer.is_model_parallel,
+        "LOMO, which updates the weights during backward": "lomo" in str(arguments.optim).lower(),
+        "DDP's communication hooks": comm_hook and comm_hook.value != "no",
         "ZenFlow": lookup(config, "zero_optimization", "zenflow") is not None,
         "torch_compile or DeepCompile in the Trainer": arguments.torch_compile
         or lookup(config, "compile", "deepcompile"),

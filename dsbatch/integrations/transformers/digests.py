@@ -15,6 +15,7 @@ import torch
 
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.integrations.transformers.loading import row_count, token_length
+from dsbatch.integrations.transformers.media import image_tokens_by_row
 
 NO_DIGEST = -1
 _LAYOUT = "cu_seq_lens", "max_length", "seq_idx", "position_ids", "text_position_ids", "rope_deltas"
@@ -25,24 +26,27 @@ _MASK = "attention_mask"
 _Row = dict[str, Any]
 
 
-def digests_of(batch: Any, samples: Sequence[Any], is_causal: bool) -> list[int]:
+def digests_of(
+    batch: Any, samples: Sequence[Any], is_causal: bool, image_token: int | None = None
+) -> list[int]:
     """They are `NO_DIGEST` if the samples cannot be found in the batch."""
     rows = _rows_by_sample(batch, samples) if isinstance(batch, Mapping) else None
     if rows is None:
         return [NO_DIGEST] * len(samples)
+    image_tokens = image_tokens_by_row(batch, image_token)
+    if image_tokens is None or len(image_tokens) != len(samples):
+        image_tokens = np.array([not _is_only_text(sample, batch) for sample in samples])
     contents = (b"".join(_content(row, is_causal) for row in own) for own in rows)
     return [
-        zlib.crc32(content + _media_shapes(batch, sample))
-        for content, sample in zip(contents, samples, strict=True)
+        zlib.crc32(content + (_media_shapes(batch) if has_media else b""))
+        for content, has_media in zip(contents, image_tokens, strict=True)
     ]
 
 
-def _media_shapes(batch: Mapping[str, Any], sample: Any) -> bytes:
-    """The size that the sample's own images have in the batch, as a collator may pad those too."""
+def _media_shapes(batch: Mapping[str, Any]) -> bytes:
+    """The size that a sample's images have in the batch, as a collator may pad those too."""
     media = [key for key in sorted(batch) if key.startswith(_MEDIA) and isinstance(batch[key], torch.Tensor)]
-    if not media or _is_only_text(sample, batch):
-        return b""
-    return repr([batch[key].shape[1:] for key in media]).encode()
+    return repr([batch[key].shape[1:] for key in media]).encode() if media else b""
 
 
 def _is_only_text(sample: Any, batch: Mapping[str, Any]) -> bool:

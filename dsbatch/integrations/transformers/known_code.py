@@ -23,6 +23,15 @@ _DPO_MEANS = {
     *("apo_zero", "apo_down", "discopop", "udpo"),
 }
 """The values of `loss_type` that are means over the pairs. "sft" and "aot" are not."""
+_TESTED_OF_TRL = {
+    *("BaseTrainer", "_BaseTrainer", "SFTTrainer", "DPOTrainer", "RewardTrainer"),
+    *("KTOTrainer", "ORPOTrainer", "GRPOTrainer"),
+}
+_GRPO_KINDS = {
+    **dict.fromkeys(("grpo", "sapo", "dr_grpo", "luspo"), "sample_mean"),
+    **dict.fromkeys(("dapo", "cispo", "vespo"), "sum"),
+}
+"""By `loss_type`. "bnpo" is a mean over a micro-batch's tokens, which no labels count."""
 _SFT_SUMS = {"nll", "chunked_nll", "dft"}
 _LIGER_FUNCTIONS = {
     "liger_kernel.ops.fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
@@ -39,7 +48,29 @@ def trainer_obstacle(trainer: Any, model: nn.Module) -> str | None:
         return "the router's auxiliary loss balances the experts over a micro-batch"
     if _trl_class(trainer, "DPOTrainer") and (others := _dpo_losses(trainer) - _DPO_MEANS):
         return f'the "{min(others)}" loss is not known to be a mean over the preference pairs'
+    if _trl_class(trainer, "KTOTrainer"):
+        return "KTO's loss compares each sample with a KL term of its whole micro-batch"
+    if _trl_class(trainer, "ORPOTrainer"):
+        return "ORPO's loss adds a mean over a micro-batch's chosen tokens to one over its pairs"
+    if is_grpo(trainer) and not _grpo_kind(trainer):
+        return "these settings of GRPO's loss take a mean or a quantile over all of a micro-batch's tokens"
     return model_obstacle(model)
+
+
+def trl_trainers(trainer: Any) -> list[str]:
+    """The names of TRL's trainers that this one is or derives from."""
+    kinds = (kind for kind in type(trainer).__mro__ if issubclass(kind, transformers.Trainer))
+    return [kind.__name__ for kind in kinds if kind.__module__.partition(".")[0] == "trl"]
+
+
+def untested_trainer(trainer: Any) -> str | None:
+    """Why no step of this trainer may run twice, or in other micro-batches, as a clause."""
+    name = next((name for name in trl_trainers(trainer) if name not in _TESTED_OF_TRL), None)
+    return name and f"dsbatch has not been tested with what TRL's {name} does in a step"
+
+
+def is_grpo(trainer: Any) -> bool:
+    return bool(_trl_class(trainer, "GRPOTrainer")) and not untested_trainer(trainer)
 
 
 def is_causal(model: nn.Module) -> bool:
@@ -75,6 +106,9 @@ class KnownLosses:
             _declare_results(undo, dpo, "compute_loss", lambda _: "sample_mean")
         if reward := _trl_class(trainer, "RewardTrainer"):
             _declare_results(undo, reward, "compute_loss", lambda _: "sample_mean")
+        grpo = _trl_class(trainer, "GRPOTrainer")
+        if grpo and _grpo_kind(trainer) and not _overrides_a_part_of_the_loss(trainer, grpo):
+            _declare_results(undo, grpo, "compute_loss", lambda _: _grpo_kind(trainer))
         for module, name in _LIGER_FUNCTIONS.items():
             function = getattr(sys.modules.get(module), name, None)
             if function and not function.__subclasses__():  # A subclass would inherit the replaced method.
@@ -119,6 +153,13 @@ def _trl_class(trainer: Any, name: str) -> type | None:
     return next((kind for kind in kinds if kind.__name__ == name), None)
 
 
+def _grpo_kind(trainer: Any) -> str | None:
+    mixes_tokens = getattr(trainer, "top_entropy_quantile", 1) < 1 or getattr(
+        trainer, "_entropy_bonus_enabled", False
+    )
+    return None if mixes_tokens else _GRPO_KINDS.get(trainer.loss_type)
+
+
 def _dpo_losses(trainer: Any) -> set[str]:
     names = getattr(trainer, "loss_types", None) or getattr(trainer, "loss_type", None) or ["unknown"]
     found = {names} if isinstance(names, str) else set(names)
@@ -134,6 +175,7 @@ def _overrides_a_part_of_the_loss(trainer: Any, own: type) -> bool:
     names = (
         "_compute_loss",
         "_compute_loss_liger",
+        "_get_per_token_logps_and_entropies",
         "get_batch_loss_metrics",
         "dpo_loss",
         "concatenated_forward",

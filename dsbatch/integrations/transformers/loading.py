@@ -1,5 +1,6 @@
 """The batches that the Trainer's own loader makes, with the samples that they were collated from."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, get_worker_info
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from dsbatch.data.collating import CollateFn, collate, padded_length, sequence_of, tensors_in
 from dsbatch.data.masked_targets import IGNORED
 from dsbatch.data.packing import packed, unpacked
+from dsbatch.integrations.transformers.media import image_tokens_by_row, media_sizes
 from dsbatch.monitor.user_state import is_unknown_code
 
 _KEY = "dsbatch_samples"
@@ -31,6 +34,19 @@ def token_length(sample: Any) -> int | None:
     if answer := length("chosen_ids", "rejected_ids", "chosen_input_ids", "rejected_input_ids"):
         return 2 * (length("prompt_ids", "prompt_input_ids") + answer)  # A preference pair takes two rows.
     return (length("input_ids") and length("input_ids", "labels")) or None
+
+
+def has_text(batch: Any) -> bool:
+    """True if it has rows of token ids or of a mask, which are shorter in a batch of shorter samples."""
+    sequence = sequence_of(batch)
+    return sequence is not None and sequence.dim() == 2 and not sequence.is_floating_point()
+
+
+def padded_text_length(batch: Any, samples: int) -> int:
+    """GRPO runs its prompts and its completions in one row. Without text, all of a sample's values count."""
+    if isinstance(batch, Mapping) and batch.keys() >= {"prompt_ids", "completion_ids"}:
+        return int(batch["prompt_ids"].shape[-1] + batch["completion_ids"].shape[-1])
+    return padded_length(batch, samples)
 
 
 def _last_dimension(value: Any) -> int:
@@ -70,9 +86,9 @@ class _CarryingCollator:
     def __call__(self, samples: list[Any]) -> Any:
         if type(samples) is not list or not samples or not (_IS_LOOP_READING.get() or get_worker_info()):
             return self.collate_fn(samples)
-        has_lengths = self.has_length_fn or bool(token_length(samples[0]))
-        batch = collate(self.collate_fn, samples) if has_lengths else self.collate_fn(samples)
+        batch = collate(self.collate_fn, samples)
         if isinstance(batch, MutableMapping):
+            has_lengths = self.has_length_fn or bool(token_length(samples[0])) or has_text(batch)
             batch[_KEY] = Carried(len(samples), samples if has_lengths else None, has_lengths)
         return batch
 
@@ -151,17 +167,22 @@ class LoadedBatch:
     """What the Trainer divides a mean loss by."""
     has_lengths: bool = True
     """False if the dataset's samples have no length that dsbatch knows."""
+    image_token: int | None = None
 
     @classmethod
-    def of(cls, inputs: Any, carried: Carried | None, items: Any, accumulation: int) -> "LoadedBatch":
+    def of(
+        cls, inputs: Any, carried: Carried | None, items: Any, accumulation: int, image_token: int | None
+    ) -> "LoadedBatch":
         rows = max(1, row_count(inputs))
+        batch = cls(inputs, rows, None, items, accumulation, image_token=image_token)
         if not carried:
-            return cls(inputs, rows, None, items, accumulation)
-        if rows < carried.count and not (rows == 1 and _is_flattened(inputs, carried.samples or ())):
-            return cls(
-                inputs, rows, None, items, accumulation, carried.has_lengths
-            )  # The collator dropped some.
-        return cls(inputs, carried.count, carried.samples, items, accumulation, carried.has_lengths)
+            return batch
+        batch.has_lengths = carried.has_lengths
+        # With fewer rows than samples, the collator has dropped some, unless it has put them all in one row.
+        if rows >= carried.count or (rows == 1 and _is_flattened(inputs, carried.samples or ())):
+            batch.count = carried.count
+            batch.samples = carried.samples
+        return batch
 
     @cached_property
     def step_sizes(self) -> tuple[float, float]:
@@ -170,7 +191,33 @@ class LoadedBatch:
 
     @cached_property
     def padded_length(self) -> int:
-        return padded_length(self.inputs, self.count)
+        return padded_text_length(self.inputs, self.count) + math.ceil(float(self.media.mean()))
+
+    @cached_property
+    def media(self) -> np.ndarray:
+        """By sample, the patches and frames beside its text."""
+        return media_sizes(self.inputs if has_text(self.inputs) else None, self.count, self.image_token)
+
+    @cached_property
+    def has_image(self) -> np.ndarray:
+        """By sample. It is true for none unless the model has a token for images."""
+        by_row = image_tokens_by_row(self.inputs, self.image_token)
+        return by_row > 0 if by_row is not None and len(by_row) == self.count else np.zeros(self.count, bool)
+
+    @cached_property
+    def text_lengths(self) -> list[int]:
+        """By sample, without the padding that the attention mask or the labels show."""
+        sequence = sequence_of(self.inputs)
+        for key, padding in ("attention_mask", 0), ("labels", IGNORED):
+            value = self.inputs.get(key)
+            is_by_token = (
+                isinstance(value, torch.Tensor) and sequence is not None and value.shape == sequence.shape
+            )
+            if is_by_token and len(value) % self.count == 0 and (not padding or value is sequence):
+                by_row = (value != padding).flatten(1).sum(dim=1).view(-1, self.count)
+                lengths: list[int] = (len(by_row) * by_row.amax(dim=0)).tolist()
+                return lengths
+        return [padded_text_length(self.inputs, self.count)] * self.count
 
     @cached_property
     def targets(self) -> list[tuple[int, int]]:
@@ -184,11 +231,11 @@ class LoadedBatch:
         return list(map(tuple, torch.stack([is_target.sum(1), is_target[:, 1:].sum(1)], dim=1).tolist()))
 
     def unmasked_tokens(self) -> int | None:
-        """The tokens that are not padding, if an attention mask says."""
+        """The tokens that are not padding, with the media, if an attention mask says."""
         mask = self.inputs.get("attention_mask") if isinstance(self.inputs, Mapping) else None
         sequence = sequence_of(self.inputs)
         if isinstance(mask, torch.Tensor) and sequence is not None and mask.shape == sequence.shape:
-            return int(mask.count_nonzero())
+            return int(mask.count_nonzero() + self.media.sum())
         return None
 
 

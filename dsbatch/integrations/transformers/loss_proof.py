@@ -109,7 +109,7 @@ class LossProof:
         has_declared_mean = any(law.count.kind == "targets" and not law.is_shown for law in self.laws)
         if not is_due and self._contrasts[0] and (self._contrasts[1] or not has_declared_mean):
             return False
-        pairs = ProbePairs(loaded, samples)
+        pairs = ProbePairs(loaded, samples, self._on_one_path(loaded))
         by_rank = self._backend.ranks.gather_array([pairs.has_targets, *pairs.contrasts])
         has_targets, contrasts = by_rank[0].any(), by_rank[1:].any(axis=1)
         if not has_targets and not self.laws:
@@ -121,6 +121,15 @@ class LossProof:
         self._next_probe = _PROBE_GROWTH * self._steps
         self._probed_samples.add(type(samples))
         return True
+
+    def _on_one_path(self, loaded: Sequence[LoadedBatch]) -> np.ndarray | None:
+        """The samples of a kind that all ranks have: those with images, or else those without."""
+        if not self._backend.guard.needs_one_path or loaded[0].image_token is None:
+            return None
+        has_image = np.concatenate([batch.has_image for batch in loaded])
+        kinds = has_image, ~has_image
+        by_rank = self._backend.ranks.gather([bool(kind.any()) for kind in kinds])
+        return next((kind for kind, found in zip(kinds, by_rank, strict=True) if all(found)), None)
 
     def _probe(self, origin: LoadedBatch, samples: StepSamples, pairs: list[tuple[int, int]]) -> None:
         # Other step sizes show which of them the loss divides by.

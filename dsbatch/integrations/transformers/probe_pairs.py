@@ -22,11 +22,15 @@ class _Traits(NamedTuple):
 class ProbePairs:
     """Three pairs of this rank's samples that differ as much as possible. A lone sample pairs with itself."""
 
-    def __init__(self, loaded: Sequence[LoadedBatch], samples: StepSamples) -> None:
+    def __init__(
+        self, loaded: Sequence[LoadedBatch], samples: StepSamples, allowed: np.ndarray | None = None
+    ) -> None:
+        """`allowed` says for each sample if it may be chosen."""
         targets = (each for batch in loaded for each in batch.targets)
         traits = [_Traits(length, *each) for length, each in zip(samples.lengths, targets, strict=True)]
         shapes = np.repeat(samples.shapes, [batch.count for batch in loaded])
-        candidates = np.flatnonzero(shapes == shapes[0]).tolist()
+        allowed = np.ones(len(shapes), bool) if allowed is None else allowed
+        candidates = np.flatnonzero(allowed & (shapes == shapes[allowed.argmax()])).tolist()
         self.has_targets = any(traits[each].targets for each in candidates)
         self.pairs = _telling_pairs(traits, candidates)
         both = [(traits[one], traits[other]) for one, other in self.pairs]

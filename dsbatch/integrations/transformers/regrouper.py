@@ -7,9 +7,14 @@ import torch
 from torch import nn
 
 from dsbatch.data.collating import CollateFn
-from dsbatch.integrations.deepspeed import released_weights
+from dsbatch.integrations.guard import READS_RELEASED_WEIGHTS
 from dsbatch.integrations.transformers.backend import TrainerBackend
-from dsbatch.integrations.transformers.known_code import is_causal, trainer_obstacle
+from dsbatch.integrations.transformers.known_code import (
+    is_causal,
+    is_grpo,
+    trainer_obstacle,
+    untested_trainer,
+)
 from dsbatch.integrations.transformers.loading import LoadedBatch
 from dsbatch.integrations.transformers.loss_proof import LossProof, NotThisStep, OtherLoss, Refuted
 from dsbatch.integrations.transformers.per_call_code import (
@@ -18,6 +23,7 @@ from dsbatch.integrations.transformers.per_call_code import (
     works_between_substeps,
 )
 from dsbatch.integrations.transformers.samples import (
+    NO_TEXT,
     OtherBatch,
     RawSamples,
     Rows,
@@ -68,7 +74,7 @@ class Regrouper:
         loss_kind: str,
     ) -> None:
         self._backend, self._limits, self._kind = backend, limits, loss_kind
-        self.collate_fn, self._length_fn = collate_fn, length_fn
+        self.collate_fn, self.length_fn = collate_fn, length_fn
         self.proof, self.notes = LossProof(backend, loss_kind), Notes(backend.ranks.rank)
         self._rope = None if loss_kind == "approximate" else RopeLimit(backend.module)
         self._is_causal = is_causal(backend.module)
@@ -136,7 +142,7 @@ class Regrouper:
                 if has_probed and self._kind != "approximate":
                     self._state_before_passes = self._own_state()
                 return self._regrouping(samples)
-        lengths = [length for batch in loaded for length in lengths_of(batch, self._length_fn)]
+        lengths = [length for batch in loaded for length in lengths_of(batch, self.length_fn)]
         return AsLoadedPlan(loaded, lengths, backend.ranks, is_final=bool(self._must_stay))
 
     def after_finding(self, finding: Unproven) -> None:
@@ -177,10 +183,10 @@ class Regrouper:
         def compare() -> None:
             after_passes()
             self._has_watched_weights = True
-            own = _checksums(backend.module) != before, backend.guard.released_weights.has_seen_a_read
+            own = _checksums(backend.module) != before, backend.guard.has_read_released_weights
             changes_weights, reads_released_weights = backend.ranks.gather(own)
             if any(reads_released_weights):
-                self.stop_for(f"{released_weights.CAUSE}.")
+                self.stop_for(f"{READS_RELEASED_WEIGHTS}.")
             if any(changes_weights):
                 backend.speedups.rule_out_all(_CHANGES_WEIGHTS)
                 if self._kind == "auto":
@@ -221,6 +227,8 @@ class Regrouper:
         backend = self._backend
         if self._kind == "as_loaded":
             return loss_kinds.ASKED_FOR
+        if cause := untested_trainer(backend.trainer):
+            return f"{cause}."
         if self._kind != "approximate" and (obstacle := trainer_obstacle(backend.trainer, backend.module)):
             return f"{obstacle}. {loss_kinds.APPROXIMATE}"
         if self._kind != "auto":
@@ -259,7 +267,7 @@ class Regrouper:
             vote(backend.ranks, False, NotThisStep(f"{rope}. {loss_kinds.APPROXIMATE}") if rope else None)
         is_paused = self._collating_pause.is_on(self._step)
         if self.collate_fn and all(has_samples) and not is_paused:
-            return RawSamples(loaded, self.collate_fn, self._length_fn, is_causal=self._is_causal)
+            return RawSamples(loaded, self.collate_fn, self.length_fn, is_causal=self._is_causal)
         cause = self._why_rows
         if any(is_packed):
             cause = _PACKED_ROWS
@@ -267,7 +275,11 @@ class Regrouper:
             cause = "the collator has dropped a sample, or a sample cannot be pickled"
         if not all(can_split):
             raise DroppedStep(0, NotThisStep(_CANNOT_SPLIT.format(cause)))
-        self.notes.add(f"dsbatch splits and joins the batches by rows, and keeps their padding, as {cause}.")
+        has_one_shape = cause == NO_TEXT and len(set(rows.shapes)) == 1
+        if not has_one_shape and not is_grpo(backend.trainer):
+            self.notes.add(
+                f"dsbatch splits and joins the batches by rows, and keeps their padding, as {cause}."
+            )
         return rows
 
     def _regrouping(self, samples: StepSamples) -> StepPlan:
@@ -282,6 +294,7 @@ class Regrouper:
             self._backend.ranks,
             same_sizes=self._has_other_code,
             may_move=may_move,
+            needs_one_path=self._backend.guard.needs_one_path,
         )
         if plan.has_uneven_means and any(law.count.kind == "targets" for law in self.proof.laws):
             self.notes.add(_UNEVEN_MEANS)

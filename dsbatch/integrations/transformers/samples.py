@@ -20,6 +20,7 @@ from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.sample_exchange import as_length
 from dsbatch.monitor.user_state import GENERATORS, UserState
 
+NO_TEXT = "the samples have no text whose length could be read. Give attach_trainer a length_fn"
 _RANDOM = "the collator is random, or the batches are changed after it"
 
 
@@ -44,7 +45,9 @@ class Rows:
         self.lengths = [batch.padded_length for batch in loaded for _ in range(batch.count)]
         self.is_packed = any(has_packed_rows(batch.inputs) for batch in loaded)
         has_rows = all(batch.count <= most_rows and _has_a_row_a_sample(batch) for batch in loaded)
-        self.can_split = has_rows and not self.is_packed
+        # Rows can have as many images as there are rows, and still not one each.
+        has_own_images = all(batch.has_image.all() or not batch.has_image.any() for batch in loaded)
+        self.can_split = has_rows and has_own_images and not self.is_packed
         self.shapes = [_shape_of(batch.inputs) if self.can_split else 0 for batch in loaded]
 
     def collated(self, samples: list[Any], digests: Sequence[int]) -> Any:
@@ -52,7 +55,7 @@ class Rows:
         pieces = [(run[0][0], list(map(itemgetter(1), run))) for run in runs]
         batch = copy.copy(pieces[0][0])
         for key, value in pieces[0][0].items():
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and value.dim():
                 batch[key] = torch.cat([inputs[key][rows] for inputs, rows in pieces])
             elif isinstance(value, list):
                 batch[key] = [inputs[key][row] for inputs, rows in pieces for row in rows]
@@ -80,7 +83,7 @@ class RawSamples:
     @cached_property
     def digests(self) -> Sequence[int]:
         """By sample, as it was loaded."""
-        by_batch = (digests_of(batch.inputs, batch.samples or [], self._is_causal) for batch in self._loaded)
+        by_batch = (self._digests_of(batch.inputs, batch.samples or []) for batch in self._loaded)
         return list(chain.from_iterable(by_batch))
 
     def collated(self, samples: list[Any], digests: Sequence[int]) -> Any:
@@ -91,12 +94,15 @@ class RawSamples:
             raise OtherBatch(f"the collator fails on other groups of samples ({one_line(error)})") from None
         if has_several_packed_rows(batch):
             raise OtherBatch("the samples are packed documents")
-        if NO_DIGEST in digests or digests_of(batch, samples, self._is_causal) != list(digests):
+        if NO_DIGEST in digests or self._digests_of(batch, samples) != list(digests):
             raise OtherBatch(
                 "the collator gives a sample other values in another batch, or padding that is on the left "
                 "or has no attention_mask"
             )
         return batch
+
+    def _digests_of(self, batch: Any, samples: list[Any]) -> list[int]:
+        return digests_of(batch, samples, self._is_causal, self._loaded[0].image_token)
 
 
 StepSamples = Rows | RawSamples
@@ -106,7 +112,13 @@ def lengths_of(batch: LoadedBatch, length_fn: Callable[[Any], Any] | None) -> li
     """Each sample's own length, or the batch's padded length if its samples are not known."""
     if not batch.samples:
         return [batch.padded_length] * batch.count
-    return [as_length(length_fn(each)) if length_fn else token_length(each) or 1 for each in batch.samples]
+    if length_fn:
+        return [as_length(length_fn(sample)) for sample in batch.samples]
+    own = [token_length(sample) or 0 for sample in batch.samples]
+    # The collator may tokenize the samples, and put an image's tokens into their text.
+    has_own_lengths = all(own) and not batch.has_image.any()
+    lengths: list[float] = (batch.media + (own if has_own_lengths else batch.text_lengths)).clip(1).tolist()
+    return lengths
 
 
 def has_several_packed_rows(batch: Any) -> bool:
@@ -121,7 +133,7 @@ def why_not_collated_again(batch: LoadedBatch, collate_fn: CollateFn | None) -> 
             'accelerator_config={"dispatch_batches": False} lets each rank collate its own'
         )
     if not batch.has_lengths:
-        return "the samples have no input_ids. Give attach_trainer a length_fn"
+        return NO_TEXT
     if _has_own_generator(collate_fn):
         return _RANDOM
     if not batch.samples:
@@ -157,7 +169,7 @@ def _are_equal(one: Any, other: Any) -> bool:
 def _has_a_row_a_sample(batch: LoadedBatch) -> bool:
     def fits(value: Any) -> bool:
         if isinstance(value, torch.Tensor):
-            return value.shape[:1] == (batch.count,)
+            return value.shape[:1] in ((batch.count,), ())
         return (
             len(value) == batch.count
             if isinstance(value, list)
@@ -169,6 +181,8 @@ def _has_a_row_a_sample(batch: LoadedBatch) -> bool:
 
 def _shape_of(inputs: Mapping[str, Any]) -> int:
     def outline(value: Any) -> Any:
-        return value.shape[1:] if isinstance(value, torch.Tensor) else isinstance(value, list) or value
+        if isinstance(value, torch.Tensor):
+            return value.shape[1:] if value.dim() else value.item()
+        return isinstance(value, list) or value
 
     return zlib.crc32(repr({key: outline(value) for key, value in inputs.items()}).encode())

@@ -78,13 +78,16 @@ class StepPlan(AsLoadedPlan):
         *,
         same_sizes: bool,
         may_move: bool,
+        needs_one_path: bool,
     ) -> None:
         self._samples, self._proof = samples, proof
         super().__init__(loaded, samples.lengths, ranks, is_final=False)
-        self.has_own_lengths = samples.can_move and self.unmasked_tokens == self.lengths.sum()
-        most_shapes, has_other_rows = self._figures[:2].max(axis=1)
-        has_one_task = self._figures[2:4].min() == self._figures[2:4].max()
-        divisors = self._figures[4:].T.reshape(-1, len(proof.laws))
+        most_shapes, has_other_rows, has_media = self._figures[:3].max(axis=1)
+        self.has_own_lengths = (
+            samples.can_move and self.unmasked_tokens == self.lengths.sum() and not has_media
+        )
+        has_one_task = self._figures[3:5].min() == self._figures[3:5].max()
+        divisors = self._figures[5:].T.reshape(-1, len(proof.laws))
         if np.isnan(divisors).any():
             raise DroppedStep(0, OtherLoss(f"a batch lacks what the loss has divided by so far. {DECLARE}"))
         self._divisors = divisors.repeat(self._counts.flatten(), axis=0)
@@ -98,7 +101,7 @@ class StepPlan(AsLoadedPlan):
         is_one_load = len({(id(each.items), each.accumulation) for each in loaded}) == 1
         may_merge = is_one_load and most_shapes == 1 and has_one_task and not self.has_uneven_means
         if may_merge and may_move and samples.can_move and self.lengths.min() < self.lengths.max():
-            self.rules = GroupingRules(same_sizes)
+            self.rules = GroupingRules(same_sizes, has_image=self._images() if needs_one_path else None)
         elif may_merge:
             self.rules = GroupingRules(pools=[list(map(range, self._starts[:, 0], self._ends[:, -1]))])
         else:
@@ -114,11 +117,19 @@ class StepPlan(AsLoadedPlan):
         vote(self._ranks, False, finding)
         return made
 
+    def _images(self) -> np.ndarray | None:
+        """Which of the step's samples have one, or None for a model that takes no images."""
+        if self._loaded[0].image_token is None:
+            return None
+        own = np.concatenate([batch.has_image for batch in self._loaded]).astype(int).tolist()
+        return gather_lengths(self._ranks, own, self._counts.sum(axis=1).tolist()) > 0
+
     def _more_figures(self) -> list[float]:
         has_other_rows = any(row_count(batch.inputs) != batch.count for batch in self._loaded)
         divisors = (self._proof.amounts(batch.inputs, batch.count) for batch in self._loaded)
         tasks = [_task_of(batch) for batch in self._loaded]
-        figures = [len(set(self._samples.shapes)), has_other_rows, min(tasks), max(tasks)]
+        has_media = any(batch.media.any() for batch in self._loaded)
+        figures = [len(set(self._samples.shapes)), has_other_rows, has_media, min(tasks), max(tasks)]
         return [*figures, *(each for own in divisors for each in own)]
 
     def _made(self, grouping: Grouping) -> list[tuple[TrainerBatch, list[int]]]:
@@ -130,10 +141,11 @@ class StepPlan(AsLoadedPlan):
         if known is None:
             raise StaysOnItsRank("a sample cannot be pickled")
         made = []
-        for group in grouping.micro_batches(rank):
+        for slot, group in enumerate(grouping.micro_batches(rank)):
             positions = sorted(group) if self.rules.pools else group
             if not group:  # The other ranks have a micro-batch here, so this one runs a sample at weight 0.
-                positions = [min(known, key=self.lengths.__getitem__)]
+                stand_ins = grouping.stand_ins
+                positions = [stand_ins[slot] if stand_ins else min(known, key=self.lengths.__getitem__)]
             number = (
                 int(np.searchsorted(self._ends[rank], positions[0], side="right")) if self.rules.pools else 0
             )
@@ -148,7 +160,10 @@ class StepPlan(AsLoadedPlan):
                 _weight(law, inputs, amount, self._divisors[positions, part]) if group else 0.0
                 for part, (law, amount) in parts
             ]
-            made.append((TrainerBatch(inputs, len(positions), origin, amounts, weights), positions))
+            has_images = self.rules.has_image is not None and bool(self.rules.has_image[positions[0]])
+            made.append(
+                (TrainerBatch(inputs, len(positions), origin, amounts, weights, has_images), positions)
+            )
         return made
 
 
@@ -159,7 +174,8 @@ def _task_of(batch: LoadedBatch) -> int:
     """
     shared = {}
     for key, value in batch.inputs.items() if isinstance(batch.inputs, Mapping) else ():
-        if isinstance(value, torch.Tensor) and value.numel() == batch.count and not value.is_floating_point():
+        is_ids = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        if is_ids and value.shape[:1] == (value.numel(),) == (batch.count,):
             value = value.flatten().tolist()
         is_target = "label" in key or key.endswith("_positions")
         if isinstance(value, list) and value and isinstance(value[0], int | str) and not is_target:

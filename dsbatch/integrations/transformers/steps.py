@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from dsbatch.data.collating import padded_length, sequence_of
+from dsbatch.data.collating import sequence_of
 from dsbatch.device.memory import make_meter
-from dsbatch.errors import DsbatchError, is_out_of_memory
+from dsbatch.errors import is_out_of_memory
 from dsbatch.integrations.transformers.backend import TrainerBackend, TrainerBatch
-from dsbatch.integrations.transformers.loading import LoadedBatch
+from dsbatch.integrations.transformers.errors import OutOfMemoryAsLoaded
+from dsbatch.integrations.transformers.loading import LoadedBatch, padded_text_length
 from dsbatch.integrations.transformers.loss_checks import AsLoadedCheck, RegroupedCheck
 from dsbatch.integrations.transformers.regrouper import Regrouper
 from dsbatch.integrations.transformers.step_plan import AsLoadedPlan
@@ -17,15 +18,12 @@ from dsbatch.monitor.backend import StepConditions, StepOutcome
 from dsbatch.monitor.controller import Controller, StepCounts
 from dsbatch.monitor.oom import Unproven
 from dsbatch.monitor.step_recorder import StepRecorder
-from dsbatch.monitor.step_runner import StepRunner
+from dsbatch.monitor.step_runner import StartedStep, StepRunner
 from dsbatch.monitor.step_speedups import choose_grouping
 from dsbatch.monitor.user_state import UserState
+from dsbatch.policy.micro_batch import OutOfBudgetError
 from dsbatch.policy.speedups import CHECKPOINTING, NAMES, PACKING
 from dsbatch.records.run import Step
-
-
-class OutOfMemoryAsLoaded(DsbatchError, torch.cuda.OutOfMemoryError):
-    """An OOM in batches that cannot be regrouped. Code that catches PyTorch's own error catches it too."""
 
 
 class TrainerSteps:
@@ -39,14 +37,35 @@ class TrainerSteps:
         self._regrouper = regrouper
         self.recorder = StepRecorder(self._regrouper.notes)
         self._runner = StepRunner(backend.ranks.rank, self._controller, backend.snapshot, self.recorder)
+        self._runner.make_room = self._give_up
         make_meter(backend.device).keep_freed_memory()
         self._packs_samples = False
+        self._started: StartedStep | None = None
 
     def take(self, loaded: Sequence[LoadedBatch], data_seconds: float) -> torch.Tensor:
         """Returns this rank's loss as the Trainer sums it. Loading has taken `data_seconds`."""
         self._loaded = loaded
-        self._runner.run(self.backend.trainer.state.global_step, self, data_seconds)
+        trainer = self.backend.trainer
+        self._started = self._runner.start(trainer.state.global_step, self, data_seconds)
+        if self.backend.control.updates_in_backward:
+            self.finish()
+        else:
+            self.backend.timer.go_on_in("optimizer")
         return self._loss
+
+    def finish(self) -> None:
+        """Record the step, unless that is done. Call it after the Trainer's update."""
+        started, self._started = self._started, None
+        if not started:
+            return
+        if not self.backend.control.updates_in_backward:
+            was_skipped = self.backend.trainer.accelerator.optimizer_step_was_skipped
+            started = started._replace(outcome=started.outcome._replace(was_skipped=was_skipped))
+        self._runner.finish(started)
+
+    def close(self) -> None:
+        """The Trainer's update may have failed."""
+        self._controller.abort_step()
 
     def begin(self, step: int) -> bool:
         self._step = step
@@ -119,7 +138,7 @@ class TrainerSteps:
 
     def drop_gradients(self) -> None:
         if self._has_run:
-            self.backend.control.drop_gradients()
+            self.backend.guard.drop_gradients()
         self.backend.counters.restore()
 
     def after_finding(self, finding: Unproven) -> None:
@@ -149,6 +168,18 @@ class TrainerSteps:
         if self._is_final and isinstance(error, RuntimeError) and is_out_of_memory(error):
             raise OutOfMemoryAsLoaded(f"{error} {self._regrouper.reason}") from error
 
+    def _give_up(self, error: OutOfBudgetError, *, is_oom: bool) -> None:
+        if not is_oom:
+            raise error
+        ways = ["shorter samples", "LoRA"]
+        if CHECKPOINTING not in self.backend.speedups.candidates:
+            ways.append("gradient checkpointing")
+        if self.backend.guard.zero_stage < 3:
+            ways.append(
+                "a higher ZeRO stage" if self.backend.trainer.is_deepspeed_enabled else "DeepSpeed's ZeRO"
+            )
+        raise OutOfBudgetError(f"{error.args[0]} Use {', '.join(ways[:-1])} or {ways[-1]}.") from None
+
     def _allowed_speedups(self) -> set[str]:
         """Two of them may cost a replay, which a user's code is known to survive only if regrouped."""
         if self._plan.rules.may_split:
@@ -166,10 +197,12 @@ class TrainerSteps:
             made = self._plan.micro_batches(self._grouping)
         finally:
             collator_state.restore()
+        has_media = any(batch.media.any() or batch.image_token is not None for batch in self._loaded)
         for batch, positions in made:
             sequence = sequence_of(batch.inputs)
             self._packs_samples |= sequence is not None and len(positions) > 1 and sequence.shape[:1] == (1,)
-            if not self._packs_samples:
-                longest = self._plan.lengths[positions].max()
-                self._controller.measurer.note_padding(longest, padded_length(batch.inputs, len(positions)))
+            # A length that counts patches and frames is no length of the padded text.
+            if not self._packs_samples and (self._regrouper.length_fn or not has_media):
+                length = padded_text_length(batch.inputs, len(positions))
+                self._controller.measurer.note_padding(self._plan.lengths[positions].max(), length)
         return [batch for batch, _ in made]

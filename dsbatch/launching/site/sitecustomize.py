@@ -1,8 +1,8 @@
 """Python imports this at start-up in each process of `dsbatch run`, and of a trial under `tune`.
 
-It wraps `Trainer.train` if the process imports it, and keeps `accelerate launch` from saving this command's
-environment in the user's `.deepspeed_env`. The interpreter may be another than dsbatch's own, so nothing but
-the standard library is imported before a Trainer starts.
+It wraps `Trainer.train` and `evaluation_loop` if the process imports them, and keeps `accelerate launch` from
+saving this command's environment in the user's `.deepspeed_env`. The interpreter may be another than
+dsbatch's own, so nothing but the standard library is imported before a Trainer starts.
 """
 
 from __future__ import annotations
@@ -49,7 +49,21 @@ def _wrap_trainer(module: Any) -> None:
         with _as_trial(self) if settings.get("is_trial") else _monitored(self, settings):
             return stock(self, *args, **kwargs)
 
+    @functools.wraps(stock_loop := module.Trainer.evaluation_loop)
+    def evaluation_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if settings.get("is_trial") else _evaluating(self, settings):
+            return stock_loop(self, *args, **kwargs)
+
     module.Trainer.train = train
+    module.Trainer.evaluation_loop = evaluation_loop
+
+
+def _evaluating(trainer: Any, settings: dict[str, Any]) -> AbstractContextManager[None]:
+    try:
+        from dsbatch.integrations.transformers.attach import evaluating
+    except ImportError:
+        return nullcontext()
+    return evaluating(trainer, settings["memory_budget"])
 
 
 def _monitored(trainer: Any, settings: dict[str, Any]) -> AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """The cases of test_attach_trainer.py, each trained with the unmodified Trainer and with the monitor."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 
 import dsbatch
 from dsbatch.errors import DsbatchError
+from tests.launched import media_jobs
 from tests.launched import trainer_jobs as jobs
 from tests.launched.ranks import trainer_runs
 from tests.launched.ranks.trainer_runs import trained
@@ -17,7 +19,25 @@ made = partial(trainer_runs.made, folder)
 
 RANK = torch.distributed.get_rank()
 DPO = jobs.TrlJob("DPO")
+GRPO = jobs.TrlJob("GRPO")
+GENERATING = {"num_generations": 3, "max_completion_length": 12, "max_steps": 4}
 LONE_SAMPLES = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6, "num_train_epochs": 2}
+
+
+class Normalising(torch.nn.BatchNorm1d):
+    """It also uses its running mean, which DDP takes from rank 0 at the start of each step."""
+
+    def forward(self, value):
+        return super().forward(value.mT).mT + self.running_mean.clone()
+
+
+def with_buffers():
+    model = jobs.llama()
+    model.model.norm = Normalising(16)
+    model.unused = torch.nn.Linear(2, 2)
+    return model
+
+
 JOBS = {
     # The job, the ZeRO stage, and the Trainer's arguments.
     **{f"ZeRO {stage}": (jobs.causal, stage, {"num_train_epochs": 2}) for stage in range(4)},
@@ -53,34 +73,52 @@ JOBS = {
     "DPO with sft": (DPO, 0, {"loss_type": ["sigmoid", "sft"]}),
     "DPO": (DPO, 3, {}),
     "reward": (jobs.TrlJob("Reward"), 1, {}),
+    "DDP": (jobs.causal, None, {"num_train_epochs": 2, "optim": "adamw_torch", "learning_rate": 1e-3}),
+    "DDP classifier": (jobs.classifier, None, {"ddp_find_unused_parameters": False}),
+    "DDP with buffers": (partial(jobs.causal, model=with_buffers), None, {"weight_decay": 0.1}),
+    "LLaVA": (media_jobs.llava, 3, {}),
+    "Qwen2-VL": (media_jobs.qwen2_vl, 2, {}),
+    "ViT": (media_jobs.vit, 1, {}),
+    "KTO": (jobs.TrlJob("KTO"), 2, {}),
+    "ORPO": (jobs.TrlJob("ORPO"), None, {}),
+    "experts": (jobs.TrlJob("SFT", model=jobs.experts), 2, {}),
+    "GRPO": (GRPO, 2, GENERATING),
+    "GRPO by sample": (GRPO, None, GENERATING | {"loss_type": "grpo", "num_iterations": 2}),
+    "GRPO by token": (GRPO, 0, GENERATING | {"loss_type": "bnpo", "steps_per_generation": 1}),
 }
-WITH_AN_OOM = "ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean"
+ONLY_AS_LOADED = "KTO", "ORPO", "experts", "GRPO by token"
+WITH_AN_OOM = "ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean", "DDP", "GRPO", "KTO", "ORPO"
 
 
-def failing_once(trainer):
-    """Rank 1 runs out of memory in the first backward pass."""
-    steps = {0} if RANK == 1 else set()
+def failing_once(trainer, step):
+    """Rank 1 runs out of memory in that step's first backward pass."""
+    os.environ["FAILING_STEP"] = str(step if RANK == 1 else None)  # A replay may restore a variable.
 
     def fail(_):
-        if trainer.state.global_step in steps:
-            steps.clear()
+        if os.environ["FAILING_STEP"] == str(trainer.state.global_step):
+            os.environ["FAILING_STEP"] = "None"
             raise torch.OutOfMemoryError("out of memory")
 
     def on_output(_, __, output):
         if output.requires_grad:
             output.register_hook(fail)
 
-    trainer.model.model.layers[0].mlp.register_forward_hook(on_output)
+    decoder = trainer.model.model  # A hook inside a layer would keep its checkpointing as it is.
+    (decoder.norm if step else decoder.layers[0].mlp).register_forward_hook(on_output)
     return trainer
 
 
 def compared(name, job, stage, arguments):
     runs = {"plain": trained(made(job, stage, "plain", arguments), monitored=False)}
     cap = 200 if isinstance(job, jobs.TrlJob) else 80
-    settings = {"max_tokens": cap, "length_fn": jobs.label_length if name == "Whisper" else None}
+    settings = {"max_tokens": {"ViT": 400, "LLaVA": 60, "Qwen2-VL": 60}.get(name, 60 if job is GRPO else cap)}
+    speedups = {"speedups": ["checkpointing"]} if name in ONLY_AS_LOADED else {}
+    settings |= speedups
     runs["monitored"] = trained(made(job, stage, name, arguments), monitored=True, **settings)
     if name in WITH_AN_OOM:
-        runs["replayed"] = trained(failing_once(made(job, stage, f"{name} OOM", arguments)), monitored=True)
+        # A job that cannot be regrouped is replayed once it has had room to recompute fewer layers.
+        trainer = failing_once(made(job, stage, f"{name} OOM", arguments), step=int(bool(speedups)))
+        runs["replayed"] = trained(trainer, monitored=True, **speedups)
     return runs
 
 
@@ -105,23 +143,23 @@ def refusal(trainer):
 
 
 def refusals():
-    import trl
-
+    lightning = type("Trainer", (), {"__module__": "lightning.pytorch.trainer.trainer"})
     sizes = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": 1}}
     found = {
         name: refusal(made(jobs.causal, 0, "refused", {"deepspeed": config}))
         for name, config in [
-            ("DeepSpeed", None),
             ("sequence", sizes | {"sequence_parallel_size": 2}),
             ("tensor", sizes | {"tensor_parallel": {"autotp_size": 2}}),
         ]
     }
     trainer = made(jobs.causal, 0, "refused")
     found["once"] = refusal(trainer) or refusal(trainer)
+    trainer.args._n_gpu = 2
+    found["DataParallel"] = refusal(trainer)
     trainer.args.fsdp = ["full_shard"]
     return found | {
         "FSDP": refusal(trainer),
-        "GRPO": refusal(object.__new__(trl.GRPOTrainer)),
+        "Lightning's Trainer": refusal(lightning()),
         "takes a transformers.Trainer": refusal(trainer.model),
     }
 

@@ -6,15 +6,17 @@ import resource
 import sys
 import warnings
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import deepspeed
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.state import AcceleratorState
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 from torch.nn.functional import batch_norm, cross_entropy
-from torch.utils.data import IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 import dsbatch
 from dsbatch.errors import DsbatchError
@@ -194,6 +196,34 @@ def accelerate_loop():
     return found
 
 
+def prepared_loader():
+    """The weights after two epochs of an accelerate loop, and of `attach` on its loader and scheduler."""
+    found = []
+    for is_attached in (False, True):
+        AcceleratorState._reset_state(True)
+        plugin = DeepSpeedPlugin(zero_stage=2, gradient_accumulation_steps=2)
+        PartialState(cpu=get_accelerator().device_name() == "cpu")
+        accelerator = Accelerator(deepspeed_plugin=plugin)
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        loader = DataLoader(DATA, 4, shuffle=True, generator=torch.Generator().manual_seed(1))
+        model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
+        if is_attached:
+            with dsbatch.attach(model, loader, loss_fn=loss_fn, scheduler=scheduler) as monitor:
+                monitor.resize(micro_batch=8)
+                list(chain(monitor.epoch(), monitor.epoch()))
+        else:
+            for batch in chain(loader, loader):
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_fn(model, batch))
+                    optimizer.step()
+                    scheduler.step()
+        found.append({name: weight.cpu() for name, weight in model.module.state_dict().items()})
+    return found
+
+
 def with_norm(norm, *arguments, **options):
     return lambda: trained(model_with(norm), *arguments, **options)
 
@@ -223,4 +253,5 @@ CASES = {
     "fp16": unscaled_fp16,
     "full disk": full_disk,
     "accelerate loop": accelerate_loop,
+    "prepared loader": prepared_loader,
 }

@@ -13,6 +13,7 @@ import dsbatch
 
 
 def made(folder, job, stage, name, arguments=()):
+    """A `stage` of None is a job without DeepSpeed."""
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
     unset_hf_deepspeed_config()
@@ -35,6 +36,8 @@ def made(folder, job, stage, name, arguments=()):
         "disable_tqdm": True,
         "use_cpu": get_accelerator().device_name() == "cpu",
     }
+    if stage is None:
+        del common["deepspeed"]
     trainer = job(common | dict(arguments))
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer

@@ -1,0 +1,57 @@
+"""A Trainer's evaluation with an OOM on one rank, against the unmodified Trainer with enough memory."""
+
+import numpy as np
+import pytest
+from torch.utils._pytree import tree_leaves
+
+from tests.launched.harness import Cases
+from tests.launched.test_attach_trainer import TOLERANCE, assert_same
+
+NAMES = [
+    *("ZeRO 0", "ZeRO 2", "ZeRO 3", "DDP", "only prediction", "own model", "negatives"),
+    *("greedy", "beams", "SFT", "DPO", "LLaVA", "Qwen2-VL"),
+]
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    return Cases("evaluation", tmp_path_factory.mktemp("evaluation"))
+
+
+def without_times(metrics):
+    return {name: value for name, value in metrics.items() if not name.endswith(("time", "per_second"))}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_predictions_and_the_metrics_are_the_unmodified_trainers(ran, name):
+    ours, plain = ran[name]
+    assert ours["replays"]
+    assert without_times(ours["metrics"]) == pytest.approx(without_times(plain["metrics"]), abs=TOLERANCE)
+    if name == "Qwen2-VL":  # Its logits at the padding depend on whether a call has any image.
+        for run in ours, plain:
+            logits, labels = run["predictions"]
+            logits[labels == -100] = 0
+    for found, expected in zip(*(tree_leaves(run["predictions"]) for run in (ours, plain)), strict=True):
+        if expected is not None:
+            np.testing.assert_allclose(found, expected, atol=10 * TOLERANCE, strict=True)
+    if "weights" in plain:
+        assert_same(ours, plain)
+
+
+@pytest.mark.parametrize("name", ["greedy", "beams"])
+def test_the_generated_sequences_did_differ_in_length(ran, name):
+    generated, _ = ran[name][1]["predictions"]
+    assert len({int((row > 1).sum()) for row in generated}) > 1
+
+
+@pytest.mark.parametrize(("name", "cause"), [("spread", "no plain mean"), ("counting", "other values")])
+def test_a_loss_that_would_change_in_parts_is_not_split(tmp_path, name, cause):
+    message = Cases("evaluation", tmp_path, 1)[name]
+    assert cause in message and "per_device_eval_batch_size" in message
+
+
+@pytest.mark.parametrize("name", ["logits", "piles"])
+def test_an_evaluation_that_is_too_large_for_its_gpu_runs(tmp_path, name):
+    ours, plain = Cases("evaluation", tmp_path, 1, kind="emulated")[name]
+    assert without_times(ours["metrics"]) == pytest.approx(without_times(plain["metrics"]), abs=TOLERANCE)
+    assert ours["summary"]["evaluation_replays"]
