@@ -33,7 +33,9 @@ def gradients(coefficient: float, *, is_regrouped: bool) -> torch.Tensor:
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "num_hidden_layers": 4, "moe_intermediate_size": 64, "head_dim": 32}
     routing = {"num_experts": 16, "num_experts_per_tok": 2, "router_aux_loss_coef": coefficient}
-    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(WORDS, **sizes, **routing, **HEADS))
+    model = transformers.Qwen3MoeForCausalLM(
+        transformers.Qwen3MoeConfig(vocab_size=WORDS, **sizes, **routing, **HEADS)
+    )
     lengths = np.random.default_rng(0).lognormal(np.log(64), 0.8, STEPS * GLOBAL_BATCH).clip(8, 512)
     samples = samples_of(lengths.astype(int), WORDS)
     data = datasets.Dataset.from_list(
