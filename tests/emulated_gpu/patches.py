@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.emulated_gpu import flash_attention, nccl, runtime, streams
 from tests.emulated_gpu.calls import Calls
@@ -42,6 +43,10 @@ def patch_torch(machine, undo):
     replace(torch.serialization, _package_registry=list(torch.serialization._package_registry))
     torch.serialization.register_package(0, _location_of, _restored)
     nccl.patch_distributed(undo)
+    for name in ("__init__", "_pre_forward"):
+        replace(
+            DistributedDataParallel, **{name: _beside_the_weights(getattr(DistributedDataParallel, name))}
+        )
     flash_attention.register(undo)
     _keep_modes_on(replace)
     undo.enter_context(_modes())
@@ -179,3 +184,14 @@ def _keep_modes_on(replace):
     replace(threading.Thread, _bootstrap_inner=bootstrap_in_modes)
     replace(torch.autograd, _engine_run_backward=run_backward_in_mode)
     replace(saved_tensors_hooks, __init__=set_hooks_in_mode)
+
+
+def _beside_the_weights(method):
+    """DDP's C++ makes its buckets on the device of the weights."""
+
+    def call(ddp, *args, **kwargs):
+        module = getattr(ddp, "module", None) or args[0]
+        with called_with(list(module.parameters())):
+            return method(ddp, *args, **kwargs)
+
+    return call

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.launched.harness import DEVICE, Cases, steps_of
+from tests.launched.harness import DEVICE, GPUS, Cases, steps_of
 from tests.launched.reference import largest_difference
 
 FREE = [
@@ -22,11 +22,12 @@ NOTED = {
     "ORPO": "chosen tokens",
     "experts": 'With loss_kind "approximate", dsbatch regroups all the same',
     "GRPO by token": "GRPO's loss",
+    "RLOO": "TRL's RLOOTrainer",
     "masked": "the collator is random",
     "masked with a seed": "the collator is random",
 }
 AS_LOADED = "negatives", "SFT with a term", "DPO with sft", "DDP with buffers", "ORPO", "experts"
-NOT_REGROUPED = *AS_LOADED, "rebalanced", "KTO", "GRPO by token"
+NOT_REGROUPED = *AS_LOADED, "rebalanced", "KTO", "GRPO by token", "RLOO"
 TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
@@ -80,6 +81,18 @@ def test_such_a_job_still_recomputes_fewer_layers(ran, name):
 def test_samples_with_and_without_images_are_regrouped_under_zero(ran, name):
     steps = steps_of(ran.folder_of(name) / "dsbatch")
     assert all(step["token_budget"] and not step["as_loaded"] for step in steps[1:])
+
+
+@pytest.mark.parametrize("name", ["LLaVA", "Qwen2-VL", "ViT", "Whisper"])
+def test_images_and_audio_are_regrouped_on_gpus_too(tmp_path, name):
+    runs = Cases("attach_trainer", tmp_path, kind=GPUS)[name]
+    assert_same(runs["monitored"], runs["plain"])
+    assert not runs["monitored"]["warnings"]
+
+
+def test_a_sample_that_does_not_fit_gets_advice_for_a_trainer(ran):
+    assert "shorter samples, LoRA or DeepSpeed's ZeRO" in ran["lone sample"]
+    assert "pipeline" not in ran["lone sample"]
 
 
 def test_grpo_generates_once_for_a_step_that_is_replayed(ran):

@@ -1,10 +1,12 @@
 """A Trainer's evaluation with an OOM on one rank, against the unmodified Trainer with enough memory."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from torch.utils._pytree import tree_leaves
 
-from tests.launched.harness import Cases
+from tests.launched.harness import GPUS, Cases
 from tests.launched.test_attach_trainer import TOLERANCE, assert_same
 
 NAMES = [
@@ -22,9 +24,11 @@ def without_times(metrics):
     return {name: value for name, value in metrics.items() if not name.endswith(("time", "per_second"))}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_predictions_and_the_metrics_are_the_unmodified_trainers(ran, name):
-    ours, plain = ran[name]
+@pytest.mark.parametrize(
+    ("name", "is_on_gpus"), [*product(NAMES, [False]), ("greedy", True), ("Qwen2-VL", True)]
+)
+def test_the_predictions_and_the_metrics_are_the_unmodified_trainers(ran, tmp_path, name, is_on_gpus):
+    ours, plain = (Cases("evaluation", tmp_path, kind=GPUS) if is_on_gpus else ran)[name]
     assert ours["replays"]
     assert without_times(ours["metrics"]) == pytest.approx(without_times(plain["metrics"]), abs=TOLERANCE)
     if name == "Qwen2-VL":  # Its logits at the padding depend on whether a call has any image.

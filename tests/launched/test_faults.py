@@ -9,8 +9,19 @@ import torch
 
 from dsbatch.data.sampling import epoch_order
 from dsbatch.records import checkpoints
+from dsbatch.units import GIB
 from tests.launched import text_jobs
-from tests.launched.harness import TOYS, TRAIN, environment, job, run_ranks, steps_of, weights_of
+from tests.launched.harness import (
+    TOYS,
+    TRAIN,
+    environment,
+    job,
+    run_ranks,
+    start_ranks,
+    steps_of,
+    summary_of,
+    weights_of,
+)
 from tests.launched.ranks import faults
 from tests.launched.reference import largest_difference
 
@@ -182,6 +193,22 @@ def test_a_job_on_uneven_text_gives_the_weights_of_whole_batches(folder, name):
     weights = {key.removeprefix("layers."): value for key, value in weights_of(folder / name).items()}
     assert largest_difference(weights, model.state_dict()) < 1e-5
     assert all(bool(step["tokens"]) == ("length" in TEXT_JOBS[name]) for step in steps_of(folder / name))
+
+
+def test_a_job_evaluates_long_samples_under_its_budget(tmp_path):
+    names = {"model": "Hungry", "dataset": "with_long_tests", "collate": "pad_and_mask"}
+    names["length"] = "length"
+    section = {key: f"{TEXT}:{name}" for key, name in names.items()}
+    orders = {"job": job(tmp_path, monitor={}, **section), "resizes": [], "moves": []}
+    program = "-m", "tests.launched.ranks.scripted_job", json.dumps(orders)
+    start_ranks(2, *program, kind="emulated", total_bytes=GIB)
+
+    model = text_jobs.Masked()
+    model.load_state_dict(weights_of(tmp_path))
+    batch = text_jobs.pad_and_mask(text_jobs.with_long_tests()[1])
+    labels = batch.pop("labels")
+    is_right = (model(**batch).argmax(-1) == labels)[labels != -100]
+    assert summary_of(tmp_path)["test_accuracy"] == pytest.approx(is_right.float().mean().item())
 
 
 def test_the_report_of_a_regrouped_run_is_in_tokens(folder, cli):

@@ -1,5 +1,7 @@
 """`attach`, `attach_trainer` and the profile on emulated GPUs, against the unmodified job."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -19,8 +21,7 @@ def distance(one, other):
     ).norm()
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("way", ["attach", "Trainer"])
+@pytest.mark.parametrize(("way", "stage"), [*product(["attach", "Trainer"], [2, 3]), ("Trainer", "DDP")])
 def test_in_bf16_a_step_is_replayed_after_an_oom_from_the_allocator(ran, way, stage):
     runs = ran[f"{way} {stage}"]
     monitored = runs["monitored"]

@@ -54,6 +54,7 @@ def test_accelerate_launch(cli, tmp_path):
     ]
     variables = environment(2, forks=False) | {"OMP_NUM_THREADS": "1"}
     options = "-o", "records", "--speedups", "chunked_loss"
-    result = cli("run", *options, "--", *launcher, *PROGRAM, env=variables)
+    result = cli("run", *options, "--", *launcher, *PROGRAM, "--do_eval", env=variables)
     assert result.returncode == 0 and 'The speed-up "chunked_loss" is off' in result.stderr
     assert [each["data_parallel"] for each in steps_of(tmp_path / "records")] == [2] * 3
+    assert "eval_loss" in (tmp_path / "out/eval_results.json").read_text()  # Its batches do not fit whole.

@@ -66,3 +66,18 @@ def count_labels(batch):
 
 def loss(logits, targets):
     return nn.functional.cross_entropy(logits.transpose(1, 2), targets)
+
+
+class Hungry(Masked):
+    """A token takes 1 MiB. The classes are in dimension 1, so that the job scores them."""
+
+    def forward(self, input_ids, attention_mask):
+        torch.empty(input_ids.numel() * 2**20, dtype=torch.uint8, device=input_ids.device)
+        return super().forward(input_ids, attention_mask).transpose(1, 2)
+
+
+def with_long_tests():
+    """On a GPU of 1 GiB, `Hungry` has room for only one of the longest test samples."""
+    data, _ = dicts()
+    longest = max(data, key=length)
+    return data, [*data[:9], *[{name: tensor.repeat(24) for name, tensor in longest.items()}] * 4]

@@ -234,7 +234,7 @@ class TrlJob:
             given = {"model": llama(), "ref_model": llama()}
         elif self.name == "ORPO":
             given = {"model": llama()}
-        elif self.name == "GRPO":
+        elif self.name in ("GRPO", "RLOO"):
             columns = {"prompt": columns["prompt"]}
             given = {"model": llama(), "reward_funcs": words_of_two_digits}
         else:

@@ -85,6 +85,7 @@ JOBS = {
     "GRPO": (GRPO, 2, GENERATING),
     "GRPO by sample": (GRPO, None, GENERATING | {"loss_type": "grpo", "num_iterations": 2}),
     "GRPO by token": (GRPO, 0, GENERATING | {"loss_type": "bnpo", "steps_per_generation": 1}),
+    "RLOO": (jobs.TrlJob("RLOO"), None, GENERATING | {"beta": 0}),
 }
 ONLY_AS_LOADED = "KTO", "ORPO", "experts", "GRPO by token"
 WITH_AN_OOM = "ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean", "DDP", "GRPO", "KTO", "ORPO"
@@ -135,6 +136,19 @@ def resumed():
     return runs
 
 
+def lone_sample():
+    def fail(*_):
+        if trainer.state.global_step == 2:
+            raise torch.OutOfMemoryError("out of memory")
+
+    trainer = made(jobs.causal, None, "lone sample")
+    trainer.model.model.norm.register_forward_hook(fail)
+    try:
+        trained(trainer, monitored=True)
+    except DsbatchError as error:
+        return str(error)
+
+
 def refusal(trainer):
     try:
         dsbatch.attach_trainer(trainer)
@@ -165,4 +179,4 @@ def refusals():
 
 
 CASES = {name: partial(compared, name, *job) for name, job in JOBS.items()}
-CASES |= {"resumed": resumed, "refusals": refusals}
+CASES |= {"resumed": resumed, "refusals": refusals, "lone sample": lone_sample}

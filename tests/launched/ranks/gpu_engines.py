@@ -56,7 +56,8 @@ class ReadsItsInputs(transformers.Trainer):
 
 
 def trainer_in_bf16(stage):
-    runs = {"start": {"weights": on_host(jobs.llama().bfloat16().state_dict())}}
+    start = jobs.llama().bfloat16() if stage else jobs.llama()
+    runs = {"start": {"weights": on_host(start.state_dict())}}
     for name in ("plain", "monitored"):
         trainer = trainer_runs.made(folder, jobs.causal, stage, f"{name} {stage}", {"bf16": True})
         if name == "monitored":
@@ -203,4 +204,5 @@ CASES = {
 }
 CASES |= {f"attach {stage}": partial(attached_in_bf16, stage) for stage in (2, 3)}
 CASES |= {f"Trainer {stage}": partial(trainer_in_bf16, stage) for stage in (2, 3)}
+CASES["Trainer DDP"] = partial(trainer_in_bf16, None)
 CASES["trainer_subclass"] = trainer_subclass

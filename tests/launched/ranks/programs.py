@@ -64,7 +64,16 @@ def with_trainer(*flags):
         transformers.GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2)
     )
     data = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(32, (256, 4))]
-    transformers.Trainer(model=slow_to_call(model, 0.08), args=arguments, train_dataset=data).train()
+    model.transformer.wte.register_forward_hook(fail_in_a_large_evaluation)
+    trainer = transformers.Trainer(slow_to_call(model, 0.08), arguments, train_dataset=data)
+    trainer.train()
+    if arguments.do_eval:
+        trainer.save_metrics("eval", trainer.evaluate(data[:16]))
+
+
+def fail_in_a_large_evaluation(module, _, output):
+    if not torch.is_grad_enabled() and len(output) > 2:
+        raise torch.OutOfMemoryError("out of memory")
 
 
 def with_mmengine(path, _, *options):
