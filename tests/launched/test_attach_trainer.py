@@ -18,6 +18,8 @@ NOTED = {
     "DPO with sft": 'the "sft" loss',
     "negatives": "in-batch negatives",
     "DDP with buffers": "BatchNorm",
+    "own backward": "training_step has code of its own",
+    "evaluated first": "do not average their gradients",
     "KTO": "KL term",
     "ORPO": "chosen tokens",
     "experts": 'With loss_kind "approximate", dsbatch regroups all the same',
@@ -27,7 +29,7 @@ NOTED = {
     "masked with a seed": "the collator is random",
 }
 AS_LOADED = "negatives", "SFT with a term", "DPO with sft", "DDP with buffers", "ORPO", "experts"
-NOT_REGROUPED = *AS_LOADED, "rebalanced", "KTO", "GRPO by token", "RLOO"
+NOT_REGROUPED = *AS_LOADED, "rebalanced", "KTO", "GRPO by token", "RLOO", "own backward", "evaluated first"
 TOLERANCE = 1e-5 if DEVICE == "cpu" else 1e-4
 
 
@@ -117,6 +119,18 @@ def test_a_step_is_replayed_after_an_oom_on_one_rank(ran, name):
     assert replayed["summary"]["replays"] == replayed["logs"][-1]["dsbatch/replays"] == 1
 
 
+def test_a_replay_drops_the_gradient_of_a_weight_outside_the_model(tmp_path):
+    ours, plain = Cases("attach_trainer", tmp_path, 1)["temperature"]
+    assert_same(ours, plain)
+    assert ours["summary"]["replays"] == 1
+
+
+def test_dpo_is_regrouped_with_precomputed_reference_log_probabilities(tmp_path):
+    runs = Cases("attach_trainer", tmp_path, 1)["DPO precomputed"]  # TRL caches them in rank 0's own folder.
+    assert_same(runs["monitored"], runs["plain"])
+    assert not runs["monitored"]["warnings"]
+
+
 def test_the_trainers_loggers_get_the_sizes_and_the_memory(ran):
     logs, steps = ran["ZeRO 2"]["monitored"]["logs"], steps_of(ran.folder / "ZeRO 2/dsbatch")
     for log, step in zip(logs, steps, strict=True):
@@ -137,7 +151,7 @@ def test_a_checkpoint_resumes_with_the_monitor_or_without(ran):
 
 
 def test_what_is_untested_is_refused_by_name(ran):
-    assert len(ran["refusals"]) == 7
+    assert len(ran["refusals"]) == 8
     for name, message in ran["refusals"].items():
         assert name in message
 

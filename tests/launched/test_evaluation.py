@@ -11,7 +11,7 @@ from tests.launched.test_attach_trainer import TOLERANCE, assert_same
 
 NAMES = [
     *("ZeRO 0", "ZeRO 2", "ZeRO 3", "DDP", "only prediction", "own model", "negatives"),
-    *("greedy", "beams", "SFT", "DPO", "LLaVA", "Qwen2-VL"),
+    *("greedy", "beams", "constrained", "SFT", "DPO", "LLaVA", "Qwen2-VL"),
 ]
 
 
@@ -52,6 +52,15 @@ def test_the_generated_sequences_did_differ_in_length(ran, name):
 def test_a_loss_that_would_change_in_parts_is_not_split(tmp_path, name, cause):
     message = Cases("evaluation", tmp_path, 1)[name]
     assert cause in message and "per_device_eval_batch_size" in message
+
+
+def test_a_generate_with_a_users_logits_processor_is_not_split(tmp_path):
+    assert "your logits_processor" in Cases("evaluation", tmp_path, 1)["own processor"]
+
+
+def test_a_users_model_that_is_split_without_the_proof_gets_a_warning(tmp_path):
+    [warning] = Cases("evaluation", tmp_path, 1)["unproven"]
+    assert "two samples do not fit together" in warning
 
 
 @pytest.mark.parametrize("name", ["logits", "piles"])

@@ -103,6 +103,16 @@ class ContrastiveTrainer(transformers.Trainer):
         return functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
 
+class OwnBackwardTrainer(transformers.Trainer):
+    """It goes around the accelerator, and then reads the gradient."""
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = self.compute_loss(model.train(), self._prepare_inputs(inputs))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        return loss.detach()
+
+
 class EvaluatedNegatives(ContrastiveTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss = super().compute_loss(model, inputs)

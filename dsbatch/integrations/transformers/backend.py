@@ -62,6 +62,7 @@ class TrainerBackend(Backend):
         self, trainer: Any, engine: Any, training_step: TrainingStep, speedups: frozenset[str] | None
     ) -> None:
         self.trainer, self.engine, self.training_step = trainer, engine, training_step
+        has_own_step = has_work_around_the_step(training_step, trainer)
         if trainer.is_deepspeed_enabled:
             from dsbatch.integrations.deepspeed.engine_control import EngineControl
 
@@ -71,13 +72,13 @@ class TrainerBackend(Backend):
             self.device = device_of(trainer)
             if trainer.accelerator.num_processes == 1:
                 self.ranks = RankGroup.alone(self.device)
-            self.control = PlainControl(trainer, engine, self.ranks, self.timer)
+            self.control = PlainControl(trainer, engine, self.ranks, self.timer, has_own_step=has_own_step)
         self.guard = self.control.guard
         self.module = self.guard.module
         self.optimizer = self.control.optimizer
         self.recovers = self.guard.can_drop
         self.speedups = SpeedupControl(self.guard, speedups)
-        has_own_work = has_work_around_the_step(training_step, trainer) or works_between_substeps(trainer)
+        has_own_work = has_own_step or works_between_substeps(trainer)
         if any(self.ranks.gather([has_own_work])[0]):
             self.speedups.rule_out_all(
                 "your code does work of its own in the step, which a replay would repeat"

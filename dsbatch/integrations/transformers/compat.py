@@ -57,6 +57,9 @@ def _untested_feature(trainer: Any) -> str | None:
         "FSDP": trainer.is_fsdp_enabled or arguments.fsdp,
         "sequence or context parallelism": any(map(_is_above_one, sequence)),
         "tensor parallelism in the Trainer": any(map(_is_above_one, (*tensor, tensor_in_config))),
+        "a model that was sharded by its distributed_config": getattr(
+            trainer, "is_distributed_loading_by_transformers", False
+        ),
         "DataParallel, which the Trainer uses for several GPUs without a launcher such as torchrun": (
             arguments.n_gpu > 1
         ),

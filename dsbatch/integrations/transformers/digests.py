@@ -66,8 +66,14 @@ def _rows_by_sample(batch: Mapping[str, Any], samples: Sequence[Any]) -> list[li
     }
     count, rows = len(samples), row_count(batch)
 
+    # A preference pair's two rows share an entry such as DPO's `ref_chosen_logps`.
+    lengths = (rows, count) if rows == 2 * count else (rows,)
+
     def row(number: int) -> _Row:
-        return {key: value[number] if _length(value) == rows else value for key, value in entries.items()}
+        return {
+            key: value[number % len(value)] if _length(value) in lengths else value
+            for key, value in entries.items()
+        }
 
     if rows in (count, 2 * count):  # A preference pair has a row in each half of the batch.
         return [[row(number) for number in range(first, rows, count)] for first in range(count)]

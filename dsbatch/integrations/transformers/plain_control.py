@@ -6,6 +6,7 @@ passes go around DDP, and the gradients are averaged once all ranks have finishe
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,8 +24,12 @@ from dsbatch.overrides import override
 class PlainControl:
     updates_in_backward = False
 
-    def __init__(self, trainer: Any, engine: nn.Module, ranks: RankGroup, timer: StepTimer) -> None:
+    def __init__(
+        self, trainer: Any, engine: nn.Module, ranks: RankGroup, timer: StepTimer, *, has_own_step: bool
+    ) -> None:
+        """`has_own_step` is true if `training_step` has a user's code, which may call backward itself."""
         self._trainer = trainer
+        self._has_own_step = has_own_step
         self._accelerator = trainer.accelerator
         self._timer = timer
         self._ddp = engine if isinstance(engine, DistributedDataParallel) else None
@@ -40,6 +45,7 @@ class PlainControl:
         self.guard = _AroundDdp(
             engine, module, ranks, timer, can_drop=_can_drop_a_step(module), is_half=is_half
         )
+        self.guard.optimizer = self.optimizer
 
     @property
     def lr(self) -> float:
@@ -55,11 +61,21 @@ class PlainControl:
     def intercept(
         self, undo: ExitStack, backward: Callable[..., Any], update: Callable[..., Any] = lambda: None
     ) -> None:
-        def backward_and_update(*args: Any, **kwargs: Any) -> None:
-            backward(*args, **kwargs)
-            update()
+        is_in_backward = False
 
-        override(undo, self._accelerator, backward=backward_and_update)
+        def with_update(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+            nonlocal is_in_backward
+            is_nested, is_in_backward = is_in_backward, True
+            try:
+                function(*args, **kwargs)
+            finally:
+                is_in_backward = is_nested
+            if not is_nested:
+                update()
+
+        override(undo, self._accelerator, backward=partial(with_update, backward))
+        if self._ddp and self._has_own_step:  # DDP would also reduce the gradients of a `loss.backward()`.
+            override(undo, torch.autograd, backward=partial(with_update, torch.autograd.backward))
 
     def begin_step(self, undo: ExitStack, regrouped_batches: int | None) -> None:
         if self._ddp and self._ddp.will_sync_module_buffers():  # As DDP's first forward pass of a step does.
@@ -74,6 +90,12 @@ class PlainControl:
 
 
 class _AroundDdp(PassGuard):
+    optimizer: torch.optim.Optimizer
+
+    def drop_gradients(self) -> None:
+        super().drop_gradients()
+        self.optimizer.zero_grad()  # It may have weights outside the model, such as a loss's temperature.
+
     def run(self, passes: Callable[[], None]) -> None:
         with ExitStack() as undo:
             if self.engine is not self.module:

@@ -51,6 +51,10 @@ _CANNOT_DROP = (
     "this engine cannot drop a step whose loss turns out to differ. Declare the loss with loss_kind "
     '"sample_mean", "token_mean" or "sum" to regroup without that check.'
 )
+_NOT_AVERAGED = (
+    "the Trainer has not wrapped the model in DDP, so the ranks do not average their gradients. That happens "
+    "when evaluate or predict is called before train. Use eval_on_start instead."
+)
 _CANNOT_SPLIT = "the batches cannot be split into their samples, as {}. No loss_kind changes that."
 _RUNNING_STATISTIC = "{} is a running statistic of the micro-batches. " + loss_kinds.APPROXIMATE
 _FIRST_STEP = "The first step runs as loaded, as your code may initialise itself from the first batch."
@@ -225,6 +229,8 @@ class Regrouper:
 
     def _obstacle_in_code(self) -> str | None:
         backend = self._backend
+        if backend.ranks.size > 1 and backend.engine is backend.module:
+            return _NOT_AVERAGED
         if self._kind == "as_loaded":
             return loss_kinds.ASKED_FOR
         if cause := untested_trainer(backend.trainer):

@@ -38,6 +38,33 @@ def with_buffers():
     return model
 
 
+def evaluated_first(arguments):
+    trainer = jobs.causal(arguments)
+    trainer.evaluate()
+    return trainer
+
+
+def with_temperature(arguments):
+    """The optimizer has a weight that is not in the model."""
+    trainer = jobs.causal(arguments)
+    temperature = torch.nn.Parameter(torch.ones((), device=trainer.args.device))
+
+    def loss(outputs, labels, num_items_in_batch):
+        logits = (outputs.logits / temperature)[:, :-1].mT
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    trainer.compute_loss_func = loss
+    trainer.optimizer = torch.optim.SGD([*trainer.model.parameters(), temperature], 0.1)
+    trainer.optimizer.register_step_post_hook(lambda *_: setattr(temperature, "grad", None))
+    return trainer
+
+
+def replayed_temperature():
+    plain = trained(made(with_temperature, None, "plain"), monitored=False)
+    trainer = failing_once(made(with_temperature, None, "temperature"), step=0, rank=0)
+    return trained(trainer, monitored=True), plain
+
+
 JOBS = {
     # The job, the ZeRO stage, and the Trainer's arguments.
     **{f"ZeRO {stage}": (jobs.causal, stage, {"num_train_epochs": 2}) for stage in range(4)},
@@ -72,10 +99,13 @@ JOBS = {
     "SFT with a term": (jobs.TrlJob("SFT", jobs.with_a_term), 0, {}),
     "DPO with sft": (DPO, 0, {"loss_type": ["sigmoid", "sft"]}),
     "DPO": (DPO, 3, {}),
+    "DPO precomputed": (DPO, None, {"precompute_ref_log_probs": True}),
     "reward": (jobs.TrlJob("Reward"), 1, {}),
     "DDP": (jobs.causal, None, {"num_train_epochs": 2, "optim": "adamw_torch", "learning_rate": 1e-3}),
     "DDP classifier": (jobs.classifier, None, {"ddp_find_unused_parameters": False}),
     "DDP with buffers": (partial(jobs.causal, model=with_buffers), None, {"weight_decay": 0.1}),
+    "own backward": (partial(jobs.causal, kind=jobs.OwnBackwardTrainer), None, {}),
+    "evaluated first": (evaluated_first, None, {}),
     "LLaVA": (media_jobs.llava, 3, {}),
     "Qwen2-VL": (media_jobs.qwen2_vl, 2, {}),
     "ViT": (media_jobs.vit, 1, {}),
@@ -91,9 +121,9 @@ ONLY_AS_LOADED = "KTO", "ORPO", "experts", "GRPO by token"
 WITH_AN_OOM = "ZeRO 0", "ZeRO 2", "ZeRO 3", "DPO", "token mean", "DDP", "GRPO", "KTO", "ORPO"
 
 
-def failing_once(trainer, step):
-    """Rank 1 runs out of memory in that step's first backward pass."""
-    os.environ["FAILING_STEP"] = str(step if RANK == 1 else None)  # A replay may restore a variable.
+def failing_once(trainer, step, rank=1):
+    """The rank runs out of memory in that step's first backward pass."""
+    os.environ["FAILING_STEP"] = str(step if rank == RANK else None)  # A replay may restore a variable.
 
     def fail(_):
         if os.environ["FAILING_STEP"] == str(trainer.state.global_step):
@@ -170,6 +200,8 @@ def refusals():
     found["once"] = refusal(trainer) or refusal(trainer)
     trainer.args._n_gpu = 2
     found["DataParallel"] = refusal(trainer)
+    trainer.is_distributed_loading_by_transformers = True
+    found["distributed_config"] = refusal(trainer)
     trainer.args.fsdp = ["full_shard"]
     return found | {
         "FSDP": refusal(trainer),
@@ -180,3 +212,4 @@ def refusals():
 
 CASES = {name: partial(compared, name, *job) for name, job in JOBS.items()}
 CASES |= {"resumed": resumed, "refusals": refusals, "lone sample": lone_sample}
+CASES["temperature"] = replayed_temperature

@@ -1,6 +1,7 @@
 """The cases of test_evaluation.py: each is evaluated unmodified, and with little memory on one rank."""
 
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -42,8 +43,8 @@ def evaluated(trainer):
     return {"weights": trainer_runs.weights_of(trainer.model), "logs": logs} | predicted(trainer)
 
 
-def predicted(trainer):
-    result = trainer.predict(trainer.eval_dataset)
+def predicted(trainer, **generation):
+    result = trainer.predict(trainer.eval_dataset, **generation)
     return {"predictions": (result.predictions, result.label_ids), "metrics": result.metrics}
 
 
@@ -119,6 +120,32 @@ def refusal(kind):
         return str(error)
 
 
+def tokens_of_the_row(row, _):
+    return [20 + row, 30 + row]
+
+
+def favouring_the_row(_, scores):
+    return scores + 100 * torch.eye(*scores.shape, device=scores.device)
+
+
+def own_processor():
+    trainer = with_little_memory(made(generating, None, "refused", ARGUMENTS), 2)
+    dsbatch.attach_trainer(trainer)
+    try:
+        predicted(trainer, logits_processor=transformers.LogitsProcessorList([favouring_the_row]))
+    except torch.OutOfMemoryError as error:
+        return str(error)
+
+
+def unproven():
+    trainer = with_little_memory(made(partial(classifier, CountingModel), None, "unproven", ARGUMENTS), 1)
+    dsbatch.attach_trainer(trainer)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.predict(trainer.train_dataset[:10])
+    return [str(warning.message) for warning in caught if "dsbatch" in warning.filename]
+
+
 def on_a_full_gpu(stage, has_metrics):
     """A sample's logits take 32 MiB, and its loss three times that. The GPU has 420 MiB left."""
 
@@ -152,12 +179,17 @@ CASES = {
     "negatives": partial(compared, partial(jobs.causal, kind=jobs.EvaluatedNegatives), 2, {}),
     "greedy": partial(compared, generating, 3, {"max_steps": 1}),
     "beams": partial(compared, generating, None, {"generation_num_beams": 2, "max_steps": 1}),
+    "constrained": partial(
+        compared, generating, None, {}, run=partial(predicted, prefix_allowed_tokens_fn=tokens_of_the_row)
+    ),
     "SFT": partial(compared, jobs.TrlJob("SFT"), 2, {}),
     "DPO": partial(compared, jobs.TrlJob("DPO"), 3, {}),
     "LLaVA": partial(compared, media_jobs.llava, 2, {"max_steps": 1}, most_rows=1),
     "Qwen2-VL": partial(compared, media_jobs.qwen2_vl, None, {"max_steps": 1}),
     "spread": partial(refusal, SpreadModel),
     "counting": partial(refusal, CountingModel),
+    "own processor": own_processor,
+    "unproven": unproven,
     "logits": partial(on_a_full_gpu, None, False),
     "piles": partial(on_a_full_gpu, 3, True),
 }

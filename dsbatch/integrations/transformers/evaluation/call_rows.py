@@ -49,7 +49,7 @@ class CallRows:
 
     def _is_by_row(self, value: Any) -> bool:
         """True for a list with an item for each row, such as a detector's labels."""
-        is_list = isinstance(value, list) and len(value) == self.count
+        is_list = type(value) is list and len(value) == self.count
         return is_list and not all(isinstance(leaf, int | str) for leaf in tree_leaves(value))
 
     def _rows_of(self, value: Any, rows: range) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,13 @@ from torch.nn import functional
 from dsbatch.data.collating import tensors_in
 from dsbatch.integrations.transformers.evaluation.call_rows import CallRows, CannotSplit
 from dsbatch.integrations.transformers.evaluation.whole_losses import WholeLosses
+from dsbatch.monitor.user_state import is_unknown_code
 
 _Path = tuple[Any, ...]
 _OF_A_TOWER = "image_outputs", "video_outputs", "audio_outputs"
 """These fields have lists with an item for each image, and are not joined."""
+_GIVEN_ALL_ROWS = "logits_processor", "stopping_criteria"
+_ALLOWED_TOKENS = "prefix_allowed_tokens_fn"
 
 
 def joined_outputs(
@@ -56,9 +60,14 @@ def joined_outputs(
 
 def joined_sequences(generate: Callable[..., Any], fill: int, call: CallRows, parts: Sequence[range]) -> Any:
     """`fill` is the token that follows the end of a sequence."""
+    for name in _GIVEN_ALL_ROWS:
+        if any(is_unknown_code(rule.__module__) for rule in call.whole[1].get(name) or ()):
+            raise CannotSplit(f"your {name} may depend on a sample's row in the batch")
     generated = []
     for part in parts:
         args, kwargs = call.part(part)
+        if allowed := kwargs.get(_ALLOWED_TOKENS):
+            kwargs[_ALLOWED_TOKENS] = partial(_with_row_offset, allowed, part.start)
         generated.append(generate(*args, **kwargs))
         if not isinstance(generated[-1], torch.Tensor):
             raise CannotSplit("generate returns more than the tokens")
@@ -66,6 +75,10 @@ def joined_sequences(generate: Callable[..., Any], fill: int, call: CallRows, pa
     return torch.cat(
         [functional.pad(tokens, (0, longest - tokens.shape[1]), value=fill) for tokens in generated]
     )
+
+
+def _with_row_offset(allowed: Callable[..., Any], first_row: int, row: int, tokens: torch.Tensor) -> Any:
+    return allowed(first_row + row, tokens)
 
 
 class _Pile:

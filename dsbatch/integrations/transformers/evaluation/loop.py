@@ -1,5 +1,6 @@
 """What changes in a Trainer for the length of its `evaluation_loop`."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -20,7 +21,7 @@ from dsbatch.integrations.transformers.evaluation.call_rows import CallRows
 from dsbatch.integrations.transformers.evaluation.joining import joined_outputs, joined_sequences
 from dsbatch.integrations.transformers.evaluation.split_calls import CallGuard, SplitCalls
 from dsbatch.integrations.transformers.media import image_token_of
-from dsbatch.monitor.user_state import is_users
+from dsbatch.monitor.user_state import is_users, users_modules
 from dsbatch.overrides import override
 from dsbatch.policy.budget import Budget
 
@@ -28,6 +29,11 @@ _PILE_FRACTION = 1 / 16
 """Of the budget's headroom, what each pile of predictions, labels or inputs may take on the device."""
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 0.05
+_UNPROVEN = (
+    "dsbatch has split batches in evaluation without checking that your model allows it, as two samples do "
+    "not fit together. The loss is wrong if the model uses the number of samples, as in "
+    "`loss / len(labels)`. To be sure, set per_device_eval_batch_size to 1."
+)
 
 
 class Evaluation:
@@ -59,6 +65,8 @@ class Evaluation:
                 patch.object(transformers.trainer, "EvalLoopContainer", partial(_Pile, pile_bytes))
             )
             yield
+        if any(calls.is_unproven and users_modules(module) for (module, _), calls in self._calls.items()):
+            warnings.warn(_UNPROVEN, stacklevel=1)
 
     def _prediction_step(
         self,

@@ -83,6 +83,8 @@ class SplitCalls:
         self._most_size = math.inf
         self._obstacle: str | None = None
         self.replays = 0
+        self.is_unproven = False
+        """True if calls are split although the proof has run out of memory."""
 
     def run(self, stock: Callable[..., Any], join: Join, call: CallRows, *, is_exact: bool = True) -> Any:
         """Unless splitting `is_exact`, it is the last resort, and the budget does not hold."""
@@ -148,6 +150,7 @@ class SplitCalls:
         except DroppedStep as dropped:
             if dropped.unproven:  # Where two rows do not fit, there is no other way anyway.
                 raise
+            self.is_unproven = True
 
     def _error(self, rank: int, parts: int) -> OutOfMemoryAsLoaded:
         who = f"Rank {rank}" if self._guard.ranks.size > 1 else "This rank"
