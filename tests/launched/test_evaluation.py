@@ -58,9 +58,8 @@ def test_a_generate_with_a_users_logits_processor_is_not_split(tmp_path):
     assert "your logits_processor" in Cases("evaluation", tmp_path, 1)["own processor"]
 
 
-def test_a_users_model_that_is_split_without_the_proof_gets_a_warning(tmp_path):
-    [warning] = Cases("evaluation", tmp_path, 1)["unproven"]
-    assert "two samples do not fit together" in warning
+def test_a_users_model_is_not_split_without_the_proof(tmp_path):
+    assert "two samples do not fit together" in Cases("evaluation", tmp_path, 1)["unproven"]
 
 
 @pytest.mark.parametrize("name", ["logits", "piles"])

@@ -1,7 +1,6 @@
 """The cases of test_evaluation.py: each is evaluated unmodified, and with little memory on one rank."""
 
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -111,8 +110,8 @@ def generating(arguments):
     )
 
 
-def refusal(kind):
-    trainer = with_little_memory(made(partial(classifier, kind), None, "refused", ARGUMENTS), 2)
+def refusal(kind, most_rows=2):
+    trainer = with_little_memory(made(partial(classifier, kind), None, "refused", ARGUMENTS), most_rows)
     dsbatch.attach_trainer(trainer)
     try:
         trainer.predict(trainer.train_dataset[:10])
@@ -135,15 +134,6 @@ def own_processor():
         predicted(trainer, logits_processor=transformers.LogitsProcessorList([favouring_the_row]))
     except torch.OutOfMemoryError as error:
         return str(error)
-
-
-def unproven():
-    trainer = with_little_memory(made(partial(classifier, CountingModel), None, "unproven", ARGUMENTS), 1)
-    dsbatch.attach_trainer(trainer)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.predict(trainer.train_dataset[:10])
-    return [str(warning.message) for warning in caught if "dsbatch" in warning.filename]
 
 
 def on_a_full_gpu(stage, has_metrics):
@@ -189,7 +179,7 @@ CASES = {
     "spread": partial(refusal, SpreadModel),
     "counting": partial(refusal, CountingModel),
     "own processor": own_processor,
-    "unproven": unproven,
+    "unproven": partial(refusal, CountingModel, most_rows=1),
     "logits": partial(on_a_full_gpu, None, False),
     "piles": partial(on_a_full_gpu, 3, True),
 }

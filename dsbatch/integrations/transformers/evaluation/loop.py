@@ -1,6 +1,5 @@
 """What changes in a Trainer for the length of its `evaluation_loop`."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -29,11 +28,6 @@ _PILE_FRACTION = 1 / 16
 """Of the budget's headroom, what each pile of predictions, labels or inputs may take on the device."""
 _TOLERANCE = 1e-3
 _HALF_TOLERANCE = 0.05
-_UNPROVEN = (
-    "dsbatch has split batches in evaluation without checking that your model allows it, as two samples do "
-    "not fit together. The loss is wrong if the model uses the number of samples, as in "
-    "`loss / len(labels)`. To be sure, set per_device_eval_batch_size to 1."
-)
 
 
 class Evaluation:
@@ -65,8 +59,6 @@ class Evaluation:
                 patch.object(transformers.trainer, "EvalLoopContainer", partial(_Pile, pile_bytes))
             )
             yield
-        if any(calls.is_unproven and users_modules(module) for (module, _), calls in self._calls.items()):
-            warnings.warn(_UNPROVEN, stacklevel=1)
 
     def _prediction_step(
         self,
@@ -146,7 +138,9 @@ class Evaluation:
     def _calls_of(self, module: nn.Module, name: str, tolerance: float | None) -> SplitCalls:
         assert self._guard
         if (module, name) not in self._calls:
-            self._calls[module, name] = SplitCalls(self._guard, self._meter, self._budget, tolerance)
+            self._calls[module, name] = SplitCalls(
+                self._guard, self._meter, self._budget, tolerance, is_known=not users_modules(module)
+            )
         return self._calls[module, name]
 
 

@@ -21,6 +21,7 @@ from dsbatch.monitor.shared_path import OtherPath, SharedPath
 from dsbatch.monitor.step_guard import StepGuard
 
 Join = Callable[[CallRows, Sequence[range]], Any]
+_NO_PROOF = "two samples do not fit together to show that your model's code allows that"
 
 
 class CallGuard:
@@ -74,8 +75,14 @@ class CallGuard:
 class SplitCalls:
     """The calls of one function in one evaluation."""
 
-    def __init__(self, guard: CallGuard, meter: Meter, budget: int, tolerance: float | None) -> None:
-        """`tolerance` is that of the proof, relative to a tensor's norm. With None, there is no proof."""
+    def __init__(
+        self, guard: CallGuard, meter: Meter, budget: int, tolerance: float | None, *, is_known: bool
+    ) -> None:
+        """`tolerance` is that of the proof, relative to a tensor's norm. With None, there is no proof.
+
+        A model that `is_known` has no code of the user's, and may be split if the proof does not fit.
+        """
+        self._is_known = is_known
         self._guard = guard
         self._meter = meter
         self._budget = budget
@@ -83,8 +90,6 @@ class SplitCalls:
         self._most_size = math.inf
         self._obstacle: str | None = None
         self.replays = 0
-        self.is_unproven = False
-        """True if calls are split although the proof has run out of memory."""
 
     def run(self, stock: Callable[..., Any], join: Join, call: CallRows, *, is_exact: bool = True) -> Any:
         """Unless splitting `is_exact`, it is the last resort, and the budget does not hold."""
@@ -148,9 +153,10 @@ class SplitCalls:
         try:
             self._guard.run(compare, nullcontext(), is_split=True)
         except DroppedStep as dropped:
-            if dropped.unproven:  # Where two rows do not fit, there is no other way anyway.
+            if dropped.unproven:
                 raise
-            self.is_unproven = True
+            if not self._is_known:
+                raise DroppedStep(dropped.rank, CannotSplit(_NO_PROOF)) from None
 
     def _error(self, rank: int, parts: int) -> OutOfMemoryAsLoaded:
         who = f"Rank {rank}" if self._guard.ranks.size > 1 else "This rank"
