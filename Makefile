@@ -12,7 +12,7 @@ gpu-check: $(READY)
 	@$(BIN)/dsbatch gpu-check $(ARGS)
 
 # Ranks often wait for each other, so three workers keep two cores busier than two do.
-test: $(READY) .venv/oldest
+test: $(READY) .venv/oldest .venv/megatron
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-fast: $(READY)
@@ -31,3 +31,9 @@ $(READY): pyproject.toml scripts/setup.sh
 # The oldest supported DeepSpeed, beside the newest, for tests/launched/test_attach.py.
 .venv/oldest: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ deepspeed==0.19.3
+
+# A megatron-core that has Megatron's trainer, for tests/launched/test_pretrain.py. It asks for Python 3.12,
+# and tests/current_megatron.py lets it run on an older one.
+.venv/megatron: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --ignore-requires-python \
+		--python-version 3.12 --only-binary :all: megatron-core==0.21.0

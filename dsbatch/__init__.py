@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from dsbatch.data.masked_targets import count_targets
     from dsbatch.integrations.deepspeed.attach import attach
     from dsbatch.integrations.deepspeed.weights import gather_state_dict
-    from dsbatch.integrations.megatron import attach_megatron
+    from dsbatch.integrations.megatron.attach import attach_megatron
+    from dsbatch.integrations.pretrain.attach import attach_pretrain
     from dsbatch.integrations.transformers.attach import attach_trainer
     from dsbatch.models.builtin import build_model
     from dsbatch.models.specs import layer_specs
@@ -22,6 +23,7 @@ __all__ = [
     "Sizes",
     "attach",
     "attach_megatron",
+    "attach_pretrain",
     "attach_trainer",
     "build_model",
     "count_targets",
@@ -32,7 +34,8 @@ __all__ = [
 
 _NEED_TORCH = {
     "attach": "dsbatch.integrations.deepspeed.attach",
-    "attach_megatron": "dsbatch.integrations.megatron",
+    "attach_megatron": "dsbatch.integrations.megatron.attach",
+    "attach_pretrain": "dsbatch.integrations.pretrain.attach",
     "attach_trainer": "dsbatch.integrations.transformers.attach",
     "build_model": "dsbatch.models.builtin",
     "count_targets": "dsbatch.data.masked_targets",

@@ -17,14 +17,17 @@ from dsbatch.terminal import say
 
 _NO_TRAINER = (
     "No Trainer started on this machine, so nothing was monitored here. If the command did run Hugging "
-    "Face's Trainer here, check that it keeps PYTHONPATH: a script must add to it, and not replace it."
+    "Face's Trainer or Megatron's here, check that it keeps PYTHONPATH: a script must add to it, and not "
+    "replace it."
 )
 
 
 def run(
     words: Annotated[
         list[str],
-        Argument(metavar="-- COMMAND...", help="A command that trains with Hugging Face's Trainer."),
+        Argument(
+            metavar="-- COMMAND...", help="A command that trains with Hugging Face's Trainer or Megatron's."
+        ),
     ],
     memory_budget: Annotated[
         str | None,
@@ -38,7 +41,8 @@ def run(
             "-o",
             "--output",
             metavar="DIR",
-            help="The directory for the records. Default: dsbatch/ in the Trainer's output_dir.",
+            help="The directory for the records. Default: dsbatch/ in the Trainer's output_dir, or in "
+            "Megatron's --save.",
         ),
     ] = None,
     loss_kind: Annotated[
@@ -58,7 +62,7 @@ def run(
         ),
     ] = "auto",
 ) -> None:
-    """Run a command with the monitor in each Hugging Face Trainer that it starts."""
+    """Run a command with the monitor in each Hugging Face Trainer or Megatron trainer that it starts."""
     try:
         if memory_budget is not None:
             Budget.parse(memory_budget)

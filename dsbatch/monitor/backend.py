@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
@@ -13,7 +13,7 @@ from dsbatch.batch import Sizes
 from dsbatch.device.collectives import RankGroup
 from dsbatch.device.timer import StepTimer
 from dsbatch.errors import SettingError
-from dsbatch.models.checkpointing import Block, checkpointed_layers
+from dsbatch.models.checkpointing import Block, checkpointed_layers, turn_on_checkpointing
 from dsbatch.monitor.metrics import MetricMeans
 from dsbatch.policy.elasticity import Elasticity
 from dsbatch.policy.loss_laws import HALF, Tolerance
@@ -54,6 +54,8 @@ class Backend(ABC):
     """The number of micro-batches whose activations this rank holds at once."""
     recovers = False
     """True if an OOM error in forward or backward drops the step on all ranks, so that it can be replayed."""
+    grows_by_prediction = False
+    """True if it cannot recover, and takes more memory all the same where a cautious prediction has room."""
     position = PipelinePosition()
     untimed_part = "compute"
     """The part of the step-time breakdown that gets all time outside the timer's marked sections."""
@@ -116,13 +118,40 @@ class StepChecks(NamedTuple):
 NO_CHECKS = StepChecks()
 
 
-class SteppingBackend(Backend):
+class ResizingBackend(Backend):
+    """An engine whose sizes and checkpointing can change. Call every method on all ranks."""
+
+    accumulation_multiple_of = 1
+
+    @abstractmethod
+    def resize(self, sizes: Sizes) -> None: ...
+
+    def checkpointed_blocks(self) -> list[Block]:
+        """Those that the job itself checkpoints on this rank, and that may keep their activations instead."""
+        return checkpointed_layers(self.module)
+
+    def turn_on_checkpointing(self, undo: ExitStack) -> list[Block]:
+        """Checkpoint the returned blocks until `undo` is unwound."""
+        return turn_on_checkpointing(self.module, undo)
+
+    @property
+    def needs_own_checkpointing(self) -> bool:
+        """True once a step on this rank has shown that the job's own blocks must all be recomputed."""
+        return False
+
+    def forget_step(self) -> None:
+        """Clear the state that a dropped step has left in the engine."""
+
+    def forget_path(self) -> None:
+        """Let the ranks agree on another path through the model."""
+
+
+class SteppingBackend(ResizingBackend):
     """What a `Monitor` also needs, because it owns the loop. It calls every method on all ranks."""
 
     dtype: torch.dtype
     """The type that a batch's floating-point tensors are cast to."""
     data_parallel_group: Any
-    accumulation_multiple_of = 1
     takes_data = True
     """False on a pipeline's middle stages."""
     has_loss = True
@@ -137,24 +166,12 @@ class SteppingBackend(Backend):
         """What rounding may do to the loss, in the engine's precision."""
         return HALF
 
-    @abstractmethod
-    def resize(self, sizes: Sizes) -> None: ...
-
     def move_cuts(self, cuts: Sequence[int]) -> None:
         """Move layers between a pipeline's stages, with their weights, buffers and optimizer state.
 
         It raises `DroppedStep` on all ranks, and changes nothing, if a stage has no room for them.
         """
         raise SettingError("This engine's cuts cannot be moved.")
-
-    def checkpointed_blocks(self) -> list[Block]:
-        """Those that the job itself checkpoints on this rank, and that may keep their activations instead."""
-        return checkpointed_layers(self.module)
-
-    @property
-    def needs_own_checkpointing(self) -> bool:
-        """True once a step on this rank has shown that they may not."""
-        return False
 
     def begin_step(self) -> None:
         """Called before each attempt at a step, and before its data is loaded."""
@@ -173,12 +190,6 @@ class SteppingBackend(Backend):
         If `weights` is given, there is one micro-batch for each, its loss is multiplied by it, and the
         micro-batches may differ in size. A backend that `recovers` raises `DroppedStep` after an OOM error.
         """
-
-    def forget_step(self) -> None:
-        """Clear the state that a dropped step has left in the engine."""
-
-    def forget_path(self) -> None:
-        """Let the ranks agree on another path through the model."""
 
     def abandon_step(self) -> int | None:
         """Drop the gradients of a step that raised an exception, on this rank alone.

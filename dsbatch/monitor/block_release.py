@@ -16,7 +16,7 @@ import numpy as np
 from dsbatch.device.memory import make_meter
 from dsbatch.device.meter import Meter
 from dsbatch.models.checkpointing import Block
-from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.monitor.backend import ResizingBackend
 from dsbatch.monitor.controller import Controller
 from dsbatch.policy.ban import NO_BAN
 from dsbatch.policy.global_batch import GlobalBatchState
@@ -32,7 +32,7 @@ class BlockRelease:
 
     def __init__(
         self,
-        backend: SteppingBackend,
+        backend: ResizingBackend,
         controller: Controller,
         blocks: Sequence[Block],
         must_stay: Callable[[], bool],

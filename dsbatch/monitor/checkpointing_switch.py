@@ -5,14 +5,14 @@ checkpointed, or that the job checkpoints itself, `BlockRelease` recomputes as f
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
 
 from dsbatch.batch import micro_batch_choices
-from dsbatch.models.checkpointing import Block, turn_on_checkpointing
-from dsbatch.monitor.backend import SteppingBackend
+from dsbatch.models.checkpointing import Block
+from dsbatch.monitor.backend import ResizingBackend
 from dsbatch.monitor.block_release import BlockRelease
 from dsbatch.monitor.controller import Controller
 from dsbatch.monitor.gradient_proof import GradientProof
@@ -28,7 +28,7 @@ class CheckpointingSwitch:
 
     def __init__(
         self,
-        backend: SteppingBackend,
+        backend: ResizingBackend,
         controller: Controller,
         note: Callable[[str], None],
         speedups: frozenset[str] | None,
@@ -53,7 +53,7 @@ class CheckpointingSwitch:
             self.turn_off()
             self._release = self._release_of([] if self._keeps_own else self._backend.checkpointed_blocks())
             self._start_again("the budget has room again without activation checkpointing")
-        if self._backend.recovers:
+        if self._may_change:
             self._release.before_step(step)
 
     def after_step(self, record: Step) -> Step:
@@ -81,9 +81,9 @@ class CheckpointingSwitch:
             self._release.recompute_all(is_failure=is_oom)
             return
         group = self._controller.limits.multiple_of
-        if group == 1 and not (self._is_allowed and self._backend.recovers):
+        if group == 1 and not (self._is_allowed and self._may_change):
             raise error
-        blocks = [] if self.is_on else turn_on_checkpointing(self._backend.module, self._undo)
+        blocks = [] if self.is_on else self._backend.turn_on_checkpointing(self._undo)
         if not any(self._backend.ranks.gather([len(blocks)])[0]):
             advice = self._advice(is_measured=not is_oom) if group > 1 else ""
             tried = "Activation checkpointing was on." if self.is_on else ""
@@ -96,11 +96,23 @@ class CheckpointingSwitch:
         self._note(f"Activation checkpointing was turned on, as {smallest} did not fit.")
         self._start_again(f"{smallest}, with activation checkpointing")
 
+    def fit_kept_sizes(self, step: int) -> None:
+        """Where the sizes cannot shrink, turn checkpointing on if the last step exceeds this one's budget."""
+        if self.is_on or self._release.has_plain_blocks or not self._last_peak_bytes:
+            return
+        if (self._last_peak_bytes > self._controller.budgets_at(step)).any():
+            with suppress(OutOfBudgetError):
+                self.make_room(OutOfBudgetError(), is_oom=False)
+
     def turn_off(self) -> None:
         self._release.close()
         self._undo.close()
         self.is_on = False
         self._needed_bytes = None
+
+    @property
+    def _may_change(self) -> bool:
+        return self._backend.recovers or self._backend.grows_by_prediction
 
     def _release_of(self, blocks: list[Block]) -> BlockRelease:
         is_wanted = self._is_allowed and self._controller.has_budget

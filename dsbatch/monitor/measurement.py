@@ -197,6 +197,7 @@ class StepMeasurer:
                 provisional=sizes.micro_batch,
                 name=name,
                 has_holes=self._meter.has_holes,
+                is_cautious=self._backend.grows_by_prediction,
             )
             for sample_bytes, in_flight, gradient_bytes, later_peak, resting, peak, name in rows
         ]

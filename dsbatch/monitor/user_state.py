@@ -25,6 +25,7 @@ from dsbatch.models.recomputation import ZERO_3_PREFIXES
 _LIBRARIES = sys.stdlib_module_names | {
     *("accelerate", "bitsandbytes", "datasets", "deepspeed", "dsbatch", "liger_kernel", "numpy", "peft"),
     *("timm", "tokenizers", "torch", "torchvision", "transformers", "trl"),
+    *("apex", "megatron", "transformer_engine"),
 }
 _ENTRY_POINTS = "__call__", "forward", "compute_loss", "training_step", "_prepare_inputs"
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}

@@ -32,6 +32,8 @@ class RankMemoryModel:
     """How messages name the rank."""
     has_holes: bool = False
     """True if a peak may include unused holes of the heap, as a CPU rank's resident size does."""
+    is_cautious: bool = False
+    """True if a prediction that is too low would end the job."""
 
     def after_step(self, micro_batch: int, peak_bytes: int, fragment_bytes: int = 0) -> "RankMemoryModel":
         known = self._without_stale_fragments(peak_bytes - fragment_bytes, fragment_bytes)
@@ -164,6 +166,8 @@ class RankMemoryModel:
             return max(saved, 1.25 * (self.expected[larger] - self.expected[known]))
         if smaller:
             return saved
+        if self.is_cautious:
+            return max(self.sample_bytes, (self.peaks[known] - self.resting_bytes) / self._load(known)) * gap
         # One measurement cannot separate fixed memory from memory that grows with the size, so assume that
         # all of it grows. If that overestimates, a smaller size gives a second measurement. Sizes 1 and 2 are
         # exempt, because they may have no smaller size to measure.

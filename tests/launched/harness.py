@@ -161,6 +161,14 @@ def deepspeed_of(version):
     return [folder] if version == "oldest" else []
 
 
+def current_megatron():
+    """The folders to import from first, for a megatron-core that has the trainer."""
+    folder = Path(sys.prefix, "megatron")
+    if not folder.is_dir():
+        pytest.skip("`make test` installs a current megatron-core")
+    return [folder]
+
+
 def job(output_dir, *, global_batch=32, micro_batch=8, lr=0.05, clipping=0.0, extra=(), **section):
     """A job under SGD, as Adam would hide a wrong gradient scale."""
     return {

@@ -2,10 +2,12 @@
 
 import importlib.metadata
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
 
+from tests import current_megatron
 from tests.launched import clock
 
 MODULES = [
@@ -39,6 +41,9 @@ def preload():
     for module in IN_SOME_VERSIONS:
         with suppress(ModuleNotFoundError):
             import_module(module)
+
+    if os.path.join(sys.prefix, "megatron") in sys.path:  # noqa: PTH118
+        current_megatron.import_trainer()
 
     clock.share_between_stages()
     import_module("dsbatch.train.profiling.layers")._MAX_ROUNDS = 1  # On this clock all rounds are alike.

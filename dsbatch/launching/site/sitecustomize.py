@@ -1,8 +1,8 @@
 """Python imports this at start-up in each process of `dsbatch run`, and of a trial under `tune`.
 
-It wraps `Trainer.train` and `evaluation_loop` if the process imports them, and keeps `accelerate launch` from
-saving this command's environment in the user's `.deepspeed_env`. The interpreter may be another than
-dsbatch's own, so nothing but the standard library is imported before a Trainer starts.
+It wraps `Trainer.train`, its `evaluation_loop` and Megatron's `train` if the process imports them, and keeps
+`accelerate launch` from saving this command's environment in the user's `.deepspeed_env`. The interpreter may
+be another than dsbatch's own, so nothing but the standard library is imported before training starts.
 """
 
 from __future__ import annotations
@@ -38,8 +38,42 @@ def _execute_and_wrap(execute: Any, module: Any) -> None:
     _WRAPPERS[module.__name__](module)
 
 
+def _settings() -> Any:
+    return json.loads(base64.urlsafe_b64decode(_SETTINGS or ""))
+
+
+def _tell(settings: dict[str, Any], news: str) -> None:
+    """`dsbatch run` repeats it when the command has ended."""
+    print(f"dsbatch: {news}", file=sys.stderr, flush=True)
+    with suppress(OSError), Path(settings["news_file"]).open("a", errors="replace") as file:
+        print(news, file=file)  # Another node does not have the folder.
+
+
+def _wrap_megatron(module: Any) -> None:
+    settings = _settings()
+    is_package = hasattr(module, "__path__")  # In Megatron-LM, the trainer is a module inside it.
+    if not settings or settings.get("is_trial") or is_package or not hasattr(module, "train"):
+        return
+    tell = functools.partial(_tell, settings)
+
+    @functools.wraps(stock := module.train)
+    def train(*args: Any, **kwargs: Any) -> Any:
+        try:
+            from dsbatch.integrations.pretrain.attach import monitoring
+        except ImportError as error:
+            tell(f"Megatron runs without the monitor, as {sys.executable} cannot import it ({error}).")
+            context: AbstractContextManager[None] = nullcontext()
+        else:
+            names = "memory_budget", "output_dir", "loss_kind", "speedups"
+            context = monitoring(module, tell, **{name: settings[name] for name in names})
+        with context:
+            return stock(*args, **kwargs)
+
+    module.train = train
+
+
 def _wrap_trainer(module: Any) -> None:
-    settings = json.loads(base64.urlsafe_b64decode(_SETTINGS or ""))
+    settings = _settings()
     if not settings:
         return
     stock = module.Trainer.train
@@ -81,9 +115,7 @@ def _monitored(trainer: Any, settings: dict[str, Any]) -> AbstractContextManager
             settings["speedups"],
         )
     if trainer.is_local_process_zero():
-        print(f"dsbatch: {news}", file=sys.stderr, flush=True)
-        with suppress(OSError), Path(settings["news_file"]).open("a", errors="replace") as file:
-            print(news, file=file)  # Another node does not have the folder.
+        _tell(settings, news)
     return context
 
 
@@ -163,7 +195,12 @@ def _import_the_hidden_one() -> None:
         spec.loader.exec_module(module)
 
 
-_WRAPPERS = {"transformers.trainer": _wrap_trainer, "accelerate.utils.environment": _wrap_accelerate}
+_WRAPPERS = {
+    "transformers.trainer": _wrap_trainer,
+    "accelerate.utils.environment": _wrap_accelerate,
+    "megatron.training": _wrap_megatron,
+    "megatron.training.training": _wrap_megatron,
+}
 
 if _SETTINGS:
     sys.meta_path.insert(0, _WrappingFinder())

@@ -1,0 +1,1 @@
+"""Megatron-Core: running a step's schedule at other sizes, with other recomputation, or a second time."""
