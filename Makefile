@@ -8,8 +8,8 @@ demo: $(READY)
 	@$(BIN)/python scripts/demo.py
 
 # With no GPU, or with ARGS="--device cpu", it runs at a small size on CPU ranks.
-gpu-check: $(READY)
-	@$(BIN)/dsbatch gpu-check $(ARGS)
+gpu-check: $(READY) .venv/megatron
+	@PYTHONPATH=$(CURDIR)/.venv/megatron $(BIN)/dsbatch gpu-check $(ARGS)
 
 # Ranks often wait for each other, so three workers keep two cores busier than two do.
 test: $(READY) .venv/oldest .venv/megatron
@@ -32,8 +32,8 @@ $(READY): pyproject.toml scripts/setup.sh
 .venv/oldest: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ deepspeed==0.19.3
 
-# A megatron-core that has Megatron's trainer, for tests/launched/test_pretrain.py. It asks for Python 3.12,
-# and tests/current_megatron.py lets it run on an older one.
+# A megatron-core that has Megatron's trainer, for the tests and gpu-check. It asks for Python 3.12, and
+# dsbatch/gpu_check/megatron_import.py lets it run on an older one.
 .venv/megatron: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --ignore-requires-python \
 		--python-version 3.12 --only-binary :all: megatron-core==0.21.0

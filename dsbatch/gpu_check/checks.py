@@ -34,6 +34,7 @@ CHECKS = (
     Check("losses with CUDA graphs", "graphs.same_losses", 1),
     Check("speed with CUDA graphs", "graphs.main_job", 1),
     Check("a 1B Llama on uneven text", "text.llama", 1, ("transformers",)),
+    Check("Megatron's trainer", "megatron.pretrain", 0),
     Check("verify", "commands.verify", 0),
     Check("plan --confirm", "commands.plan", 0),
     Check("memory estimates", "estimates.hugging_face", 0, ("transformers", "accelerate", "peft")),

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from dsbatch.gpu_check.megatron import WITHOUT_EXTENSIONS
 from tests.launched.harness import GPUS, current_megatron, run_ranks, steps_of
 
-FLAGS = """
+FLAGS = f"""
     --num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16
     --micro-batch-size 2 --global-batch-size 16 --train-iters 8 --lr 0.1 --optimizer sgd --clip-grad 0
-    --hidden-dropout 0 --attention-dropout 0 --tokenizer-type NullTokenizer --vocab-size 127 --mock-data
-    --transformer-impl local --no-gradient-accumulation-fusion --no-masked-softmax-fusion
-    --no-persist-layer-norm --no-bias-gelu-fusion --no-rope-fusion --no-one-logger
+    --hidden-dropout 0 --attention-dropout 0 --vocab-size 127 {WITHOUT_EXTENSIONS}
     --num-workers 0 --log-interval 1 --eval-iters 1 --eval-interval 5
 """
 """SGD without clipping shows a wrong gradient scale, which Adam would hide."""

@@ -9,11 +9,11 @@ from dsbatch.gpu_check.checks import CHECKS, Check
 from dsbatch.gpu_check.result import CheckResult
 from dsbatch.gpu_check.setup import CheckSetup
 from dsbatch.launching.devices import Device
-from tests.launched.harness import environment
+from tests.launched.harness import current_megatron, environment
 
 
 def test_every_check_runs_and_none_fails(cli, tmp_path):
-    result = cli("gpu-check", "--small", env=environment(2, "emulated"))
+    result = cli("gpu-check", "--small", env=environment(2, "emulated", current_megatron()))
     report = json.loads((tmp_path / "runs/gpu-check.json").read_text())
     assert (result.returncode, report["ok"]) == (0, True), report["checks"]
     assert [row["name"] for row in report["checks"]] == [check.name for check in CHECKS]

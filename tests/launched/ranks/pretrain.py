@@ -10,6 +10,7 @@ The orders are JSON, with these keys:
     scale     a tensor takes this many times its size on the emulated GPU
 """
 
+# ruff: noqa: E402
 import inspect
 import json
 import os

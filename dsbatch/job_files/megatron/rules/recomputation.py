@@ -80,6 +80,13 @@ def _saved_activations(arguments: Arguments) -> Iterator[Finding]:
         yield error(_DISTRIBUTED, cause, dropping(_DISTRIBUTED), fix="Drop it.")
 
 
+def _nothing_to_distribute(arguments: Arguments) -> Iterator[Finding]:
+    is_megatron_lm = not (arguments.is_deepspeed or arguments.has("use-legacy-models"))
+    if is_megatron_lm and arguments.has(_DISTRIBUTED) and _granularity(arguments) != "full":
+        cause = f"--{_DISTRIBUTED} needs --{GRANULARITY} full."
+        yield error(_DISTRIBUTED, cause, dropping(_DISTRIBUTED), fix="Drop it.")
+
+
 def _settings(arguments: Arguments) -> Iterator[Finding]:
     granularity, usual = _granularity(arguments), (_METHOD, _GROUP)
     given = [*filter(arguments.has, usual)]
@@ -95,4 +102,4 @@ def _settings(arguments: Arguments) -> Iterator[Finding]:
 
 
 LAYOUT_RULES = (_uniform_groups, _saved_activations)
-MODEL_RULES = (_settings,)
+MODEL_RULES = (_settings, _nothing_to_distribute)
