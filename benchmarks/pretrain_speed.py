@@ -48,7 +48,7 @@ class Setting(NamedTuple):
     """With a budget, the job is monitored."""
 
     def __str__(self) -> str:
-        return f"{'monitored from ' * bool(self.budget)}micro-batch {self.micro_batch}, {self.recomputed} layers recomputed"
+        return f"micro-batch {self.micro_batch}, {self.recomputed} layers recomputed"
 
 
 def train(setting: Setting, pipe: Connection, folder: str) -> None:
@@ -57,7 +57,7 @@ def train(setting: Setting, pipe: Connection, folder: str) -> None:
         RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
     )
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    keep_freed_memory(ExitStack())  # The monitor does so on a CPU, and must gain nothing by it.
+    keep_freed_memory()  # The monitor does so on a CPU, and must gain nothing by it.
     training = import_module("megatron.training.training")
     meter = make_meter(torch.device("cpu"))
 
@@ -106,9 +106,7 @@ def race(settings: Sequence[Setting], settling: int, rounds: int) -> tuple[np.nd
                 seconds[index, number] = step(index)
         if settings[0].budget:
             last = read_steps(Path(reports[0][1]))[-1]
-            print(
-                f"The monitor ends at micro-batch {last.micro_batch}, with {last.checkpointed_layers} layers recomputed."
-            )
+            print(f"The monitor ends at {Setting(last.micro_batch, last.checkpointed_layers)}.")
     return seconds, [peak_bytes for peak_bytes, _ in reports]
 
 

@@ -1,4 +1,4 @@
-"""Megatron's own trainer on one GPU, from micro-batch 1 with full recomputation, with the monitor and without.
+"""Megatron's own trainer on one GPU, from micro-batch 1 with full recomputation, monitored and unmodified.
 
 Each run is `python -m dsbatch.gpu_check.megatron RECORDS FLAGS...`, where RECORDS is "-" for no monitor.
 """
@@ -59,7 +59,7 @@ def pretrain(setup: CheckSetup) -> CheckResult:
     return CheckResult.against_target(
         setup,
         plain_ms / monitored_ms >= 1.5,
-        f"{plain_ms / monitored_ms:.2f} times the unmodified job's speed, at micro-batch {steps[-1].micro_batch}",
+        f"{plain_ms / monitored_ms:.2f} times the unmodified job's speed",
         "1.5",
         loss_error=error,
         micro_batches=[step.micro_batch for step in steps],

@@ -1,4 +1,4 @@
-"""A loop with Megatron's DDP, its distributed optimizer and a masked loss, with `attach_megatron` and without."""
+"""A loop with Megatron's DDP, its distributed optimizer and a masked loss, monitored and unmodified."""
 
 # ruff: noqa: E402
 import json
