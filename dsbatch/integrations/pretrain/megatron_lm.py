@@ -106,6 +106,7 @@ class MegatronLm:
 
         call.arguments["forward_backward_func"] = monitored_schedule
         result = stock(*call.args, **call.kwargs)
+        call.arguments["forward_backward_func"] = schedule  # Under --manual-gc, a cycle would stay in memory.
         losses, was_skipped = result[:2]
         loss = losses.get("lm loss", next(iter(losses.values()), torch.nan))
         record = steps.finish(StepOutcome(self.backend.share_of(loss), lr, bool(was_skipped)))
