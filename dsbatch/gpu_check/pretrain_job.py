@@ -20,7 +20,7 @@ from torch.utils.data import Dataset
 _SAMPLES = 100_000
 
 
-class Text(Dataset[dict[str, torch.Tensor]]):
+class RandomText(Dataset[dict[str, torch.Tensor]]):
     def __init__(self, split: int) -> None:
         self._split = split
 
@@ -37,8 +37,8 @@ class Text(Dataset[dict[str, torch.Tensor]]):
         return {"text": text, "loss_mask": mask}
 
 
-def _splits(sizes: Sequence[int], vp_stage: int | None = None) -> list[Text]:
-    return [Text(split) for split in range(len(sizes))]
+def _splits(sizes: Sequence[int], vp_stage: int | None = None) -> list[RandomText]:
+    return [RandomText(split) for split in range(len(sizes))]
 
 
 def next_batch(batches: Any) -> tuple[torch.Tensor, torch.Tensor]:

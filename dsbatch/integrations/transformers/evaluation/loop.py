@@ -56,7 +56,7 @@ class Evaluation:
         with ExitStack() as undo:
             override(undo, trainer, prediction_step=partial(self._prediction_step, trainer.prediction_step))
             undo.enter_context(
-                patch.object(transformers.trainer, "EvalLoopContainer", partial(_Pile, pile_bytes))
+                patch.object(transformers.trainer, "EvalLoopContainer", partial(_Predictions, pile_bytes))
             )
             yield
 
@@ -160,7 +160,7 @@ def _unread_outputs(
     return unread
 
 
-class _Pile(EvalLoopContainer):
+class _Predictions(EvalLoopContainer):
     """It moves to the host once it has more than `most_bytes` on a GPU."""
 
     def __init__(self, most_bytes: float, *args: Any, **kwargs: Any) -> None:
