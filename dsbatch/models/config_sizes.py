@@ -1,14 +1,12 @@
 """Refuse a config.json whose sizes no model has, before transformers spends time and memory on it."""
 
-import json
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsbatch.errors import UnreadableError
 from dsbatch.job_files.deepspeed.schema import shown
 from dsbatch.job_files.syntax.document import KeyPath, dotted
+from dsbatch.job_files.syntax.model_config import local_model_config
 
 _MAX_LAYERS = 256
 
@@ -58,10 +56,5 @@ def _fault(key: str, value: float) -> str | None:
 
 
 def check_local_model(model: str) -> None:
-    """Check a model in a folder without importing transformers, which reports a file that is unreadable."""
-    content = None
-    with suppress(OSError, ValueError, RecursionError):
-        if (path := Path(model, "config.json")).is_file():
-            content = json.loads(path.read_text(encoding="utf-8"))
-    if isinstance(content, dict):
-        check_model_sizes(model, content)
+    """Check a model in a folder without importing transformers."""
+    check_model_sizes(model, local_model_config(model))

@@ -52,7 +52,7 @@ class Estimator:
     def estimate(self, micro_batches: Sequence[int] = (), *, has_alternatives: bool = True) -> Fit:
         _check_tokens(self.job.workload.seq_length, max(micro_batches, default=1))
         known = alternatives(self.job.config, self.job.workload) if has_alternatives else ()
-        others = self._worth_tracing([each for each in known if each != self._own])
+        others = self._worth_tracing(self._that_start([each for each in known if each != self._own]))
         # Of two ways to offload the optimizer, the slower is traced only if nothing else will do.
         spare = [each for each in others if each.offload == 1][1:]
         own_runs = self._own_runs()
@@ -104,6 +104,18 @@ class Estimator:
         steps = 1 if settings.stage == 3 and self.job.workload.lora else accumulation
         return self.run_of(settings.changes_from(self._own), self._facts.probe_micro_batch, steps)
 
+    def _that_start(self, others: list[MemorySettings]) -> list[MemorySettings]:
+        starting = []
+        for settings in others:
+            cause = self.job.refusal(settings.changes_from(self._own), self.job.sizes.micro_batch)
+            if not cause and settings.stage == 3 != self._own.stage and self._facts.is_quantized:
+                cause = "ZeRO 3 cannot shard weights that were quantized beforehand."
+            if not cause:
+                starting.append(settings)
+            elif (note := f"{cause} Such settings are left out.") not in self._notes:
+                self._notes.append(note)
+        return starting
+
     def _worth_tracing(self, others: list[MemorySettings]) -> list[MemorySettings]:
         """ZeRO 3 with checkpointing always stays, as the search for more GPUs starts from it."""
         too_large = [
@@ -152,6 +164,7 @@ class Estimator:
             allocated_bytes=[need.allocated_bytes],
             host_bytes=need.host_bytes,
             peak_phase=need.phase,
+            excluded=job.refusal(changes, micro_batch),
         )
 
     def _accumulation(self, micro_batch: int) -> int:
@@ -186,11 +199,14 @@ class Estimator:
             range(1, MAX_MICRO_BATCH + 1), lambda size: allocated_peak(probe(size), size) <= self._budget
         )
         largest = last_fitting(range(1, allocated + 1), lambda size: is_within(at(size)))
+        if largest and self.job.refusal({}, largest):
+            largest = max((size for size in self._divisors() if size < largest), default=0)
         nearby = (size for size in self._divisors() if size <= max(2 * largest, sizes.micro_batch))
         return [at(size) for size in sorted({*(micro_batches or nearby), sizes.micro_batch, largest or 1})]
 
     def _divisors(self) -> list[int]:
-        return [size for size in divisors(self.job.sizes.per_rank) if size <= MAX_MICRO_BATCH]
+        sizes = (size for size in divisors(self.job.sizes.per_rank) if size <= MAX_MICRO_BATCH)
+        return [size for size in sizes if not self.job.refusal({}, size)]
 
     def _least_gpus(self, fit: Fit) -> int | None:
         lean = [

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dsbatch.batch import Sizes, data_parallel
 from dsbatch.errors import DsbatchError, UnreadableError
+from dsbatch.fit.hugging_face.engine_config import ZERO
 from dsbatch.fit.hugging_face.tool_readers import reader_of
 from dsbatch.fit.hugging_face.workload import Caveat, Given, Workload
 from dsbatch.job_files import job_file
@@ -20,6 +22,7 @@ from dsbatch.job_files.shell.text import Mark
 from dsbatch.job_files.sizes import stated_sizes
 from dsbatch.job_files.syntax.document import Document
 from dsbatch.job_files.syntax.reading import read_document
+from dsbatch.job_files.syntax.values import UnknownError
 from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.job_files.tools.options import DEEPSPEED
 from dsbatch.job_files.tools.tool_file import ToolFile
@@ -44,6 +47,19 @@ class FitJob:
         own = self.source.options.environment if isinstance(self.source, ToolJob) else {}
         found = (each.get(name) for each in (own, os.environ) for name in _ALLOCATOR_VARIABLES)
         return bool(re.search(r"expandable_segments\s*:\s*True", next(filter(None, found), "")))
+
+    def refusal(self, changes: Mapping[str, Any], micro_batch: int) -> str | None:
+        """Why the job's tool would not start with a candidate's options and micro-batch."""
+        if not isinstance(job := self.source, ToolJob):
+            return None
+        values = {f"{DEEPSPEED}.{key}": value for key, value in changes.items() if key.startswith(ZERO)}
+        sizes = Sizes(micro_batch, max(1, self.sizes.per_rank // micro_batch), self.sizes.data_parallel)
+        options = job.options.with_values(values | job.tool.batch_changes(job.options, sizes))
+        with suppress(UnknownError):
+            return next(
+                (finding.cause for rule in job.tool.start_up_rules() for finding in rule(options)), None
+            )
+        return None
 
 
 def fit_job(

@@ -47,6 +47,8 @@ class ModelFacts:
     probe_micro_batch: int
     """A prime that divides none of the model's sizes, so that a shape shows whether it holds the batch."""
     caveats: tuple[Caveat, ...]
+    is_quantized: bool = False
+    """True if its checkpoint has integer weights, as under GPTQ or AWQ."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dsbatch.fit.hugging_face.workload import (
     FLASH_ATTENTION,
     OPTIMIZERS,
     TRAINERS_OPTIMIZER,
+    UNSTATED_LORA,
     Attention,
     Caveat,
     Direction,
@@ -39,6 +40,7 @@ _KEYS_OF_OTHER_LOSSES = (
     "rl",
     "rlhf_type",
 )
+_LORA_SWITCHES = "use_peft", "use_lora", "lora_enable"
 _LEAN_OPTIMIZER = re.compile(r"\d_?bit|paged|lion|lomo|rmsprop|adagrad")
 
 
@@ -99,7 +101,7 @@ class WorkloadReader:
         return 1024 if self.is_trl else 0
 
     def lora(self) -> Lora | None:
-        if not any(map(self.is_on, ("use_peft", "use_lora", "lora_enable"))):
+        if not any(map(self.is_on, _LORA_SWITCHES)):
             return None
         rank = self.size(self.options.first("lora_r", "lora_rank"), 16)
         targets = self.names("lora_target_modules") or (None if self.is_trl else (ALL_LINEAR,))
@@ -139,6 +141,8 @@ class WorkloadReader:
             direction = next((way for keys, way in _NOT_MODELLED.items() if re.search(keys, key)), None)
             if direction and self.options.value(key) not in (None, False, "default"):
                 yield Caveat(key[:60], direction)
+        if self._may_use_lora:
+            yield UNSTATED_LORA
         if sign := self.other_loss():
             yield Caveat(
                 f"the reference model and extra sequences of this kind of job ({sign[:40]})", "higher"
@@ -184,6 +188,13 @@ class WorkloadReader:
     def error(self, key: str, text: str) -> UnreadableError:
         mark = self.options.mark_of((key,))
         return UnreadableError(f"{mark.file}:{mark.line}: {key} {text}")
+
+    @property
+    def _may_use_lora(self) -> bool:
+        """A program such as FastChat's takes LoRA's settings, and has no switch for it."""
+        has_settings = any(key.startswith("lora_") for key in self.options.own_keys())
+        has_switch = self.is_trl or any(map(self.options.has, _LORA_SWITCHES))
+        return type(self) is WorkloadReader and has_settings and not has_switch
 
     @property
     def _checkpointing_key(self) -> str:

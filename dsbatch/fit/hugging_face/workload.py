@@ -31,6 +31,11 @@ class Caveat:
         return f"The estimate does not model {self.what}, so the real peak may be {self.direction}."
 
 
+UNSTATED_LORA = Caveat(
+    "the job's lora_ settings (if its program always uses LoRA, give --lora-rank)", "lower"
+)
+
+
 @dataclass(frozen=True)
 class Lora:
     rank: int
@@ -79,7 +84,10 @@ class Given:
 
     def over(self, workload: Workload) -> Workload:
         if rank := self.lora_rank:
-            workload = replace(workload, lora=replace(workload.lora or Lora(rank), rank=rank))
+            caveats = tuple(caveat for caveat in workload.caveats if caveat != UNSTATED_LORA)
+            workload = replace(
+                workload, lora=replace(workload.lora or Lora(rank), rank=rank), caveats=caveats
+            )
         return replace(
             workload,
             model=self.model or workload.model,

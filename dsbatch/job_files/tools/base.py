@@ -47,6 +47,10 @@ class Tool:
     def rules(self) -> Sequence[Rule]:
         return ()
 
+    def start_up_rules(self) -> Sequence[Rule]:
+        """The rules on settings that exclude each other. A plan leaves out what they refuse."""
+        return ()
+
     def refusal(self, options: Options) -> str | None:
         """Why dsbatch cannot judge this job, and what to do instead."""
         known = {*self.size_keys, *self.world_keys}

@@ -56,7 +56,12 @@ def given_by(job: ToolJob, layout: Layout) -> dict[str, int]:
 def size_findings(tool: Tool, options: Options) -> list[Finding]:
     """Every finding that a change of the job's sizes may affect. Their offers are still only proposals."""
     found = list(_invalid_values(tool, options))
-    all_rules: list[Rule] = [partial(_equation_findings, tool), *tool.rules(), _startup_findings]
+    all_rules: list[Rule] = [
+        partial(_equation_findings, tool),
+        *tool.rules(),
+        *tool.start_up_rules(),
+        _startup_findings,
+    ]
     for rule in all_rules:
         with suppress(UnknownError, SizeError):
             found += rule(options)

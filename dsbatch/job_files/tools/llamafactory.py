@@ -6,6 +6,8 @@ from typing import ClassVar
 from dsbatch.job_files.scripts.launcher import Role, Way, on_nodes, visible_devices
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Text
+from dsbatch.job_files.tools import start_up
+from dsbatch.job_files.tools.base import Rule
 from dsbatch.job_files.tools.options import Options
 from dsbatch.job_files.tools.trainer import AUTOTP, MICRO, Trainer
 
@@ -34,6 +36,9 @@ class LlamaFactory(Trainer):
                 "is for LLaMA-Factory's Megatron backend, whose rules dsbatch does not know. Edit it by hand."
             )
         return super().refusal(options)
+
+    def start_up_rules(self) -> Sequence[Rule]:
+        return *super().start_up_rules(), start_up.llamafactory_findings
 
     def own_ways(self, call: Call, words: Sequence[Text]) -> Sequence[Way]:
         nodes, per_node = call.environment.get("NNODES"), call.environment.get("NPROC_PER_NODE")

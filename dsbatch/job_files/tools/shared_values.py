@@ -1,13 +1,14 @@
 """The settings other than sizes that the Trainer and a DeepSpeed config both have, and that must agree."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from dsbatch.job_files.findings import Finding, error
 from dsbatch.job_files.offers import setting
-from dsbatch.job_files.tools.options import DEEPSPEED, Options
+from dsbatch.job_files.tools.options import DEEPSPEED, Options, as_size
 
 _TRAINERS_KEYS = {
     "gradient_clipping": "max_grad_norm",
@@ -22,15 +23,31 @@ _TRAINERS_KEYS = {
 
 def shared_value_findings(options: Options) -> Iterator[Finding]:
     """Only values that the job states are compared, as each tool has its own defaults."""
-    for path, key in _TRAINERS_KEYS.items():
-        theirs, own = options.value(f"{DEEPSPEED}.{path}"), _constant(options.value(key))
-        is_comparable = isinstance(theirs, int | float) and own is not None
+    for path, key, own in _stated_values(options):
+        theirs = options.value(f"{DEEPSPEED}.{path}")
+        is_comparable = isinstance(theirs, list if isinstance(own, list) else int | float) and own is not None
         if is_comparable and theirs != own and not options.has(f"{key}_full_eval"):
             cause = (
                 f"The DeepSpeed config says {path} {json.dumps(theirs)}, but the job gives {key} "
                 f"{json.dumps(own)}. The Trainer stops when they differ."
             )
             yield error(f"{DEEPSPEED}.{path}", cause, setting(f"{DEEPSPEED}.{path}", "auto"))
+
+
+def _stated_values(options: Options) -> Iterator[tuple[str, str, Any]]:
+    """A path in the config, what the job calls it, and the value that the Trainer expects there or None."""
+    for path, key in _TRAINERS_KEYS.items():
+        yield path, key, _constant(options.value(key))
+    betas = [_constant(options.value(f"adam_beta{number}")) for number in (1, 2)]
+    yield "optimizer.params.betas", "adam_beta1 and adam_beta2", None if None in betas else betas
+    steps = as_size(options.value("max_steps"))
+    yield "scheduler.params.total_num_steps", "max_steps", steps
+    key = "warmup_steps" if _constant(options.value("warmup_steps")) else "warmup_ratio"
+    warmup = _constant(options.value(key))
+    if warmup and 1 <= warmup < math.inf and key == "warmup_steps":
+        yield "scheduler.params.warmup_num_steps", key, int(warmup)
+    elif warmup and 0 < warmup < 1 and steps:
+        yield "scheduler.params.warmup_num_steps", f"{key} {warmup}, which is", math.ceil(steps * warmup)
 
 
 def with_precision(config: dict[str, Any], options: Options) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from dsbatch.job_files.shell import slurm
 from dsbatch.job_files.shell.state import Call
 from dsbatch.job_files.shell.text import Text
 from dsbatch.job_files.sizes import stated_sizes
-from dsbatch.job_files.tools import grpo
+from dsbatch.job_files.tools import grpo, start_up
 from dsbatch.job_files.tools.base import Rule, Tool
 from dsbatch.job_files.tools.options import ACCELERATE, DEEPSPEED, Options, as_size
 from dsbatch.job_files.tools.shared_values import shared_value_findings
@@ -86,6 +86,9 @@ class Trainer(Tool):
             vllm_findings,
             mesh_findings,
         )
+
+    def start_up_rules(self) -> Sequence[Rule]:
+        return (start_up.trainer_findings,)
 
     def dependent_changes(self, old: Options, new: Options) -> dict[str, Setting]:
         steps = self.stated(new)["accumulation"]

@@ -109,7 +109,7 @@ def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
     ("text", "what", "direction"),
     [
         (LLAMA_FACTORY + "quantization_bit: 4", "quantization_bit", "lower"),
-        (LLAMA_FACTORY + "use_galore: true", "use_galore", "lower or higher"),
+        (LLAMA_FACTORY + "use_adam_mini: true", "use_adam_mini", "lower or higher"),
         (LLAMA_FACTORY + "use_dora: true", "use_dora", "higher"),
         (AXOLOTL + "load_in_4bit: true\nload_in_8bit: false", "load_in_4bit", "lower"),
         (AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin]", "LigerPlugin", "lower"),
@@ -117,6 +117,7 @@ def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
         (AXOLOTL + "rl: dpo", "reference model", "higher"),
         (AXOLOTL + "flex_attention: true", "flex_attention", "lower or higher"),
         (TRAINER + " --torch_compile", "torch_compile", "lower or higher"),
+        (TRAINER + " --lora_r 8", "lora_ settings", "lower"),
         (TRAINER + " --use_liger_kernel true", "use_liger_kernel", "lower"),
         (TRAINER.replace("run_clm", "scripts/dpo"), "(dpo)", "higher"),
         (TRAINER + " --bf16 true $(cat extra_args)", "when the script runs", "lower or higher"),

@@ -23,6 +23,8 @@ from dsbatch.fit.hugging_face.tracing.placement import GPU, track_placement
 from dsbatch.fit.hugging_face.tracing.private_calls import check_private_calls
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 from dsbatch.fit.hugging_face.workload import FLASH_ATTENTION, Caveat, Workload
+from dsbatch.job_files.syntax.document import lookup
+from dsbatch.job_files.tools.start_up import DEQUANTIZED
 
 STEPS = 2
 _FUSED = "dsbatch_fused"
@@ -43,6 +45,7 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
     primes = (n for n in count(_LEAST_PROBE) if all(n % factor for factor in range(2, n)))
     caveats = [Caveat("the model's quantized weights", "lower")] * hasattr(config, "quantization_config")
     caveats += [Caveat("the activations of images", "higher")] * (takes_images and workload.may_have_images)
+    method = lookup(config.to_dict(), "quantization_config", "quant_method")
     return ModelFacts(
         type(model.get_base_model() if workload.lora else model).__name__,
         sum(each.numel() for each in weights),
@@ -53,6 +56,7 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
         getattr(text, "max_position_embeddings", None),
         next(prime for prime in primes if all(size % prime for size in sizes - {0})),
         tuple(caveats),
+        is_quantized=method not in (None, *DEQUANTIZED),
     )
 
 
