@@ -1,9 +1,10 @@
 """Megatron's trainer under a memory budget, on emulated GPUs whose tensors take 100 times their size."""
 
 import numpy as np
+import pytest
 
 from tests.launched.pretrain_runs import compared
-from tests.launched.test_pretrain import EXPERTS, MASKS, PP, RECOMPUTED
+from tests.launched.test_pretrain import EXPERTS, MASKS, PP, RECOMPUTED, SEQUENCE_LOSS
 
 MODEL = "--num-layers 4 --seq-length 64 --max-position-embeddings 64 --global-batch-size 8"
 AUX_LOSS = f"{EXPERTS} --moe-aux-loss-coeff 0.1"
@@ -45,6 +46,12 @@ def test_such_a_job_gets_recomputation_where_it_exceeds_the_budget(tmp_path):
     run = under_budget(tmp_path, f"{AUX_LOSS} --micro-batch-size 4", "600MiB", 8)
     assert set(run.sizes) == {4} and 0 < run.steps[-1]["checkpointed_layers"] < 4
     assert is_within_budget(run.steps[1:])
+
+
+@pytest.mark.parametrize("flags", ["", SEQUENCE_LOSS], ids=["dense", "experts"])
+def test_a_replay_does_not_hold_the_activations_of_the_failed_forward(tmp_path, flags):
+    run = under_budget(tmp_path, f"{flags} --micro-batch-size 4", "450MiB", 2)
+    assert run.sizes[0] == 2 and run.steps[0]["replays"] == 1 and is_within_budget(run.steps)
 
 
 def test_selective_recomputation_stays(tmp_path):

@@ -5,7 +5,11 @@ from copy import copy
 from typing import Any
 
 from megatron.core import rerun_state_machine, tensor_parallel
+from torch import nn
 from torch.distributed import distributed_c10d
+
+_OF_ONE_FORWARD = "FineGrainedActivationOffloadingInterface", "CheckpointWithoutOutput"
+"""A layer holds objects of these types during its forward, and makes new ones in the next."""
 
 
 class Rollback:
@@ -23,6 +27,8 @@ class Rollback:
         """It runs no collective."""
         for chunk in self._chunks:
             chunk.zero_grad()
+            for module in chunk.modules():
+                _release_activations(module)
 
     def restore(self) -> None:
         """Call it on all ranks, once they have issued the same collectives."""
@@ -47,6 +53,17 @@ class Rollback:
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: copy(value) if isinstance(value, dict) else value for name, value in attributes.items()}
+
+
+def _release_activations(module: nn.Module) -> None:
+    """A tensor that a failed forward has left in a layer holds the activations of all earlier layers."""
+    for name, value in vars(module).items():
+        if type(value).__name__ in _OF_ONE_FORWARD:
+            vars(module)[name] = None
+    dispatcher = getattr(module, "token_dispatcher", None)
+    for name in ("probs", "local_probs"):
+        if hasattr(dispatcher, name):
+            setattr(dispatcher, name, None)
 
 
 def _reset_ddp(ddp: Any) -> None:
