@@ -57,6 +57,20 @@ def test_a_shape_that_is_fixed_at_start_up_stays_whatever_the_loss_kind(name):
     assert f"--{name.replace('_', '-')} " in of("approximate", **{name: True}).obstacle
 
 
+def test_chunkwise_context_parallelism_keeps_its_sizes():
+    assert "chunkwise" in of("approximate", linear_cp_mode="chunkwise", context_parallel_size=2).obstacle
+    assert not of(linear_cp_mode="chunkwise", context_parallel_size=1).obstacle
+
+
+def test_no_step_is_dropped_while_megatron_records_its_passes():
+    metrics = of("approximate", tensor_metrics=["layer-param-l2:1", "global-output-logits-l2:10"])
+    assert "--tensor-metrics" in metrics.obstacle and metrics.no_replay
+    assert of(tensor_metrics=["layer-param-l2:1", "global-wgrad-l2:1"]) == of()
+    trace = of("approximate", moe_routing_trace_path="traces")
+    assert trace.obstacle and trace.no_replay and trace.keeps_recomputation
+    assert of(qk_clip=True) == (False, None, False, "--qk-clip")
+
+
 def test_megatrons_defaults_rule_out_nothing():
     defaults = {
         "cuda_graph_impl": "none",

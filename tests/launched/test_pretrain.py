@@ -106,6 +106,22 @@ def test_a_job_that_depends_on_its_micro_batch_keeps_it(tmp_path, name):
     assert set(run.sizes) == {2} and run.steps[-1]["as_loaded"] == note
 
 
+def test_an_oom_in_the_first_step_does_not_cut_batches_that_must_stay_whole(tmp_path):
+    run = compared(tmp_path, "--micro-batch-size 8", step="two_batches", ooms=[[1, 0, "forward", 1]])
+    assert set(run.sizes) == {8} and "one batch for each micro-batch" in run.notes[0]
+
+
+def test_virtual_stages_keep_their_sizes_if_no_other_size_fills_their_groups(tmp_path):
+    group = "--microbatch-group-size-per-virtual-pipeline-stage 3"
+    run = compared(tmp_path, f"{VIRTUAL} {group} --train-iters 3", attach={"max_micro_batch": 1})
+    assert set(run.sizes) == {2} and group in run.notes[0]
+
+
+def test_a_pipeline_whose_script_takes_only_one_size_is_told_the_way_out(tmp_path):
+    code, output = launch(tmp_path, PP, attach={}, step="fixed_size")
+    assert code and 'needs a micro-batch of 2, restart with loss_kind "as_loaded"' in output
+
+
 @pytest.mark.parametrize("flags", ["", PP])
 def test_a_step_whose_loss_changes_in_mid_run_is_taken_again_as_loaded(tmp_path, flags):
     run = compared(tmp_path, flags, step="late_mask")

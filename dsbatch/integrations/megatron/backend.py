@@ -32,6 +32,7 @@ class MegatronBackend(ResizingBackend):
 
     _sizes: Sizes | None = None
     _rollback: Rollback | None = None
+    _data_clause: str | None = None
 
     def __init__(self, chunks: list[nn.Module], optimizer: Any, flags: Any, loss_kind: str) -> None:
         """`chunks` are this rank's virtual stages, and `flags` the trainer's parsed arguments or None."""
@@ -120,13 +121,21 @@ class MegatronBackend(ResizingBackend):
             return own.detach()
         return torch.full((), float(own), dtype=torch.float64, device=self.device)
 
-    def run(self, work: Callable[[], Any], conditions: StepConditions, row_weights: RowWeights | None) -> Any:
+    def run(
+        self,
+        work: Callable[[], Any],
+        conditions: StepConditions,
+        row_weights: RowWeights | None,
+        data_finding: Callable[[], str | None] = lambda: None,
+    ) -> Any:
         """Return the result of `work`, which runs the schedule. It may go on to `begin_update`.
 
         It raises `DroppedStep` on all ranks after an OOM that can be replayed, or a finding of `row_weights`.
+        With `row_weights`, `data_finding` is asked too, after the passes.
         """
         self.has_begun_update = False
         self._row_weights = row_weights
+        self._data_clause = None
         results = []
 
         def passes() -> None:
@@ -134,6 +143,7 @@ class MegatronBackend(ResizingBackend):
                 undo.enter_context(conditions.memory_limit)
                 self.install(undo, row_weights)
                 results.append(work())
+            self._data_clause = data_finding() if row_weights else None
             self.begin_update()
 
         if self.recovers or row_weights:
@@ -166,7 +176,7 @@ class MegatronBackend(ResizingBackend):
         if self.has_begun_update:
             return
         self._during_passes.close()
-        clause = self._row_weights.finding() if self._row_weights else None
+        clause = self._data_clause or (self._row_weights.finding() if self._row_weights else None)
         finding = Unproven(clause) if clause else None
         if self.recovers:
             if finding:

@@ -18,6 +18,7 @@ _OF_ONE_SHAPE = (
     *("dynamic_context_parallel", "hybrid_context_parallel", "check_for_spiky_loss"),
     *("logits_save_dir", "logits_save_directory", "logits_load_dir", "logits_load_directory"),
     *("save_activations_interval", "save_dgrads_interval", "save_tokens_per_expert_interval"),
+    *("tensor_metrics", "moe_routing_trace_path"),
 )
 _OF_A_MICRO_BATCH = "moe_expert_capacity_factor", "moe_expert_rank_capacity_factor"
 _OF_A_MICRO_BATCH_IN_ANY_MODEL = "mtp_num_layers", "dsa_indexer_loss_coeff"
@@ -29,6 +30,7 @@ _OWN_RECOMPUTATION = (
     *("enable_mhc_connections", "wide_residual", "experimental_attention_variant", "delay_wgrad_compute"),
     *("num_microbatches_with_partial_activation_checkpoints", "save_activations_interval"),
     *("save_dgrads_interval", "save_tokens_per_expert_interval", "logits_save_dir", "logits_save_directory"),
+    "moe_routing_trace_path",
 )
 _NO_REPLAY_ABOVE_ONE = (
     *("pipeline_model_parallel_size", "context_parallel_size", "expert_model_parallel_size"),
@@ -40,6 +42,7 @@ _NO_REPLAY = (
     *("moe_shared_expert_overlap", "delay_wgrad_compute", "overlap_dispatch_backward_with_experts_wgrad"),
     *("defer_embedding_wgrad_compute", "nccl_ub", "ddp_reduce_scatter_with_fp32_accumulation"),
     *("reduce_scatter_with_fp32_accumulation", "mtp_num_layers", "dsa_indexer_loss_coeff"),
+    *("qk_clip", "log_max_attention_logit"),
 )
 _FLAGS = {
     "fp8": "--fp8-format",
@@ -79,6 +82,8 @@ class Settings:
         value = self[name]
         if name.endswith("weight_shards"):  # By default there is one for each tensor-parallel rank.
             return (self["gtp_weight_remat_size"] or 1) * (self["expert_gtp_weight_remat_size"] or 1) > 1
+        if name == "tensor_metrics":  # Those of the weights and their gradients are taken after the passes.
+            return any("-param-" not in metric and "-wgrad-" not in metric for metric in value or ())
         return bool(value) and value != "none"
 
 
@@ -104,8 +109,10 @@ def features_of(settings: Settings, loss_kind: str) -> Features:
         if has_experts and settings["moe_token_dispatcher_type"] == "flex"
         else None
     )
+    is_chunkwise = settings["linear_cp_mode"] == "chunkwise" and (settings["context_parallel_size"] or 1) > 1
+    chunkwise = "--linear-cp-mode chunkwise" if is_chunkwise else None
     obstacle = None
-    if flag := settings.first_on(_OF_ONE_SHAPE) or flex:
+    if flag := settings.first_on(_OF_ONE_SHAPE) or flex or chunkwise:
         obstacle = f"{flag} needs the micro-batches as they were loaded."
     elif loss_kind != "approximate" and (flag := next(_mixing_flags(settings), None)):
         obstacle = f"{flag} makes the gradient depend on the micro-batch. {APPROXIMATE}"

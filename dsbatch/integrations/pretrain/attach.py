@@ -177,6 +177,8 @@ class PretrainMonitor:
             result, record = self._adapter.take_step(self._steps, stock, call)
         except Exception as error:
             if not (restart := self._steps.restart_error(error)):
+                if advice := self._steps.advice_after_error():
+                    self.tell(advice)
                 raise
             self.tell(str(restart))
             raise restart from error

@@ -148,8 +148,8 @@ class MegatronLm:
                 return self._run(schedule, arguments, data)
 
         row_weights = self._row_weights(data) if is_resized or checks else None
-        if not checks:
-            return backend.run(passes, conditions, row_weights), None
+        if not checks:  # After an OOM, even the first step is resized, before its batches have been checked.
+            return backend.run(passes, conditions, row_weights, partial(self._data_obstacle, data)), None
         assert row_weights
         with ExitStack() as undo:
             row_weights.install(undo)
@@ -183,7 +183,7 @@ class MegatronLm:
             ends = (data[0], backend.position.stage == 0), (data[-1], backend.is_last_stage)
             if any(must_load and not (step and step.batches) for step, must_load in ends):
                 return _OTHER_DATA
-        clauses = (step.obstacle(backend.sizes.accumulation) for step in data if step)
+        clauses = (step.obstacle(_loaded_sizes().accumulation) for step in data if step)
         return next((f"{clause}." for clause in clauses if clause), None)
 
     @contextmanager

@@ -33,7 +33,7 @@ class LoadedStep:
         return self.batches[start // self.loaded_size : end]
 
     def obstacle(self, accumulation: int) -> str | None:
-        """After a step that ran as loaded: why its batches could not have been cut."""
+        """After the passes: why the batches cannot be cut. `accumulation` is the flags' own."""
         if len(self.batches) not in (0, accumulation):
             return "the forward step does not take one batch for each micro-batch"
         outlines = [self._outline(batch) for batch in self.batches]

@@ -123,6 +123,12 @@ class PretrainSteps:
         controller = self.controller
         is_new = loaded != self._loaded
         self._loaded = loaded
+        group = self._backend.accumulation_multiple_of
+        if loaded.per_rank % group:
+            self.keep_sizes(
+                f"--microbatch-group-size-per-virtual-pipeline-stage {group} does not divide "
+                f"the per-rank batch of {loaded.per_rank}."
+            )
         message = "Megatron's schedule has changed the global batch"
         if controller.keeps_sizes:
             if is_new:
@@ -175,6 +181,17 @@ class PretrainSteps:
             budget_mib = int(_BUDGET_AFTER_OOM * self.controller.budgets_at(step).min() / MIB)
             advice += f", and give dsbatch --memory-budget {budget_mib}MiB"
         return RestartError(cause, f"Restart from the last checkpoint with {advice}.")
+
+    def advice_after_error(self) -> str | None:
+        """For another error than an OOM. A job that can replay a step would have run it again as loaded."""
+        backend = self._backend
+        if backend.recovers or backend.sizes == self._loaded:
+            return None
+        return (
+            f"Rank {backend.ranks.rank} failed in iteration {self.controller.step + 1} at micro-batch "
+            f"{backend.sizes.micro_batch}. If the script needs a micro-batch of {self._loaded.micro_batch}, "
+            'restart with loss_kind "as_loaded".'
+        )
 
     def begin(self, step: int) -> bool:
         return True
