@@ -12,7 +12,7 @@ gpu-check: $(READY) .venv/megatron
 	@PYTHONPATH=$(CURDIR)/.venv/megatron $(BIN)/dsbatch gpu-check $(ARGS)
 
 # Ranks often wait for each other, so three workers keep two cores busier than two do.
-test: $(READY) .venv/oldest .venv/megatron
+test: $(READY) .venv/oldest .venv/megatron .venv/bitsandbytes
 	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 test-fast: $(READY)
@@ -37,3 +37,7 @@ $(READY): pyproject.toml scripts/setup.sh
 .venv/megatron: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --ignore-requires-python \
 		--python-version 3.12 --only-binary :all: megatron-core==0.21.0
+
+# For tests/launched/test_fit_lean_jobs.py. It stays apart, as peft and transformers would import it everywhere.
+.venv/bitsandbytes: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ bitsandbytes==0.51.0

@@ -1,5 +1,6 @@
 """Traces of the loops that the published figures came from. Each needs a process of its own."""
 
+import gc
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ def without_deepspeed(workload: Workload, micro_batch: int) -> AllocationTrace:
     log = AllocationLog(micro_batch, workload.seq_length, config.vocab_size)
     with traced(log, micro_batch * workload.seq_length, 0):
         model = build_model(workload, config, torch.bfloat16, is_reentrant=True).train()
+        if workload.quantization:
+            gc.collect()
+            log.forget_freed()
         optimizer = torch.optim.AdamW(
             [each for each in model.parameters() if each.requires_grad], foreach=True
         )

@@ -147,6 +147,12 @@ class FitReport:
         fit = self.fit
         if best := fit.recommended:
             yield plain(f"Best: {sizes_in_words(fit, best)}.", "bold green")
+            if fit.summary.evaluation and not fit.summary.evaluation.best_batch:
+                yield plain("Even one sample does not fit in evaluation, so turn that off.", "red")
+            elif fit.smaller_eval_batch:
+                yield plain(
+                    f"It needs an evaluation batch of at most {fit.smaller_eval_batch}.", "bold green"
+                )
             if fit.cheapest and fit.cost(fit.cheapest) < fit.cost(best):
                 yield plain(
                     f"That keeps the job's settings. Likely faster: {sizes_in_words(fit, fit.cheapest)}."

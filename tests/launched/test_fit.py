@@ -71,6 +71,8 @@ def test_every_phase_has_the_peak_of_real_tensors_to_the_byte(model):
     runs += [
         run_of(model, 3, checkpointing=True, lora=Lora(8)),
         run_of(model, 2, zero=OFFLOAD, is_padded=True),
+        run_of(model, 3, pairs="with a reference"),
+        replace(run_of(model, 2, 1, lora=Lora(8), pairs="with a reference"), eval_batch=11),
     ]
     traces = results(
         "tests.launched.ranks.fit:trace", [(run, real) for run in runs for real in (False, True)]
@@ -213,14 +215,14 @@ def test_plan_check_and_generate_agree_on_a_llama_factory_job(cli, write, model,
 
 
 def test_no_fit_is_claimed_for_what_is_not_modelled(cli, write, model):
-    write(JOB.replace("sft", "dpo") + "enable_liger_kernel: true\n", "job.yaml"), write(CONFIG, "ds.json")
+    write(JOB.replace("sft", "kto") + "use_unsloth: true\n", "job.yaml"), write(CONFIG, "ds.json")
     (checked,) = json.loads(cli("check", "job.yaml", "--gpus", 2, "--memory", "80GiB", "--json").stdout)[
         "files"
     ]
     messages = "\n".join(f"{each['level']}: {each['message']}" for each in checked["findings"])
     assert checked["memory"]["fits"] is None and "warning: It is unknown whether" in messages
-    assert "(stage dpo), so the real peak may be higher" in messages
-    assert "enable_liger_kernel, so the real peak may be lower" in messages
+    assert "(stage kto), so the real peak may be higher" in messages
+    assert "use_unsloth, so the real peak may be lower" in messages
 
 
 def test_generate_raises_a_plain_configs_micro_batch_to_the_largest_that_fits(cli, write, model):

@@ -43,6 +43,7 @@ class BestJob:
     job: FitJob
     best: Candidate
     output: OutputDirectory
+    eval_batch: int | None = None
 
     def write(self) -> list[str]:
         """Returns warnings. Raises if the job's files cannot be edited."""
@@ -84,6 +85,7 @@ class BestJob:
             reader.checkpointing_changes(options[CHECKPOINTING]) if CHECKPOINTING in options else {}
         )
         changes |= reader.reentrant_changes() if REENTRANT in options else {}
+        changes |= {reader.eval_key: self.eval_batch} if self.eval_batch else {}
         changes |= self._config_changes(job)
         if isinstance(job.source, Document):
             paths = {tuple(key.split(".")): value for key, value in changes.items()}

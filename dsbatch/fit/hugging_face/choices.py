@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,8 @@ class Fit:
     @property
     def fits(self) -> bool | None:
         """Whether the job as written fits. None if something that is not modelled could prevent that."""
+        if (evaluation := self.summary.evaluation) and evaluation.batch > evaluation.largest_batch:
+            return False
         return None if is_within(self.as_written) and self.as_written.excluded else is_within(self.as_written)
 
     @cached_property
@@ -50,10 +52,24 @@ class Fit:
         """The job's own settings if they fit at any micro-batch, and else the cheapest that fit."""
         return next((each for each in self.ordered if is_safe(each) and not each.options), self.cheapest)
 
+    @property
+    def smaller_eval_batch(self) -> int | None:
+        """The one that goes with the recommended candidate, if the job's own does not fit there."""
+        evaluation = self.summary.evaluation
+        return (
+            max(1, evaluation.best_batch) if evaluation and evaluation.best_batch < evaluation.batch else None
+        )
+
     def in_brief(self) -> dict[str, Any]:
         """For the JSON of check and generate."""
         largest = self.summary.largest_micro_batch
-        return {"fits": self.fits, "largest_micro_batch": largest, "as_written": self.as_written.as_dict()}
+        evaluation = self.summary.evaluation and asdict(self.summary.evaluation)
+        return {
+            "fits": self.fits,
+            "largest_micro_batch": largest,
+            "as_written": self.as_written.as_dict(),
+            "evaluation": evaluation,
+        }
 
     def with_front(self) -> "Fit":
         ranked = (each for each in self.ordered if not each.error)

@@ -11,7 +11,7 @@ from dsbatch.fit.hugging_face.confirmation import confirmed, one_device
 from dsbatch.fit.hugging_face.estimate import Estimator
 from dsbatch.fit.hugging_face.job import FitJob, fit_job
 from dsbatch.fit.hugging_face.record import KIND
-from dsbatch.fit.hugging_face.verdict import OTHER_SETTINGS, verdict
+from dsbatch.fit.hugging_face.verdict import OTHER_SETTINGS, evaluation_verdict, verdict
 from dsbatch.fit.hugging_face.workload import Given
 from dsbatch.job_files.config_file import ConfigFile
 from dsbatch.job_files.job_file import JobFile, Resized, ResizeRequest
@@ -56,6 +56,8 @@ def resize_to_fit(
         sizes = {"global_batch": resized.sizes.global_batch, "max_micro_batch": best.micro_batch}
         resized = resize(replace(request, sizes=sizes))
         need = f"{format_bytes(best.highest_peak_bytes)} of {format_bytes(budget)}"
+        if (evaluation := fit.summary.evaluation) and evaluation.batch > evaluation.largest_batch:
+            warnings.insert(0, f"The job's evaluation does not fit.{evaluation_verdict(fit)}")
         notes.insert(0, f"Micro-batch {best.micro_batch} fits: it needs an estimated {need}.")
     return replace(resized, warnings=resized.warnings + warnings), notes
 
@@ -86,7 +88,7 @@ def write_fit(job: FitJob, fit: Fit, output: OutputDirectory) -> tuple[Path | No
     if not fit.recommended:
         return None, []
     try:
-        return output.path / name, BestJob(job, fit.recommended, output).write()
+        return output.path / name, BestJob(job, fit.recommended, output, fit.smaller_eval_batch).write()
     except DsbatchError as error:
         output.remove(BEST_CONFIG_FILE)
         return None, [f"{name} is not written, so make the changes by hand. {error}"]

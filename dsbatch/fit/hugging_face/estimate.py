@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 from dsbatch.batch import divisors
@@ -12,8 +13,8 @@ from dsbatch.fit.hugging_face.choices import MAX_MICRO_BATCH, Fit, is_within, la
 from dsbatch.fit.hugging_face.engine_config import config_caveats, engine_config
 from dsbatch.fit.hugging_face.job import FitJob
 from dsbatch.fit.hugging_face.need import allocated_peak, least_bytes, need_of, sharded_bytes
-from dsbatch.fit.hugging_face.notes import describe, notes_on
-from dsbatch.fit.hugging_face.record import FitSummary
+from dsbatch.fit.hugging_face.notes import describe, monitor_note, notes_on
+from dsbatch.fit.hugging_face.record import EvaluationFit, FitSummary
 from dsbatch.fit.hugging_face.settings import MemorySettings, alternatives, with_changes
 from dsbatch.fit.hugging_face.trace import AllocationTrace, ModelFacts, RankRun
 from dsbatch.fit.hugging_face.workload import Caveat
@@ -69,7 +70,39 @@ class Estimator:
         if offload == 2:
             candidates += self._round([], spare, micro_batches)[1]
         least = self._least_gpus(fit) if offload and has_alternatives else None
-        return self._fit(own + candidates, largest, least).with_front()
+        fit = self._fit(own + candidates, largest, least)
+        summary = replace(fit.summary, evaluation=self._evaluation(fit))
+        if note := monitor_note(self.job, Fit(summary, fit.candidates)):
+            summary = replace(summary, notes=[*summary.notes, note])
+        return Fit(summary, fit.candidates).with_front()
+
+    def _evaluation(self, fit: Fit) -> EvaluationFit | None:
+        """It is traced after steps at micro-batch 1, so that only the evaluation holds the probe's batch."""
+        if not (batch := self.job.workload.eval_batch):
+            return None
+        _check_tokens(self.job.workload.seq_length, batch)
+        changes = [{}, fit.recommended.options] if fit.recommended and fit.recommended.options else [{}]
+        runs = [
+            replace(self.run_of(options, 1, 1), eval_batch=self._facts.probe_micro_batch)
+            for options in changes
+        ]
+        traces = [self._checked(trace) for _, trace in sorted(self._traced(runs), key=itemgetter(0))]
+
+        def peak_bytes(trace: AllocationTrace, size: int) -> int:
+            return need_of(trace, size, self.job.gpus, is_expandable=self.job.is_expandable).peak_bytes
+
+        def largest(trace: AllocationTrace) -> int:
+            return self._largest(lambda _: trace, lambda size: peak_bytes(trace, size) <= self._budget)
+
+        sizes = list(map(largest, traces))
+        return EvaluationFit(batch, peak_bytes(traces[0], batch), sizes[0], min(batch, sizes[-1]))
+
+    def _largest(self, trace_for: Callable[[int], AllocationTrace], fits: Callable[[int], bool]) -> int:
+        """The allocated peak bounds the search, as it takes a fraction of the time of `fits`."""
+        allocated = last_fitting(
+            range(1, MAX_MICRO_BATCH + 1), lambda size: allocated_peak(trace_for(size), size) <= self._budget
+        )
+        return last_fitting(range(1, allocated + 1), fits)
 
     def _own_runs(self) -> list[RankRun]:
         """The job as written, and its probes with and without accumulation."""
@@ -195,10 +228,7 @@ class Estimator:
         scaled = allocated_peak(probe(sizes.micro_batch), sizes.micro_batch)
         if allocated_peak(exact, sizes.micro_batch) > (1 + _MOST_SCALING_ERROR) * scaled:
             self._caveats.append(Caveat("memory that is not in proportion to the micro-batch", "higher"))
-        allocated = last_fitting(
-            range(1, MAX_MICRO_BATCH + 1), lambda size: allocated_peak(probe(size), size) <= self._budget
-        )
-        largest = last_fitting(range(1, allocated + 1), lambda size: is_within(at(size)))
+        largest = self._largest(probe, lambda size: is_within(at(size)))
         if largest and self.job.refusal({}, largest):
             largest = max((size for size in self._divisors() if size < largest), default=0)
         nearby = (size for size in self._divisors() if size <= max(2 * largest, sizes.micro_batch))

@@ -10,7 +10,7 @@ from typing import Any
 from dsbatch.batch import Sizes, data_parallel
 from dsbatch.errors import DsbatchError, UnreadableError
 from dsbatch.fit.hugging_face.engine_config import ZERO
-from dsbatch.fit.hugging_face.tool_readers import reader_of
+from dsbatch.fit.hugging_face.tool_readers import ALLOCATOR_VARIABLES, reader_of
 from dsbatch.fit.hugging_face.workload import Caveat, Given, Workload
 from dsbatch.job_files import job_file
 from dsbatch.job_files.deepspeed import accelerate
@@ -28,8 +28,6 @@ from dsbatch.job_files.tools.options import DEEPSPEED
 from dsbatch.job_files.tools.tool_file import ToolFile
 from dsbatch.models.config_sizes import check_local_model
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-
 
 @dataclass(frozen=True)
 class FitJob:
@@ -43,9 +41,11 @@ class FitJob:
 
     @property
     def is_expandable(self) -> bool:
-        """Whether the launch script, or else dsbatch's own environment, turns on expandable segments."""
+        """Whether the tool, the launch script or dsbatch's own environment turns on expandable segments."""
+        if isinstance(self.source, ToolJob) and reader_of(self.source).expands_segments():
+            return True
         own = self.source.options.environment if isinstance(self.source, ToolJob) else {}
-        found = (each.get(name) for each in (own, os.environ) for name in _ALLOCATOR_VARIABLES)
+        found = (each.get(name) for each in (own, os.environ) for name in ALLOCATOR_VARIABLES)
         return bool(re.search(r"expandable_segments\s*:\s*True", next(filter(None, found), "")))
 
     def refusal(self, changes: Mapping[str, Any], micro_batch: int) -> str | None:

@@ -78,13 +78,13 @@ def allocated_peak(trace: AllocationTrace, micro_batch: int) -> int:
 def sharded_bytes(facts: ModelFacts, run: RankRun) -> int:
     """About the model state that ZeRO 3 divides among the ranks: weights, gradients and Adam's state."""
     width = 4 if precision_of(run.config, run.workload) == "fp32" else 2
-    return width * facts.parameters + 16 * facts.trainable_parameters
+    return width * facts.stored_elements + 16 * facts.trainable_parameters
 
 
 def least_bytes(settings: MemorySettings, facts: ModelFacts, run: RankRun) -> int:
     """A lower bound on the need that takes no trace: the weights, and fp32 gradients and master weights."""
     width = 4 if precision_of(run.config, run.workload) == "fp32" else 2
-    weights = width * facts.parameters // (run.gpus if settings.stage == 3 else 1)
+    weights = width * facts.stored_elements // (run.gpus if settings.stage == 3 else 1)
     state = (12 - 2 * width) * facts.trainable_parameters // (run.gpus if settings.stage else 1)
     return weights * (settings.offload < 2) + state * (not settings.offload)
 

@@ -7,6 +7,17 @@ KIND = "memory"
 
 
 @dataclass(frozen=True)
+class EvaluationFit:
+    batch: int
+    peak_bytes: int
+    """What the GPU must have for that batch, or for a step at micro-batch 1 if that needs more."""
+    largest_batch: int
+    """With the job's own settings. It is 0 if none fits."""
+    best_batch: int
+    """The largest up to `batch` that fits with the recommended settings."""
+
+
+@dataclass(frozen=True)
 class FitSummary:
     job: str
     gpus: int
@@ -27,3 +38,5 @@ class FitSummary:
     may_be_higher: bool = False
     caveats: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    evaluation: EvaluationFit | None = None
+    """None if the job does not evaluate."""

@@ -1,17 +1,21 @@
 """The keys and defaults by which LLaMA-Factory, axolotl and ms-swift differ from the Trainer."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from dsbatch.errors import UnreadableError
 from dsbatch.fit.hugging_face.trainer_reader import WorkloadReader
-from dsbatch.fit.hugging_face.workload import ALL_LINEAR, Caveat, Lora
+from dsbatch.fit.hugging_face.workload import ALL_LINEAR, Caveat, Lora, Pairs, Quantization
 from dsbatch.job_files.tools.axolotl import Axolotl
 from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.job_files.tools.llamafactory import LlamaFactory
+from dsbatch.job_files.tools.options import as_size
 from dsbatch.job_files.tools.swift import Swift
 from dsbatch.job_files.tools.trainer import Trainer
+
+ALLOCATOR_VARIABLES = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 
 
 class LlamaFactoryReader(WorkloadReader):
@@ -25,6 +29,35 @@ class LlamaFactoryReader(WorkloadReader):
             return None
         targets = self.names("lora_target") or (ALL_LINEAR,)
         return self.lora_of(self.size("lora_rank", 8), targets, 0.0, "additional_target")
+
+    def quantization(self) -> Quantization | None:
+        bits = as_size(self.value("quantization_bit"))
+        is_bitsandbytes = self.value("quantization_method", "bnb") in ("bnb", "bitsandbytes")
+        if not (bits in (4, 8) and is_bitsandbytes and self.lora()):
+            return None
+        return Quantization(bits=bits or 4, is_double=self.is_on("double_quantization", default=True))
+
+    def max_pixels(self) -> int | None:
+        return self.size("image_max_pixels", 768 * 768)
+
+    def has_frozen_tower(self) -> bool:
+        return all(
+            self.is_on(f"freeze_{part}", default=True) for part in ("vision_tower", "multi_modal_projector")
+        )
+
+    def expands_segments(self) -> bool:
+        """Its command does, and a launcher that starts its program directly does not."""
+        is_by_command = not self.options.program or self.options.program.endswith(" train")
+        return is_by_command and self.options.environment.get("OPTIM_TORCH", "1").lower() in (
+            "1",
+            "true",
+            "y",
+        )
+
+    def pairs(self) -> Pairs | None:
+        if self.value("stage") != "dpo" or self.options.has("ref_model"):
+            return None
+        return "without a reference" if self.value("pref_loss") in ("orpo", "simpo") else "with a reference"
 
     def checkpointing(self) -> bool:
         return not self.is_on("disable_gradient_checkpointing")
@@ -60,6 +93,7 @@ class AxolotlReader(WorkloadReader):
     model_keys = ("base_model",)
     length_keys = ("sequence_len",)
     optimizer_key = "optimizer"
+    eval_key = "eval_batch_size"
 
     def default_length(self) -> int:
         return 512
@@ -69,6 +103,15 @@ class AxolotlReader(WorkloadReader):
             return None
         targets = (ALL_LINEAR,) if self.is_on("lora_target_linear") else self.names("lora_target_modules")
         return self.lora_of(self.size("lora_r"), targets or None, 0.0, "lora_modules_to_save")
+
+    def eval_batch(self) -> int | None:
+        evaluates = self.options.value("val_set_size") or self.options.value("test_datasets")
+        return self.size(self.eval_key, self.size("micro_batch_size", 1)) if evaluates else None
+
+    def expands_segments(self) -> bool:
+        return not any(
+            self.options.environment.get(name) or os.environ.get(name) for name in ALLOCATOR_VARIABLES
+        )
 
     def attention(self) -> Any:
         names = {"sdp": "sdpa", "eager": "eager"}
@@ -99,12 +142,29 @@ class AxolotlReader(WorkloadReader):
 class SwiftReader(WorkloadReader):
     model_keys = ("model",)
     length_keys = ("max_length",)
+    default_eval_batch = 1
 
     def lora(self) -> Lora | None:
         if self._tuner != "lora":
             return None
         targets = self.names("target_modules") or (ALL_LINEAR,)
         return self.lora_of(self.size("lora_rank", 8), targets, 0.05, "modules_to_save")
+
+    def quantization(self) -> Quantization | None:
+        bits = as_size(self.value("quant_bits"))
+        if not (bits in (4, 8) and self.value("quant_method") == "bnb" and self.lora()):
+            return None
+        return Quantization(bits=bits or 4, is_double=self.is_on("bnb_4bit_use_double_quant", default=True))
+
+    def eval_batch(self) -> int | None:
+        has_data = self.options.value("val_dataset") or self.options.value("split_dataset_ratio")
+        return self.size(self.eval_key, self.default_eval_batch) if has_data else None
+
+    def max_pixels(self) -> int | None:
+        return as_size(self.options.environment.get("MAX_PIXELS") or self.value("max_pixels"))
+
+    def has_frozen_tower(self) -> bool:
+        return all(self.is_on(f"freeze_{part}", default=True) for part in ("vit", "aligner"))
 
     def checkpointing(self) -> bool:
         return self.is_on("gradient_checkpointing", default=True)

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from dsbatch.fit.hugging_face.workload import Caveat, Workload
+from dsbatch.fit.hugging_face.workload import Caveat, Quantization, Workload
 from dsbatch.job_files.deepspeed.rules import zero_stage
 
-Phase = Literal["start-up", "forward", "backward", "update"]
+Phase = Literal["start-up", "forward", "backward", "update", "evaluation"]
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "workspaces")
 HOST = -1
 """The stream of an allocation in the host's memory."""
@@ -26,6 +26,8 @@ class RankRun:
     accumulation: int
     device_bytes: int
     """DeepSpeed chooses by the GPU's free memory where it flattens the weights at start-up."""
+    eval_batch: int | None = None
+    """If given, an evaluation of one such batch follows the steps."""
 
     @property
     def is_reentrant(self) -> bool:
@@ -47,8 +49,14 @@ class ModelFacts:
     probe_micro_batch: int
     """A prime that divides none of the model's sizes, so that a shape shows whether it holds the batch."""
     caveats: tuple[Caveat, ...]
-    is_quantized: bool = False
+    is_quantized: bool
     """True if its checkpoint has integer weights, as under GPTQ or AWQ."""
+    quantization: Quantization | None
+    has_liger: bool
+    stored_elements: int
+    """Those of its weights' tensors, which are fewer than its parameters if it is quantized."""
+    has_images: bool
+    """True if the traced batches have them."""
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,20 @@ from dsbatch.fit.hugging_face.workload import (
     Caveat,
     Direction,
     Lora,
+    Pairs,
+    Quantization,
     Workload,
 )
 from dsbatch.job_files.tools.job import ToolJob
 from dsbatch.job_files.tools.options import ACCELERATE, UNKNOWN, as_size
 
+_QUANTIZATION_KEYS = r"load_in_\d+bit|^quant(ization)?_(bits?|method)$|^bits$|^(gptq|q_lora)$"
+_LIGER_SWITCHES = "use_liger_kernel", "enable_liger_kernel"
 _NOT_MODELLED: dict[str, Direction] = {
     r"compile|^fp8|(^|_)(muon|galore|apollo|badam|adam_mini|kt|lisa_activated_layers)$": "lower or higher",
     r"^use_\w+_loss$|^loss_(scale|func)$|target_(regex|parameters)$": "lower or higher",
     r"(^|_)dora$|^teacher_model|^qat$": "higher",
-    r"load_in_\d+bit|^quant(ization)?_(bits?|method)$|^bits$|^(gptq|q_lora)$": "lower",
+    _QUANTIZATION_KEYS: "lower",
     r"liger|unsloth|_kernels?$|cross_entropy|tiled_mlp|_offloading$|use_logits_to_keep": "lower",
     r"^freeze_(?!vi|align|multi)|^unfrozen_|layers_to_transform": "lower",
 }
@@ -53,6 +57,8 @@ class WorkloadReader:
         "model_max_length",
     )
     optimizer_key: ClassVar[str] = "optim"
+    eval_key: ClassVar[str] = "per_device_eval_batch_size"
+    default_eval_batch: ClassVar[int] = 8
 
     def __init__(self, job: ToolJob) -> None:
         self.job, self.options = job, job.options
@@ -84,6 +90,12 @@ class WorkloadReader:
             is_padded=True,
             may_have_images=True,
             caveats=tuple(caveats),
+            quantization=self.quantization(),
+            has_liger=self.has_liger(),
+            pairs=self.pairs(),
+            eval_batch=self.eval_batch(),
+            max_pixels=self.max_pixels(),
+            has_frozen_tower=self.has_frozen_tower(),
         )
 
     @property
@@ -106,6 +118,34 @@ class WorkloadReader:
         rank = self.size(self.options.first("lora_r", "lora_rank"), 16)
         targets = self.names("lora_target_modules") or (None if self.is_trl else (ALL_LINEAR,))
         return self.lora_of(rank, targets, 0.05, "lora_modules_to_save")
+
+    def quantization(self) -> Quantization | None:
+        """None also for a kind that is not modelled."""
+        bits = next((bits for bits in (4, 8) if self.is_on(f"load_in_{bits}bit")), None)
+        is_double = self.is_on("use_bnb_nested_quant")
+        return Quantization(bits=bits, is_double=is_double) if bits and self.lora() else None
+
+    def has_liger(self) -> bool:
+        return any(map(self.is_on, _LIGER_SWITCHES)) and not self.options.has("liger_kernel_config")
+
+    def pairs(self) -> Pairs | None:
+        """None also for a preference loss that is not modelled."""
+        return None
+
+    def max_pixels(self) -> int | None:
+        return None
+
+    def has_frozen_tower(self) -> bool:
+        return False
+
+    def expands_segments(self) -> bool:
+        """True if the tool itself sets `expandable_segments`."""
+        return False
+
+    def eval_batch(self) -> int | None:
+        strategy = self.options.value(self.options.first("eval_strategy", "evaluation_strategy"))
+        evaluates = strategy in ("steps", "epoch") or self.options.value("do_eval") is True
+        return self.size(self.eval_key, self.default_eval_batch) if evaluates else None
 
     def checkpointing(self) -> bool:
         return self.is_on(self._checkpointing_key, default=self.is_trl)
@@ -139,15 +179,19 @@ class WorkloadReader:
     def caveats(self) -> Iterator[Caveat]:
         for key in self.options.own_keys():
             direction = next((way for keys, way in _NOT_MODELLED.items() if re.search(keys, key)), None)
-            if direction and self.options.value(key) not in (None, False, "default"):
+            if (
+                direction
+                and not self._is_modelled(key)
+                and self.options.value(key) not in (None, False, "default")
+            ):
                 yield Caveat(key[:60], direction)
         if self._may_use_lora:
             yield UNSTATED_LORA
-        if sign := self.other_loss():
+        if not self.pairs() and (sign := self.other_loss()):
             yield Caveat(
                 f"the reference model and extra sequences of this kind of job ({sign[:40]})", "higher"
             )
-        elif self.is_trl:
+        elif self.is_trl and not self.has_liger():
             yield Caveat("the chunked loss of TRL's newer releases", "lower")
         if self._checkpointing_arguments().get("every_n_layers", 1) != 1:
             yield Caveat("every_n_layers", "higher")
@@ -188,6 +232,11 @@ class WorkloadReader:
     def error(self, key: str, text: str) -> UnreadableError:
         mark = self.options.mark_of((key,))
         return UnreadableError(f"{mark.file}:{mark.line}: {key} {text}")
+
+    def _is_modelled(self, key: str) -> bool:
+        if re.search(_QUANTIZATION_KEYS, key):
+            return self.quantization() is not None
+        return key in _LIGER_SWITCHES and self.has_liger()
 
     @property
     def _may_use_lora(self) -> bool:

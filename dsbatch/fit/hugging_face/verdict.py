@@ -20,7 +20,23 @@ def verdict(fit: Fit) -> str:
     need = f"{source} {format_bytes(own.highest_peak_bytes)}"
     found = "runs out of memory" if own.error else f"needs {need}"
     budget = format_bytes(summary.budget_bytes)
-    return f"{lead}: on a GPU of {budget}, micro-batch {own.micro_batch} {found}. {_largest(fit)}"
+    of_training = f"on a GPU of {budget}, micro-batch {own.micro_batch} {found}"
+    return f"{lead}: {of_training}. {_largest(fit)}{evaluation_verdict(fit)}"
+
+
+def evaluation_verdict(fit: Fit) -> str:
+    """Sentences with a space before them, or nothing if the job does not evaluate."""
+    if not (evaluation := fit.summary.evaluation):
+        return ""
+    largest = (
+        f"the largest that fits is {evaluation.largest_batch}"
+        if evaluation.largest_batch
+        else "not even 1 fits"
+    )
+    if evaluation.batch <= evaluation.largest_batch:
+        return f" Its evaluation batch of {evaluation.batch} fits, and {largest}."
+    need = format_bytes(evaluation.peak_bytes)
+    return f" Its evaluation batch of {evaluation.batch} needs an estimated {need}, and {largest}."
 
 
 def findings_of(fit: Fit) -> list[Finding]:

@@ -11,6 +11,7 @@ OPTIMIZERS = (TRAINERS_OPTIMIZER, "adamw_torch", "adafactor", "sgd")
 """The values of the Trainer's `optim` that are traced as they are."""
 
 Direction = Literal["lower", "higher", "lower or higher"]
+Pairs = Literal["with a reference", "without a reference"]
 
 
 class Attention(str, Enum):
@@ -47,6 +48,25 @@ class Lora:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Of the frozen weights."""
+
+    method: Literal["bitsandbytes", "gptq", "awq"] = "bitsandbytes"
+    bits: int = 4
+    group_size: int | None = 64
+    """The weights that share a scale. None stands for a whole row."""
+    is_double: bool = False
+    """True if bitsandbytes quantizes the scales too."""
+
+    @property
+    def is_int8(self) -> bool:
+        return self.method == "bitsandbytes" and self.bits == 8
+
+    def __str__(self) -> str:
+        return f"{self.bits}-bit weights ({self.method})"
+
+
+@dataclass(frozen=True)
 class Workload:
     model: str = ""
     """An ID on the Hugging Face Hub, or a folder with a config.json."""
@@ -65,6 +85,16 @@ class Workload:
     may_have_images: bool = False
     trusts_remote_code: bool = False
     caveats: tuple[Caveat, ...] = ()
+    quantization: Quantization | None = None
+    """What the job asks for. A model that was quantized beforehand has its own in its config."""
+    has_liger: bool = False
+    pairs: Pairs | None = None
+    """Set if each sample is a preference pair, as in DPO or ORPO."""
+    eval_batch: int | None = None
+    """None if the job does not evaluate."""
+    max_pixels: int | None = None
+    """The job's limit for one image."""
+    has_frozen_tower: bool = False
 
 
 @dataclass(frozen=True)

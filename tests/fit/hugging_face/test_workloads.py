@@ -10,7 +10,7 @@ from dsbatch.fit.hugging_face.best import BestJob, trainer_flags
 from dsbatch.fit.hugging_face.engine_config import config_caveats, engine_config
 from dsbatch.fit.hugging_face.job import fit_job
 from dsbatch.fit.hugging_face.settings import MemorySettings
-from dsbatch.fit.hugging_face.workload import ALL_LINEAR, FLASH_ATTENTION, Given, Lora
+from dsbatch.fit.hugging_face.workload import ALL_LINEAR, FLASH_ATTENTION, Given, Lora, Quantization
 from dsbatch.job_files.layout import Layout
 from dsbatch.job_files.recognition import open_job
 from dsbatch.records.candidates import Candidate
@@ -64,6 +64,26 @@ def read(tmp_path, monkeypatch):
     [
         (LLAMA_FACTORY, {"seq_length": 2048, "lora": Lora(8), "checkpointing": True, "is_reentrant": True}),
         (
+            LLAMA_FACTORY + "quantization_bit: 4",
+            {"quantization": Quantization(is_double=True), "caveats": ()},
+        ),
+        (
+            LLAMA_FACTORY + "eval_strategy: epoch\nenable_liger_kernel: true",
+            {"eval_batch": 8, "has_liger": True},
+        ),
+        (
+            LLAMA_FACTORY.replace("sft", "dpo") + "pref_loss: orpo",
+            {"pairs": "without a reference", "caveats": ()},
+        ),
+        (
+            AXOLOTL + "adapter: lora\nlora_r: 4\nload_in_8bit: true\nval_set_size: 0.1",
+            {"quantization": Quantization(bits=8), "eval_batch": 4},
+        ),
+        (
+            f"MAX_PIXELS=1024 {SWIFT} --deepspeed ds.json --freeze_vit false",
+            {"max_pixels": 1024, "has_frozen_tower": False},
+        ),
+        (
             LLAMA_FACTORY
             + "lora_target: q_proj,v_proj\nflash_attn: fa2\ndisable_gradient_checkpointing: true",
             {"lora": Lora(8, ("q_proj", "v_proj")), "attention": FLASH_ATTENTION, "checkpointing": False},
@@ -108,7 +128,7 @@ def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
 @pytest.mark.parametrize(
     ("text", "what", "direction"),
     [
-        (LLAMA_FACTORY + "quantization_bit: 4", "quantization_bit", "lower"),
+        (LLAMA_FACTORY + "quantization_bit: 3", "quantization_bit", "lower"),
         (LLAMA_FACTORY + "use_adam_mini: true", "use_adam_mini", "lower or higher"),
         (LLAMA_FACTORY + "use_dora: true", "use_dora", "higher"),
         (AXOLOTL + "load_in_4bit: true\nload_in_8bit: false", "load_in_4bit", "lower"),
@@ -118,7 +138,7 @@ def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
         (AXOLOTL + "flex_attention: true", "flex_attention", "lower or higher"),
         (TRAINER + " --torch_compile", "torch_compile", "lower or higher"),
         (TRAINER + " --lora_r 8", "lora_ settings", "lower"),
-        (TRAINER + " --use_liger_kernel true", "use_liger_kernel", "lower"),
+        (TRAINER + " --use_unsloth true", "use_unsloth", "lower"),
         (TRAINER.replace("run_clm", "scripts/dpo"), "(dpo)", "higher"),
         (TRAINER + " --bf16 true $(cat extra_args)", "when the script runs", "lower or higher"),
     ],

@@ -1,8 +1,10 @@
 """The memory of a run with real CPU tensors. `forks` calls each function in a process of its own."""
 
+import sys
 from itertools import accumulate
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
 
 from dsbatch.fit.hugging_face.need import levels_of
@@ -11,6 +13,7 @@ from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
 from dsbatch.fit.hugging_face.tracing.model import load_config
+from dsbatch.fit.hugging_face.tracing.quantized import QuantizedLinear
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 
 CPU = torch.device("cpu")
@@ -49,3 +52,28 @@ def trace_without(name, run):
     owner, _, attribute = name.rpartition(".")
     delattr({"_C": torch._C, "c10d": torch._C._distributed_c10d}[owner], attribute)
     return tracing.trace_of(run)
+
+
+def real_and_imitated_layer(folder, quantization):
+    """For each: the bytes at rest, and whether forward keeps its input."""
+    sys.path.append(folder)
+    import bitsandbytes
+
+    if quantization.is_int8:
+        real = bitsandbytes.nn.Linear8bitLt(512, 1024, bias=False, has_fp16_weights=False).to(CPU)
+        scales = [real.weight.SCB]
+    else:
+        options = {"compress_statistics": quantization.is_double, "quant_type": "nf4"}
+        real = bitsandbytes.nn.Linear4bit(512, 1024, bias=False, **options).to(CPU)
+        state = real.weight.quant_state
+        scales = [state.absmax, state.state2.absmax] if quantization.is_double else [state.absmax]
+    imitated = QuantizedLinear(512, 1024, None, quantization, torch.bfloat16)
+
+    def facts(layer, scales):
+        values = torch.randn(2, 8, 512, dtype=torch.bfloat16, requires_grad=True).clone()
+        storage = StorageWeakRef(values.untyped_storage())
+        output = layer(values)
+        del values
+        return sum(tensor.nbytes for tensor in (layer.weight, *scales)), not storage.expired(), output.shape
+
+    return facts(real, scales), facts(imitated, [imitated.scales])

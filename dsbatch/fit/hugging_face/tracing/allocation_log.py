@@ -12,6 +12,7 @@ _PART_OF_PHASE = {
     "forward": "activations",
     "backward": "gradients",
     "update": "optimizer",
+    "evaluation": "activations",
 }
 """What an allocation counts as unless more is known. ZeRO makes its gradient buffers at start-up."""
 _MAX_VALUES_PER_TOKEN = 64
@@ -59,6 +60,11 @@ class AllocationLog:
     def begin_step(self) -> None:
         self._step_start = len(self._events)
 
+    def forget_freed(self) -> None:
+        """At start-up: leave out what has been freed, as a job that loads quantized weights never has it."""
+        freed = {-event for event in self._events if event < 0}
+        self._events = [event for event in self._events if event > 0 and event not in freed]
+
     def empty_cache(self) -> None:
         self._events.append(EMPTY_CACHE)
 
@@ -77,7 +83,7 @@ class AllocationLog:
         is_flat_buffer = tensor.dim() == 1 and count > _MAX_VALUES_PER_TOKEN * self._tokens
         return (
             count % self._micro_batch == 0 < count
-            and self.phase in ("forward", "backward")
+            and self.phase in ("forward", "backward", "evaluation")
             and not is_flat_buffer
         )
 

@@ -1,8 +1,10 @@
 """The two things that a tracing process can be asked for: a model's facts, and a run's allocations."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,15 +14,24 @@ from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.utils import nvtx
 from torch import Tensor, nn
 
+from dsbatch.errors import UnreadableError
 from dsbatch.fit.hugging_face.trace import AllocationTrace, ModelFacts, RankRun
 from dsbatch.fit.hugging_face.tracing.accelerator import act_as_gpu
 from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.cuda_kernels import CudaKernels, FusedAttention
-from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
+from dsbatch.fit.hugging_face.tracing.engine import build_engine, evaluate, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
-from dsbatch.fit.hugging_face.tracing.model import build_model, head_of, load_config
+from dsbatch.fit.hugging_face.tracing.images import has_traced_images
+from dsbatch.fit.hugging_face.tracing.model import (
+    build_model,
+    has_liger,
+    head_of,
+    load_config,
+    quantization_of,
+)
 from dsbatch.fit.hugging_face.tracing.placement import GPU, track_placement
 from dsbatch.fit.hugging_face.tracing.private_calls import check_private_calls
+from dsbatch.fit.hugging_face.tracing.quantized import QuantizedLinear, unpacked_parameters
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 from dsbatch.fit.hugging_face.workload import FLASH_ATTENTION, Caveat, Workload
 from dsbatch.job_files.syntax.document import lookup
@@ -43,12 +54,29 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
     sizes |= {value for value in text.to_dict().values() if type(value) is int}
     sizes |= {workload.seq_length + offset for offset in (-1, 0, 1)}
     primes = (n for n in count(_LEAST_PROBE) if all(n % factor for factor in range(2, n)))
-    caveats = [Caveat("the model's quantized weights", "lower")] * hasattr(config, "quantization_config")
-    caveats += [Caveat("the activations of images", "higher")] * (takes_images and workload.may_have_images)
+    quantization = quantization_of(workload, config)
+    caveats = []
+    if hasattr(config, "quantization_config") and not quantization:
+        caveats.append(Caveat("the model's quantized weights", "lower"))
+    elif quantization and any(weight.dim() == 3 for weight in weights):
+        caveats.append(Caveat("quantized experts", "lower"))
+    if workload.has_liger and not has_liger(workload, config):
+        caveats.append(Caveat(f"Liger in a {config.model_type} model", "lower"))
+    if workload.pairs and head_of(config) not in ("ForCausalLM", "ForImageTextToText"):
+        raise UnreadableError(
+            "A preference loss has an estimate only for a causal language model. "
+            "Measure the job with `dsbatch tune`."
+        )
+    stored = sum(weight.numel() for weight in weights)
+    has_images = has_traced_images(workload, config)
+    if has_images:
+        caveats.append(Caveat("samples with fewer or smaller images than they have room for", "lower"))
+    elif takes_images and workload.may_have_images:
+        caveats.append(Caveat("the activations of images", "higher"))
     method = lookup(config.to_dict(), "quantization_config", "quant_method")
     return ModelFacts(
         type(model.get_base_model() if workload.lora else model).__name__,
-        sum(each.numel() for each in weights),
+        stored + unpacked_parameters(model),
         sum(each.numel() for each in weights if each.requires_grad),
         getattr(config, "hidden_size", None) or text.hidden_size,
         FLASH_ATTENTION if is_flash else model.config._attn_implementation,
@@ -57,20 +85,35 @@ def model_facts(workload: Workload, gpus: int) -> ModelFacts:
         next(prime for prime in primes if all(size % prime for size in sizes - {0})),
         tuple(caveats),
         is_quantized=method not in (None, *DEQUANTIZED),
+        quantization=quantization,
+        has_liger=has_liger(workload, config),
+        stored_elements=stored,
+        has_images=has_images,
     )
 
 
 def trace_of(run: RankRun) -> AllocationTrace:
     config = load_config(run.workload, is_cached=True)
     run, length = replace(run, workload=with_traceable_attention(run.workload)), run.workload.seq_length
-    log = AllocationLog(run.micro_batch, length, config.get_text_config().vocab_size)
+    samples = run.eval_batch or run.micro_batch
+    tokens = length * (2 if run.workload.pairs else 1)
+    log = AllocationLog(samples, tokens, config.get_text_config().vocab_size)
     join_world(run.gpus)
-    with traced(log, run.micro_batch * length, run.device_bytes) as hollow:
-        engine = build_engine(run, config)
+    with traced(log, samples * tokens, run.device_bytes) as hollow:
+        is_quantized = quantization_of(run.workload, config)
+        engine = build_engine(
+            run, config, None, partial(_forget_unquantized, log) if is_quantized else lambda: None
+        )
         _cache_parameter_lists()
         take_steps(engine, run, config, GPU, log, STEPS)
+        if run.eval_batch:
+            evaluate(engine, run, config, GPU, log)
         log.count_as("optimizer", _optimizer_state(engine))
-        log.count_as("weights", (getattr(each, "ds_tensor", each) for each in engine.module.parameters()))
+        for model in filter(None, (engine.module, engine.reference)):
+            log.count_as("weights", (getattr(weight, "ds_tensor", weight) for weight in model.parameters()))
+        log.count_as(
+            "weights", (layer.scales for layer in engine.modules() if isinstance(layer, QuantizedLinear))
+        )
         trace = log.trace()
     if not hollow.guessed:
         return trace
@@ -102,6 +145,11 @@ def with_traceable_attention(workload: Workload) -> Workload:
 
     transformers.AttentionInterface.register(_FUSED, fused)
     return replace(workload, attention=_FUSED)
+
+
+def _forget_unquantized(log: AllocationLog) -> None:
+    gc.collect()
+    log.forget_freed()
 
 
 def _cache_parameter_lists() -> None:

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
@@ -18,10 +19,12 @@ from dsbatch.errors import DsbatchError
 from dsbatch.fit.hugging_face.engine_config import offloaded
 from dsbatch.fit.hugging_face.trace import RankRun
 from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
-from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model
+from dsbatch.fit.hugging_face.tracing.losses import loss_of
+from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model, quantization_of
 from dsbatch.fit.hugging_face.tracing.private_calls import join_fake_world
 from dsbatch.fit.hugging_face.workload import TRAINERS_OPTIMIZER
 from dsbatch.integrations.deepspeed.startup import DTYPES
+from dsbatch.job_files.deepspeed.rules import zero_stage
 from dsbatch.job_files.settings import Settings
 from dsbatch.job_files.sizes import ACCUMULATION_KEY, MICRO_KEY
 
@@ -44,15 +47,21 @@ def join_world(gpus: int) -> None:
     deepspeed.init_distributed()
 
 
-def build_engine(run: RankRun, model_config: Any, device: torch.device | None = None) -> Any:
+def build_engine(
+    run: RankRun,
+    model_config: Any,
+    device: torch.device | None = None,
+    after_loading: Callable[[], None] = lambda: None,
+) -> Any:
     """On a `device`, the random weights are made there, which is much quicker than on the host."""
     config = copy.deepcopy(run.config) | {MICRO_KEY: run.micro_batch, ACCUMULATION_KEY: run.accumulation}
     config["zero_allow_untested_optimizer"] = True
-    # While this object lives, transformers partitions a model for ZeRO 3 as it builds it.
-    hint = HfDeepSpeedConfig(config)
+    # While this object lives, transformers builds a model in ZeRO 3's partitions, unless it is quantized.
+    hint = None if quantization_of(run.workload, model_config) else HfDeepSpeedConfig(config)
     dtype = DTYPES[Settings.of(config).precision]
     with device or nullcontext():
         model = build_model(run.workload, model_config, dtype, is_reentrant=run.is_reentrant)
+    after_loading()
     trainable = [each for each in model.parameters() if each.requires_grad]
     optimizer = None if "optimizer" in config else _trainers_optimizer(run, trainable)
     engine = deepspeed.initialize(
@@ -61,7 +70,22 @@ def build_engine(run: RankRun, model_config: Any, device: torch.device | None = 
     engine.transformers_hint = hint
     _ignore_overflows(engine.optimizer)
     engine.train()
+    needs_reference = run.workload.pairs == "with a reference" and not run.workload.lora
+    with device or nullcontext():
+        vars(engine)["reference"] = (
+            _reference_engine(run, config, model_config, dtype) if needs_reference else None
+        )
     return engine
+
+
+def _reference_engine(run: RankRun, config: dict[str, Any], model_config: Any, dtype: torch.dtype) -> Any:
+    """As TRL prepares it: sharded at ZeRO 3, and else a whole copy."""
+    model = build_model(replace(run.workload, checkpointing=False), model_config, dtype, is_reentrant=False)
+    model.requires_grad_(False).eval()
+    if zero_stage(config) != 3:
+        return model
+    without_optimizer = {key: value for key, value in copy.deepcopy(config).items() if key != "optimizer"}
+    return deepspeed.initialize(model=model, config=without_optimizer)[0]
 
 
 def take_steps(
@@ -74,7 +98,7 @@ def take_steps(
         for _ in range(run.accumulation):
             log.begin("forward")
             batch = batch or batch_for(run.workload, model_config, run.micro_batch, device)
-            loss = engine(**batch).loss
+            loss = loss_of(run.workload, engine, engine.reference, batch)
             log.begin("backward")
             engine.backward(loss)
             log.begin("update")
@@ -84,6 +108,16 @@ def take_steps(
         raise DsbatchError(
             "DeepSpeed skipped an update, whose memory is therefore unknown. Please report this."
         )
+
+
+@torch.no_grad()
+def evaluate(engine: Any, run: RankRun, model_config: Any, device: torch.device, log: AllocationLog) -> None:
+    assert run.eval_batch
+    engine.eval()
+    log.begin("evaluation")
+    loss_of(
+        run.workload, engine, engine.reference, batch_for(run.workload, model_config, run.eval_batch, device)
+    )
 
 
 def _trainers_optimizer(run: RankRun, weights: list[Any]) -> Any:

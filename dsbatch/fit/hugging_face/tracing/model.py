@@ -8,7 +8,11 @@ import transformers
 from torch import Tensor
 
 from dsbatch.errors import UnreadableError, one_line
-from dsbatch.fit.hugging_face.workload import Lora, Workload
+from dsbatch.fit.hugging_face.tracing.images import TOWER, has_traced_images, with_images
+from dsbatch.fit.hugging_face.tracing.liger import MODEL_TYPES, apply_liger
+from dsbatch.fit.hugging_face.tracing.quantized import quantize
+from dsbatch.fit.hugging_face.workload import Lora, Quantization, Workload
+from dsbatch.job_files.tools.options import as_size
 from dsbatch.models.config_sizes import check_model_sizes
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
@@ -65,22 +69,49 @@ def head_of(config: Any) -> str:
     )
 
 
+def quantization_of(workload: Workload, config: Any) -> Quantization | None:
+    """None also for a kind that is not modelled."""
+    own = getattr(config, "quantization_config", None)
+    if not isinstance(own, dict):
+        return workload.quantization
+    method = own.get("quant_method")
+    if method == "bitsandbytes":
+        bits = 8 if own.get("load_in_8bit") else 4
+        return Quantization(bits=bits, is_double=bool(own.get("bnb_4bit_use_double_quant")))
+    if method in ("gptq", "awq") and own.get("bits", 4) in (2, 3, 4, 8):
+        return Quantization(method, own.get("bits", 4), as_size(own.get("group_size", 128)))
+    return None
+
+
+def has_liger(workload: Workload, config: Any) -> bool:
+    is_language_model = head_of(config) in ("ForCausalLM", "ForImageTextToText")
+    return workload.has_liger and is_language_model and config.model_type in MODEL_TYPES
+
+
 def build_model(workload: Workload, config: Any, dtype: torch.dtype, *, is_reentrant: bool) -> Any:
     auto = getattr(transformers, f"AutoModel{head_of(config)}")
     chosen = {"attn_implementation": workload.attention} if workload.attention else {}
     model = auto.from_config(config, dtype=dtype, trust_remote_code=workload.trusts_remote_code, **chosen)
+    if quantization := quantization_of(workload, config):
+        quantize(model, quantization, dtype)
+    if has_liger(workload, config):
+        apply_liger(model, fuses_loss=not workload.pairs)
     if workload.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
         model.enable_input_require_grads()
-    return _with_lora(model, workload.lora) if workload.lora else model
+    is_frozen = workload.has_frozen_tower and has_traced_images(workload, config)
+    if is_frozen:
+        getattr(model.base_model, TOWER).requires_grad_(False)
+    return _with_lora(model, workload.lora, f".*{TOWER}.*" if is_frozen else None) if workload.lora else model
 
 
-def _with_lora(model: Any, lora: Lora) -> Any:
+def _with_lora(model: Any, lora: Lora, excluded: str | None) -> Any:
     import peft
 
     settings = peft.LoraConfig(
         r=lora.rank,
         target_modules=list(lora.targets) if isinstance(lora.targets, tuple) else lora.targets,
+        exclude_modules=excluded,
         lora_dropout=lora.dropout,
         modules_to_save=list(lora.trained_modules) or None,
     )
@@ -89,6 +120,7 @@ def _with_lora(model: Any, lora: Lora) -> Any:
 
 def batch_for(workload: Workload, config: Any, micro_batch: int, device: torch.device) -> dict[str, Tensor]:
     text, head = config.get_text_config(), head_of(config)
+    micro_batch *= 2 if workload.pairs else 1
     # A model may give special meaning to the tokens at either end of its vocabulary.
     tokens = torch.randint(
         text.vocab_size // 4, text.vocab_size // 2, (micro_batch, workload.seq_length), device=device
@@ -104,4 +136,5 @@ def batch_for(workload: Workload, config: Any, micro_batch: int, device: torch.d
         labels = tokens.new_zeros(micro_batch, dtype=torch.long if config.num_labels > 1 else torch.float32)
     else:
         labels = torch.zeros_like(tokens) if head in _CLASSIFIERS else tokens
-    return {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    return with_images(batch, workload, config) if has_traced_images(workload, config) else batch

@@ -5,15 +5,22 @@ from typing import Any
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from dsbatch.errors import is_out_of_memory
+from dsbatch.errors import DsbatchError, is_out_of_memory
 from dsbatch.fit.hugging_face.need import levels_of, outside_allocator
 from dsbatch.fit.hugging_face.trace import RankRun, RealPeak
 from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
-from dsbatch.fit.hugging_face.tracing.model import load_config
+from dsbatch.fit.hugging_face.tracing.model import has_liger, load_config, quantization_of
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 
 _STEPS = 3
+
+
+def _runnable_config(run: RankRun) -> Any:
+    config = load_config(run.workload, is_cached=True)
+    if quantization_of(run.workload, config) or has_liger(run.workload, config):
+        raise DsbatchError("dsbatch only imitates quantized layers and Liger's kernels")
+    return config
 
 
 def peak_on_gpu(run: RankRun) -> RealPeak:
@@ -23,7 +30,7 @@ def peak_on_gpu(run: RankRun) -> RealPeak:
     torch.cuda.set_per_process_memory_fraction(max(0.0, min(1.0, limit / total)))
     accelerator: Any = type(get_accelerator())
     accelerator.available_memory = lambda *_: min(limit, free) - torch.cuda.memory_allocated()
-    config = load_config(run.workload, is_cached=True)
+    config = _runnable_config(run)
     device = torch.device("cuda", 0)
     join_world(run.gpus)
     try:
@@ -41,7 +48,7 @@ def peak_on_gpu(run: RankRun) -> RealPeak:
 
 def peak_on_cpu(run: RankRun) -> RealPeak:
     """The CPU's kernels allocate differently, so this says little about a GPU."""
-    config, log = load_config(run.workload, is_cached=True), AllocationLog(1, 1, 0)
+    config, log = _runnable_config(run), AllocationLog(1, 1, 0)
     join_world(run.gpus)
     with Recorder(log, lambda op, args, kwargs, _: op(*args, **kwargs)):
         take_steps(build_engine(run, config), run, config, torch.device("cpu"), log, _STEPS)

@@ -1,0 +1,84 @@
+"""Linear layers that allocate what those of bitsandbytes, GPTQ and AWQ do. They compute nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from dsbatch.fit.hugging_face.workload import Quantization
+
+_SCALES_PER_SECOND_SCALE = 256
+
+
+class QuantizedLinear(nn.Linear):
+    """Its packed weight has the model's dtype, as under `bnb_4bit_quant_storage`, which ZeRO 3 needs."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        bias: nn.Parameter | None,
+        quantization: Quantization,
+        dtype: torch.dtype,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.in_features = inputs
+        self.out_features = outputs
+        self.quantization = quantization
+        packed = inputs * outputs * quantization.bits // (8 * dtype.itemsize)
+        self.weight = nn.Parameter(torch.empty(packed, 1, dtype=dtype), requires_grad=False)
+        self.register_parameter("bias", bias)
+        # It is no buffer, so that no engine casts it.
+        self.scales = torch.empty(_scale_bytes(inputs, outputs, quantization), dtype=torch.uint8)
+
+    def forward(self, values: Tensor) -> Tensor:
+        result: Tensor = _Product.apply(values, self)
+        return result
+
+    def dequantized(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.out_features, self.in_features)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.layer = layer
+        if not layer.quantization.is_int8:
+            return values @ layer.dequantized(values).t()
+        ctx.kept = values.detach()  # bitsandbytes keeps it where no non-reentrant checkpoint can drop it.
+        shape = *values.shape[:-1], layer.out_features
+        temporaries = torch.empty_like(values, dtype=torch.int8), values.new_empty(shape, dtype=torch.int32)
+        return temporaries[1].to(values.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.layer.dequantized(gradient), None
+
+
+def _scale_bytes(inputs: int, outputs: int, quantization: Quantization) -> int:
+    if quantization.is_int8:
+        return 4 * outputs
+    groups = outputs * -(-inputs // (quantization.group_size or inputs))
+    if quantization.method != "bitsandbytes":  # A scale and a zero for each group, and GPTQ's group indices.
+        return groups * (16 + quantization.bits) // 8 + 4 * inputs * (quantization.method == "gptq")
+    return groups + 4 * -(-groups // _SCALES_PER_SECOND_SCALE) if quantization.is_double else 4 * groups
+
+
+def quantize(model: Any, quantization: Quantization, dtype: torch.dtype) -> None:
+    """All but the head. A GPTQ or AWQ checkpoint also leaves a vision tower as it is."""
+    kept = {model.get_output_embeddings(), getattr(model, "score", None)}
+    root = model if quantization.method == "bitsandbytes" else model.get_decoder()
+    for parent in list(root.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) in (nn.Linear, Conv1D) and layer not in kept:
+                sizes = (
+                    (layer.nx, layer.nf) if type(layer) is Conv1D else (layer.in_features, layer.out_features)
+                )
+                setattr(parent, name, QuantizedLinear(*sizes, layer.bias, quantization, dtype))
+
+
+def unpacked_parameters(model: nn.Module) -> int:
+    """How many more parameters the model has than its tensors have elements."""
+    layers = (layer for layer in model.modules() if isinstance(layer, QuantizedLinear))
+    return sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in layers)

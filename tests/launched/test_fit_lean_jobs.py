@@ -1,0 +1,91 @@
+"""The memory estimate of quantized weights, Liger, preference pairs, images and evaluation."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from dsbatch.fit.hugging_face.need import levels_of, need_of
+from dsbatch.fit.hugging_face.workload import Lora, Quantization
+from tests.launched.test_fit import CONFIG, FACTS, JOB, LLAMA, PARAMETERS, TRACE, results, run_of, saved
+
+IN_LAYERS = 2 * (128 * (128 + 64 + 64 + 128) + 3 * 128 * 256)
+QWEN2_VL = LLAMA | {
+    "model_type": "qwen2_vl",
+    "image_token_id": 5,
+    "rope_scaling": {"type": "mrope", "mrope_section": [4, 6, 6]},
+    "vision_config": {"depth": 2, "embed_dim": 64, "num_heads": 2, "hidden_size": 128},
+}
+
+
+@pytest.fixture
+def model(tmp_path):
+    return saved(tmp_path / "model", LLAMA)
+
+
+def parts_of(*runs):
+    return [need_of(trace, 2, 4).parts_bytes for trace in results(TRACE, [(run,) for run in runs])]
+
+
+def test_an_imitated_layer_holds_what_one_of_bitsandbytes_does():
+    folder = Path(sys.prefix, "bitsandbytes")
+    if not folder.is_dir():
+        pytest.skip("`make test` installs bitsandbytes")
+    kinds = Quantization(), Quantization(is_double=True), Quantization(bits=8)
+    function = "tests.launched.ranks.fit:real_and_imitated_layer"
+    for real, imitated in results(function, [(str(folder), kind) for kind in kinds]):
+        assert imitated == real
+
+
+def test_quantized_weights_take_their_bits_from_the_start(model, tmp_path):
+    packed = saved(tmp_path / "gptq", LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
+    whole = run_of(model, 2, lora=Lora(8))
+    qlora = run_of(model, 2, lora=Lora(8), quantization=Quantization())
+    weights = [parts["weights"] for parts in parts_of(whole, qlora, run_of(packed, 2, lora=Lora(8)))]
+    assert weights[0] - weights[1] == IN_LAYERS * (2 - 1 / 2 - 4 / 64)
+    assert weights[2] == pytest.approx(weights[1], rel=0.01)
+    [facts] = results(FACTS, [(qlora.workload, 4)])
+    assert facts.parameters == PARAMETERS + facts.trainable_parameters and not facts.caveats
+
+
+def test_qlora_is_sharded_at_zero_3(model):
+    runs = [run_of(model, stage, lora=Lora(8), quantization=Quantization()) for stage in (2, 3)]
+    traces = results(TRACE, [(run,) for run in runs])
+    whole, sharded = (levels_of(trace, trace.sizes)[trace.first_step - 1] for trace in traces)
+    assert sharded < whole / 2
+
+
+def test_liger_makes_a_chunk_of_the_logits_and_pairs_make_them_twice(model):
+    plain = run_of(model, 2)
+    pairs = replace(plain.workload, pairs="with a reference")
+    stock, liger, paired = parts_of(plain, run_of(model, 2, has_liger=True), replace(plain, workload=pairs))
+    assert liger["logits"] < stock["logits"] / 50 and paired["logits"] > 1.9 * stock["logits"]
+    assert paired["weights"] == pytest.approx(2 * stock["weights"], rel=0.01)
+
+
+def test_images_take_more_memory_in_a_tower_that_is_trained(tmp_path):
+    model = saved(tmp_path / "model", QWEN2_VL)
+    images = {"max_pixels": 112 * 112, "lora": Lora(8)}
+    runs = (
+        run_of(model, 2, lora=Lora(8)),
+        run_of(model, 2, **images, has_frozen_tower=True),
+        run_of(model, 2, **images),
+    )
+    text, frozen, trained = (parts["activations"] for parts in parts_of(*runs))
+    assert text < frozen < trained
+
+
+def test_an_evaluation_that_does_not_fit_is_named_and_best_gets_one_that_does(cli, write, model, tmp_path):
+    job = JOB.replace("size: 16", "size: 1") + "eval_strategy: epoch\nper_device_eval_batch_size: 32\n"
+    write(job, "job.yaml")
+    write(CONFIG, "ds.json")
+    flags = "--gpus", 2, "--memory", "3.5GiB"
+    planned = json.loads(cli("plan", "--config", "job.yaml", *flags, "-o", "out", "--json").stdout)
+    evaluation = planned["evaluation"]
+    assert planned["fits"] is False and planned["largest_micro_batch"] < evaluation["largest_batch"] < 32
+    assert evaluation["peak_bytes"] > 32 * 4096 * 4096 * 10 and "dsbatch run" in " ".join(planned["notes"])
+    assert (tmp_path / "out/best.yaml").read_text() == job.replace("32", str(evaluation["largest_batch"]))
+    assert "Its evaluation batch of 32 needs" in " ".join(cli("report", "out").stdout.split())
+    assert "note: The job as written fits" in cli("check", "out/best.yaml", *flags).stdout
