@@ -5,7 +5,7 @@ from argparse import Namespace
 import pytest
 
 from dsbatch.integrations.megatron import features
-from dsbatch.integrations.megatron.features import Settings, features_of
+from dsbatch.integrations.megatron.features import JobSettings, features_of
 from tests.launched.harness import current_megatron
 
 EXPERTS = {"num_moe_experts": 8, "moe_router_load_balancing_type": "none"}
@@ -13,7 +13,7 @@ OF_OTHER_VERSIONS = {"hybrid_context_parallel", "logits_save_dir", "logits_load_
 
 
 def of(loss_kind="auto", **flags):
-    return features_of(Settings(Namespace(**flags)), loss_kind)
+    return features_of(JobSettings(Namespace(**flags)), loss_kind)
 
 
 @pytest.mark.parametrize(

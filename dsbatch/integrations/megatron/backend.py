@@ -12,8 +12,8 @@ from torch import nn
 
 from dsbatch.batch import Sizes
 from dsbatch.integrations.megatron.compat import missing_internal, of_another_version
-from dsbatch.integrations.megatron.features import Settings, features_of, only_measured
-from dsbatch.integrations.megatron.recomputation import Recomputation
+from dsbatch.integrations.megatron.features import JobSettings, features_of, only_measured
+from dsbatch.integrations.megatron.recomputation import RecomputedLayers
 from dsbatch.integrations.megatron.rollback import Rollback
 from dsbatch.integrations.megatron.row_weights import RowWeights
 from dsbatch.models.batch_norm import trains_batch_norm
@@ -63,7 +63,7 @@ class MegatronBackend(ResizingBackend):
             self.accumulation_multiple_of = group
 
     def _read_features(self, flags: Any) -> None:
-        settings = Settings(self._config, getattr(self.chunks[0], "ddp_config", None), flags)
+        settings = JobSettings(self._config, getattr(self.chunks[0], "ddp_config", None), flags)
         missing = self.first_of_any_rank(missing_internal(self.chunks))
         features = (
             only_measured(of_another_version(missing)) if missing else features_of(settings, self.loss_kind)
@@ -79,12 +79,12 @@ class MegatronBackend(ResizingBackend):
         self.grows_by_prediction = not self.recovers and not self.is_fixed
         if self._stages > 1 and not self.is_fixed:
             self.untimed_part = "idle"
-        self._recomputation = Recomputation(nn.Module())
+        self._recomputation = RecomputedLayers(nn.Module())
         # Megatron's checkpoint gives no gradient to a layer whose input needs none, as after frozen weights.
         has_frozen = not all(weight.requires_grad for weight in self.module.parameters())
         must_stay = features.keeps_recomputation or has_frozen or bool(users_modules(self.module))
         if not any(self.ranks.gather([must_stay])[0]):
-            self._recomputation = Recomputation(self.module)
+            self._recomputation = RecomputedLayers(self.module)
 
     def first_of_any_rank(self, text: str | None) -> str | None:
         return next(filter(None, self.ranks.gather_objects(text)), None)

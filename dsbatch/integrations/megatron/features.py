@@ -64,7 +64,7 @@ class Features(NamedTuple):
     """The flag with which an OOM cannot be replayed."""
 
 
-class Settings:
+class JobSettings:
     """A job's settings, from the first of its configs and parsed flags that has each."""
 
     def __init__(self, *owners: Any) -> None:
@@ -100,7 +100,7 @@ def only_measured(cause: str) -> Features:
     )
 
 
-def features_of(settings: Settings, loss_kind: str) -> Features:
+def features_of(settings: JobSettings, loss_kind: str) -> Features:
     if flag := settings.first_on(_FIXING):
         return only_measured(flag)
     has_experts = bool(settings["num_moe_experts"])
@@ -124,7 +124,7 @@ def features_of(settings: Settings, loss_kind: str) -> Features:
     return Features(False, obstacle, keeps_recomputation, flex or _without_replay(settings))
 
 
-def _mixing_flags(settings: Settings) -> Iterator[str]:
+def _mixing_flags(settings: JobSettings) -> Iterator[str]:
     if flag := settings.first_on(_OF_A_MICRO_BATCH_IN_ANY_MODEL):
         yield flag
     if not settings["num_moe_experts"]:
@@ -137,7 +137,7 @@ def _mixing_flags(settings: Settings) -> Iterator[str]:
             yield f"--moe-router-load-balancing-type {kind}"
 
 
-def _without_replay(settings: Settings) -> str | None:
+def _without_replay(settings: JobSettings) -> str | None:
     for name in _NO_REPLAY_ABOVE_ONE:
         if (settings[name] or 1) > 1:
             return f"{flag_of(name)} {settings[name]}"

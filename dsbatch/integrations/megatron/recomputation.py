@@ -14,7 +14,7 @@ from dsbatch.models.recomputation import Watcher
 from dsbatch.overrides import override
 
 
-class Recomputation:
+class RecomputedLayers:
     def __init__(self, model: nn.Module) -> None:
         self._stacks = [_Stack(module) for module in model.modules() if type(module) is TransformerBlock]
 

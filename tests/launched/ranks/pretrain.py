@@ -146,3 +146,4 @@ training.train_step = counting(training.train_step)
 monitor = None if ORDERS.get("attach") is None else dsbatch.attach_pretrain(**ORDERS["attach"])
 training.train = partial(train, training.train)
 pretrain_job.train(globals().get(ORDERS.get("step"), pretrain_job.forward_step))
+torch.distributed.destroy_process_group()  # Or a thread of gloo may abort the interpreter as it ends.
