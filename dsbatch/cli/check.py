@@ -45,6 +45,7 @@ def check(
         ),
     ] = None,
     env: options.Environment = None,
+    accelerate_config: options.AccelerateConfig = "",
     deep: Annotated[
         bool, Option("--deep", help="Also validate with the installed DeepSpeed, which takes a few seconds.")
     ] = False,
@@ -73,7 +74,7 @@ def check(
     environment = options.pairs("--env", env)
     for name in files:
         try:
-            job = open_job(name, environment)
+            job = open_job(name, environment, accelerate_config)
             file: JobFile
             if isinstance(job, Document):
                 file = ConfigFile(job, flags, num_generations, validator=_deep_check if deep else None)

@@ -82,6 +82,10 @@ Memory = Annotated[str, _memory_option(metavar="SIZE", text="The memory of one G
 Model = Annotated[
     str, _memory_option(metavar="ID_OR_FOLDER", text="A model on the Hub, or a folder with its config.json.")
 ]
+AccelerateConfig = Annotated[
+    str,
+    Option(metavar="FILE", help="The accelerate file that a settings file, such as a TRL recipe, runs with."),
+]
 SeqLength = Annotated[int | None, size_option(text="Tokens in the longest sample.", panel=_PANEL)]
 LoraRank = Annotated[
     int | None,

@@ -76,6 +76,7 @@ def plan(
     steps: options.Steps = 5,
     overrides: options.Overrides = None,
     env: options.Environment = None,
+    accelerate_config: options.AccelerateConfig = "",
     device: options.DeviceChoice = Device.AUTO,
     overwrite: options.Overwrite = False,
     as_json: options.AsJson = False,
@@ -104,7 +105,7 @@ def plan(
     )
     given = Given(model, seq_length, lora_rank, checkpointing, attention, padded, trusts_code)
     flags = TrainerFlags.given(trainer_micro_batch, trainer_accumulation)
-    opened = open_job(config, options.pairs("--env", env)) if config else None
+    opened = open_job(config, options.pairs("--env", env), accelerate_config) if config else None
     is_plain = isinstance(opened, Document) and "dsbatch" not in opened.data and not overrides
     if isinstance(opened, ToolJob) or (
         isinstance(opened, Document) and (given or flags or (is_plain and memory))

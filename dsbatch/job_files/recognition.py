@@ -1,6 +1,7 @@
 """Tell the kind of a job file, so that it is never judged by another tool's rules."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dsbatch.errors import UnreadableError
@@ -28,11 +29,20 @@ _ONLY_DEEPSPEED = {
 }
 
 
-def open_job(source: str, environment: Mapping[str, str]) -> "Document | ToolJob | Script":
+def open_job(
+    source: str, environment: Mapping[str, str], accelerate_config: str = ""
+) -> "Document | ToolJob | Script":
     """A config, a tool's job or a Megatron script. Raises `UnreadableError` for any other kind of file."""
-    if is_script(source):
-        return open_script(source, environment)
-    return recognised(read_document(source))
+    job = open_script(source, environment) if is_script(source) else recognised(read_document(source))
+    if not accelerate_config:
+        return job
+    if not isinstance(job, ToolJob) or not isinstance(job.source, Document):
+        raise UnreadableError(
+            f"--accelerate-config is for a tool's settings file, which {source} is not. Drop it."
+        )
+    if not Path(accelerate_config).is_file():
+        raise UnreadableError(f"--accelerate-config {accelerate_config} is not a file. Check the path.")
+    return job_of_document(job.tool, job.source, accelerate_config)
 
 
 def open_script(source: str, environment: Mapping[str, str]) -> "Script | ToolJob":

@@ -37,6 +37,13 @@ def test_an_imitated_layer_holds_what_one_of_bitsandbytes_does():
     function = "tests.launched.ranks.fit:real_and_imitated_layer"
     for real, imitated in results(function, [(str(folder), kind) for kind in kinds]):
         assert imitated == real
+    [(real, imitated)] = results("tests.launched.ranks.fit:real_and_imitated_state_bytes", [(str(folder),)])
+    assert imitated == real
+
+
+def test_an_8_bit_optimizer_keeps_a_byte_for_each_moment(model):
+    whole, lean = parts_of(run_of(model, 2), run_of(model, 2, optimizer="adamw_8bit"))
+    assert whole["optimizer"] - lean["optimizer"] == pytest.approx(6 * PARAMETERS / 4, rel=0.02)
 
 
 def test_quantized_weights_take_their_bits_from_the_start(model, tmp_path):

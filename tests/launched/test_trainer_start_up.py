@@ -6,7 +6,7 @@ from tests.launched.harness import Cases
 
 
 def test_check_refuses_what_the_trainer_does(tmp_path):
-    verdicts = Cases("start_up", tmp_path, 1, kind="cpu")["verdicts"]
+    verdicts = Cases("trainer_start_up", tmp_path, 1, kind="cpu")["verdicts"]
     assert sum(is_refused for *_, is_refused in verdicts) == 6
     for settings, config, is_refused in verdicts:
         options = Options(settings | {"deepspeed": config}, {}, 1)

@@ -253,3 +253,7 @@ class TrlJob:
         splits = {"train_dataset": data, "eval_dataset": data.select(range(8))}
         kind = self.subclass(getattr(package, f"{self.name}Trainer"))
         return kind(**given, args=arguments, processing_class=tokenizer(), **splits)
+
+
+def label_length(sample):
+    return len(sample["labels"])

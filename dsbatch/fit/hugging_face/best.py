@@ -89,7 +89,7 @@ class BestJob:
         changes |= self._config_changes(job)
         if isinstance(job.source, Document):
             paths = {tuple(key.split(".")): value for key, value in changes.items()}
-            return job_of_document(job.tool, with_values(job.source, paths))
+            return job_of_document(job.tool, with_values(job.source, paths), job.accelerate_config)
 
         from dsbatch.job_files.scripts.editing import with_settings
         from dsbatch.job_files.tools.script_job import job_of_script

@@ -105,7 +105,7 @@ def _of_tool(job: ToolJob, layout: Layout) -> FitJob:
     if not config:
         raise UnreadableError(
             f"{job.name} names no DeepSpeed config, and only jobs under DeepSpeed have an estimate. "
-            "Add deepspeed to the job, or give the script that launches it through accelerate."
+            "Add deepspeed to the job, or give its accelerate file with --accelerate-config."
         )
     if not isinstance(config, dict) or not verdict.sizes:
         lead = f"The estimate needs the DeepSpeed config and the batch sizes of {job.name}."

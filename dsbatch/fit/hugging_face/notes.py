@@ -7,7 +7,7 @@ from dsbatch.fit.hugging_face.engine_config import precision_of, uses_nvme
 from dsbatch.fit.hugging_face.job import FitJob
 from dsbatch.fit.hugging_face.settings import CHECKPOINTING, REENTRANT
 from dsbatch.fit.hugging_face.trace import ModelFacts, RankRun
-from dsbatch.fit.hugging_face.workload import Workload
+from dsbatch.fit.hugging_face.workload import EIGHT_BIT_OPTIMIZERS, Workload
 from dsbatch.job_files.syntax.document import lookup
 from dsbatch.job_files.tools.job import ToolJob
 
@@ -63,6 +63,8 @@ def monitor_note(job: FitJob, fit: Fit) -> str | None:
 def _unmeasured_kinds(workload: Workload, facts: ModelFacts) -> Iterator[str]:
     if facts.quantization and (facts.quantization.is_int8 or facts.quantization.method == "awq"):
         yield str(facts.quantization)
+    if workload.optimizer in EIGHT_BIT_OPTIMIZERS:
+        yield "an 8-bit optimizer"
     if workload.pairs:
         yield "a preference loss"
     if facts.has_images:

@@ -78,6 +78,8 @@ class WorkloadReader:
                 Caveat(f"the optimizer {optimizer[:40]}", "lower" if is_lean else "lower or higher")
             )
             optimizer = TRAINERS_OPTIMIZER
+        elif optimizer.startswith("paged"):
+            caveats.append(Caveat("the paging of the optimizer's state to the host", "lower"))
         return Workload(
             model if isinstance(model, str) else "",
             self.length(),

@@ -7,8 +7,16 @@ from typing import Literal
 ALL_LINEAR = "all-linear"
 FLASH_ATTENTION = "flash_attention_2"
 TRAINERS_OPTIMIZER = "adamw_torch_fused"
-OPTIMIZERS = (TRAINERS_OPTIMIZER, "adamw_torch", "adafactor", "sgd")
-"""The values of the Trainer's `optim` that are traced as they are."""
+EIGHT_BIT_OPTIMIZERS = "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"
+OPTIMIZERS = (
+    TRAINERS_OPTIMIZER,
+    "adamw_torch",
+    "adafactor",
+    "sgd",
+    "paged_adamw_32bit",
+    *EIGHT_BIT_OPTIMIZERS,
+)
+"""The values of the Trainer's `optim` that are traced."""
 
 Direction = Literal["lower", "higher", "lower or higher"]
 Pairs = Literal["with a reference", "without a reference"]

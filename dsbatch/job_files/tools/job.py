@@ -31,6 +31,8 @@ class ToolJob:
     """The findings about the linked files that no change of sizes affects."""
     inputs: set[str]
     """The other files that were read."""
+    accelerate_config: str = ""
+    """The file that a settings file is launched with, if dsbatch's command line names it."""
 
     @property
     def name(self) -> str:
@@ -60,9 +62,14 @@ def tool_of(options: Options) -> Tool | None:
     return next((tool for tool in TOOLS if tool.claims(options)), None)
 
 
-def job_of_document(tool: Tool, document: Document) -> ToolJob:
+def job_of_document(tool: Tool, document: Document, accelerate_config: str = "") -> ToolJob:
     links = Links(tool, document.name)
-    return linked_job(tool, document, links.followed(options_of(document)), document, links)
+    options = options_of(document)
+    launcher = (
+        Options({"config_file": accelerate_config}, {(): options.mark_of(())}) if accelerate_config else None
+    )
+    job = linked_job(tool, document, links.followed(options, launcher), document, links)
+    return replace(job, accelerate_config=accelerate_config)
 
 
 def linked_job(

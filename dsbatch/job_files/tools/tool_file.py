@@ -200,7 +200,7 @@ def _written(
         edits: dict[KeyPath, Setting] = {_path_in(source, key): value for key, value in changes.items()}
         if isinstance(source.data.get(DEEPSPEED), dict):
             edits |= {(DEEPSPEED, *path): size for path, size in keys.items()}
-        return job_of_document(job.tool, with_values(source, edits)), warnings
+        return job_of_document(job.tool, with_values(source, edits), job.accelerate_config), warnings
 
     from dsbatch.job_files.scripts.resizing import resized
     from dsbatch.job_files.tools.script_job import job_of_script

@@ -133,7 +133,8 @@ def test_each_tool_has_its_own_keys_and_defaults(read, text, expected):
         (LLAMA_FACTORY + "use_dora: true", "use_dora", "higher"),
         (AXOLOTL + "load_in_4bit: true\nload_in_8bit: false", "load_in_4bit", "lower"),
         (AXOLOTL + "plugins: [axolotl.integrations.liger.LigerPlugin]", "LigerPlugin", "lower"),
-        (AXOLOTL + "optimizer: adamw_bnb_8bit", "adamw_bnb_8bit", "lower"),
+        (AXOLOTL + "optimizer: lion_8bit", "lion_8bit", "lower"),
+        (AXOLOTL + "optimizer: paged_adamw_8bit", "paging", "lower"),
         (AXOLOTL + "rl: dpo", "reference model", "higher"),
         (AXOLOTL + "flex_attention: true", "flex_attention", "lower or higher"),
         (TRAINER + " --torch_compile", "torch_compile", "lower or higher"),
@@ -249,3 +250,17 @@ def test_no_best_is_written_whose_settings_are_not_in_it(read):
     with pytest.raises(DsbatchError, match="is not a file that the job itself names"):
         written(read(SWIFT + " --deepspeed zero2\n"), MemorySettings(0, True, 3))
     assert not Path("out/best.sh").exists()
+
+
+def test_a_recipe_takes_deepspeed_from_the_accelerate_file_on_the_command_line(read):
+    Path("recipe.yaml").write_text(TRL.replace("deepspeed: ds.json", "max_length: 64"))
+    with pytest.raises(DsbatchError, match="--accelerate-config"):
+        fit_job(open_job("recipe.yaml", {}), Layout(4), Given())
+    job = fit_job(open_job("recipe.yaml", {}, "accelerate.yaml"), Layout(None), Given())
+    assert (job.gpus, MemorySettings.of_job(job.config, job.workload)) == (4, MemorySettings(1, True, 3))
+    for source, name, cause in (
+        ("recipe.yaml", "absent.yaml", "not a file"),
+        ("ds.json", "ds.json", "Drop it"),
+    ):
+        with pytest.raises(DsbatchError, match=cause):
+            open_job(source, {}, name)

@@ -13,7 +13,7 @@ from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.hollow import HollowKernels
 from dsbatch.fit.hugging_face.tracing.model import load_config
-from dsbatch.fit.hugging_face.tracing.quantized import QuantizedLinear
+from dsbatch.fit.hugging_face.tracing.quantized import EightBitAdam, QuantizedLinear
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
 
 CPU = torch.device("cpu")
@@ -77,3 +77,20 @@ def real_and_imitated_layer(folder, quantization):
         return sum(tensor.nbytes for tensor in (layer.weight, *scales)), not storage.expired(), output.shape
 
     return facts(real, scales), facts(imitated, [imitated.scales])
+
+
+def real_and_imitated_state_bytes(folder):
+    sys.path.append(folder)
+    import bitsandbytes
+
+    found = []
+    for kind in bitsandbytes.optim.AdamW8bit, EightBitAdam:
+        weights = [torch.nn.Parameter(torch.ones(size)) for size in (100, 100_000)]
+        sum(weight.sum() for weight in weights).backward()
+        optimizer = kind(weights)
+        optimizer.step()
+        states = optimizer.state.values()
+        found.append(
+            sum(state[name].nbytes for state in states for name in state if name.startswith(("state", "abs")))
+        )
+    return found

@@ -1,73 +1,43 @@
-"""The case of test_trainer_start_up.py: which settings the real Trainer refuses under DeepSpeed."""
+"""The cases of test_start_up.py: the profile of a slow model, and clipping in a model with experts."""
 
 import sys
-from copy import deepcopy
 
-import transformers
-from accelerate.state import AcceleratorState
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+import deepspeed
+import torch
+from deepspeed.moe.layer import MoE
+from torch import distributed, nn
 
-from tests.launched import trainer_jobs as jobs
-
-
-def scheduled(**parameters):
-    return {"scheduler": {"type": "WarmupDecayLR", "params": parameters}}
-
-
-BEST_AT_END = {"load_best_model_at_end": True, "eval_strategy": "epoch", "save_strategy": "epoch"}
-START_UPS = [
-    ({"max_steps": 900}, scheduled(total_num_steps=5000)),
-    ({"max_steps": 900, "warmup_steps": 30}, scheduled(total_num_steps=900, warmup_num_steps=30)),
-    ({"max_steps": 900, "warmup_steps": 30}, scheduled(total_num_steps="auto", warmup_num_steps=100)),
-    ({"max_steps": 900, "warmup_steps": 0.1}, scheduled(total_num_steps=900, warmup_num_steps=90)),
-    ({"max_steps": 900, "warmup_steps": 0.1}, scheduled(total_num_steps=900, warmup_num_steps=30)),
-    (
-        {"adam_beta1": 0.9, "adam_beta2": 0.95},
-        {"optimizer": {"type": "AdamW", "params": {"torch_adam": True, "betas": [0.9, 0.999]}}},
-    ),
-    (
-        {"adam_beta1": 0.9, "adam_beta2": 0.95},
-        {"optimizer": {"type": "AdamW", "params": {"torch_adam": True, "betas": [0.9, 0.95]}}},
-    ),
-    (BEST_AT_END | {"save_only_model": True}, {}),
-    (BEST_AT_END, {}),
-    ({"auto_find_batch_size": True}, {"zero_optimization": {"stage": 3}}),
-    ({"auto_find_batch_size": True}, {}),
-]
+from dsbatch.integrations.deepspeed.accelerator import world
+from dsbatch.integrations.deepspeed.clipping import clip_all_at_once
+from dsbatch.job_files.job import job_for
+from dsbatch.job_files.syntax.document import Document
+from dsbatch.train.auto_layout import choose_layout
+from dsbatch.train.setup import prepare
+from tests.launched.harness import TOYS, job
 
 
-class Started(Exception):
-    pass
+def weights_with_experts(change):
+    torch.manual_seed(distributed.get_rank())
+    model = MoE(8, nn.Linear(8, 8), num_experts=2, ep_size=2, use_rts=False, drop_tokens=False)
+    config = {"train_batch_size": 32, "gradient_clipping": 0.01}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    change(engine)
+    engine.backward(engine(torch.randn(16, 8, device=engine.device))[0].square().sum())
+    engine.step()
+    return torch.cat([each.flatten() for each in model.parameters()]).tolist()
 
 
-class StopAtTheStart(transformers.TrainerCallback):
-    def on_train_begin(self, *_, **__):
-        raise Started
+def profiled():
+    toy = {"model": f"{TOYS}:sleepy", "dataset": f"{TOYS}:of_2048", "monitor": {}}
+    slow = job_for(Document("job", "", job(sys.argv[-1], global_batch=2048, **toy)), 2)
+    layout = choose_layout(slow, prepare(slow))
+    seconds = {candidate.micro_batch: candidate.seconds_per_step for candidate in layout.expected}
+    return world().gather_objects(layout.profile.micro_batches), seconds
 
 
-def is_refused(settings, config):
-    AcceleratorState._reset_state()
-    unset_hf_deepspeed_config()
-    arguments = {"output_dir": sys.argv[-1], "use_cpu": True, "report_to": "none", "deepspeed": config}
-    try:
-        arguments = transformers.TrainingArguments(**arguments, **settings)
-        data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 8
-        transformers.Trainer(jobs.llama(), arguments, None, data, data, callbacks=[StopAtTheStart]).train()
-    except Started:
-        return False
-    except ValueError:
-        return True
+def clipped():
+    return world().gather_objects([weights_with_experts(change) for change in (clip_all_at_once, id)])
 
 
-def verdicts():
-    base = {
-        "train_micro_batch_size_per_gpu": "auto",
-        "zero_optimization": {"stage": 1, "reduce_bucket_size": 1000},
-    }
-    return [
-        (settings, base | config, is_refused(settings, deepcopy(base | config)))
-        for settings, config in START_UPS
-    ]
-
-
-CASES = {"verdicts": verdicts}
+CASES = {"profiled": profiled, "clipped": clipped}

@@ -22,7 +22,8 @@ from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.losses import loss_of
 from dsbatch.fit.hugging_face.tracing.model import batch_for, build_model, quantization_of
 from dsbatch.fit.hugging_face.tracing.private_calls import join_fake_world
-from dsbatch.fit.hugging_face.workload import TRAINERS_OPTIMIZER
+from dsbatch.fit.hugging_face.tracing.quantized import EightBitAdam
+from dsbatch.fit.hugging_face.workload import EIGHT_BIT_OPTIMIZERS, TRAINERS_OPTIMIZER
 from dsbatch.integrations.deepspeed.startup import DTYPES
 from dsbatch.job_files.deepspeed.rules import zero_stage
 from dsbatch.job_files.settings import Settings
@@ -35,6 +36,8 @@ _OPTIMIZERS: dict[str, Callable[[list[Any]], Any]] = {
     "adamw_torch": lambda weights: torch.optim.AdamW(weights, _LEARNING_RATE, foreach=True),
     "sgd": lambda weights: torch.optim.SGD(weights, _LEARNING_RATE, foreach=True),
     "adafactor": lambda weights: transformers.Adafactor(weights, _LEARNING_RATE, relative_step=False),
+    "paged_adamw_32bit": lambda weights: torch.optim.AdamW(weights, _LEARNING_RATE, fused=True),
+    **dict.fromkeys(EIGHT_BIT_OPTIMIZERS, EightBitAdam),
 }
 
 

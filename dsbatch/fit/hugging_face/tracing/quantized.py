@@ -1,5 +1,6 @@
-"""Linear layers that allocate what those of bitsandbytes, GPTQ and AWQ do. They compute nothing."""
+"""Layers and an optimizer that allocate what those of bitsandbytes, GPTQ and AWQ do. They compute nothing."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from dsbatch.fit.hugging_face.workload import Quantization
 
 _SCALES_PER_SECOND_SCALE = 256
+_STATE_BLOCK = 256
+_LEAST_QUANTIZED_STATE = 4096
 
 
 class QuantizedLinear(nn.Linear):
@@ -82,3 +85,27 @@ def unpacked_parameters(model: nn.Module) -> int:
     """How many more parameters the model has than its tensors have elements."""
     layers = (layer for layer in model.modules() if isinstance(layer, QuantizedLinear))
     return sum(layer.in_features * layer.out_features - layer.weight.numel() for layer in layers)
+
+
+class EightBitAdam(torch.optim.Optimizer):
+    """The state of bitsandbytes' AdamW8bit, whose update takes no memory of its own."""
+
+    def __init__(self, weights: list[Any]) -> None:
+        super().__init__(weights, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for weight in (weight for group in self.param_groups for weight in group["params"]):
+            if weight.grad is not None and weight not in self.state:
+                self.state[weight] = {
+                    name: weight.new_zeros(size, dtype=torch.uint8)
+                    for name, size in _state_bytes(weight.numel())
+                }
+
+
+def _state_bytes(elements: int) -> Iterator[tuple[str, int]]:
+    for moment in "1", "2":
+        if elements < _LEAST_QUANTIZED_STATE:
+            yield f"state{moment}", 4 * elements
+        else:
+            yield f"state{moment}", elements
+            yield f"absmax{moment}", 4 * -(-elements // _STATE_BLOCK)

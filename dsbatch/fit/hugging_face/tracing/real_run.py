@@ -12,14 +12,16 @@ from dsbatch.fit.hugging_face.tracing.allocation_log import AllocationLog
 from dsbatch.fit.hugging_face.tracing.engine import build_engine, join_world, take_steps
 from dsbatch.fit.hugging_face.tracing.model import has_liger, load_config, quantization_of
 from dsbatch.fit.hugging_face.tracing.recorder import Recorder
+from dsbatch.fit.hugging_face.workload import EIGHT_BIT_OPTIMIZERS
 
 _STEPS = 3
 
 
 def _runnable_config(run: RankRun) -> Any:
     config = load_config(run.workload, is_cached=True)
-    if quantization_of(run.workload, config) or has_liger(run.workload, config):
-        raise DsbatchError("dsbatch only imitates quantized layers and Liger's kernels")
+    is_quantized = quantization_of(run.workload, config) or run.workload.optimizer in EIGHT_BIT_OPTIMIZERS
+    if is_quantized or has_liger(run.workload, config):
+        raise DsbatchError("dsbatch only imitates quantization and Liger's kernels")
     return config
 
 
