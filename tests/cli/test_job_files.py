@@ -42,6 +42,10 @@ FLAGS = "--per_device_train_batch_size {} --gradient_accumulation_steps {}"
         ("llamafactory-check", "check job.yaml --gpus 8", 0, "ok for LLaMA-Factory, global batch 64"),
         ("neox-fp16-key", "check job.yml --gpus 8", 0, "batch 64 = micro-batch 4 × accumulation 8 × 2 data"),
         ("not-megatron-script", "check run.sh", 2, "launches no job of a kind that dsbatch knows"),
+        ("llamafactory-zero3-refuses", "check job.yaml --gpus 4", 1, "predict_with_generate at ZeRO 3"),
+        ("scheduler-mismatch", "check run.sh", 1, "total_num_steps 5000, but the job gives max_steps 900"),
+        ("several-documents", "check job.yaml", 2, "A second YAML document starts here"),
+        ("trainer-refuses", "check run.sh", 1, "save_only_model together with load_best_model_at_end"),
         ("trainer-script", "check run.sh", 1, "train_batch_size 64, but the job gives 128"),
         (
             "zero-memory-of-trainer-job",
@@ -100,3 +104,31 @@ def test_generate_does_not_claim_a_change_that_it_did_not_make(cli, write):
     assert "set N=4" in result.stdout
     assert "No value was changed" in result.stdout
     assert "Wrote" not in result.stdout
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(
+    ("case", "flags", "fits", "most_gib", "said"),
+    [
+        ("qlora-verdict", "job.yaml --gpus 2 --memory 24GiB", True, 14, "as written fits"),
+        ("gptq-plan-picks-zero3", "job.yaml --gpus 2 --memory 24GiB", True, 14, "as written fits"),
+        ("liger-verdict", "job.yaml --gpus 8 --memory 80GiB", True, 106.2 - 55.7, "as written fits"),
+        ("dpo-no-verdict", "job.yaml --gpus 8 --memory 80GiB", True, 80, "No measured peak"),
+        ("vlm-no-verdict", "run.sh --memory 80GiB", True, 80, "No measured peak"),
+        ("eval-batch-oom", "job.yaml --gpus 2 --memory 24GiB", False, 24, "evaluation batch of 8 needs"),
+        ("lora-flags-ignored", "run.sh --memory 24GiB --lora-rank 8", True, 24, "as written fits"),
+        (
+            "plan-accelerate-file",
+            "recipe.yaml --accelerate-config zero3.yaml --memory 80GiB",
+            True,
+            80,
+            "fits",
+        ),
+    ],
+)
+def test_a_case_of_memory(cli, tmp_path, case, flags, fits, most_gib, said):
+    shutil.copytree(CASES / case, tmp_path, dirs_exist_ok=True)
+    [checked] = json.loads(cli("check", *flags.split(), "--json").stdout)["files"]
+    assert checked["memory"]["fits"] is fits
+    assert checked["memory"]["as_written"]["peak_bytes"][0] < most_gib * 2**30
+    assert any(said in finding["message"] for finding in checked["findings"])

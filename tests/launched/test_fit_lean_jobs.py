@@ -96,3 +96,18 @@ def test_an_evaluation_that_does_not_fit_is_named_and_best_gets_one_that_does(cl
     assert (tmp_path / "out/best.yaml").read_text() == job.replace("32", str(evaluation["largest_batch"]))
     assert "Its evaluation batch of 32 needs" in " ".join(cli("report", "out").stdout.split())
     assert "note: The job as written fits" in cli("check", "out/best.yaml", *flags).stdout
+
+
+def test_a_plan_has_nothing_at_which_the_tool_would_stop(cli, write, tmp_path):
+    saved(tmp_path / "model", LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
+    job = JOB.replace("size: 16", "size: 1").replace("steps: 1", "steps: 4").replace("full", "lora")
+    write(job + "neat_packing: true\nflash_attn: fa2\n", "job.yaml")
+    write(CONFIG, "ds.json")
+    planned = json.loads(
+        cli("plan", "--config", "job.yaml", "--gpus", 2, "--memory", "80GiB", "--json").stdout
+    )
+    assert {candidate["micro_batch"] for candidate in planned["candidates"]} == {1}
+    assert all(
+        candidate["options"].get("zero_optimization.stage") != 3 for candidate in planned["candidates"]
+    )
+    assert "quantized with gptq at ZeRO 3" in " ".join(planned["notes"])
