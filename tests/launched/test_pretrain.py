@@ -170,3 +170,8 @@ def test_dsbatch_run_monitors_a_script_that_knows_nothing_of_it(tmp_path, cli):
     assert result.returncode == 0 and "Megatron's trainer is monitored" in result.stderr.splitlines()[-1]
     run = run_in(tmp_path, result.stdout)
     assert distance(run, plain) < 1e-5 and run.steps[2]["replays"] == 1
+
+
+def test_a_trainer_whose_internals_differ_is_left_alone_by_name(tmp_path):
+    run = compared(tmp_path, "", is_fork=True)
+    assert not run.steps and "a version of Megatron that has no model in train_step" in run.notes[0]

@@ -7,6 +7,7 @@ The orders are JSON, with these keys:
     faster    "larger" or "smaller": which micro-batches take less time on the tests' clock
     ooms      [rank, iteration, "forward" or "backward", n]: the nth pass of that iteration fails once
     step      the name of a forward step in this module
+    is_fork   true if `train_step` has another signature
     scale     a tensor takes this many times its size on the emulated GPU
 """
 
@@ -143,6 +144,8 @@ def counting(stock):
 if runtime.current:
     runtime.current.scale = ORDERS.get("scale", 1)
 training.train_step = counting(training.train_step)
+if ORDERS.get("is_fork"):
+    del training.train_step.__wrapped__
 monitor = None if ORDERS.get("attach") is None else dsbatch.attach_pretrain(**ORDERS["attach"])
 training.train = partial(train, training.train)
 pretrain_job.train(globals().get(ORDERS.get("step"), pretrain_job.forward_step))
