@@ -80,6 +80,10 @@ class RankGroup:
         # Unpickling ignores the padding.
         return [pickle.loads(row.data) for row in self._all_gather(_as_tensor(message.ljust(longest)))]
 
+    def first_of_any(self, own: _Value | None) -> _Value | None:
+        """The value of the lowest rank that has one, such as the cause of a failure, on all ranks."""
+        return next(filter(None, self.gather_objects(own)), None)
+
     def exchange(self, messages: Sequence[bytes]) -> list[bytes]:
         """Send each rank its message, which must not be empty, and return those that the ranks sent here."""
         if not self._host:
@@ -153,7 +157,7 @@ class RankGroup:
             if store.add(f"{key}/arrived", 1) == self.size:
                 store.set(f"{key}/done", "1")
             self.wait_until(lambda: store.check([f"{key}/done"]), LONGEST_WAIT)
-        if first := next(filter(None, self.gather_objects(failure)), None):
+        if first := self.first_of_any(failure):
             shared = DsbatchError(first[0])
             shared.exit_code = first[1]
             raise shared

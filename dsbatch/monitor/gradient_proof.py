@@ -40,7 +40,7 @@ class GradientProof:
         if loss_kind == "as_loaded":
             self.obstacle = loss_kinds.ASKED_FOR
         elif loss_kind != "approximate":
-            found = next(filter(None, backend.ranks.gather_objects(model_obstacle(backend.module))), None)
+            found = backend.ranks.first_of_any(model_obstacle(backend.module))
             self.obstacle = found and f"{found}. {loss_kinds.APPROXIMATE}"
 
     @property

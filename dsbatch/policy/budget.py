@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -37,6 +37,11 @@ class Budget:
     @classmethod
     def parse(cls, value: Any) -> "Budget":
         return cls(tuple(map(_schedule, value if _is_by_rank(value) else [value])))
+
+    @classmethod
+    def parse_or_imply(cls, value: Any) -> "Budget":
+        """The user's budget, or an implied one if `value` is None."""
+        return replace(cls.parse("90%"), is_implied=True) if value is None else cls.parse(value)
 
     def check_world_size(self, world_size: int) -> None:
         if len(self._schedules) not in (1, world_size):

@@ -43,7 +43,7 @@ def newest_intact(directory: Path) -> Checkpoint | None:
                 fault = found.first_damage(list(found.manifest.files)[rank :: world().size])
             except UnreadableError as error:
                 fault = str(error)
-        if fault := next(filter(None, world().gather_objects(fault)), None):
+        if fault := world().first_of_any(fault):
             faults.append(fault)
             continue
         for fault in faults if rank == 0 else ():

@@ -26,7 +26,7 @@ def rank_without(folder: Path) -> str | None:
             if distributed.get_rank() == 0:
                 _create(probe, cleanup)
         own = None if _appears(probe) else f"Rank {distributed.get_rank()} on {socket.gethostname()}"
-        return next(filter(None, world().gather_objects(own)), None)
+        return world().first_of_any(own)
 
 
 def _create(probe: Path, cleanup: ExitStack) -> None:

@@ -7,7 +7,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,9 +104,7 @@ def attach(
     check_loss_kind(loss_kind)
     named_speedups = parse_speedups(speedups)
     elasticity = Elasticity.parse(mode, global_batch, lr_scaling)
-    budget = None if memory_budget is None else Budget.parse(memory_budget)
-    if length_fn and not budget:
-        budget = replace(Budget.parse("90%"), is_implied=True)
+    budget = Budget.parse_or_imply(memory_budget) if length_fn or memory_budget is not None else None
     if not (streams := is_stream(dataset)):
         check_map_style(dataset)
     backend = backend_for(engine, loss_fn)

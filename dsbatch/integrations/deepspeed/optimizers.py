@@ -70,7 +70,7 @@ def build_failure(builder: str) -> str | None:
             get_accelerator().create_op_builder(builder).load()
         except Exception as error:  # No nvcc, another CUDA version, no ninja, or the compiler's own error.
             failure = one_line(error)
-    return next(filter(None, world().gather_objects(failure)), None)
+    return world().first_of_any(failure)
 
 
 def _is_offloaded(config: dict[str, Any]) -> bool:

@@ -64,16 +64,16 @@ class MegatronBackend(ResizingBackend):
 
     def _read_features(self, flags: Any) -> None:
         settings = JobSettings(self._config, getattr(self.chunks[0], "ddp_config", None), flags)
-        missing = self.first_of_any_rank(missing_internal(self.chunks))
+        missing = self.ranks.first_of_any(missing_internal(self.chunks))
         features = (
             only_measured(of_another_version(missing)) if missing else features_of(settings, self.loss_kind)
         )
         obstacle = features.obstacle
         if not obstacle and self.loss_kind != "approximate" and trains_batch_norm(self.module):
             obstacle = f"BatchNorm takes its statistics from a micro-batch. {APPROXIMATE}"
-        self.obstacle = self.first_of_any_rank(obstacle)
+        self.obstacle = self.ranks.first_of_any(obstacle)
         """Why the micro-batch must stay, and the way out."""
-        self.no_replay = self.first_of_any_rank(features.no_replay)
+        self.no_replay = self.ranks.first_of_any(features.no_replay)
         self.is_fixed = features.is_fixed
         self.recovers = not self.no_replay and self._stages == 1
         self.grows_by_prediction = not self.recovers and not self.is_fixed
@@ -85,9 +85,6 @@ class MegatronBackend(ResizingBackend):
         must_stay = features.keeps_recomputation or has_frozen or bool(users_modules(self.module))
         if not any(self.ranks.gather([must_stay])[0]):
             self._recomputation = RecomputedLayers(self.module)
-
-    def first_of_any_rank(self, text: str | None) -> str | None:
-        return next(filter(None, self.ranks.gather_objects(text)), None)
 
     @property
     def sizes(self) -> Sizes:

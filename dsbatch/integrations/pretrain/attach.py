@@ -10,7 +10,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
@@ -29,8 +28,6 @@ from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.policy.speedups import described_speedups, parse_speedups
 from dsbatch.records.names import TRAINER_FOLDER
 from dsbatch.records.run import Step
-from dsbatch.records.run_directory import check_holds_no_job
-from dsbatch.records.step_log import StepLog
 
 _MONITOR = "dsbatch_monitor"
 _WITHOUT_SAVE = "runs"
@@ -100,9 +97,7 @@ def _settings(
     memory_budget: Any, max_micro_batch: int | None, loss_kind: str, speedups: str | Sequence[str]
 ) -> PretrainSettings:
     check_loss_kind(loss_kind)
-    budget = replace(
-        Budget.parse("90%" if memory_budget is None else memory_budget), is_implied=memory_budget is None
-    )
+    budget = Budget.parse_or_imply(memory_budget)
     return PretrainSettings(budget, max_micro_batch or math.inf, loss_kind, parse_speedups(speedups))
 
 
@@ -125,9 +120,7 @@ class PretrainMonitor:
 
     def summary(self) -> dict[str, Any]:
         """The throughput and step-time breakdown of the last 100 steps, the replays, and the notes."""
-        recorder = self._recorder
-        steps = recorder.recent[-1].step + 1 if recorder.recent else 0
-        return {"steps": steps, **recorder.summary(), "replays": recorder.replays}
+        return self._recorder.summary_with_totals()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -196,10 +189,7 @@ class PretrainMonitor:
         self._adapter.install(undo)
         folder = Path(self._output_dir or Path(flags.save or _WITHOUT_SAVE, TRAINER_FOLDER))
         if backend.ranks.rank == 0:
-            with self._recorder.noting_failure():
-                check_holds_no_job(folder)
-                self._recorder.log = undo.enter_context(closing(StepLog(folder)))
-            self._recorder.keep(flags.curr_iteration if iteration is None else iteration)
+            self._recorder.open_log(folder, flags.curr_iteration if iteration is None else iteration, undo)
         self._tell_once_a_node(f"Megatron's trainer is monitored, and its records go to {folder}.")
         steps = PretrainSteps(backend, self._adapter.facts, settings, self._recorder, self._notes)
         steps.controller.last_step = (flags.train_iters or math.inf) - 1

@@ -130,9 +130,7 @@ class MegatronDeepSpeed:
             if not self._is_checked:
                 self._is_checked = True
                 clause = data and data.obstacle(loaded.accumulation)
-                steps.keep_sizes(
-                    next((f"{text}." for text in backend.ranks.gather_objects(clause) if text), None)
-                )
+                steps.keep_sizes(backend.ranks.first_of_any(f"{clause}." if clause else None))
             return outcome.loss
 
         with ExitStack() as replacement:

@@ -61,7 +61,7 @@ class MegatronLm:
         if not obstacle and loss_kind == "auto":
             own = next(iter(users_modules(backend.module)), None)
             clause = None if own is None else f"the model has a {type(own).__name__}, which is not Megatron's"
-            obstacle = backend.first_of_any_rank(clause and f"{clause}. {DECLARE}")
+            obstacle = backend.ranks.first_of_any(clause and f"{clause}. {DECLARE}")
         recomputes_all = flags.recompute_granularity == "full" and flags.recompute_method == "uniform"
         self.facts = JobFacts(obstacle, backend.is_fixed, backend.no_replay, recomputes_all)
         self._is_checked = False
@@ -112,7 +112,7 @@ class MegatronLm:
         record = steps.finish(StepOutcome(self.backend.share_of(loss), lr, bool(was_skipped)))
         if not self._is_checked:
             self._is_checked = True
-            steps.keep_sizes(self.backend.first_of_any_rank(findings[0]))
+            steps.keep_sizes(self.backend.ranks.first_of_any(findings[0]))
         return result, record
 
     @property

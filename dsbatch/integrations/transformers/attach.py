@@ -14,8 +14,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -46,8 +45,6 @@ from dsbatch.policy.loss_kinds import check_loss_kind
 from dsbatch.policy.speedups import described_speedups, parse_speedups
 from dsbatch.policy.state import SizeLimits
 from dsbatch.records.names import TRAINER_FOLDER
-from dsbatch.records.run_directory import check_holds_no_job
-from dsbatch.records.step_log import StepLog
 
 _MONITOR = "dsbatch_monitor"
 
@@ -139,8 +136,7 @@ class TrainerMonitor:
         self._speedups = parse_speedups(speedups)
         check_loss_kind(loss_kind)
         check_trainer(trainer)
-        budget = Budget.parse("90%" if memory_budget is None else memory_budget)
-        self._budget = replace(budget, is_implied=memory_budget is None)
+        self._budget = Budget.parse_or_imply(memory_budget)
         self._trainer, self._limits = trainer, limits
         self._length_fn, self._output_dir = length_fn, output_dir
         self._loss_kind = loss_kind
@@ -155,14 +151,7 @@ class TrainerMonitor:
 
     def summary(self) -> dict[str, Any]:
         """The throughput and step-time breakdown of the last 100 steps, and what limits the regrouping."""
-        recorder = self._recorder
-        steps = recorder.recent[-1].step + 1 if recorder.recent else 0
-        return {
-            "steps": steps,
-            **recorder.summary(),
-            "replays": recorder.replays,
-            "evaluation_replays": self._evaluation_replays,
-        }
+        return {**self._recorder.summary_with_totals(), "evaluation_replays": self._evaluation_replays}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -268,10 +257,7 @@ class TrainerMonitor:
         steps = TrainerSteps(backend, controller, regrouper)
         self._recorder = steps.recorder
         if ranks.rank == 0:
-            with self._recorder.noting_failure():
-                check_holds_no_job(self.output_dir)
-                self._recorder.log = self._claim.enter_context(closing(StepLog(self.output_dir)))
-            self._recorder.keep(self._trainer.state.global_step)
+            self._recorder.open_log(self.output_dir, self._trainer.state.global_step, self._claim)
         return steps
 
     def _log_with_figures(

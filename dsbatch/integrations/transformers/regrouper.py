@@ -85,7 +85,7 @@ class Regrouper:
         self._has_other_code = _has_other_code(backend.trainer, backend.module)
         self.has_users_code = any(backend.ranks.gather([_has_users_code(backend.trainer, backend.module)])[0])
         self._has_watched_weights = False
-        self._obstacle = next(filter(None, backend.ranks.gather_objects(self._obstacle_in_code())), None)
+        self._obstacle = backend.ranks.first_of_any(self._obstacle_in_code())
         """Why no step can be regrouped, and the way out."""
         self._finding = ""
         """The same for the steps of the pause."""
